@@ -1,0 +1,3 @@
+from glassbox.cli import app
+
+app(prog_name="glassbox")

@@ -1,0 +1,47 @@
+"""Models that are already on this machine. Reads their configuration files, and contacts nothing."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from glassbox.core.schema import Json
+
+SUGGESTIONS = {
+    "gpt2": "124M parameters; the model that most published circuits were found in",
+    "distilbert/distilgpt2": "82M; GPT-2 distilled to six layers",
+    "EleutherAI/pythia-70m": "70M; GPT-NeoX, with checkpoints from its training",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "135M; a Llama with a chat template",
+    "openai-community/gpt2-medium": "355M; the next size of GPT-2",
+}
+_CAUSAL_CLASSES = ("CausalLM", "LMHeadModel")
+
+
+def local_models(folder: Path) -> list[Json]:
+    """Language models in the Hugging Face cache, and in `folder` down to two levels."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    found = {}
+    for config in sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/config.json")):
+        name = config.parents[2].name.removeprefix("models--").replace("--", "/")
+        if details := _describe(config):
+            found[name] = {"model": name, "where": "cache", **details}
+    for config in _configs_under(folder):
+        if details := _describe(config):
+            found[str(config.parent)] = {"model": str(config.parent), "where": "folder", **details}
+    return list(found.values())
+
+
+def _configs_under(folder: Path) -> Iterator[Path]:
+    for pattern in ("config.json", "[!.]*/config.json", "[!.]*/[!.]*/config.json"):
+        yield from sorted(folder.glob(pattern))
+
+
+def _describe(path: Path) -> Json | None:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+        causal = "text_config" in config or any(name.endswith(_CAUSAL_CLASSES) for name in config["architectures"])
+        weights = list(path.parent.glob("*.safetensors")) or list(path.parent.glob("pytorch_model*.bin"))
+        size = sum(file.stat().st_size for file in weights)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None  # Many other programs call a file config.json.
+    return {"family": config.get("model_type"), "megabytes": round(size / 1e6)} if causal and weights else None

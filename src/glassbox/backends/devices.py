@@ -1,0 +1,65 @@
+"""Which device a model runs on, and how much memory there is to work in."""
+
+import shutil
+import subprocess
+
+import psutil
+import torch
+
+from glassbox.core.errors import GlassboxError
+
+_GIB = 2**30
+
+
+def choose_device(asked: str) -> torch.device:
+    if asked == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    try:
+        device = torch.device(asked)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise GlassboxError(
+            "bad_argument", f"torch {torch.__version__} cannot use the device '{asked}' here. Use auto or cpu."
+        ) from None
+    return device
+
+
+def unused_gpu(device: torch.device) -> str | None:
+    """A line for a user whose GPU stands idle."""
+    if device.type != "cpu":
+        return None
+    if torch.cuda.is_available() or torch.mps.is_available():
+        return "A GPU is present but unused. Set device to auto to use it."
+    if _has_nvidia_card():
+        return (
+            f"An NVIDIA GPU is present but unused: torch {torch.__version__} cannot reach it. "
+            "Install a CUDA build of torch that suits the driver (python run.py --torch-index URL)."
+        )
+    return None
+
+
+def _has_nvidia_card() -> bool:
+    if not (program := shutil.which("nvidia-smi")):
+        return False
+    try:
+        listing = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=10, stdin=subprocess.DEVNULL)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return listing.stdout.startswith("GPU")
+
+
+def working_memory(device: torch.device, weights: int) -> int:
+    """Bytes for kept activations, and as many again for a batch.
+
+    On the CPU, memory is shared with the user's other work, so take no more than the model's size calls for.
+    """
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 4
+    return min(int(psutil.virtual_memory().available) // 4, max(_GIB, 2 * weights))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in text for sign in ("out of memory", "can't allocate memory", "not enough memory")
+    )

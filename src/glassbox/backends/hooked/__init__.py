@@ -1,0 +1,1 @@
+"""The executor for models that are torch modules in this process."""

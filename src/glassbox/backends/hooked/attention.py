@@ -1,0 +1,81 @@
+"""Attention with a listener, plugged into transformers' attention interface.
+
+The checkpoint's own module still makes the queries, keys and values, and rotates and norms them. Then it calls the
+listener that came with this forward pass as a keyword, so nothing is kept between passes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+IMPLEMENTATION = "glassbox"
+
+
+@dataclass
+class Attending:
+    """One call of attention. Tensors are `[line, head, slot, d]`, as transformers has them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    """Added to the scores."""
+    scaling: float
+    softcap: float | None
+    window: int | None
+
+    def ungroup(self) -> None:
+        """Give each query head its own copy of its keys and values."""
+        copies = self.q.shape[1] // self.k.shape[1]
+        if copies > 1:
+            self.k, self.v = self.k.repeat_interleave(copies, 1), self.v.repeat_interleave(copies, 1)
+
+    def pattern(self) -> Tensor:
+        self.ungroup()
+        scores = self.q @ self.k.mT * self.scaling
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        if self.mask is not None:
+            scores = scores + self.mask
+        return scores.softmax(-1, dtype=torch.float32).to(self.q.dtype)
+
+    def output(self) -> Tensor:
+        """`[line, slot, head, d]`."""
+        self.ungroup()
+        if self.softcap:
+            return (self.pattern() @ self.v).transpose(1, 2)
+        return scaled_dot_product_attention(self.q, self.k, self.v, self.mask, scale=self.scaling).transpose(1, 2)
+
+
+Listener = Callable[[Attending], None]
+"""May change the call before it is computed."""
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    listener: Listener | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    call = Attending(query, key, value, attention_mask, scaling, softcap, sliding_window)
+    if listener:
+        listener(call)
+    return call.output().contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, eager_mask)

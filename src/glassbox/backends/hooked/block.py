@@ -1,0 +1,119 @@
+"""One transformer block under uniform names, callable a sublayer at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glassbox.backends.hooked.attention import Attending
+from glassbox.backends.hooked.linear import FrozenNorm, matrix
+
+
+class Reached(Exception):
+    """Leaves a forward pass that has come far enough, with what it came for."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def stop_with(value: Any) -> None:
+    raise Reached(value)
+
+
+def until_reached(run: Callable[[], object]) -> Any:
+    try:
+        run()
+    except Reached as reached:
+        return reached.value
+    raise LookupError("the forward pass never came to the hooked module")
+
+
+def input_of(module: nn.Module, run: Callable[[], object]) -> Tensor:
+    """Run as far as `module`, and return what it was about to be given."""
+    with module.register_forward_pre_hook(lambda _, args, kwargs: stop_with(hidden(args, kwargs)), with_kwargs=True):
+        result: Tensor = until_reached(run)
+    return result
+
+
+def hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The activations among a module's arguments."""
+    result: Tensor = args[0] if args else kwargs["hidden_states"]
+    return result
+
+
+def first(output: Any) -> Tensor:
+    """The activations among a module's results."""
+    result: Tensor = output if isinstance(output, Tensor) else output[0]
+    return result
+
+
+@dataclass(eq=False)
+class Sublayer:
+    """`multiplier * post(module(pre(stream)))`, where `module` ends with the projection `out`."""
+
+    module: nn.Module
+    out: nn.Module | None
+    pre: nn.Module | None
+    post: nn.Module | None
+    multiplier: float
+    like: Tensor
+    """A stream vector with this block's type and device."""
+
+    @property
+    def last(self) -> nn.Module:
+        """The module whose output is the write. Never `module` if there is a choice: some add the residual inside."""
+        return self.post or self.out or self.module
+
+    def read(self, stream: Tensor) -> Tensor:
+        return self.pre(stream) if self.pre else stream
+
+    def units(self, stream: Tensor, **arguments: Any) -> Tensor:
+        """The heads or neurons, side by side: the input of `out`. Without `out`, the module's output."""
+        if self.out is None:
+            return first(self.module(self.read(stream), **arguments))
+        return input_of(self.out, lambda: self.module(self.read(stream), **arguments))
+
+    def write(self, units: Tensor) -> Tensor:
+        output = self.out(units) if self.out else units
+        output = self.post(output) if self.post else output
+        return output if self.multiplier == 1 else output * self.multiplier
+
+    def projections(self, stream: Tensor, arguments: dict[str, Any]) -> Attending:
+        """The queries, keys and values that attention would make of another stream."""
+        call: Attending = until_reached(
+            lambda: self.module.forward(self.read(stream), **{**arguments, "listener": stop_with})
+        )
+        call.ungroup()
+        return call
+
+    @cached_property
+    def _frozen(self) -> FrozenNorm:
+        return FrozenNorm(self.post, self.like)
+
+    def shares(self, units: Tensor, count: int) -> Tensor:
+        """What each of `count` units writes, `[..., unit, d]`, under the actual scale of a norm behind them."""
+        weight, _ = matrix(self.out, units.shape[-1], self.like)
+        parts = torch.einsum(
+            "...ui,uid->...ud", units.float().unflatten(-1, (count, -1)), weight.unflatten(0, (count, -1))
+        )
+        if self.post and self.out:
+            parts = self._frozen.push(parts, self.out.forward(units))
+        return parts if self.multiplier == 1 else parts * self.multiplier
+
+    def along(self, units: Tensor, count: int, direction: Tensor) -> Tensor:
+        """What each unit writes along a direction, and then the biases: `[token, unit + 1]`."""
+        assert self.out is not None
+        weight, bias = matrix(self.out, units.shape[-1], self.like)
+        inner = self._frozen.pull(direction, self.out.forward(units))
+        each = (units.float() * (inner @ weight.T)).unflatten(-1, (count, -1)).sum(-1)
+        return self.multiplier * torch.cat([each, (inner @ bias + direction @ self._frozen.bias)[:, None]], -1)
+
+
+@dataclass(eq=False)
+class Block:
+    module: nn.Module
+    attention: Sublayer
+    mlp: Sublayer | None

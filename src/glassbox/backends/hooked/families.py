@@ -1,0 +1,24 @@
+"""What transformers' model families call their parts. A new family is a new name in one of these lists.
+
+Only names are listed. Where the norms stand, and whether a block is parallel, is observed in a forward pass.
+"""
+
+BLOCKS = ("layers", "h", "blocks")
+FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
+ROTARY = ("rotary_emb",)
+
+ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+RECURRENT = ("linear_attn",)
+ATTENTION_OUT = ("o_proj", "c_proj", "dense", "out_proj")
+
+MLP = ("mlp", "block_sparse_moe", "feed_forward")
+MLP_OUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")
+
+WRITE_MULTIPLIER = ("residual_multiplier",)
+"""Attributes of a block."""
+
+LOGIT_MULTIPLIER = ("logit_scale",)
+LOGIT_DIVISOR = ("logits_scaling",)
+LOGIT_CAP = ("final_logit_softcapping",)
+LOCAL_ATTENTION = ("attention_chunk_size", "window_size")
+"""Settings that limit attention without telling the attention function. Only the model's own mask is right then."""

@@ -1,0 +1,37 @@
+"""What the lab knows of a backend: it describes its weights and carries out plans."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from glassbox.core.architecture import Architecture
+from glassbox.core.plan import Array, Plan
+from glassbox.core.tokenizer import Tokenizer
+
+Precision = Literal["float32", "bfloat16", "float16"]
+Need = Literal["activations", "edits", "gradients", "patterns", "weights"]
+"""What a plan can ask of a backend."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Which weights gave a number, and how exactly. Every record carries one."""
+
+    backend: str
+    precision: str
+    grade: Literal["full", "screening"]
+    fingerprint: str
+
+
+class Backend(Protocol):
+    stamp: Stamp
+    architecture: Architecture
+    tokenizer: Tokenizer
+    device: str
+    epsilon: float
+    """The relative rounding error of an activation."""
+    notes: list[str]
+    """What the user should hear at load."""
+
+    def run(self, plan: Plan, report: Callable[[float], None] = ...) -> list[Array]:
+        """One array for each of the plan's reads. `report` hears the share done, and may raise to cancel."""

@@ -1,0 +1,128 @@
+"""The command line. Standard output carries the result alone; progress goes to standard error."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Progress
+from glassbox.core.schema import Json
+from glassbox.core.text import printable
+from glassbox.tools.call import call, error_reply
+from glassbox.tools.lab import TOOLS, Lab
+
+app = typer.Typer(
+    help="Find the algorithm behind a model's behavior, and check it on unseen inputs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def tool(
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TOOLS)}.")],
+    arguments: Annotated[
+        str, typer.Argument(help="A JSON object, @FILE that holds one, or - for standard input.")
+    ] = "{}",
+) -> None:
+    """Call one of the nine tools, and print its reply as one JSON object.
+
+    Example: glassbox tool load_model '{"investigation": "ioi", "model": "gpt2"}'
+    """
+    with _progress(_console()) as progress:
+        try:
+            reply = call(Lab(progress=progress), name, _arguments(arguments))
+        except GlassboxError as error:
+            reply = error_reply(error)
+    _finish(reply)
+
+
+@app.command()
+def investigate(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a local folder.")],
+    question: Annotated[str | None, typer.Argument(help="The question, for the report's title.")] = None,
+    task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file of rows: JSON Lines or CSV.")] = None,
+    candidates: Annotated[
+        bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
+    ] = False,
+    backend: Annotated[str, typer.Option(help="What runs the model.")] = "local-full",
+    name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
+    budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
+    scientist: Annotated[str, typer.Option(help="builtin needs no account.")] = "builtin",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+) -> None:
+    """Run a whole investigation, from the baseline to the report. Exits with 0 whatever the verdict.
+
+    Example: glassbox investigate gpt2 --task ioi
+    """
+    from glassbox.scientist.builtin import Request, run
+
+    console = _console()
+    request = Request(model, backend, task, data, candidates, question, name, budget)
+    try:
+        if scientist != "builtin":
+            raise GlassboxError(
+                "unsupported", f"There is no scientist '{scientist}' here. Use builtin, or /investigate in Claude Code."
+            )
+        with _progress(console) as progress:
+            outcome = run(Lab(progress=progress), request, say=lambda line: console.print(printable(line)))
+    except Exception as error:
+        outcome = error_reply(error)
+    except KeyboardInterrupt:
+        console.print("Stopped. What has run is in the notebook: run the same command again to go on.")
+        raise typer.Exit(130) from None
+    if as_json:
+        _finish(outcome)
+    elif "error" in outcome:
+        console.print(printable(f"Error: {outcome['error']['message']}"))
+        raise typer.Exit(1)
+    else:
+        typer.echo(f"Verdict: {outcome['verdict']}. Mechanism: {outcome['mechanism']}.")
+        typer.echo(f"Circuit: {', '.join(outcome['circuit']) or 'none'}")
+        typer.echo(f"Report: {outcome['report']} and {outcome['html']}")
+
+
+def _arguments(given: str) -> Any:
+    try:
+        text = sys.stdin.buffer.read() if given == "-" else Path(given[1:]).read_bytes() if given[:1] == "@" else given
+        return json.loads(text)  # Given bytes, this finds the encoding: Windows shells write UTF-16.
+    except OSError as error:
+        raise GlassboxError("bad_file", f"Cannot read '{given[1:]}': {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise GlassboxError(
+            "bad_argument", f"The arguments are not JSON ({error}). If the shell ate the quotes, use @FILE or -."
+        ) from None
+
+
+def _finish(reply: Json) -> None:
+    typer.echo(json.dumps(reply, allow_nan=False))
+    raise typer.Exit(int("error" in reply))
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def _progress(console: Console) -> Iterator[Progress]:
+    columns = TextColumn("  {task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    with Bars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        bar = bars.add_task("", total=1, visible=False)
+
+        def show(label: str, done: float) -> None:
+            if done < bars.tasks[0].completed:
+                bars.reset(bar)
+            bars.update(bar, description=label, completed=done, visible=done < 1)
+
+        yield show

@@ -1,0 +1,1 @@
+"""The vocabulary that every other layer shares. Nothing here imports a model runtime."""

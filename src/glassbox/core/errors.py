@@ -1,0 +1,51 @@
+"""The one error that glassbox raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Literal
+
+Code = Literal[
+    "bad_argument",
+    "bad_claim",
+    "bad_dataset",
+    "bad_file",
+    "bad_model",
+    "bad_program",
+    "bad_site",
+    "budget_spent",
+    "damaged",
+    "internal",
+    "no_model",
+    "no_sealed_rows",
+    "not_finite",
+    "not_found",
+    "out_of_memory",
+    "unsupported",
+]
+
+
+class GlassboxError(Exception):
+    """A refusal: `code` is for programs, and `message` is one line that names the cause and the remedy."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = " ".join(line.strip() for line in message.splitlines())
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """The remedy for an unknown name: its nearest spelling, and what there is to choose from."""
+    names = list(options)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
+    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{guess}Choose from: {listed(names, 24)}." if names else "There are none."
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """Items joined by commas, cut short so that a message stays readable."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

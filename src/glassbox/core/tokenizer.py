@@ -1,0 +1,33 @@
+"""What the lab needs of a tokenizer, whichever backend supplies it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+Tokens = tuple[int, ...]
+
+
+class Tokenizer(Protocol):
+    bos: int | None
+    """The id that opens a sequence. 0 is an id like any other."""
+
+    adds_bos: bool
+    """Whether the tokenizer puts it before a text by itself."""
+
+    has_text: bool
+    """False where a token's only spelling is its id."""
+
+    def encode(self, text: str) -> Tokens:
+        """The text's ids, with no special token added."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def piece(self, token: int) -> str:
+        """One token as it reads in the middle of a text, with its leading space."""
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """A chat as the model's template writes it, up to where the model speaks."""
+
+
+def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens open both sequences."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

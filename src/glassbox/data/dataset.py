@@ -1,0 +1,140 @@
+"""A dataset as an investigation stores it: its rows, their ids, and which of them are sealed."""
+
+from collections.abc import Container, Iterable
+from itertools import islice
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from glassbox.core.architecture import Architecture
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.schema import Json
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.data.columns import names_prompt, to_rows
+from glassbox.data.encode import Encoder, without_bos
+from glassbox.data.files import Table, read_table
+from glassbox.data.rows import Example, Row, SetAside
+from glassbox.data.spec import MOST_ROWS, DatasetSpec
+from glassbox.data.split import sealed_rows
+from glassbox.data.templates import Drawer
+
+
+class Dataset(BaseModel):
+    spec: DatasetSpec
+    """Without the path or the inline rows: `rows` is the lab's own copy."""
+    origin: str
+    rows: list[Row]
+    bos: int | None
+    working: list[Example]
+    sealed: list[Example]
+    set_aside: list[SetAside]
+    notes: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def corruptions(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.corruptions))
+
+    def corruption(self, asked: str | None) -> str | None:
+        chosen = asked or self.spec.corruption
+        if chosen is not None and chosen not in self.corruptions:
+            raise GlassboxError(
+                "bad_dataset",
+                f"Dataset '{self.name}' has no corruption '{chosen}'. {suggest(chosen, self.corruptions)}",
+            )
+        return chosen or next(iter(self.corruptions), None)
+
+    def key(self, prompt: Tokens) -> Tokens:
+        """What makes two prompts the same. A BOS token does not make a prompt new."""
+        return without_bos(prompt, self.bos)
+
+    def keys(self, examples: Iterable[Example]) -> set[Tokens]:
+        """Every prompt that running these rows shows to the model."""
+        return {self.key(prompt) for example in examples for prompt in (example.prompt, *example.corrupt.values())}
+
+    def unseen(self, seen: Container[Tokens]) -> list[Example]:
+        """The sealed rows that nothing has used, each prompt once."""
+        return list({key: each for each in self.sealed if (key := self.key(each.prompt)) not in seen}.values())
+
+    def draw(self, count: int, seen: Container[Tokens], seed: str, encoder: Encoder) -> list[Example]:
+        """Up to `count` more rows that nothing has used. Only templates can give any."""
+        if not self.spec.templates or count <= 0:
+            return []
+        rows = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MOST_ROWS), len(self.rows))
+        examples = (example for number, row in rows for example in encoder.examples([row], number))
+        return list(islice((example for example in examples if self.key(example.prompt) not in seen), count))
+
+    def encoder(self, tokenizer: Tokenizer, architecture: Architecture) -> Encoder:
+        return Encoder(tokenizer, architecture, self.spec.bos, self.spec.mend)
+
+    def overview(self) -> Json:
+        return {
+            "name": self.name,
+            "origin": self.origin,
+            "working": len(self.working),
+            "sealed": len(self.sealed),
+            "set_aside": len(self.set_aside),
+            "draws_fresh_rows": bool(self.spec.templates),
+            "corruptions": self.corruptions,
+            "corruption": self.corruption(None),
+            "positions": list(dict.fromkeys(name for row in self.rows for name in row.positions)),
+            "candidates": self.spec.candidates,
+            "notes": self.notes,
+        }
+
+
+def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
+    rows, origin, notes = _source(spec, tokenizer)
+    encoder = Encoder(tokenizer, architecture, spec.bos, spec.mend)
+    examples = encoder.examples(rows)
+    if not examples:
+        first = encoder.set_aside[0]
+        raise GlassboxError("bad_dataset", f"No row can be used. Row {first.row}: {first.reason}. Mend the rows.")
+    if spec.candidates and not all(example.wrongs for example in examples):
+        raise GlassboxError("bad_dataset", "candidates needs an answer and a wrong answer in every row. Add them.")
+    dataset = Dataset(
+        spec=DatasetSpec.model_validate(spec.model_dump(exclude={"path", "rows"}, exclude_defaults=True)),
+        origin=origin,
+        rows=rows,
+        bos=tokenizer.bos,
+        working=[],
+        sealed=[],
+        set_aside=encoder.set_aside,
+        notes=notes + encoder.notes,
+    )
+    dataset.corruption(None)
+    _seal(dataset, examples)
+    return dataset
+
+
+def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, list[str]]:
+    if spec.templates:
+        drawer = Drawer(spec, tokenizer)
+        rows = list(islice(drawer.rows(str(spec.seed)), spec.count))
+        short = [f"The templates give only {len(rows)} distinct prompts."] * (len(rows) < spec.count)
+        return rows, "templates", drawer.notes + short
+    if spec.path is None:
+        table, origin = Table(spec.rows or [], typed=True), "inline rows"
+    else:
+        path = Path(spec.path).expanduser()
+        table, origin = read_table(path, lambda cells: names_prompt(cells, spec.columns)), path.name
+    if len(table.records) > MOST_ROWS:
+        raise GlassboxError("bad_dataset", f"A dataset holds at most {MOST_ROWS:,} rows. Use a sample.")
+    return to_rows(table, spec.columns, spec.numbers), origin, table.notes
+
+
+def _seal(dataset: Dataset, examples: list[Example]) -> None:
+    sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key)
+    dataset.sealed = [example for example in examples if example.row in sealed]
+    hidden = {dataset.key(example.prompt) for example in dataset.sealed}
+    stripped = 0
+    for example in examples:
+        if example.row not in sealed:
+            corrupt = {name: ids for name, ids in example.corrupt.items() if dataset.key(ids) not in hidden}
+            stripped += len(corrupt) < len(example.corrupt)
+            dataset.working.append(example.model_copy(update={"corrupt": corrupt}))
+    if stripped:
+        dataset.notes.append(f"{stripped} rows lost a corrupt prompt, because it is a sealed row's prompt.")

@@ -1,0 +1,171 @@
+"""Rows to token ids. What can be mended is mended and counted; any other row is set aside with the reason."""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+
+from glassbox.core.architecture import Architecture
+from glassbox.core.errors import GlassboxError
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.data.rows import Answer, Example, Prompt, Row, SetAside
+
+_SPACED_SCRIPTS_END = 0x0E00
+"""From Thai on, Unicode holds the scripts that put no space between words."""
+
+
+class _Unusable(Exception):
+    """Why one row cannot be used."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, architecture: Architecture, bos: bool | None, mend: bool) -> None:
+        if bos and tokenizer.bos is None:
+            raise GlassboxError("bad_dataset", "This model has no BOS token. Leave out bos, or set it to false.")
+        self.tokenizer, self._architecture, self._bos, self._mend = tokenizer, architecture, bos, mend
+        self.set_aside: list[SetAside] = []
+        self._counts: Counter[str] = Counter()
+        self._remarks: set[str] = set()
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"In {count} row{'s' * (count > 1)}, {remark}." for remark, count in sorted(self._counts.items())]
+
+    def examples(self, rows: Iterable[Row], first: int = 0) -> list[Example]:
+        examples = []
+        for number, row in enumerate(rows, first):
+            self._remarks = set()
+            try:
+                examples.append(self._example(number, row))
+                self._counts.update(self._remarks)
+            except _Unusable as reason:
+                self.set_aside.append(SetAside(row=number, reason=str(reason)))
+        return examples
+
+    def _example(self, number: int, row: Row) -> Example:
+        moved = self._trailing_spaces(row)
+        text, ids = self._prompt(row.prompt, moved)
+        answers, wrongs = (self._answers(row, text, moved, answer) for answer in (row.answer, row.wrong))
+        if wrongs and not answers:
+            raise _Unusable("it has a wrong answer but no answer")
+        if set(answers) & set(wrongs):
+            raise _Unusable("the same tokens are both its answer and its wrong answer")
+        corrupt = {name: self._prompt(prompt, moved)[1] for name, prompt in row.corruptions.items()}
+        longest = max(map(len, (ids, *corrupt.values()))) + max(map(len, answers + wrongs), default=1) - 1
+        if longest > self._architecture.context:
+            raise _Unusable(f"it is longer than the model's context of {self._architecture.context} tokens")
+        return Example(
+            row=number,
+            text=text,
+            prompt=ids,
+            corrupt=corrupt,
+            answers=answers,
+            wrongs=wrongs,
+            label=row.label,
+            positions={name: at for name, place in row.positions.items() if (at := self._find(name, place, ids)) >= 0},
+            template=f"{len(ids)} tokens" if row.template is None else str(row.template),
+        )
+
+    def _trailing_spaces(self, row: Row) -> str:
+        """The spaces that end the prompt but belong to the answer's first token."""
+        answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
+        if not (isinstance(row.prompt, str) and row.prompt.endswith(" ") and row.prompt.strip()):
+            return ""
+        whole = self.tokenizer.encode(row.prompt)
+        joins = (
+            isinstance(answer, str) and self.tokenizer.encode(row.prompt + answer.lstrip(" "))[: len(whole)] != whole
+        )
+        if self._mend and joins:
+            self._remarks.add("the prompt's trailing space was moved to the answer, whose first token holds it")
+            return " "
+        self._remarks.add("the prompt ends with a space, which most models rarely see as a token of its own")
+        return ""
+
+    def _prompt(self, prompt: Prompt, moved: str) -> tuple[str, Tokens]:
+        bos = self.tokenizer.bos
+        wanted: bool | None
+        if isinstance(prompt, str):
+            text = prompt.removesuffix(moved)
+            ids, wanted = self.tokenizer.encode(text), self.tokenizer.adds_bos or None
+        elif messages := [message for message in prompt if isinstance(message, dict)]:
+            if not all({"role", "content"} <= message.keys() for message in messages):
+                raise _Unusable("a chat message lacks its role or content")
+            text = self.tokenizer.render(messages)
+            ids, wanted = self.tokenizer.encode(text), None
+        else:
+            ids, wanted = self._known(tuple(token for token in prompt if isinstance(token, int))), None
+            text = self.tokenizer.decode(ids)
+        if not (without_bos(ids, bos) if self._bos is False else ids):
+            raise _Unusable("a prompt is empty")
+        wanted = wanted if self._bos is None else self._bos
+        if wanted is not None and bos is not None:
+            ids = (bos,) * wanted + without_bos(ids, bos)
+        return text, self._known(ids)
+
+    def _answers(self, row: Row, text: str, moved: str, given: Answer | None) -> tuple[Tokens, ...]:
+        found = []
+        for answer in given if isinstance(given, list) else [] if given is None else [given]:
+            if isinstance(answer, int):
+                found.append(self._known((answer,)))
+            elif not answer:
+                raise _Unusable("an answer is empty")
+            elif not self.tokenizer.has_text or (isinstance(row.prompt, list) and isinstance(row.prompt[0], int)):
+                found.append(self._known(self.tokenizer.encode(answer)))
+            else:
+                found.append(self._known(self._suffix(text, moved + answer.removeprefix(moved))))
+        # A member that continues another is already counted in it.
+        distinct = dict.fromkeys(found)
+        return tuple(ids for ids in distinct if not any(ids[:n] in distinct for n in range(1, len(ids))))
+
+    def _suffix(self, text: str, answer: str) -> Tokens:
+        """The answer's ids are those that follow the prompt's when the two are tokenized together."""
+        if self._mend and _lacks_space(text, answer):
+            self._remarks.add("a missing space was put before an answer (set mend to false to keep it as written)")
+            answer = " " + answer
+        alone, joined = self.tokenizer.encode(text), self.tokenizer.encode(text + answer)
+        if joined[: len(alone)] == alone and len(joined) > len(alone):
+            return joined[len(alone) :]
+        apart = self.tokenizer.encode(answer)
+        if not apart or self.tokenizer.decode(alone + apart) != self.tokenizer.decode(joined):
+            raise _Unusable("an answer merges with the prompt's last token")
+        self._remarks.add("an answer would merge with the prompt's last token, so it was tokenized apart")
+        return apart
+
+    def _known(self, ids: Tokens) -> Tokens:
+        if not all(0 <= token < self._architecture.vocabulary for token in ids):
+            raise _Unusable(f"a token id is outside the vocabulary, 0 to {self._architecture.vocabulary - 1}")
+        return ids
+
+    def _find(self, name: str, place: str | int, ids: Tokens) -> int:
+        """The index of a named position, or -1. A text stands for its last token."""
+        if not name.isidentifier() or name.lower() == "end":
+            raise GlassboxError(
+                "bad_dataset", f"A position cannot be called '{name}'. Use letters and digits, not 'end'."
+            )
+        if isinstance(place, int):
+            if -len(ids) <= place < len(ids):
+                return place % len(ids)
+        elif place := place.strip():
+            text, pattern = self.tokenizer.decode(ids), re.escape(place)
+            matches = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", text)) or list(re.finditer(pattern, text))
+            if len(matches) > 1:
+                self._remarks.add(f"the text of position {name} occurs more than once, and the last was taken")
+            if matches:
+                upto = text[: matches[-1].end()]
+                return bisect_left(
+                    range(len(ids)), True, key=lambda i: self.tokenizer.decode(ids[: i + 1]).startswith(upto)
+                )
+        self._remarks.add(f"position {name} is not in the prompt")
+        return -1
+
+
+def without_bos(ids: Tokens, bos: int | None) -> Tokens:
+    return ids[next((i for i, token in enumerate(ids) if token != bos), len(ids)) :]
+
+
+def _lacks_space(text: str, answer: str) -> bool:
+    """Whether running text would have a space here. It has none in '17' + '33', or in '2+2=' + '4'."""
+    last, start = text[-1], answer[0]
+    if max(ord(last), ord(start)) >= _SPACED_SCRIPTS_END:
+        return False
+    return (last.isalpha() and start.isalnum()) or (start.isalpha() and (last.isdigit() or last in ".,:;?!"))

@@ -1,0 +1,141 @@
+"""Files to plain records, as people save them. Knows the file formats, and nothing of what the columns mean."""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
+
+MOST_BYTES = 200 * 10**6
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 30
+
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+@dataclass
+class Table:
+    records: list[Json]
+    typed: bool
+    """False where every cell is text, as in CSV."""
+    notes: list[str] = field(default_factory=list)
+
+
+def read_table(path: Path, is_header: IsHeader) -> Table:
+    """`is_header` says whether some cells are column names, so that title lines above them can be passed over."""
+    notes: list[str] = []
+    text = _text(path, notes)
+    opening = text.lstrip()[:1]
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (
+        opening in ("{", "[") and path.suffix.lower() != ".csv"
+    ):
+        return Table(_json_records(path, text), True, notes)
+    return Table(_csv_records(path, text, is_header), False, notes)
+
+
+def _refuse(path: Path, message: str) -> GlassboxError:
+    return GlassboxError("bad_file", f"{path.name}: {message}")
+
+
+def _text(path: Path, notes: list[str]) -> str:
+    try:
+        if not path.is_file():
+            raise GlassboxError("bad_file", f"There is no file '{path}'. Paths start from the working folder.")
+        if path.stat().st_size > MOST_BYTES:
+            raise _refuse(path, f"it is over {MOST_BYTES // 10**6} MB. Use a sample of its rows.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise _refuse(path, f"{error.strerror}. Check its permissions.") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data:
+        raise _refuse(
+            path, "it is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8 CSV or JSON Lines."
+        )
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        pass
+    try:
+        text = data.decode("cp1252")
+    except UnicodeDecodeError:
+        raise _refuse(path, "its encoding is unknown. Save it as UTF-8.") from None
+    notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252. Check its accented letters with tokens.")
+    return text
+
+
+def _json_records(path: Path, text: str) -> list[Json]:
+    """JSON Lines, a list, or an object that holds one list of rows, whatever the file is called."""
+    values: list[Any] = []
+    decoder, at = json.JSONDecoder(), 0
+    try:
+        while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise _refuse(path, f"line {error.lineno} is not JSON ({error.msg}). Mend or remove it.") from None
+    except (RecursionError, ValueError):
+        raise _refuse(path, "it is nested too deeply or holds an endless number. Give one flat object a row.") from None
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    elif len(values) == 1 and isinstance(values[0], dict):
+        lists = [each for each in values[0].values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        if len(lists) == 1 and "role" not in lists[0][0]:
+            values = lists[0]
+    for number, value in enumerate(values):
+        if not isinstance(value, dict):
+            raise _refuse(path, f'row {number} is not an object. Write each row as {{"prompt": ...}}.')
+    return values
+
+
+def _csv_records(path: Path, text: str, is_header: IsHeader) -> list[Json]:
+    separator, skipped = _layout(text, is_header)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=separator != "\t")
+    records, header = [], None
+    try:
+        for cells in reader:
+            if reader.line_num <= skipped or not any(cell.strip() for cell in cells):
+                continue
+            if header is None:
+                header = [cell.strip() for cell in cells]
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise _refuse(path, f"two columns are called '{twice[0]}'. Rename one.")
+            elif any(cell.strip() for cell in cells[len(header) :]):
+                raise _refuse(
+                    path,
+                    f"line {reader.line_num} has {len(cells)} cells, but the header has {len(header)}. "
+                    f"Put a text that holds {separator!r} in double quotes.",
+                )
+            elif [cell.strip() for cell in cells] != header:
+                records.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
+    except csv.Error as error:
+        raise _refuse(path, f"line {reader.line_num} is not valid CSV ({error}). Check its double quotes.") from None
+    return records
+
+
+def _layout(text: str, is_header: IsHeader) -> tuple[str, int]:
+    """The separator, and how many lines stand above the header: the widest line that names a prompt column."""
+    lines = [line for line, _ in zip(io.StringIO(text, newline=""), range(_TITLE_LINES), strict=False)]
+    options = []
+    for number, line in enumerate(lines):
+        for separator in _SEPARATORS:
+            cells = [cell.strip().strip('"') for cell in line.split(separator)]
+            options.append(
+                ((is_header(cells), is_header(cells) and sum(map(bool, cells)), -number, len(cells)), separator)
+            )
+    if not options:
+        return ",", 0
+    (_, _, number, _), separator = max(options, key=lambda option: option[0])
+    return separator, -number

@@ -1,0 +1,58 @@
+"""How a caller describes a dataset, and the built-in tasks, which are such descriptions kept as files."""
+
+import json
+from importlib.resources import files
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.schema import Json
+from glassbox.data.columns import Numbers
+from glassbox.data.templates import Recipe
+
+MOST_ROWS = 200_000
+
+
+class DatasetSpec(Recipe):
+    name: str = Field(min_length=1, max_length=80, description="What later calls will call it.")
+    path: str | None = Field(None, description="A JSON Lines, JSON, CSV or TSV file.")
+    rows: list[Json] | None = Field(
+        None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
+    )
+    task: str | None = Field(None, description="A built-in task, to be stored under this name with these options.")
+    count: int = Field(128, ge=1, le=MOST_ROWS, description="How many rows to draw from templates.")
+    seed: int = Field(0, description="Of the draw.")
+    holdout: float = Field(0.5, ge=0, le=1, description="The share of rows sealed for verification.")
+    corruption: str | None = Field(None, description="Which corruption serves by default; the first, if not given.")
+    candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
+    bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")
+    columns: dict[str, str] = Field({}, description='A field of a row to its column, as {"corrupt": "corrupted_hard"}.')
+    numbers: Numbers | None = Field(None, description="Whether a CSV's answers that are bare numbers are text or ids.")
+    mend: bool = Field(True, description="False keeps spaces at the join of prompt and answer as they are written.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if len(self.sources) > 1:
+            raise ValueError(f"A dataset has one source, but this has {' and '.join(self.sources)}")
+        return self
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for source in ("path", "rows", "templates", "task") if source in self.model_fields_set]
+
+
+def tasks() -> dict[str, Json]:
+    """Each has `about`, a `question`, and the `dataset` options that make it."""
+    entries = sorted((files("glassbox.data") / "tasks").iterdir(), key=lambda entry: entry.name)
+    return {e.name.removesuffix(".json"): json.loads(e.read_text("utf-8")) for e in entries if e.name.endswith(".json")}
+
+
+def with_task(spec: DatasetSpec, task: str) -> DatasetSpec:
+    """A task's description, under the caller's name and options."""
+    known = tasks()
+    if task not in known:
+        raise GlassboxError("bad_dataset", f"There is no built-in task '{task}'. {suggest(task, known)}")
+    return DatasetSpec.model_validate(
+        {**known[task]["dataset"], **spec.model_dump(exclude_unset=True, exclude={"task"})}
+    )

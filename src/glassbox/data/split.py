@@ -1,0 +1,49 @@
+"""Which rows are sealed for verification. Decided by hashes of the prompts, so the same rows split the same way."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
+
+_LARGEST_FAMILY = 0.1
+"""A family of linked prompts stays on one side, unless it holds more than this share of the prompts."""
+
+
+def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Tokens], Tokens]) -> set[int]:
+    """Rows with the same prompt stay together, and so do rows that are each other's corrupt halves.
+
+    Each template gives its share, so that both sides see all of them.
+    """
+    by_prompt: dict[Tokens, list[Example]] = defaultdict(list)
+    for example in sorted(examples, key=lambda each: _hash(key(each.prompt))):
+        by_prompt[key(example.prompt)].append(example)
+    number = {prompt: index for index, prompt in enumerate(by_prompt)}
+    links = [
+        (number[key(example.prompt)], number[key(corrupt)])
+        for example in examples
+        for corrupt in (example.prompt, *example.corrupt.values())
+        if key(corrupt) in number
+    ]
+    _, labels = connected_components(coo_array((np.ones(len(links)), np.array(links).T)), directed=False)
+    too_large = np.bincount(labels) > max(2, _LARGEST_FAMILY * len(labels))
+    families: dict[object, list[Example]] = defaultdict(list)
+    for prompt, label in zip(by_prompt, labels.tolist(), strict=True):
+        families[prompt if too_large[label] else label] += by_prompt[prompt]
+
+    sealed: set[int] = set()
+    passed = 0
+    for family in sorted(families.values(), key=lambda family: family[0].template):
+        passed += len(family)
+        if len(sealed) + len(family) / 2 < holdout * passed:
+            sealed.update(example.row for example in family)
+    return sealed
+
+
+def _hash(tokens: Tokens) -> bytes:
+    return hashlib.sha256(repr(tokens).encode()).digest()

@@ -1,0 +1,197 @@
+"""Rows drawn from templates.
+
+A template holds placeholders, such as `{IO}`. Each names a position, and is filled by a *variable*: a slot's name with
+an optional number. `name1` and `name2` are two different values of the slot `name`. A corruption fills some
+placeholders with other variables.
+"""
+
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import count
+from string import Formatter
+
+from pydantic import Field, StrictStr
+
+from glassbox.core.errors import GlassboxError, listed, suggest
+from glassbox.core.schema import Schema
+from glassbox.core.tokenizer import Tokenizer
+from glassbox.data.rows import DEFAULT_CORRUPTION, Label, Prompt, Row
+
+Value = StrictStr | int | dict[str, StrictStr | int]
+Texts = StrictStr | list[StrictStr]
+
+_PATIENCE = 2000
+"""Repeats in a row after which the templates count as used up."""
+
+
+class Template(Schema):
+    prompt: str
+    corrupt: str | None = None
+    answer: Texts | None = None
+    wrong: Texts | None = None
+    label: Label | None = None
+
+
+class Recipe(Schema):
+    templates: list[StrictStr | Template] = Field(
+        [], description="Prompts with {placeholders}, or objects with their own prompt, corrupt, answer, wrong, label."
+    )
+    slots: dict[str, list[Value]] = Field(
+        {},
+        description="Values by slot. {name1} and {name2} draw different values of name; {noun.plural} takes a field.",
+    )
+    fill: dict[str, str] = Field(
+        {}, description='The variable behind a placeholder, as {"S1": "name1", "S2": "name1"}.'
+    )
+    swap: list[tuple[str, str]] = Field([], description="Pairs of placeholders that trade places in half of the rows.")
+    answer: Texts | None = Field(None, description='The templates\' answer, as " {name1}".')
+    wrong: Texts | None = Field(None, description="The templates' wrong answer.")
+    corruptions: dict[str, dict[str, str]] = Field(
+        {}, description='By name, the placeholders that a corruption fills otherwise, as {"third": {"S2": "name3"}}.'
+    )
+
+
+class Drawer:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        self._recipe = recipe
+        self.notes: list[str] = []
+        shared = {"answer": recipe.answer, "wrong": recipe.wrong}
+        self._templates = [
+            Template.model_validate(
+                {**shared, **({"prompt": t} if isinstance(t, str) else t.model_dump(exclude_none=True))}
+            )
+            for t in recipe.templates
+        ]
+        pieces = [piece for template in self._templates for text in _texts(template) for piece in _pieces(text)]
+        placeholders = {name for _, name in pieces if name}
+        for name in [
+            *(n for change in recipe.corruptions.values() for n in change),
+            *(n for p in recipe.swap for n in p),
+        ]:
+            if name not in placeholders:
+                raise GlassboxError("bad_dataset", f"No template has {{{name}}}. {suggest(name, sorted(placeholders))}")
+        references = {recipe.fill.get(name, name) for name in placeholders}
+        references.update(name for change in recipe.corruptions.values() for name in change.values())
+        self._variables: dict[str, list[str]] = defaultdict(list)
+        for variable in sorted({reference.partition(".")[0] for reference in references}):
+            self._variables[self._slot(variable)].append(variable)
+        spaced = {self._slot(recipe.fill.get(name, name)) for before, name in pieces if name and before.endswith(" ")}
+        self._values = {slot: self._fitting(slot, " " * (slot in spaced), tokenizer) for slot in self._variables}
+
+    def rows(self, seed: str) -> Iterator[Row]:
+        """Distinct rows, with the templates and the swaps in turn, until they are used up."""
+        generator, repeats = random.Random(seed), 0
+        drawn: set[str] = set()
+        for turn in count():
+            row = self._row(generator, turn)
+            repeats = repeats + 1 if str(row.prompt) in drawn else 0
+            if repeats > _PATIENCE + 10 * len(drawn):
+                return
+            if not repeats:
+                drawn.add(str(row.prompt))
+                yield row
+
+    def _row(self, generator: random.Random, turn: int) -> Row:
+        recipe = self._recipe
+        turn, swaps = divmod(turn, 2 ** len(recipe.swap))
+        template = self._templates[turn % len(self._templates)]
+        traded = {a: b for bit, pair in enumerate(recipe.swap) if swaps >> bit & 1 for a, b in (pair, pair[::-1])}
+        bound = {
+            variable: value
+            for slot, variables in self._variables.items()
+            for variable, value in zip(variables, generator.sample(self._values[slot], len(variables)), strict=True)
+        }
+
+        def written(text: str, change: Mapping[str, str], trade: Mapping[str, str]) -> tuple[str, dict[str, str | int]]:
+            result = ""
+            positions: dict[str, str | int] = {}
+            for before, name in _pieces(text):
+                result += before
+                if name := trade.get(name, name):
+                    result += _lookup(bound, change.get(name) or recipe.fill.get(name, name))
+                    positions[name.partition(".")[0]] = result
+            return result, positions
+
+        def answer(texts: Texts | None) -> list[str | int] | None:
+            return None if texts is None else [written(text, {}, {})[0] for text in _as_list(texts)]
+
+        prompt, positions = written(template.prompt, {}, traded)
+        corrupt: dict[str, Prompt] = (
+            {DEFAULT_CORRUPTION: written(template.corrupt, {}, traded)[0]} if template.corrupt else {}
+        )
+        corrupt.update(
+            {name: written(template.prompt, change, traded)[0] for name, change in recipe.corruptions.items()}
+        )
+        return Row(
+            prompt=prompt,
+            answer=answer(template.answer),
+            wrong=answer(template.wrong),
+            corrupt=corrupt,
+            label=written(template.label, {}, {})[0] if isinstance(template.label, str) else template.label,
+            positions=positions,
+            template=template.prompt,
+        )
+
+    def _slot(self, reference: str) -> str:
+        variable = reference.partition(".")[0]
+        slot = variable if variable in self._recipe.slots else re.sub(r"\d+$", "", variable)
+        if slot not in self._recipe.slots:
+            raise GlassboxError("bad_dataset", f"No slot fills {{{variable}}}. {suggest(slot, self._recipe.slots)}")
+        return slot
+
+    def _fitting(self, slot: str, space: str, tokenizer: Tokenizer) -> list[Value]:
+        """The slot's values that have its most common token count, so that any two line up."""
+        values = list({repr(value): value for value in self._recipe.slots[slot]}.values())
+        sizes = [
+            frozenset(len(tokenizer.encode(f"{space}{text}")) for text in (v.values() if isinstance(v, dict) else [v]))
+            for v in values
+        ]
+        tally = Counter(sizes)
+        usual = min(tally, key=lambda size: (-tally[size], sorted(size)), default=None)
+        kept = [value for value, size in zip(values, sizes, strict=True) if size == usual]
+        if dropped := [value for value, size in zip(values, sizes, strict=True) if size != usual]:
+            self.notes.append(f"Slot {slot}: left out for a token count unlike the others': {listed(dropped)}.")
+        if len(kept) < len(self._variables[slot]):
+            raise GlassboxError(
+                "bad_dataset",
+                f"Slot {slot} has {len(kept)} values of one token count, but {listed(self._variables[slot])} need "
+                f"{len(self._variables[slot])}. Add values.",
+            )
+        return kept
+
+
+def _as_list(texts: Texts) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _texts(template: Template) -> Iterator[str]:
+    for texts in (template.prompt, template.corrupt, template.answer, template.wrong, template.label):
+        if isinstance(texts, str | list):
+            yield from _as_list(texts)
+
+
+def _pieces(text: str) -> list[tuple[str, str]]:
+    """Each stretch of plain text, with the placeholder that follows it. Nothing in braces is ever evaluated."""
+    try:
+        parts = list(Formatter().parse(text))
+        if not any(name == "" or style or conversion for _, name, style, conversion in parts):
+            return [(before, name or "") for before, name, _, _ in parts]
+    except ValueError:
+        pass
+    raise GlassboxError(
+        "bad_dataset", f"Bad braces in {text[:60]!r}. Write {{name}}, and {{{{ or }}}} for a brace itself."
+    )
+
+
+def _lookup(bound: Mapping[str, Value], reference: str) -> str:
+    variable, _, field = reference.partition(".")
+    value = bound[variable]
+    fields = value if isinstance(value, dict) else {"": value}
+    if field not in fields:
+        raise GlassboxError(
+            "bad_dataset",
+            f"{{{reference}}} does not fit the value {value!r}. Give all of a slot's values the same fields.",
+        )
+    return str(fields[field])

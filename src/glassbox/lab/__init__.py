@@ -1,0 +1,1 @@
+"""Experiments. A primitive writes plans and reads their results; it never touches a model or names a backend."""

@@ -1,0 +1,67 @@
+from typing import Any
+
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.plan import Variant
+from glassbox.lab import charts
+from glassbox.lab.ablations import Ablation, Mode, kinds_of, require_ablation
+from glassbox.lab.behavior import behavior
+from glassbox.lab.bench import Bench
+from glassbox.lab.primitive import Params, Primitive, Result, Sites
+
+
+class AblationParams(Params):
+    sites: Sites = Field(description="Sites, or a group: heads, mlps, attn, neurons or resid.")
+    mode: Mode = Field("mean", description="mean: over the corrupt prompts; resample: the row's own corrupt prompt.")
+    keep: bool = Field(False, description="Ablate all else of the sites' kinds instead, to try a circuit alone.")
+    each: bool = Field(False, description="Give each site's own effect. With keep, what the circuit loses without it.")
+    positions: list[int | str] | int | str | None = Field(
+        None, description='Take each site at each of these, or "each".'
+    )
+    held: Sites = Field([], description="Sites that stay ablated throughout. With each, this is how backups show.")
+
+
+def ablation(bench: Bench, params: AblationParams) -> Result:
+    """Takes all the sites out together, on the clean prompts. summary.ablated is the metric's mean, and change is
+    ablated - clean, so negative means that the sites help. With keep, share is (ablated - empty) / (clean - empty),
+    as in verification. With each, a site's effect is the change in the metric when it alone is taken out."""
+    sites = bench.sites(params.sites, params.positions)
+    held = bench.sites(params.held) if params.held else []
+    kinds = kinds_of(sites) if params.keep else []
+    bench.require_metric()
+    require_ablation(bench, params.mode, [site.position for site in sites + held] + [None] * params.keep)
+    clean = bench.clean()
+    ablate = Ablation(bench, clean, params.mode)
+    standing = ablate.of(held)
+    variants: dict[str, Variant] = {"clean": standing}
+    if params.keep:
+        variants |= {"ablated": standing + ablate.all_but(sites, kinds), "empty": ablate.all_but([], kinds) + standing}
+    else:
+        variants["ablated"] = standing + ablate.of(sites)
+
+    summary: dict[str, Any] = {}
+    if all(row.answers for row in bench.rows):
+        shown = behavior(bench, clean, list(variants.values()), "ablation")
+        found, summary["top1"], summary["kl"] = shown.metric, stats.proportion(shown.top1[1]), stats.mean(shown.kl[1])
+    else:
+        found = bench.measure(clean, list(variants.values()), label="ablation")
+    values = dict(zip(variants, found, strict=True))
+    means = {name: stats.mean(value) for name, value in values.items()}
+    change = stats.mean(values["ablated"] - values["clean"])
+    if params.keep:
+        bench.require_gap(values["clean"] - values["empty"], "the whole model and the empty circuit")
+        summary["share"] = stats.ratio(values["ablated"] - values["empty"], values["clean"] - values["empty"])
+    summary = {**means, "change": change, **summary, "served": ablate.served}
+
+    if not params.each:
+        effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
+        return Result(summary, charts.bars(f"Ablation ({params.mode})", bench.metric_name, means), effects, values)
+    before = variants["ablated" if params.keep else "clean"]
+    singly = bench.measure(clean, [(), *(ablate.of([site]) for site in sites)], before, "each site")
+    effects = dict(zip((site.name for site in sites), stats.means(singly[1:] - singly[0]), strict=True))
+    chart = charts.by_site(f"Ablation of each site ({params.mode})", f"change in {bench.metric_name}", sites, effects)
+    return Result(summary, chart, effects, values)
+
+
+PRIMITIVE = Primitive(ablation, AblationParams, needs=("edits",), example={"sites": ["0.1", "mlp1"], "mode": "mean"})

@@ -1,0 +1,83 @@
+import numpy as np
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.architecture import Point
+from glassbox.core.errors import GlassboxError
+from glassbox.core.plan import Array, Direct, Plan, Scores
+from glassbox.core.sites import Site, every_site
+from glassbox.lab import charts
+from glassbox.lab.bench import Bench
+from glassbox.lab.primitive import Params, Primitive, Result, Sites
+
+
+class DirectParams(Params):
+    sites: Sites | None = Field(
+        None, description="By default every head and MLP, with the other lines that make the effects sum to the total."
+    )
+
+
+def logit_attribution(bench: Bench, params: DirectParams) -> Result:
+    """What each component adds directly to the logit difference, in logits, under the final norm's actual scale
+    (Elhage et al. 2021). In the summary, embedding + attention + mlps + biases + soft_cap + sets = total, where
+    biases are the final norm's and the unembedding's, and sets is what the spread within answer sets adds."""
+    architecture = bench.architecture
+    if params.metric not in (None, "logit_diff"):
+        raise GlassboxError("bad_argument", "Only logit_diff is a sum over components. Leave out metric.")
+    bench.metric_name = "logit_diff"
+    sites = bench.sites(params.sites) if params.sites else _all_components(bench)
+    for site in sites:
+        if site.point.kind not in ("head", "attn", "neuron", "mlp", "resid") or site.position not in (None, -1):
+            raise GlassboxError(
+                "bad_site", f"'{site.name}' writes nothing to the last token's stream. Use a head or MLP."
+            )
+    bench.require_metric()
+    bench.require(
+        lambda row: all(len(member) == 1 for member in row.answers + row.wrongs),
+        "an answer has several tokens",
+        "Use activation_patching, which scores whole answers.",
+    )
+
+    clean = bench.clean()
+    metric = bench.metric(clean)
+    assert isinstance(metric.read, Scores)
+    (logits,) = bench.run(Plan(clean.sequences, [metric.read]), "baseline")
+    total, weights = metric.values(logits)[0], metric.objective(logits).weights[0]
+    linear = np.bincount(clean.owner[metric.read.rows], weights * logits[0])
+    points = list({*architecture.points("resid", "attn", "mlp"), *(site.point for site in sites)})
+    reads = [Direct(point, metric.read, weights) for point in points]
+    found = {
+        point: each[0] for point, each in zip(points, bench.run(Plan(clean.sequences, reads), "writes"), strict=True)
+    }
+
+    def summed(column: int, *chosen: Point) -> Array:
+        return sum((found[point][:, column] for point in chosen), np.zeros_like(total))
+
+    lines = {
+        "embedding": summed(0, Point("resid", 0)),
+        "attention": summed(0, *architecture.points("attn")),
+        "mlps": summed(0, *architecture.points("mlp")),
+        "biases": summed(1, architecture.final),
+    }
+    if architecture.soft_cap:
+        lines["soft_cap"] = linear - found[architecture.final].sum(-1)
+    if not metric.is_linear:
+        lines["sets"] = total - linear
+    values = {site.name: found[site.point][:, site.units].sum(-1) for site in sites}
+    if not params.sites:
+        values["attention_biases"] = summed(-1, *architecture.points("head"))
+        values |= {name: line for name, line in lines.items() if name not in ("attention", "mlps")}
+    effects = dict(zip(values, stats.means(np.array(list(values.values()))), strict=True))
+    summary = {"total": stats.mean(total), **{name: stats.mean(line) for name, line in lines.items()}}
+    chart = charts.by_site(
+        "Direct logit attribution", "logits", sites, {site.name: effects[site.name] for site in sites}
+    )
+    return Result(summary, chart, effects, {"total": total, **lines})
+
+
+def _all_components(bench: Bench) -> list[Site]:
+    sites = every_site(bench.architecture, "head" if bench.architecture.points("head") else "attn", "mlp")
+    return sites or bench.sites("attn")
+
+
+PRIMITIVE = Primitive(logit_attribution, DirectParams, needs=("activations", "weights"), example={"sites": "heads"})

@@ -1,0 +1,103 @@
+"""The MCP server on stdio: `python -m glassbox.mcp`.
+
+It uses the SDK's low-level server, because the high-level one drops a misspelled argument in silence.
+"""
+
+import base64
+import gc
+import json
+from contextvars import ContextVar
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.from_thread
+import anyio.to_thread
+import mcp_types as types
+from mcp.server import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
+
+from glassbox.scientist.protocol import PROMPT_ARGUMENTS, investigate_text
+from glassbox.tools.call import call
+from glassbox.tools.lab import TOOLS, Lab
+
+Context = ServerRequestContext[Any]
+_READ_ONLY = ("list_models", "backend_capabilities", "get_plot", "notebook_read")
+
+
+class _Reporter:
+    """One request's progress. The protocol wants a number that only rises, so this counts batches."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._count = context, 0
+
+    def __call__(self, label: str, done: float) -> None:
+        anyio.from_thread.check_cancelled()
+        self._count += 1
+        anyio.from_thread.run(self._context.session.report_progress, self._count, None, f"{label}: {done:.0%}")
+
+
+def server() -> Server[Any]:
+    reporter: ContextVar[_Reporter] = ContextVar("reporter")
+    lab = Lab(progress=lambda label, done: reporter.get()(label, done))
+
+    async def list_tools(context: Context, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(
+                    name=tool.name,
+                    description=tool.description,
+                    input_schema=tool.schema,
+                    annotations=types.ToolAnnotations(read_only_hint=tool.name in _READ_ONLY, destructive_hint=False),
+                )
+                for tool in TOOLS.values()
+            ]
+        )
+
+    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        reporter.set(_Reporter(context))
+        reply = await anyio.to_thread.run_sync(call, lab, params.name, params.arguments or {})
+        # Text and no structured content: given both, some clients drop the text and others the image.
+        text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+        content: list[types.ContentBlock] = [types.TextContent(text=text)]
+        if params.name == "get_plot" and "path" in reply:
+            image = base64.b64encode(Path(reply["path"]).read_bytes()).decode()
+            content.append(types.ImageContent(data=image, mime_type="image/png"))
+        return types.CallToolResult(content=content, is_error="error" in reply)
+
+    async def list_prompts(context: Context, params: object) -> types.ListPromptsResult:
+        arguments = [types.PromptArgument(name=name, description=about) for name, about in PROMPT_ARGUMENTS.items()]
+        about = "Find the algorithm behind a model's behavior, and have the lab verify it."
+        return types.ListPromptsResult(
+            prompts=[types.Prompt(name="investigate", description=about, arguments=arguments)]
+        )
+
+    async def get_prompt(context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
+        if params.name != "investigate":
+            raise MCPError(types.INVALID_PARAMS, f"Unknown prompt '{params.name}'. The only one is investigate.")
+        text = types.TextContent(text=investigate_text(params.arguments or {}))
+        return types.GetPromptResult(messages=[types.PromptMessage(role="user", content=text)])
+
+    return Server(
+        "glassbox",
+        version=version("glassbox-lab"),
+        instructions="An interpretability lab. Call backend_capabilities, then load_model, then run a baseline.",
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        on_list_prompts=list_prompts,
+        on_get_prompt=get_prompt,
+    )
+
+
+async def _serve() -> None:
+    served = server()
+    async with stdio_server() as (reader, writer):
+        await served.run(reader, writer, served.create_initialization_options())
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    anyio.run(_serve)

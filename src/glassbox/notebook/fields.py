@@ -1,0 +1,44 @@
+"""Paths into a record, such as `summary.clean` or `effects[9.9]`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from glassbox.core.errors import GlassboxError, suggest
+
+_STEP = re.compile(r"""\.?([^.\[\]]+)|\[["']?([^\[\]]+?)["']?\]""")
+
+
+def follow(record: Any, path: str) -> Any:
+    value, at = record, 0
+    while at < len(path):
+        step = _STEP.match(path, at)
+        if step is None:
+            raise GlassboxError("bad_argument", f"'{path}' is not a field. Write it as summary.clean or effects[0.1].")
+        key, rest = step[1] or step[2], path[at:].removeprefix(".")
+        if isinstance(value, dict) and rest in value:
+            return value[rest]  # A site's name has dots of its own.
+        value, at = _child(value, key, path[:at] or "The record"), step.end()
+    return value
+
+
+def _child(value: Any, key: str, where: str) -> Any:
+    if isinstance(value, dict) and key in value:
+        return value[key]
+    if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
+        return value[int(key)]
+    if isinstance(value, dict):
+        remedy = suggest(key, value)
+    else:
+        remedy = (
+            f"It is a list of {len(value)}, counted from 0." if isinstance(value, list) else "It is a single value."
+        )
+    raise GlassboxError("not_found", f"{where} has no field '{key}'. {remedy}")
+
+
+def numbers_in(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from numbers_in(child)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        yield value

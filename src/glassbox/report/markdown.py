@@ -1,0 +1,44 @@
+"""Blocks as Markdown. Text is escaped, so a prompt or a claim can never become markup."""
+
+import re
+from collections.abc import Iterable
+
+from glassbox.core.text import printable
+from glassbox.report.contents import Block
+
+_MARKUP = re.compile(r"[\\`*<>\[\]|~$&#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?=\s)")
+
+
+def to_markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(map(_render, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(lambda match: "\\" + match[0], printable(text.strip()))
+
+
+def _render(block: Block) -> str:
+    text = _escaped(block.text)
+    match block.kind:
+        case "title":
+            return f"# {text}"
+        case "heading":
+            return f"## {text}"
+        case "subheading":
+            return f'### <a id="{block.id}"></a>{text}'
+        case "verdict":
+            return f"**{text}**"
+        case "text":
+            return text
+        case "items":
+            return "\n".join(
+                f"- {_escaped(item.text)}" + "".join(f" [{id}](#{id})" for id in item.cites) for item in block.items
+            )
+        case "code":
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
+            return f"{fence}python\n{block.text.strip()}\n{fence}"
+        case "table":
+            header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in block.rows)
+            return "\n".join([header, "|" + "---|" * len(block.rows[0]), *rows])
+        case "plot":
+            return f"![{text}](plots/{block.id}.png)"

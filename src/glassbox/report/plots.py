@@ -1,0 +1,182 @@
+"""A record's chart as a Vega-Lite specification, which gives both the agent's PNG and the reader's live chart."""
+
+from collections.abc import Callable
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
+from glassbox.core.text import printable
+from glassbox.notebook.investigation import Investigation
+
+_BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "#f7f7f7"
+_LONGEST_SIDE = 760
+"""Of the plotting area. At twice the size, with its labels, a PNG stays within the 2,000 pixels that clients take."""
+_VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
+
+
+def specification(record: Json) -> Json:
+    chart = record["chart"]
+    stamp = f"{record['id']} · {record['backend']} · {record['precision']} · {record['grade']} · {record['rows']} rows"
+    return {
+        "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
+        "title": {"text": printable(chart["title"]), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
+        "config": {"view": {"stroke": None}, "axis": {"labelLimit": 150, "titleFontWeight": "normal"}},
+        **_DRAWERS[chart["kind"]](chart),
+    }
+
+
+def plot(investigation: Investigation, entry: Json) -> str:
+    """The entry's PNG, as a path within the investigation. One that is missing is drawn again from the record."""
+    if entry["kind"] not in ("experiment", "verification"):
+        raise GlassboxError("not_found", f"{entry['id']} has no plot. Give the id of an experiment or a verification.")
+    path = f"plots/{entry['id']}.png"
+    if not (investigation.folder / path).exists():
+        import vl_convert
+
+        drawn = vl_convert.vegalite_to_png(specification(investigation.record(entry)), scale=2, allowed_base_urls=[])
+        investigation.write(path, drawn)
+    return path
+
+
+def _bars(chart: Json) -> Json:
+    values = [{"label": printable(bar["label"]), "value": bar["value"], **_bounds(bar)} for bar in chart["bars"]]
+    label = {"field": "label", "type": "nominal", "sort": None, "title": None}
+    return {
+        "data": {"values": values},
+        "width": 420,
+        "height": min(_LONGEST_SIDE, 20 * len(values)),
+        "encoding": {"y": label, "tooltip": [label | {"title": "name"}, *map(_number, ("value", "low", "high"))]},
+        "layer": [
+            {
+                "mark": "bar",
+                "encoding": {
+                    "x": {"field": "value", "type": "quantitative", "title": f"{chart['axis']}, with 95% intervals"},
+                    "color": {"condition": {"test": "datum.value < 0", "value": _ORANGE}, "value": _BLUE},
+                },
+            },
+            {"mark": "rule", "encoding": {"x": {"field": "low", "type": "quantitative"}, "x2": {"field": "high"}}},
+        ],
+    }
+
+
+def _lines(chart: Json) -> Json:
+    values = [{"series": p["series"], "x": p["x"], "value": p["value"], **_bounds(p)} for p in chart["points"]]
+    several = len({point["series"] for point in values}) > 1
+    series = {
+        "field": "series",
+        "type": "nominal",
+        "sort": None,
+        "title": None,
+        **({} if several else {"legend": None}),
+    }
+    scale = {"type": "log"} if chart["log_x"] else {"nice": False}
+    whole = {"axis": {"tickMinStep": 1}} if all(float(point["x"]).is_integer() for point in values) else {}
+    return {
+        "data": {"values": values},
+        "width": 460,
+        "height": 260,
+        "encoding": {
+            "x": {"field": "x", "type": "quantitative", "title": chart["x"], "scale": scale, **whole},
+            "color": series,
+        },
+        "layer": [
+            {
+                "mark": {"type": "area", "opacity": 0.15},
+                "encoding": {
+                    "y": {"field": "low", "type": "quantitative", "title": chart["y"]},
+                    "y2": {"field": "high"},
+                },
+            },
+            {"mark": "line", "encoding": {"y": {"field": "value", "type": "quantitative"}}},
+            {
+                "mark": {"type": "point", "filled": True, "opacity": 1, "size": 45},
+                "encoding": {
+                    "y": {"field": "value", "type": "quantitative"},
+                    "shape": series,
+                    "tooltip": [{"field": "series"}, {"field": "x"}, *map(_number, ("value", "low", "high"))],
+                },
+            },
+        ],
+    }
+
+
+def _heatmap(chart: Json) -> Json:
+    rows, columns = ([printable(label) for label in chart[axis]] for axis in ("rows", "columns"))
+    values = [
+        {"row": row, "column": column, "value": value}
+        for row, line in zip(rows, chart["values"], strict=True)
+        for column, value in zip(columns, line, strict=True)
+        if value is not None
+    ]
+    reach = max(abs(cell["value"]) for cell in values) or 1
+    signed = any(cell["value"] < 0 for cell in values)
+    scale = {
+        "domain": [-reach, 0, reach][not signed :],
+        "range": [_ORANGE, _PALE, _BLUE][not signed :],
+        "interpolate": "lab",
+    }
+    angle = 0 if max(map(len, columns)) <= 4 else -45
+
+    def axis(name: str, labels: list[str], title: str) -> Json:
+        return {"field": name, "type": "ordinal", "title": title, "scale": {"domain": labels}}
+
+    return {
+        "data": {"values": values},
+        "width": min(_LONGEST_SIDE - 100, 28 * len(columns)),
+        "height": min(_LONGEST_SIDE, 22 * len(rows)),
+        "mark": "rect",
+        "encoding": {
+            "x": axis("column", columns, chart["x"]) | {"axis": {"labelAngle": angle, "labelOverlap": True}},
+            "y": axis("row", rows, chart["y"]) | {"axis": {"labelOverlap": True}},
+            "color": {"field": "value", "type": "quantitative", "scale": scale, "title": chart["legend"]},
+            "tooltip": [
+                {"field": "row", "title": chart["y"]},
+                {"field": "column", "title": chart["x"]},
+                _number("value"),
+            ],
+        },
+    }
+
+
+def _tokens(chart: Json) -> Json:
+    values = [
+        {
+            "row": strip["row"],
+            "position": index,
+            "token": printable(token.translate(_VISIBLE)),
+            "name": " ".join(name for name, at in strip["positions"].items() if at == index),
+        }
+        for strip in chart["strips"]
+        for index, token in enumerate(strip["tokens"])
+    ]
+    longest = max(len(strip["tokens"]) for strip in chart["strips"])
+    step = min(60, (_LONGEST_SIDE + 120) // longest)
+    text = {"type": "text", "limit": step - 2, "fontSize": 10}
+    return {
+        "data": {"values": values},
+        "width": {"step": step},
+        "height": {"step": 32},
+        "encoding": {
+            "x": {"field": "position", "type": "ordinal", "axis": {"labelAngle": 0}},
+            "y": {"field": "row", "type": "ordinal"},
+            "tooltip": [{"field": "token"}, {"field": "name"}],
+        },
+        "layer": [
+            {
+                "mark": {"type": "rect", "stroke": "white"},
+                "encoding": {"color": {"condition": {"test": "datum.name", "value": "#d1e5f0"}, "value": _PALE}},
+            },
+            {"mark": text | {"dy": -4}, "encoding": {"text": {"field": "token"}}},
+            {"mark": text | {"dy": 8, "fontSize": 8, "color": _BLUE}, "encoding": {"text": {"field": "name"}}},
+        ],
+    }
+
+
+def _bounds(estimate: Json) -> Json:
+    return dict(zip(("low", "high"), estimate["interval"] or [estimate["value"]] * 2, strict=True))
+
+
+def _number(field: str) -> Json:
+    return {"field": field, "type": "quantitative", "format": ".3~f"}
+
+
+_DRAWERS: dict[str, Callable[[Json], Json]] = {"bars": _bars, "lines": _lines, "heatmap": _heatmap, "tokens": _tokens}

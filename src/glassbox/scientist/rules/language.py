@@ -1,0 +1,167 @@
+"""The language: choose positions, read them, combine or compare two values, and map a value through a table.
+
+An operation is one Python expression. The search runs that same expression, so what is found is what is written down.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+Type = Literal["positions", "position", "token", "number", "truth", "set"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    result: Type
+    takes: tuple[Type, ...]
+    expression: str
+    """Of `tokens`, with `{0}` and `{1}` for its arguments."""
+    name: str = ""
+    """Of the step that it becomes. Without one, it is written in place."""
+    about: str = ""
+    cost: int = 1
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        """Expressions come from this file alone, never from a row."""
+        function: Callable[..., Any] = eval(f"lambda tokens, a=None, b=None: {self.expression.format('a', 'b')}")
+        return function
+
+
+def _where(name: str, about: str, test: str) -> Operation:
+    return Operation("positions", (), f"[i for i, token in enumerate(tokens) if {test}]", name, about)
+
+
+def _among(name: str, about: str, test: str, *more: Type) -> Operation:
+    return Operation("positions", ("positions", *more), f"[i for i in {{0}} if {test}]", name, about)
+
+
+_COPIES = "[tokens[j].strip() for j in {0}].count(tokens[i].strip())"
+_DIGITS = "len({0}.strip())"
+_NUMBERS_LIKE = f"[{{0}}[: -{_DIGITS}] + str(n).zfill({_DIGITS}) for n in range(%s)]"
+
+OPERATIONS = (
+    _where(
+        "capitalised",
+        "The positions of capitalised words, after the first.",
+        'token[:1] == " " and token[1:2].isupper()',
+    ),
+    _where("all_capitalised", "The positions of capitalised words.", "token.strip()[:1].isupper()"),
+    _where("numerals", "The positions of numbers.", "token.strip().isdigit()"),
+    _where("words", "The positions of words.", "token.strip().isalpha()"),
+    _where("marks", "The positions of punctuation.", "not token.strip().isalnum()"),
+    _among("unrepeated", "Of those, the ones whose token occurs only once.", f"{_COPIES} == 1"),
+    _among("repeated", "Of those, the ones whose token occurs again.", f"{_COPIES} > 1"),
+    _among("others", "Of those, all but that position.", "i != {1}", "position"),
+    _among("unlike", "Of those, the ones that hold another token.", "tokens[i].strip() != {1}.strip()", "token"),
+    Operation("position", ("positions",), "{0}[0]", "first_of", "The first of them."),
+    Operation("position", ("positions",), "{0}[-1]", "last_of", "The last of them."),
+    Operation("position", ("positions",), "{0}[1]", "second_of", "The second of them."),
+    Operation("position", ("position",), "{0} + 1", "after", "The position after that."),
+    Operation("position", ("position",), "{0} - 1", "before", "The position before that."),
+    Operation(
+        "position",
+        ("position",),
+        "max([i for i in range({0}) if tokens[i].strip() == tokens[{0}].strip()])",
+        "earlier_copy",
+        "Where that position's token last stood before.",
+    ),
+    Operation("token", ("position",), "tokens[{0}]"),
+    Operation("token", ("token",), '" " + {0}.strip()'),
+    Operation("token", ("token",), "{0}[-1]", "ending", "That token's last letter."),
+    Operation("token", ("token",), "{0}.strip()[0]", "initial", "That token's first letter."),
+    Operation("number", ("token",), "int({0})", "value", "That token as a number."),
+    Operation("number", ("number",), "{0} + 1", "successor", "The next number."),
+    Operation("number", ("number",), "{0} - 1", "predecessor", "The number before."),
+    Operation("number", ("number", "number"), "{0} + {1}", "total", "Their sum."),
+    Operation("number", ("number", "number"), "{0} - {1}", "difference", "Their difference."),
+    Operation("number", ("number", "number"), "{0} * {1}", "product", "Their product."),
+    Operation("number", ("number", "number"), "max({0}, {1})", "larger", "The larger of them."),
+    Operation("number", ("number", "number"), "min({0}, {1})", "smaller", "The smaller of them."),
+    Operation("token", ("number",), "str({0})"),
+    Operation("token", ("number",), '" " + str({0})'),
+    Operation("truth", ("token", "token"), "{0}.strip() == {1}.strip()", "same", "Whether they are the same."),
+    Operation("truth", ("number", "number"), "{0} < {1}", "less", "Whether the first is less."),
+    Operation(
+        "set",
+        ("token",),
+        _NUMBERS_LIKE % f"int({{0}}) + 1, 10 ** min(3, {_DIGITS})",
+        "",
+        "Every larger number as long.",
+    ),
+    Operation("set", ("token",), _NUMBERS_LIKE % "min(1000, int({0}))", "", "Every smaller number as long."),
+)
+
+
+def constants(shortest: int, largest: int) -> Iterator[Operation]:
+    """The operations that depend on the data: positions that every prompt has, and moduli just above its outputs."""
+    for index in range(min(shortest, 24)):
+        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0))
+        yield Operation("position", (), str(index), cost=2)
+    for modulus in range(largest + 1, largest + 2 + largest // 16) if largest else ():
+        yield Operation("number", ("number",), f"{{0}} % {modulus}", "wrapped", f"That number modulo {modulus}.")
+
+
+@dataclass(frozen=True)
+class Term:
+    operation: Operation
+    arguments: tuple["Term", ...] = ()
+
+    def parts(self) -> list["Term"]:
+        """Every distinct part, each after its own arguments."""
+        return list(dict.fromkeys([*(part for argument in self.arguments for part in argument.parts()), self]))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A term whose value is the output, or is looked up in a table."""
+
+    term: Term
+    table: Mapping[Any, str] | None = None
+    default: str = ""
+
+    @cached_property
+    def steps(self) -> dict[Term, str]:
+        """The parts that become functions, with their names."""
+        names: dict[Term, str] = {}
+        for part in self.term.parts():
+            if name := part.operation.name:
+                earlier = sum(other.operation.name == name for other in names)
+                names[part] = f"{name}_{earlier + 1}" if earlier else name
+        return names
+
+    def source(self, guarded: bool = False) -> str:
+        """`guarded` answers with nothing, instead of failing, on a prompt that the rule does not fit."""
+        functions = [self._function(name, part.operation.about, *self._body(part)) for part, name in self.steps.items()]
+        lines, result = ([], self._call(self.term)) if self.term in self.steps else self._body(self.term)
+        if self.table is not None:
+            entries = "".join(f"    {key!r}: {output!r},\n" for key, output in self.table.items())
+            functions.insert(0, f"TABLE = {{\n{entries}}}")
+            result = f"TABLE.get({result}, {self.default!r})"
+        about = "" if self.term in self.steps else self.term.operation.about
+        return "\n\n\n".join([*functions, self._function("predict", about, lines, result, guarded)]) + "\n"
+
+    def _body(self, term: Term) -> tuple[list[str], str]:
+        """The lines that fetch a term's arguments, and its expression."""
+        lines: list[str] = []
+
+        def written(part: Term) -> str:
+            if part is not term and part in self.steps:
+                variable = f"{part.operation.result}{len(lines) + 1 if lines else ''}"
+                lines.append(f"{variable} = {self._call(part)}")
+                return variable
+            text = part.operation.expression.format(*map(written, part.arguments))
+            return f"({text})" if part is not term and text.startswith('" " +') else text
+
+        return lines, written(term)
+
+    def _call(self, term: Term) -> str:
+        return f"{self.steps[term]}(tokens, prompt)"
+
+    @staticmethod
+    def _function(name: str, about: str, lines: list[str], result: str, guarded: bool = False) -> str:
+        body = [*lines, f"return {result}"]
+        if guarded:
+            body = ["try:", *(f"    {line}" for line in body), "except (IndexError, ValueError):", '    return ""']
+        return "\n    ".join([f"def {name}(tokens, prompt):", *([f'"""{about}"""'] if about else []), *body])

@@ -1,0 +1,32 @@
+"""A tool called by name, as the command line and the MCP server do it."""
+
+import logging
+from typing import Any
+
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.schema import Json
+from glassbox.tools.lab import TOOLS, Lab
+
+_log = logging.getLogger("glassbox")
+
+
+def call(lab: Lab, name: str, arguments: Any) -> Json:
+    """The reply, or `{"error": {"code", "message"}}`."""
+    try:
+        if name not in TOOLS:
+            raise GlassboxError("bad_argument", f"Unknown tool '{name}'. {suggest(name, TOOLS)}")
+        if not isinstance(arguments, dict):
+            raise GlassboxError(
+                "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'
+            )
+        reply: Json = getattr(lab, name)(**arguments)
+    except Exception as error:  # A server outlives any one call.
+        return error_reply(error)
+    return reply
+
+
+def error_reply(error: Exception) -> Json:
+    if not isinstance(error, GlassboxError):
+        _log.error("A fault in glassbox", exc_info=error)
+        error = GlassboxError("internal", f"A fault in glassbox: {error!r:.300}. Please report it with standard error.")
+    return {"error": {"code": error.code, "message": error.message}}

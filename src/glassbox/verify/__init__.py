@@ -1,0 +1,1 @@
+"""The sceptic: puts a hypothesis to the test on sealed rows, and writes the verdict."""
