@@ -14,6 +14,7 @@ SUGGESTIONS = {
     "openai-community/gpt2-medium": "355M; the next size of GPT-2",
 }
 _CAUSAL_CLASSES = ("CausalLM", "LMHeadModel")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth")
 
 
 def local_models(folder: Path) -> list[Json]:
@@ -39,9 +40,11 @@ def _configs_under(folder: Path) -> Iterator[Path]:
 def _describe(path: Path) -> Json | None:
     try:
         config = json.loads(path.read_text(encoding="utf-8"))
-        causal = "text_config" in config or any(name.endswith(_CAUSAL_CLASSES) for name in config["architectures"])
-        weights = list(path.parent.glob("*.safetensors")) or list(path.parent.glob("pytorch_model*.bin"))
+        causal = {"text_config", "n_layers"} & config.keys() or config["architectures"][0].endswith(_CAUSAL_CLASSES)
+        weights = next(filter(None, (list(path.parent.glob(pattern)) for pattern in _WEIGHTS)), [])
         size = sum(file.stat().st_size for file in weights)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None  # Many other programs call a file config.json.
-    return {"family": config.get("model_type"), "megabytes": round(size / 1e6)} if causal and weights else None
+    return (
+        {"family": config.get("model_type", "research"), "megabytes": round(size / 1e6)} if causal and weights else None
+    )

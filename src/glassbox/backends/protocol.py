@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.plan import Array, Plan
@@ -11,6 +11,23 @@ from glassbox.core.tokenizer import Tokenizer
 Precision = Literal["float32", "bfloat16", "float16"]
 Need = Literal["activations", "edits", "gradients", "patterns", "weights"]
 """What a plan can ask of a backend."""
+
+
+@runtime_checkable
+class InMemory(Protocol):
+    """A model that a Python caller hands over."""
+
+    def state_dict(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Source:
+    """What to open, and how. A model in memory stays on its device and in its precision."""
+
+    model: str | InMemory
+    device: str = "auto"
+    precision: Precision = "float32"
+    tokenizer: Any = None
 
 
 @dataclass(frozen=True)
@@ -35,3 +52,6 @@ class Backend(Protocol):
 
     def run(self, plan: Plan, report: Callable[[float], None] = ...) -> list[Array]:
         """One array for each of the plan's reads. `report` hears the share done, and may raise to cancel."""
+
+    def is_intact(self) -> bool:
+        """Whether the weights are still those that were stamped."""

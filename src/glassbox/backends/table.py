@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import get_args
 
-from glassbox.backends.protocol import Backend, Need, Precision
+from glassbox.backends.protocol import Backend, Need, Source
 from glassbox.core.errors import GlassboxError, suggest
 
 
@@ -12,13 +12,13 @@ from glassbox.core.errors import GlassboxError, suggest
 class Entry:
     about: str
     offers: frozenset[Need]
-    open: Callable[[str, str, Precision], Backend]
+    open: Callable[[Source], Backend]
 
 
-def _open_local_full(model: str, device: str, precision: Precision) -> Backend:
-    from glassbox.backends.local_full import open_checkpoint
+def _open_local_full(source: Source) -> Backend:
+    from glassbox.backends.local_full import open_local_full
 
-    return open_checkpoint(model, device, precision)
+    return open_local_full(source)
 
 
 BACKENDS = {

@@ -38,6 +38,8 @@ class Architecture:
     layers: tuple[Layer, ...]
     width: int
     vocabulary: int
+    outputs: int
+    """How many tokens it can say. A research model may read more, such as an equals sign."""
     context: int
     parallel: bool
     """Whether an MLP reads the stream beside its block's attention, not after it."""

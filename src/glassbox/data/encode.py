@@ -106,15 +106,16 @@ class Encoder:
         found = []
         for answer in given if isinstance(given, list) else [] if given is None else [given]:
             if isinstance(answer, int):
-                found.append(self._known((answer,)))
+                found.append((answer,))
             elif not answer:
                 raise _Unusable("an answer is empty")
             elif not self.tokenizer.has_text or (isinstance(row.prompt, list) and isinstance(row.prompt[0], int)):
-                found.append(self._known(self.tokenizer.encode(answer)))
+                found.append(self.tokenizer.encode(answer))
             else:
-                found.append(self._known(self._suffix(text, moved + answer.removeprefix(moved))))
+                found.append(self._suffix(text, moved + answer.removeprefix(moved)))
         # A member that continues another is already counted in it.
-        distinct = dict.fromkeys(found)
+        sayable = min(self._architecture.vocabulary, self._architecture.outputs)
+        distinct = dict.fromkeys(self._known(ids, sayable) for ids in found)
         return tuple(ids for ids in distinct if not any(ids[:n] in distinct for n in range(1, len(ids))))
 
     def _suffix(self, text: str, answer: str) -> Tokens:
@@ -131,9 +132,10 @@ class Encoder:
         self._remarks.add("an answer would merge with the prompt's last token, so it was tokenized apart")
         return apart
 
-    def _known(self, ids: Tokens) -> Tokens:
-        if not all(0 <= token < self._architecture.vocabulary for token in ids):
-            raise _Unusable(f"a token id is outside the vocabulary, 0 to {self._architecture.vocabulary - 1}")
+    def _known(self, ids: Tokens, size: int = 0) -> Tokens:
+        size = size or self._architecture.vocabulary
+        if not all(0 <= token < size for token in ids):
+            raise _Unusable(f"a token id is outside the vocabulary, 0 to {size - 1}")
         return ids
 
     def _find(self, name: str, place: str | int, ids: Tokens) -> int:

@@ -14,5 +14,9 @@ def to_html(blocks: Sequence[Block], charts: Mapping[str, Json]) -> str:
     environment = Environment(
         loader=PackageLoader("glassbox.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    script = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script") if charts else ""
+    script = (
+        vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script")
+        if charts
+        else ""
+    )
     return environment.get_template("report.html").render(blocks=blocks, charts=charts, script=script)

@@ -36,7 +36,9 @@ class Desk:
                 return self._replayed(entry, "summary", "strongest", "notes")
         if not self.affords(1 + spare):
             return None
-        return self._spent(self._lab.run_experiment(primitive, self._dataset, params, investigation=self._name))
+        reply = self._lab.run_experiment(primitive, self._dataset, params, investigation=self._name)
+        self._earlier.append({**reply, "kind": "experiment"})
+        return self._spent(reply)
 
     def attempt(self, primitive: str, spare: int = 0, **params: Any) -> Json | None:
         """As `run`, for an experiment that these rows or this model may not allow."""

@@ -3,11 +3,12 @@
 import os
 import threading
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
 
-from glassbox.backends.protocol import Precision
+from glassbox.backends.protocol import InMemory, Precision, Source
 from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
@@ -66,7 +67,10 @@ class Lab:
     @tool
     def load_model(
         self,
-        model: Annotated[str, Field(min_length=1, description="A name on the Hugging Face Hub, or a local folder.")],
+        model: Annotated[
+            Annotated[str, Field(min_length=1)] | SkipJsonSchema[InstanceOf[InMemory]],
+            Field(description="A name on the Hugging Face Hub, or a local folder."),
+        ],
         *,
         investigation: Name = "default",
         backend: Annotated[str, Field(description="What runs the model.")] = "local-full",
@@ -76,18 +80,19 @@ class Lab:
         question: Annotated[str | None, Field(max_length=2000, description="What is being investigated.")] = None,
         device: Annotated[str, Field(description="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
         precision: Annotated[Precision, Field(description="16 bits halve the memory, and add noise.")] = "float32",
+        tokenizer: SkipJsonSchema[Any] = None,
     ) -> Json:
         """Start an investigation of a model, or change its budget. Returns the model's shape.
 
-        Later calls find the model by themselves, in a new process too.
+        Later calls find the model by themselves, in a new process too. From Python, model may also be a model in
+        memory (from transformers, or TransformerLens's bridge), with its tokenizer.
         """
         found = Investigation(self._home, investigation)
         with self._model_lock:
             self._progress("loading the model", 0)
-            entry = self._models.load(
-                found, backend=backend, model=model, device=device, precision=precision, limit=budget, question=question
-            )
-        return {"investigation": found.name, **replies.model_brief(entry), "model": model, "budget": found.budget()}
+            entry = self._models.load(found, backend, Source(model, device, precision, tokenizer), budget, question)
+        name = model if isinstance(model, str) else entry["model"]
+        return {"investigation": found.name, **replies.model_brief(entry), "model": name, "budget": found.budget()}
 
     @tool
     def backend_capabilities(

@@ -2,10 +2,10 @@
 
 import gc
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from glassbox.backends.protocol import Backend, Precision
+from glassbox.backends.protocol import Backend, Source
 from glassbox.backends.table import backend_entry
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
@@ -18,39 +18,34 @@ class Models:
         self._backend: Backend | None = None
 
     def close(self) -> None:
-        self._key, self._backend = (), None
-        gc.collect()
+        held, self._key, self._backend = self._backend is not None, (), None
+        if held:
+            gc.collect()
 
     def load(
-        self,
-        investigation: Investigation,
-        *,
-        backend: str,
-        model: str,
-        device: str,
-        precision: Precision,
-        limit: int | None,
-        question: str | None,
+        self, investigation: Investigation, backend: str, source: Source, limit: int | None, question: str | None
     ) -> Json:
         """Returns the notebook's entry. A budget or a question that is not given stays as it was."""
-        path = Path(model).expanduser()
-        is_local = path.exists()
-        opened = self._open(backend, str(path.resolve()) if is_local else model, device, precision)
-        source = (
-            f"the local folder {path.resolve().name}, of unknown origin"
-            if is_local
-            else f"{model} on the Hugging Face Hub"
-        )
+        if source.tokenizer is not None and isinstance(source.model, str):
+            raise GlassboxError("bad_argument", "tokenizer goes with a model in memory. Leave it out.")
+        if not isinstance(source.model, str):
+            name = type(source.model).__name__
+            origin = {"model": name, "where": "memory", "provenance": f"a {name} in memory, of unknown origin"}
+        elif (path := Path(source.model).expanduser()).exists():
+            source = replace(source, model=str(path.resolve()))
+            provenance = f"the local {'folder' if path.is_dir() else 'file'} {path.resolve().name}, of unknown origin"
+            origin = {"model": _relative(path, investigation.folder), "where": "disk", "provenance": provenance}
+        else:
+            origin = {"model": source.model, "where": "hub", "provenance": f"{source.model} on the Hugging Face Hub"}
+        opened = self._open(backend, source)
         with investigation.log.writing() as writer:
             earlier = next((entry for entry in reversed(writer.entries) if entry["kind"] == "model"), None)
             if earlier and any(entry["kind"] == "dataset" for entry in writer.entries):
                 _require_same(investigation, earlier, opened)
             body = {
-                "model": _relative(path, investigation.folder) if is_local else model,
-                "is_local": is_local,
-                "provenance": source,
+                **origin,
                 **asdict(opened.stamp),
-                "options": {"device": device, "precision": precision},
+                "options": {"device": source.device, "precision": source.precision},
                 "device": opened.device,
                 "architecture": asdict(opened.architecture),
                 "budget": budget(writer.entries)["limit"] if limit is None else limit,
@@ -62,28 +57,41 @@ class Models:
     def of(self, investigation: Investigation) -> Backend:
         """The investigation's model, loaded again if this process does not hold it."""
         entry = investigation.model()
-        model = str((investigation.folder / entry["model"]).resolve()) if entry["is_local"] else entry["model"]
-        if entry["is_local"] and not Path(model).exists():
-            raise GlassboxError(
-                "bad_model", f"The model's folder '{model}' is gone. Call load_model with its new place."
-            )
-        opened = self._open(entry["backend"], model, **entry["options"])
+        if entry["where"] == "memory":
+            return self._handed_over(entry)
+        on_disk = entry["where"] == "disk"
+        model = str((investigation.folder / entry["model"]).resolve()) if on_disk else entry["model"]
+        if on_disk and not Path(model).exists():
+            raise GlassboxError("bad_model", f"The model '{model}' is gone. Call load_model with its new place.")
+        opened = self._open(entry["backend"], Source(model, **entry["options"]))
         _require_same(investigation, entry, opened)
         return opened
 
-    def _open(self, backend: str, model: str, device: str, precision: Precision) -> Backend:
-        entry = backend_entry(backend)
-        # A folder may have been written again since it was loaded.
-        files = (
-            sorted((f.name, f.stat().st_mtime_ns) for f in Path(model).iterdir() if f.is_file())
-            if Path(model).is_dir()
-            else []
-        )
-        key = (backend, model, device, precision, files)
-        if self._backend is None or key != self._key:
-            self.close()
-            self._backend, self._key = entry.open(model, device, precision), key
+    def _handed_over(self, entry: Json) -> Backend:
+        if self._backend is None or self._backend.stamp.fingerprint != entry["fingerprint"]:
+            raise GlassboxError(
+                "no_model",
+                "This investigation's model was in memory. Hand it over again, or name a saved copy, with load_model.",
+            )
+        if not self._backend.is_intact():
+            raise GlassboxError(
+                "bad_model", "The model's weights have changed since it was handed over. Start another investigation."
+            )
         return self._backend
+
+    def _open(self, backend: str, source: Source) -> Backend:
+        entry = backend_entry(backend)
+        # A model in memory may have been trained since, and one on the disk written again.
+        key = (backend, source, _written(Path(source.model))) if isinstance(source.model, str) else ()
+        if self._backend is None or not key or key != self._key:
+            self.close()
+            self._backend, self._key = entry.open(source), key
+        return self._backend
+
+
+def _written(path: Path) -> list[tuple[str, int]]:
+    files = path.iterdir() if path.is_dir() else [path]
+    return sorted((file.name, file.stat().st_mtime_ns) for file in files if file.is_file())
 
 
 def _require_same(investigation: Investigation, entry: Json, opened: Backend) -> None:

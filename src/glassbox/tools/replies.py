@@ -37,7 +37,7 @@ def model_brief(entry: Json) -> Json:
         return values[0] if len(set(values)) == 1 else values
 
     return {
-        **brief(entry, "kind", "architecture", "options", "is_local", "budget"),
+        **brief(entry, "kind", "architecture", "options", "where", "budget"),
         "layers": len(architecture["layers"]),
         **{name: by_layer(name) for name in ("heads", "kv_heads", "neurons")},
         **{name: architecture[name] for name in ("width", "vocabulary", "context", "withdrawn")},

@@ -39,7 +39,8 @@ class Anatomy:
         self.architecture = Architecture(
             layers=tuple(self._layer(block, calls) for block in self.blocks),
             width=len(self.like),
-            vocabulary=min(len(self.head.weight), len(model.get_input_embeddings().weight)),
+            vocabulary=len(model.get_input_embeddings().weight),
+            outputs=len(self.head.weight),
             context=self._context(),
             parallel=_is_parallel(self.blocks[0], calls),
             soft_cap=_named(self.config, families.LOGIT_CAP),
@@ -160,20 +161,23 @@ def _trunk(model: nn.Module) -> nn.Module:
 def _block(module: nn.Module, calls: Calls) -> Block:
     norms = [child for child in module.children() if "norm" in type(child).__name__.lower() and child in calls]
 
+    attention, mlp = _named(module, families.ATTENTION + families.RECURRENT), _named(module, families.MLP)
+    if attention not in calls:
+        raise GlassboxError("unsupported", f"{type(module).__name__} has no attention that glassbox knows by name.")
+    # Where a module adds the residual inside itself, the next sublayer's norm is given its output too.
+    pre = {inner: norm for inner in (attention, mlp) if inner for norm in norms if calls[norm][1] is calls[inner][0]}
+
     def sublayer(inner: nn.Module, out_names: Sequence[str]) -> Sublayer:
-        given, made = calls[inner][0], first(calls[inner][1])
+        made = first(calls[inner][1])
         return Sublayer(
             module=inner,
             out=_named(inner, out_names),
-            pre=next((norm for norm in norms if calls[norm][1] is given), None),
-            post=next((norm for norm in norms if calls[norm][0] is made), None),
+            pre=pre.get(inner),
+            post=next((norm for norm in norms if calls[norm][0] is made and norm not in pre.values()), None),
             multiplier=_named(module, families.WRITE_MULTIPLIER, 1),
             like=made.flatten(0, -2)[0],
         )
 
-    attention, mlp = _named(module, families.ATTENTION + families.RECURRENT), _named(module, families.MLP)
-    if attention not in calls:
-        raise GlassboxError("unsupported", f"{type(module).__name__} has no attention that glassbox knows by name.")
     return Block(module, sublayer(attention, families.ATTENTION_OUT), sublayer(mlp, families.MLP_OUT) if mlp else None)
 
 

@@ -57,7 +57,7 @@ Listener = Callable[[Attending], None]
 """May change the call before it is computed."""
 
 
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -77,5 +77,5 @@ def _attend(
     return call.output().contiguous(), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionInterface.register(IMPLEMENTATION, attend)
 AttentionMaskInterface.register(IMPLEMENTATION, eager_mask)

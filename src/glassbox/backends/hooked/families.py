@@ -5,7 +5,7 @@ Only names are listed. Where the norms stand, and whether a block is parallel, i
 
 BLOCKS = ("layers", "h", "blocks")
 FINAL_NORM = ("norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f")
-ROTARY = ("rotary_emb",)
+ROTARY = ("rotary_emb", "query_positions")
 
 ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 RECURRENT = ("linear_attn",)

@@ -87,7 +87,7 @@ class _Check:
         self._length = length = min(_TOKENS, architecture.context)
         self._row, other = map(tuple, self._random.integers(architecture.vocabulary, size=(2, length)).tolist())
         self._other = Donors([(self._row[: length // 2] + other[length // 2 :],)], [0], np.arange(length)[None])
-        columns = self._random.permutation(architecture.vocabulary)[:_COLUMNS]
+        columns = self._random.permutation(architecture.outputs)[:_COLUMNS]
         self._scores = Scores(np.zeros_like(columns), np.full_like(columns, length - 1), columns, normalized=False)
 
     def _run(self, reads: Sequence[Read], *variants: Variant) -> list[Array]:

@@ -1,19 +1,26 @@
+from collections import Counter
+
 import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
-from glassbox.core.architecture import Point
+from glassbox.core.architecture import Kind, Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Direct, Plan, Scores
 from glassbox.core.sites import Site, every_site
 from glassbox.lab import charts
+from glassbox.lab.ablations import PARTS_AND_WHOLES
 from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
+
+_BIASES = {"head": "attention_biases", "neuron": "mlp_biases"}
 
 
 class DirectParams(Params):
     sites: Sites | None = Field(
-        None, description="By default every head and MLP, with the other lines that make the effects sum to the total."
+        None,
+        description="By default every head and MLP. Where the sites cover the model, as heads and neurons also do, the "
+        "effects gain the embedding and the biases, and sum to the total.",
     )
 
 
@@ -64,8 +71,8 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
     if not metric.is_linear:
         lines["sets"] = total - linear
     values = {site.name: found[site.point][:, site.units].sum(-1) for site in sites}
-    if not params.sites:
-        values["attention_biases"] = summed(-1, *architecture.points("head"))
+    if (parts := _whole_of(bench, sites)) is not None:
+        values |= {_BIASES[kind]: summed(-1, *architecture.points(kind)) for kind in parts if kind in _BIASES}
         values |= {name: line for name, line in lines.items() if name not in ("attention", "mlps")}
     effects = dict(zip(values, stats.means(np.array(list(values.values()))), strict=True))
     summary = {"total": stats.mean(total), **{name: stats.mean(line) for name, line in lines.items()}}
@@ -73,6 +80,17 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
         "Direct logit attribution", "logits", sites, {site.name: effects[site.name] for site in sites}
     )
     return Result(summary, chart, effects, {"total": total, **lines})
+
+
+def _whole_of(bench: Bench, sites: list[Site]) -> list[Kind] | None:
+    """The sites' kinds, if they cover everything that the blocks write, and nothing twice."""
+    kinds = list(dict.fromkeys(site.point.kind for site in sites))
+    named = Counter((site.point, unit) for site in sites for unit in site.units)
+    every = Counter((site.point, site.units[0]) for site in every_site(bench.architecture, *kinds))
+    covers = all(
+        len({part, whole} & set(kinds)) == bool(bench.architecture.points(whole)) for part, whole in PARTS_AND_WHOLES
+    )
+    return kinds if covers and named == every and "resid" not in kinds else None
 
 
 def _all_components(bench: Bench) -> list[Site]:

@@ -1,0 +1,73 @@
+import functools
+
+import hypothesis
+import planted
+import pytest
+import torch
+import transformers
+from support import zoo
+from support.bench import Session
+from support.oracle import Oracle
+
+from glassbox import Lab
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+transformers.utils.logging.disable_progress_bar()
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # The workers share the cores.
+
+
+@pytest.fixture(scope="session")
+def plant(tmp_path_factory):
+    """A model with a known circuit, by its task's name."""
+    return functools.cache(lambda task: planted.TASKS[task](tmp_path_factory.mktemp(task)))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A family's folder, by its name in the zoo."""
+    return functools.cache(lambda family: zoo.save(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session", params=list(zoo.FAMILIES))
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def oracle(checkpoint, family):
+    return Oracle(checkpoint(family))
+
+
+@pytest.fixture(scope="session")
+def session(checkpoint, family, tmp_path_factory):
+    """An investigation of each family in turn."""
+    return Session(Lab(tmp_path_factory.mktemp("home")), checkpoint(family))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path / "home")
+
+
+@pytest.fixture
+def gpt2(lab, checkpoint):
+    """A new investigation of the zoo's GPT-2, whose tokenizer adds no BOS."""
+    return Session(lab, checkpoint("gpt2"))
+
+
+@pytest.fixture
+def llama(lab, checkpoint):
+    """A new investigation of the zoo's Llama, whose tokenizer adds a BOS with id 0."""
+    return Session(lab, checkpoint("llama"), "llama")
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Drawing a PNG takes longer than an experiment on a tiny model, so only tests marked `plots` draw."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("vl_convert.vegalite_to_png", lambda *_, **__: b"")

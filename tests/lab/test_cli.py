@@ -1,0 +1,67 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from glassbox.cli import app
+
+
+@pytest.fixture
+def glassbox(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GLASSBOX_HOME", raising=False)
+    return lambda *arguments, **more: CliRunner().invoke(app, list(arguments), **more)
+
+
+def write_rows(rows):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_arguments_come_inline_from_a_file_or_from_standard_input(glassbox, plant):
+    model = plant("pointer")
+    write_rows(model.rows(8))
+    assert json.loads(glassbox("tool", "load_model", json.dumps({"model": str(model.folder)})).stdout)["layers"] == 2
+    call = json.dumps({"primitive": "baseline", "dataset": {"name": "rows", "path": "rows.jsonl", "holdout": 0}})
+    Path("call.json").write_text(call, "utf-16")
+    replies = [glassbox("tool", "run_experiment", "@call.json"), glassbox("tool", "run_experiment", "-", input=call)]
+    assert [json.loads(reply.stdout)["id"] for reply in replies] == ["e1", "e2"]
+    assert json.loads(replies[0].stdout)["record"] == str(Path("investigations/default/records/e1.json"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "remedy"),
+    [
+        (["load_modle", "{}"], "bad_argument", "Did you mean 'load_model'?"),
+        (["load_model", "{model: gpt2}"], "bad_argument", "use @FILE"),
+        (["load_model", "[]"], "bad_argument", "JSON object"),
+        (["load_model", '{"model": 5}'], "bad_argument", "valid string"),
+        (["load_model", "@none.json"], "bad_file", "Check the path"),
+        (["notebook_read"], "not_found", "load_model starts one"),
+    ],
+)
+def test_an_error_is_one_json_object_and_a_failing_status(glassbox, arguments, code, remedy):
+    result = glassbox("tool", *arguments)
+    error = json.loads(result.stdout)["error"]
+    assert (result.exit_code, error["code"]) == (1, code)
+    assert remedy in error["message"]
+
+
+def test_investigate_prints_one_object_and_nothing_else(glassbox, plant):
+    model = plant("induction")
+    write_rows(model.rows(200))
+    command = [sys.executable, "-m", "glassbox", "investigate", str(model.folder), "--data", "rows.jsonl", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ)
+    outcome = json.loads(result.stdout)
+    assert (outcome["verdict"], sorted(outcome["circuit"])) == ("verified", sorted(model.circuit))
+    assert Path(outcome["report"]).is_file()
+    assert "Running the baseline" in result.stderr
+
+
+def test_investigate_needs_a_task_or_data(glassbox):
+    result = glassbox("investigate", "gpt2", "--task", "io")
+    assert result.exit_code == 1
+    assert "Did you mean 'ioi'?" in result.stderr

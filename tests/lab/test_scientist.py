@@ -1,0 +1,77 @@
+"""The built-in scientist, on models whose circuits are known."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from glassbox.scientist.builtin import Request, run
+from glassbox.scientist.rules.search import Observation, search
+
+
+@pytest.fixture
+def investigate(lab, tmp_path):
+    def investigate(model, rows, **options):
+        (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+        outcome = run(lab, Request(str(model.folder), data=data, name="case", **options))
+        return outcome, lab.notebook_read(investigation="case")
+
+    return investigate
+
+
+def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, plant):
+    model = plant("two_hops")
+    outcome, _ = investigate(model, model.rows(160))
+    assert (outcome["verdict"], sorted(outcome["circuit"])) == ("partial", sorted(model.circuit))
+    assert "No rule in the search's language fits" in Path(outcome["report"]).read_text("utf-8")
+
+
+def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate, plant):
+    model = plant("pointer")
+    outcome, notebook = investigate(model, [r | {"answer": r["wrong"], "wrong": r["answer"]} for r in model.rows(60)])
+    assert (outcome["verdict"], outcome["circuit"], notebook["budget"]["spent"]) == ("failed", [], 1)
+
+
+def test_it_keeps_to_its_budget_and_continues_without_running_anything_twice(investigate, plant):
+    model = plant("induction")
+    _, notebook = investigate(model, model.rows(300), budget=3)
+    assert notebook["budget"]["spent"] == 3
+    outcome, notebook = investigate(model, model.rows(300))
+    ran = [json.dumps([e["primitive"], e.get("params")]) for e in notebook["entries"] if e["kind"] == "experiment"]
+    ran = [each for each in ran if "tokens" not in each]
+    assert outcome["verdict"] == "verified"
+    assert len(ran) == len(set(ran))
+    assert investigate(model, model.rows(300))[1]["budget"] == notebook["budget"]
+
+
+NOUNS = [f" {noun}" for noun in ("key", "dog", "car", "book", "lamp", "tree", "door", "cup", "hat", "pen", "boat")]
+
+
+def agreement(draw):
+    subject, other = (noun + draw.choice(["", "s"]) for noun in draw.sample(NOUNS, 2))
+    return ["The", subject, " near", " the", other], " are" if subject.endswith("s") else " is"
+
+
+def addition(draw):
+    a, b = draw.randrange(23), draw.randrange(23)
+    return [str(a), str(b), "="], str((a + b) % 23)
+
+
+def unrepeated(draw):
+    a, b = draw.sample([" Ann", " Bob", " Cal", " Dee", " Eve", " Fay", " Gus", " Hal"], 2)
+    return ["So", *[" then"] * draw.randrange(3), *draw.sample([a, b], 2), " met", b, " waved", " to"], a
+
+
+@pytest.mark.parametrize("task", [agreement, addition, unrepeated])
+def test_the_search_finds_a_rule_that_holds_on_new_rows(task):
+    draw = random.Random(0)
+    best = search([Observation(*task(draw)) for _ in range(128)], 0.9)[0]
+    program = {}
+    exec(best.rule.source(), program)
+    assert all(program["predict"](tokens, "") == said for tokens, said in (task(draw) for _ in range(200)))
+
+
+def test_a_table_that_only_memorises_does_not_fit():
+    draw = random.Random(0)
+    assert not search([Observation([f"w{n}", "="], draw.choice("abcdef")) for n in range(64)], 0.9)[0].fits
