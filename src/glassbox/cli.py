@@ -16,6 +16,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
+from glassbox.notebook.investigation import Investigation, home_folder
 from glassbox.tools.call import call, error_reply
 from glassbox.tools.lab import TOOLS, Lab
 
@@ -82,15 +83,46 @@ def investigate(
     except KeyboardInterrupt:
         console.print("Stopped. What has run is in the notebook: run the same command again to go on.")
         raise typer.Exit(130) from None
-    if as_json:
-        _finish(outcome)
-    elif "error" in outcome:
-        console.print(printable(f"Error: {outcome['error']['message']}"))
-        raise typer.Exit(1)
-    else:
-        typer.echo(f"Verdict: {outcome['verdict']}. Mechanism: {outcome['mechanism']}.")
-        typer.echo(f"Circuit: {', '.join(outcome['circuit']) or 'none'}")
-        typer.echo(f"Report: {outcome['report']} and {outcome['html']}")
+    _finish_unless_text(outcome, as_json, console)
+    typer.echo(f"Verdict: {outcome['verdict']}. Mechanism: {outcome['mechanism']}.")
+    for line in (f"Weights: {outcome['provenance']}.", *outcome["caveats"]):
+        typer.echo(printable(f"  {line}"))
+    typer.echo(f"Circuit: {', '.join(outcome['circuit']) or 'none'}")
+    typer.echo(f"Report: {outcome['report']} and {outcome['html']}")
+
+
+@app.command()
+def replay(
+    investigation: Annotated[str, typer.Argument(help="Its name, or the path of its folder.")],
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="How far a number may move, absolutely or relatively.")
+    ] = 1e-3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+) -> None:
+    """Run every recorded experiment and verification again, and report those that differ. Exits with 1 if any does.
+
+    Example: glassbox replay gpt2-ioi
+    """
+    from glassbox.tools.replay import replay
+
+    console, folder = _console(), Path(investigation).resolve()
+    place = (folder.parent, folder.name) if (folder / "notebook.jsonl").is_file() else (home_folder(), investigation)
+    try:
+        with _progress(console) as progress:
+            outcome = replay(Investigation(*place), tolerance, progress)
+    except Exception as error:
+        outcome = error_reply(error)
+    differs = bool(outcome.get("differing") or outcome.get("problems"))
+    _finish_unless_text(outcome, as_json, console, failed=differs)
+    for line in (
+        *outcome["problems"],
+        *(f"{id}: {each}" for id, found in outcome["differing"].items() for each in found),
+    ):
+        typer.echo(printable(line))
+    typer.echo(
+        f"{outcome['replayed']} experiments and attempts were run again, and {len(outcome['differing'])} differ."
+    )
+    raise typer.Exit(int(differs))
 
 
 def _arguments(given: str) -> Any:
@@ -105,9 +137,18 @@ def _arguments(given: str) -> Any:
         ) from None
 
 
-def _finish(reply: Json) -> None:
+def _finish(reply: Json, failed: bool = False) -> None:
     typer.echo(json.dumps(reply, allow_nan=False))
-    raise typer.Exit(int("error" in reply))
+    raise typer.Exit(int(failed or "error" in reply))
+
+
+def _finish_unless_text(outcome: Json, as_json: bool, console: Console, failed: bool = False) -> None:
+    """Returns only if there is a result to print for a person."""
+    if as_json:
+        _finish(outcome, failed)
+    if "error" in outcome:
+        console.print(printable(f"Error: {outcome['error']['message']}"))
+        raise typer.Exit(1)
 
 
 def _console() -> Console:

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from glassbox import GlassboxError
 from glassbox.core.architecture import Architecture, Layer, Point
-from glassbox.core.sites import every_site, parse_sites
+from glassbox.core.sites import every_edge, every_site
+from glassbox.core.spelling import parse_sites
 
 MODEL = Architecture((Layer(12, 3, 8, True, 20),) * 6, width=32, vocabulary=9, outputs=9, context=9, parallel=False)
 
@@ -29,14 +30,17 @@ def test_spellings(name, point, units, position):
 
 
 def test_every_site_reads_back_from_its_name():
-    sites = every_site(MODEL, "resid", "q", "k", "v", "head", "attn", "mlp_in", "neuron", "mlp")
+    sites = every_site(MODEL, "resid", "q", "k", "v", "head", "attn", "mlp_in", "neuron", "mlp") + every_edge(MODEL)
     assert parse_sites([site.name for site in sites], MODEL) == sites
 
 
 @given(
-    st.lists(st.sampled_from([*"0159.@-+:LHqkv >²", "mlp", "resid", "end", "kv", "->", "heads"]), max_size=7).map(
-        "".join
-    )
+    st.lists(
+        st.sampled_from(
+            [*"0159.@-+:LHqkv >²", "mlp", "resid", "end", "kv", "->", "heads", "freq", "/", "embed", "logits"]
+        ),
+        max_size=7,
+    ).map("".join)
 )
 def test_any_text_is_a_site_of_the_model_or_a_clear_error(name):
     try:

@@ -12,8 +12,9 @@ from glassbox.backends.checkpoints import open_checkpoint
 from glassbox.backends.devices import choose_device, unused_gpu, working_memory
 from glassbox.backends.handover import taken_over
 from glassbox.backends.hooked.selfcheck import checked_executor
+from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.protocol import Source, Stamp
-from glassbox.core.plan import Array, Plan
+from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.tokenizer import Tokenizer
 
 
@@ -38,6 +39,9 @@ class LocalFull:
 
     def run(self, plan: Plan, report: Callable[[float], None] = lambda done: None) -> list[Array]:
         return self._executor.run(plan, report)
+
+    def weights(self, wanted: Weights) -> Array:
+        return read_weights(self._executor.anatomy, wanted)
 
     def is_intact(self) -> bool:
         return _sums(self._model) == self._sums

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from glassbox.core.architecture import Architecture
-from glassbox.core.plan import Array, Plan
 from glassbox.core.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # numpy would slow the server's start.
+    from glassbox.core.plan import Array, Plan, Weights
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Need = Literal["activations", "edits", "gradients", "patterns", "weights"]
@@ -50,8 +52,10 @@ class Backend(Protocol):
     notes: list[str]
     """What the user should hear at load."""
 
-    def run(self, plan: Plan, report: Callable[[float], None] = ...) -> list[Array]:
+    def run(self, plan: "Plan", report: Callable[[float], None] = ...) -> list["Array"]:
         """One array for each of the plan's reads. `report` hears the share done, and may raise to cancel."""
+
+    def weights(self, wanted: "Weights") -> "Array": ...
 
     def is_intact(self) -> bool:
         """Whether the weights are still those that were stamped."""

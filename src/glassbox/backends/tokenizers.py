@@ -13,6 +13,7 @@ class HubTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.bos: int | None = tokenizer.bos_token_id
+        self.eos: int | None = tokenizer.eos_token_id
         self.adds_bos = self.bos is not None and tokenizer("a").input_ids[:1] == [self.bos]
         self._anchor = self.encode("a")
 
@@ -44,6 +45,7 @@ class NumberTokenizer:
     """For a model without a tokenizer: a token's text is its id, and a text is ids with spaces between."""
 
     bos: int | None = None
+    eos: int | None = None
     adds_bos = False
     has_text = False
 

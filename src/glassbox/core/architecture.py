@@ -21,6 +21,9 @@ class Point(NamedTuple):
         return self.layer, _ORDER.index(self.kind)
 
 
+EMBEDDING = Point("resid", 0)
+
+
 @dataclass(frozen=True)
 class Layer:
     heads: int
@@ -73,6 +76,12 @@ class Architecture:
                 return int(layer.has_mlp)
             case _:
                 return 0 if layer.recurrent else layer.heads
+
+    def numbers(self, point: Point, length: int) -> int:
+        """How many numbers the point holds for each token of a prompt of this length."""
+        if point.kind in ("head", "q", "k", "v", "keys", "values"):
+            return self.layers[point.layer].heads * self.layers[point.layer].head_width
+        return {"neuron": self.units(point), "pattern": self.units(point) * length}.get(point.kind, self.width)
 
     def points(self, *kinds: Kind) -> list[Point]:
         """Every point of these kinds that the model has, in forward order."""

@@ -50,6 +50,8 @@ class Edit:
     weight: float = 1.0
     basis: Array | None = None
     """Orthonormal rows `[k, d]`."""
+    outside: bool = False
+    """Project on all that is orthogonal to the basis instead."""
     origin: Point | None = None
     """Where the donors are read, if not at the edited point."""
 
@@ -140,6 +142,8 @@ class Slope:
     toward: Donors
     places: tuple[Where, ...] = (None,)
     senders: tuple[Point, ...] = ()
+    basis: Array | None = None
+    """Orthonormal rows `[k, d]`, to count only the change within their span."""
 
 
 Output = Scores | Top | Divergence
@@ -181,6 +185,21 @@ class Plan:
         yield from self.held
         for variant in self.variants:
             yield from variant
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A linear map of the model, without its bias. Norms' gains and centring are folded in, and their scale left out.
+
+    embedding                `[token, d]`, less the mean over these tokens
+    unembedding              `[token, d]`
+    q, k, v                  `[head, d, head width]`, before any rotation; one for each query head
+    head, neuron             `[unit, unit width, d]`: what each unit writes to the stream
+    """
+
+    kind: Literal["embedding", "unembedding", "q", "k", "v", "head", "neuron"]
+    layer: int = 0
+    tokens: Tokens = ()
 
 
 TOP_FIELDS = np.dtype([("token", np.int64), ("logprob", np.float64)])

@@ -1,45 +1,46 @@
-"""Site names: how people and agents spell a place in a model. Knows nothing of rows or tensors."""
+"""A site: a place in a model that can be read or changed. Knows nothing of rows or tensors."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from glassbox.core.architecture import QKV, Architecture, Kind, Point
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Kind, Point
 
 Position = int | str | None
 """An index into the prompt (negative from its end), a named position, or None for every position."""
 
-GROUPS: dict[str, Kind] = {"heads": "head", "mlps": "mlp", "attn": "attn", "resid": "resid", "neurons": "neuron"}
+SiteKind = Kind | Literal["edge", "direction", "frequency"]
 
-_L, _U = r"(?P<layer>\d{1,9})", r"(?P<unit>\d{1,9})"
-_HOOK_UNIT = rf"(?:[.\[]{_U}\]?)?"
-_SPELLINGS: tuple[tuple[str, Kind], ...] = (
-    (rf"{_L}\.{_U}", "head"),
-    (rf"L{_L}H{_U}", "head"),
-    (rf"attn{_L}", "attn"),
-    (rf"mlp{_L}", "mlp"),
-    (rf"mlp{_L}\.{_U}", "neuron"),
-    (rf"mlp{_L}\.in", "mlp_in"),
-    (rf"resid{_L}", "resid"),
-    *((rf"L?{_L}[.H]{_U}\.{kind}", kind) for kind in QKV),
-    # TransformerLens's hook names
-    (rf"blocks\.{_L}\.hook_(?:resid_pre|in)", "resid"),
-    (rf"blocks\.{_L}\.hook_(?P<after>resid_post|out)", "resid"),
-    (rf"blocks\.{_L}\.(?:hook_attn_out|attn\.hook_out)", "attn"),
-    (rf"blocks\.{_L}\.(?:hook_mlp_out|mlp\.hook_out)", "mlp"),
-    (rf"blocks\.{_L}\.hook_mlp_in", "mlp_in"),
-    (rf"blocks\.{_L}\.attn\.hook_(?:z|result){_HOOK_UNIT}", "head"),
-    (rf"blocks\.{_L}\.mlp\.hook_post{_HOOK_UNIT}", "neuron"),
-    *((rf"blocks\.{_L}\.hook_{kind}_input", kind) for kind in QKV),
-)
 _CANONICAL: dict[Kind, str] = {
     "head": "{layer}.{unit}",
     "neuron": "mlp{layer}.{unit}",
     "mlp_in": "mlp{layer}.in",
     **{kind: "{layer}.{unit}." + kind for kind in QKV},
 }
-_DIVIDED = ("head", "neuron", *QKV)
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Of a receiver's input, only what one sender wrote."""
+
+    sender: Point
+    units: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Of a point's value, only what lies in the span of some saved directions."""
+
+    names: tuple[str, ...]
+    seed: int | None = None
+    """For a control: a random subspace of the same rank."""
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Of the embeddings of the numbers below `period`, only one Fourier component."""
+
+    frequency: int
+    period: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Site:
     units: tuple[int, ...]
     """The heads or neurons meant; (0,) at an undivided point."""
     position: Position = None
+    part: Edge | Span | Wave | None = None
     name: str = field(default="", compare=False)
     """As the caller spelled it."""
 
@@ -55,6 +57,27 @@ class Site:
     def of(cls, point: Point, unit: int = 0) -> "Site":
         spelling = _CANONICAL.get(point.kind, point.kind + "{layer}")
         return cls(point, (unit,), name=spelling.format(layer=point.layer, unit=unit))
+
+    @classmethod
+    def edge(cls, sender: "Site", receiver: "Site") -> "Site":
+        start = "embed" if sender.point == EMBEDDING else sender.stem
+        end = "logits" if receiver.point.kind == "resid" else receiver.stem.removesuffix(".in")
+        return cls(receiver.point, receiver.units, part=Edge(sender.point, sender.units), name=f"{start}->{end}")
+
+    @classmethod
+    def wave(cls, frequency: int, period: int) -> "Site":
+        return cls(EMBEDDING, (0,), part=Wave(frequency, period), name=f"freq{frequency}/{period}")
+
+    @property
+    def kind(self) -> SiteKind:
+        match self.part:
+            case Edge():
+                return "edge"
+            case Span():
+                return "direction"
+            case Wave():
+                return "frequency"
+        return self.point.kind
 
     @property
     def stem(self) -> str:
@@ -65,19 +88,16 @@ class Site:
         suffix = "" if position is None else f"@{position_name(position)}"
         return replace(self, position=position, name=self.stem + suffix)
 
+    def singles(self) -> list["Site"]:
+        """One site for each head or neuron that this one covers, under its usual name and without a position."""
+        if isinstance(part := self.part, Edge):
+            senders = [Site.of(part.sender, unit) for unit in part.units]
+            return [Site.edge(sender, Site.of(self.point, unit)) for sender in senders for unit in self.units]
+        return [self.at(None)] if part else [Site.of(self.point, unit) for unit in self.units]
+
 
 def position_name(position: Position) -> str:
     return "all" if position is None else "end" if position == -1 else str(position)
-
-
-def parse_position(text: int | str) -> int | str:
-    if isinstance(text, int) or re.fullmatch(r"-?\d{1,9}", text, re.ASCII):
-        return int(text)
-    if not re.sub(r"[+-][0-9]{1,9}$", "", text).isidentifier():
-        raise GlassboxError(
-            "bad_site", f"'{text}' is not a position. Use end, an index such as 9 or -2, or a name, as S1 or S1+1."
-        )
-    return -1 if text.lower() == "end" else text
 
 
 def every_site(architecture: Architecture, *kinds: Kind) -> list[Site]:
@@ -85,64 +105,12 @@ def every_site(architecture: Architecture, *kinds: Kind) -> list[Site]:
     return [Site.of(point, unit) for point in points for unit in range(architecture.units(point))]
 
 
-def parse_sites(names: str | Sequence[str], architecture: Architecture) -> list[Site]:
-    """Sites and groups, checked against the model. A site that is named twice counts once."""
-    sites = [site for name in ([names] if isinstance(names, str) else names) for site in _expand(name, architecture)]
-    if not sites:
-        raise GlassboxError(
-            "bad_site", f"No site was named. Give sites such as '0.1', or a group: {', '.join(GROUPS)}."
-        )
-    return list({site.name: site for site in sites}.values())
+def every_edge(architecture: Architecture) -> list[Site]:
+    """From the embedding, heads and MLPs to each query, key, value and MLP after them, and to the logits."""
+    senders = [Site.of(EMBEDDING), *every_site(architecture, "head", "mlp")]
+    receivers = [*every_site(architecture, *QKV, "mlp_in"), Site.of(architecture.final)]
+    return [Site.edge(s, r) for r in receivers for s in senders if architecture.feeds(s.point, r.point)]
 
 
-def _expand(name: str, architecture: Architecture) -> list[Site]:
-    stem, at, where = name.strip().partition("@")
-    position = parse_position(where) if at else None
-    if stem not in GROUPS:
-        return [replace(_parse(stem, architecture), position=position, name=name.strip())]
-    if sites := every_site(architecture, GROUPS[stem]):
-        return [site.at(position) for site in sites]
-    reason = architecture.withdrawn.get(GROUPS[stem], "the model has none")
-    raise GlassboxError("bad_site", f"'{stem}' is not offered: {reason}. Use another group.")
-
-
-def _parse(stem: str, architecture: Architecture) -> Site:
-    if shared := re.fullmatch(rf"{_L}\.kv{_U}\.(?P<kind>[kv])", stem, re.ASCII):
-        point = Point("k" if shared["kind"] == "k" else "v", int(shared["layer"]))
-        return _kv_head(stem, point, int(shared["unit"]), architecture)
-    for pattern, kind in _SPELLINGS:
-        if match := re.fullmatch(pattern, stem, re.ASCII | re.IGNORECASE):
-            parts = match.groupdict()
-            point = Point(kind, int(parts["layer"]) + bool(parts.get("after")))
-            count = _count(stem, point, architecture)
-            if parts.get("unit") is None:
-                return Site(point, tuple(range(count)))
-            if int(parts["unit"]) >= count:
-                noun = "neurons" if kind == "neuron" else "heads"
-                raise GlassboxError("bad_site", f"No site '{stem}': layer {point.layer} has {noun} 0 to {count - 1}.")
-            return Site(point, (int(parts["unit"]),))
-    raise GlassboxError(
-        "bad_site",
-        f"'{stem}' is not a site. Write a head as '0.1', or attn0, mlp0, mlp0.5, resid0, each with an optional "
-        f"@position. Or name a group. {suggest(stem, GROUPS)}",
-    )
-
-
-def _kv_head(stem: str, point: Point, index: int, architecture: Architecture) -> Site:
-    """A grouped-query model's shared key or value head: the inputs of all the query heads that read it."""
-    heads = _count(stem, point, architecture)
-    shared = architecture.layers[point.layer].kv_heads
-    if index >= shared:
-        raise GlassboxError("bad_site", f"No site '{stem}': layer {point.layer} has KV heads 0 to {shared - 1}.")
-    return Site(point, tuple(head for head in range(heads) if head * shared // heads == index))
-
-
-def _count(stem: str, point: Point, architecture: Architecture) -> int:
-    if count := architecture.units(point):
-        return count
-    last = architecture.depth - (point.kind != "resid")
-    if point.layer > last:
-        raise GlassboxError("bad_site", f"No site '{stem}': its layer must be from 0 to {last} in this model.")
-    reason = architecture.withdrawn.get(point.kind, f"layer {point.layer} has no such part")
-    remedy = "the whole sublayer or the stream" if point.kind in _DIVIDED else "the stream"
-    raise GlassboxError("bad_site", f"'{stem}' is not offered: {reason}. Use {remedy} instead.")
+def every_wave(period: int) -> list[Site]:
+    return [Site.wave(frequency, period) for frequency in range(1, period // 2 + 1)]

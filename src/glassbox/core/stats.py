@@ -1,5 +1,6 @@
 """Estimates with 95% intervals. The row is the unit of sampling, and always the last axis."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from glassbox.core.plan import Array
 from glassbox.core.schema import Json
 
 _UPPER_TAIL = 0.975
+_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,23 @@ def ratio(numerator: Array, denominator: Array) -> Estimate:
     return ratios(numerator[None], denominator)[0]
 
 
+def explained(left: Array, total: Array) -> Estimate:
+    """R squared, from each row's squared residual and squared deviation."""
+    return ratio(total - left, total)
+
+
+def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
+    """The percentile interval of a function of the rows' indices, for what has no formula."""
+    value = float(statistic(np.arange(count)))
+    if count < 2:
+        return Estimate(value, None)
+    resampled = [statistic(rows) for rows in np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))]
+    low, high = np.quantile(resampled, [1 - _UPPER_TAIL, _UPPER_TAIL]).tolist()
+    return Estimate(value, (min(low, value), max(high, value)))
+
+
 def proportion(hits: ArrayLike) -> Estimate:
-    """Wilson's interval, which stays honest at 0 and 1."""
+    """Wilson's interval, which stays honest at 0 and 1. A row may count in part, which only widens it."""
     count, share, z = np.size(hits), float(np.mean(np.asarray(hits))), float(ndtri(_UPPER_TAIL))
     centre = (share + z * z / (2 * count)) / (1 + z * z / count)
     half = z * (share * (1 - share) / count + z * z / (4 * count * count)) ** 0.5 / (1 + z * z / count)

@@ -10,6 +10,8 @@ class Tokenizer(Protocol):
     bos: int | None
     """The id that opens a sequence. 0 is an id like any other."""
 
+    eos: int | None
+
     adds_bos: bool
     """Whether the tokenizer puts it before a text by itself."""
 

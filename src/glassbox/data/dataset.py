@@ -15,8 +15,10 @@ from glassbox.data.encode import Encoder, without_bos
 from glassbox.data.files import Table, read_table
 from glassbox.data.rows import Example, Row, SetAside
 from glassbox.data.spec import MOST_ROWS, DatasetSpec
-from glassbox.data.split import sealed_rows
+from glassbox.data.split import groups_of, sealed_groups, sealed_rows
 from glassbox.data.templates import Drawer
+
+INLINE = "inline rows"
 
 
 class Dataset(BaseModel):
@@ -27,6 +29,8 @@ class Dataset(BaseModel):
     bos: int | None
     working: list[Example]
     sealed: list[Example]
+    sealed_groups: list[str] = []
+    """Where the split is by groups, those that belong to verification."""
     set_aside: list[SetAside]
     notes: list[str]
 
@@ -65,7 +69,11 @@ class Dataset(BaseModel):
             return []
         rows = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MOST_ROWS), len(self.rows))
         examples = (example for number, row in rows for example in encoder.examples([row], number))
-        return list(islice((example for example in examples if self.key(example.prompt) not in seen), count))
+        fresh = (each for each in examples if self.key(each.prompt) not in seen and self.is_in_sealed_groups(each))
+        return list(islice(fresh, count))
+
+    def is_in_sealed_groups(self, example: Example) -> bool:
+        return groups_of(example, self.spec.split_by).issubset(self.sealed_groups)
 
     def encoder(self, tokenizer: Tokenizer, architecture: Architecture) -> Encoder:
         return Encoder(tokenizer, architecture, self.spec.bos, self.spec.mend)
@@ -117,7 +125,7 @@ def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, li
         short = [f"The templates give only {len(rows)} distinct prompts."] * (len(rows) < spec.count)
         return rows, "templates", drawer.notes + short
     if spec.path is None:
-        table, origin = Table(spec.rows or [], typed=True), "inline rows"
+        table, origin = Table(spec.rows or [], typed=True), INLINE
     else:
         path = Path(spec.path).expanduser()
         table, origin = read_table(path, lambda cells: names_prompt(cells, spec.columns)), path.name
@@ -126,8 +134,25 @@ def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, li
     return to_rows(table, spec.columns, spec.numbers), origin, table.notes
 
 
+def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:
+    """Chooses the sealed groups, and sets aside the rows that have a foot on each side."""
+    dataset.sealed_groups = sealed_groups(examples, dataset.spec.holdout, dataset.spec.split_by)
+    kept, sealed = [], set(dataset.sealed_groups)
+    for example in examples:
+        groups = groups_of(example, dataset.spec.split_by)
+        if groups <= sealed or groups.isdisjoint(sealed):
+            kept.append(example)
+        else:
+            dataset.set_aside.append(SetAside(row=example.row, reason="it is of both a sealed and a working group"))
+    return kept
+
+
 def _seal(dataset: Dataset, examples: list[Example]) -> None:
-    sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key)
+    if dataset.spec.split_by:
+        examples = _whole_groups(dataset, examples)
+        sealed = {example.row for example in examples if dataset.is_in_sealed_groups(example)}
+    else:
+        sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key)
     dataset.sealed = [example for example in examples if example.row in sealed]
     hidden = {dataset.key(example.prompt) for example in dataset.sealed}
     stripped = 0

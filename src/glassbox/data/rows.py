@@ -16,6 +16,12 @@ DEFAULT_CORRUPTION = "corrupt"
 """The name of a row's corruption where it has just one."""
 
 
+def label_text(label: Label) -> str:
+    """So that a label from a CSV file, which is text, equals the one that a caller gives as a number or a truth."""
+    text = str(int(label) if isinstance(label, float) and label.is_integer() else label)
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
 class Row(Schema):
     prompt: Prompt = Field(description="Text, chat messages, or token ids.")
     answer: Answer | None = Field(None, description="A text or a token id, or a list of either, meaning a set.")

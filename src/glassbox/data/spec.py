@@ -2,9 +2,9 @@
 
 import json
 from importlib.resources import files
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
@@ -24,6 +24,9 @@ class DatasetSpec(Recipe):
     count: int = Field(128, ge=1, le=MOST_ROWS, description="How many rows to draw from templates.")
     seed: int = Field(0, description="Of the draw.")
     holdout: float = Field(0.5, ge=0, le=1, description="The share of rows sealed for verification.")
+    split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
+        [], description="Seal whole groups: template, answer, or positions such as S1 and IO, for the tokens there."
+    )
     corruption: str | None = Field(None, description="Which corruption serves by default; the first, if not given.")
     candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
     bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")

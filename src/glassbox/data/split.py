@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 
@@ -45,5 +46,35 @@ def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Toke
     return sealed
 
 
-def _hash(tokens: Tokens) -> bytes:
+def groups_of(example: Example, split_by: Sequence[str]) -> set[str]:
+    """A token is one group wherever it stands, so a name that is sealed in one part is sealed in all."""
+    groups = set()
+    for name in split_by:
+        if name == "template":
+            groups.add(f"template {example.template}")
+        elif name == "answer" and example.answers:
+            groups.update(" ".join(map(str, answer)) for answer in example.answers)
+        elif name.isidentifier() and (at := example.index(name)) is not None:
+            groups.add(str(example.prompt[at]))
+        else:
+            remedy = suggest(name, ["template", "answer", "end", *example.positions])
+            raise GlassboxError("bad_dataset", f"split_by: row {example.row} has no '{name}'. {remedy}")
+    return groups
+
+
+def sealed_groups(examples: Sequence[Example], holdout: float, split_by: Sequence[str]) -> list[str]:
+    sealed = []
+    for names in (["template"], [name for name in split_by if name != "template"]):
+        if names and names[0] in split_by:
+            groups = sorted({group for example in examples for group in groups_of(example, names)}, key=_hash)
+            if len(groups) < 2:
+                raise GlassboxError(
+                    "bad_dataset", f"All rows have the same {names[0]}. Split by something that varies."
+                )
+            count = round(holdout * len(groups))
+            sealed += groups[: count if holdout in (0, 1) else min(max(1, count), len(groups) - 1)]
+    return sealed
+
+
+def _hash(tokens: Tokens | str) -> bytes:
     return hashlib.sha256(repr(tokens).encode()).digest()

@@ -1,85 +1,76 @@
-"""Edits that take sites out, or all sites but some, and the means that stand in for them."""
+"""What stands in for a site that is taken out, and which sites can make a circuit."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-import numpy as np
-
-from glassbox.core.architecture import Kind, Point
+from glassbox.core.architecture import Kind
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array, Donors, Edit, Variant
-from glassbox.core.sites import Position, Site
+from glassbox.core.plan import Donors
+from glassbox.core.sites import Edge, Position, Site, SiteKind, Wave
 from glassbox.core.tokenizer import Tokens
 from glassbox.lab.bench import Bench
+from glassbox.lab.edits import Editor
 from glassbox.lab.prompts import Prompts
 
 Mode = Literal["mean", "zero", "resample"]
 
-COMPONENTS: dict[Kind, str] = {"head": "heads", "attn": "attention layers", "mlp": "MLPs", "neuron": "neurons"}
+COMPONENTS: dict[SiteKind, str] = {
+    "head": "heads",
+    "attn": "attention layers",
+    "mlp": "MLPs",
+    "neuron": "neurons",
+    "edge": "edges",
+    "direction": "directions",
+    "frequency": "frequencies",
+}
 """The kinds of site that a circuit can be made of."""
 
 PARTS_AND_WHOLES: tuple[tuple[Kind, Kind], ...] = (("head", "attn"), ("neuron", "mlp"))
 
 
-def replacing(side: Prompts, sites: Iterable[Site], source: Donors | None) -> Variant:
-    """Edits that give the sites the source's activations."""
-    units: dict[tuple[Point, Position], list[int]] = defaultdict(list)
-    for site in sites:
-        units[site.point, site.position] += site.units
-    return tuple(Edit(point, source, tuple(sorted(set(own))), side.where(at)) for (point, at), own in units.items())
+class Ablation(Editor):
+    def __init__(self, bench: Bench, side: Prompts, mode: Mode) -> None:
+        source, self.served = None, "zeros"
+        """What stands in for an ablated site, in words."""
+        if mode == "resample":
+            source, self.served = side.donors(bench.corrupt()), "each row's own corrupt prompt"
+        elif mode == "mean":
+            source, self.served = _means(bench, side)
+        super().__init__(bench, side, source)
 
 
 def require_ablation(bench: Bench, mode: Mode, positions: Iterable[Position]) -> None:
     (bench.require_pairs if mode == "resample" else bench.require_positions)(positions)
 
 
-def kinds_of(circuit: Sequence[Site]) -> list[Kind]:
+def held_sites(bench: Bench, names: str | Sequence[str]) -> list[Site]:
+    """Edits to edges and frequencies add a difference, so one made on top of another would count twice."""
+    sites = bench.sites(names) if names else []
+    if additive := [site.name for site in sites if isinstance(site.part, Edge | Wave)]:
+        raise GlassboxError("bad_site", f"'{additive[0]}' cannot be held. Hold heads, MLPs, neurons or directions.")
+    return sites
+
+
+def kinds_of(circuit: Sequence[Site]) -> list[SiteKind]:
     """The kinds of component that a circuit lists. Only those are ablated around it."""
     for site in circuit:
-        if site.point.kind not in COMPONENTS:
+        if site.kind not in COMPONENTS or (isinstance(site.part, Edge) and site.part.sender.kind == "attn"):
             raise GlassboxError(
-                "bad_site", f"'{site.name}' cannot be part of a circuit. List heads, MLPs, neurons or attention layers."
+                "bad_site", f"'{site.name}' cannot be part of a circuit. List {', '.join(COMPONENTS.values())}."
             )
-    kinds = {site.point.kind for site in circuit}
-    for part, whole in PARTS_AND_WHOLES:
-        if {part, whole} <= kinds:
-            raise GlassboxError(
-                "bad_site", f"A circuit lists {COMPONENTS[part]} or whole {COMPONENTS[whole]}, not both."
-            )
-    return [kind for kind in COMPONENTS if kind in kinds]
+    kinds = [kind for kind in COMPONENTS if any(site.kind == kind for site in circuit)]
+    for one, other in (*PARTS_AND_WHOLES, *(("edge", kind) for kind in COMPONENTS if kind != "edge")):
+        if one in kinds and other in kinds:
+            raise GlassboxError("bad_site", f"A circuit lists {COMPONENTS[one]} or {COMPONENTS[other]}, not both.")
+    if len({site.part.period for site in circuit if isinstance(site.part, Wave)}) > 1:
+        raise GlassboxError("bad_site", "A circuit's frequencies have different periods. Give them all the same one.")
+    return kinds
 
 
-class Ablation:
-    def __init__(self, bench: Bench, side: Prompts, mode: Mode) -> None:
-        self._architecture, self._side = bench.architecture, side
-        self.source: Donors | None = None
-        self.served = "zeros"
-        """What stands in for an ablated site, in words."""
-        if mode == "resample":
-            self.source, self.served = side.donors(bench.corrupt()), "each row's own corrupt prompt"
-        elif mode == "mean":
-            self.source, self.served = _means(bench, side)
-
-    def of(self, sites: Iterable[Site]) -> Variant:
-        return replacing(self._side, sites, self.source)
-
-    def all_but(self, circuit: Iterable[Site], kinds: Sequence[Kind]) -> Variant:
-        kept: dict[Point, dict[int, set[Position]]] = defaultdict(lambda: defaultdict(set))
-        for site in circuit:
-            for unit in site.units:
-                kept[site.point][unit].add(site.position)
-        edits = []
-        for point in self._architecture.points(*kinds):
-            sparing: dict[frozenset[Position], list[int]] = defaultdict(list)
-            for unit in range(self._architecture.units(point)):
-                sparing[frozenset(kept[point].get(unit, ()))].append(unit)
-            for positions, units in sparing.items():
-                if None not in positions:
-                    spared: Array = np.array([self._side.where(at) for at in positions])
-                    where = np.asarray(~spared.any(0)) if positions else None
-                    edits.append(Edit(point, self.source, tuple(units), where))
-        return tuple(edits)
+def ablated_positions(circuit: Sequence[Site]) -> list[Position]:
+    """Those that are edited in trying a circuit: every position, unless it holds directions alone."""
+    return [site.position for site in circuit] + [None] * any(site.kind != "direction" for site in circuit)
 
 
 def _means(bench: Bench, side: Prompts) -> tuple[Donors, str]:

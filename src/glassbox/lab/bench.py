@@ -7,15 +7,17 @@ import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core import stats
-from glassbox.core.architecture import Architecture, Point
+from glassbox.core.architecture import EMBEDDING, Architecture
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.plan import Array, Edit, Plan, Top, Variant
 from glassbox.core.progress import Progress, silent
-from glassbox.core.sites import Position, Site, parse_position, parse_sites, position_name
+from glassbox.core.sites import Position, Site, Span, position_name
+from glassbox.core.spelling import parse_position, parse_sites
 from glassbox.data.dataset import Dataset
 from glassbox.data.rows import Example, SetAside
 from glassbox.lab.metrics import Metric, MetricName
 from glassbox.lab.prompts import Prompts, counterparts
+from glassbox.lab.saved import Saved
 
 Positions = Sequence[int | str] | str | int | None
 
@@ -31,6 +33,7 @@ class Bench:
     rows: list[Example]
     corruption: str | None
     metric_name: MetricName
+    saved: Saved
     progress: Progress = silent
     notes: list[str] = field(default_factory=list)
     set_aside: list[SetAside] = field(default_factory=list)
@@ -94,6 +97,9 @@ class Bench:
     def sites(self, names: str | Sequence[str], positions: Positions = None) -> list[Site]:
         """With `positions`, each site that has none of its own is taken at each of them."""
         sites = parse_sites(names, self.architecture)
+        for site in sites:
+            if isinstance(site.part, Span):
+                self.saved.basis(site.point, [site.part])
         if positions is None:
             return sites
         asked = [positions] if isinstance(positions, str | int) else positions
@@ -138,7 +144,7 @@ class Bench:
     def noise_floor(self) -> float:
         """How far rounding moves a row's metric: its mean change when the embeddings move by one rounding step."""
         clean = Prompts(self.rows[:_NOISE_ROWS])
-        nudge = Edit(Point("resid", 0), clean.donors(clean), operation="add", weight=self.backend.epsilon)
+        nudge = Edit(EMBEDDING, clean.donors(clean), operation="add", weight=self.backend.epsilon)
         plain, nudged = self.measure(clean, [(), (nudge,)], label="noise floor")
         return float(np.abs(nudged - plain).mean())
 

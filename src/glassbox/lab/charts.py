@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from math import inf
 
+from glassbox.core.architecture import QKV
 from glassbox.core.schema import Json
-from glassbox.core.sites import Site, position_name
+from glassbox.core.sites import Edge, Site, position_name
 from glassbox.core.stats import Estimate
 
 _MOST_BARS = 32
@@ -41,6 +42,23 @@ def heatmap(title: str, x: str, y: str, legend: str, cells: Mapping[tuple[str, s
     }
 
 
+def panels(title: str, *charts: Json) -> Json:
+    return {"kind": "panels", "title": title, "panels": charts}
+
+
+def graph(title: str, legend: str, edges: Mapping[Site, float]) -> Json:
+    """Each node has its level: where in the forward pass it stands."""
+    levels, links = {}, []
+    for site, value in edges.items():
+        assert isinstance(site.part, Edge)
+        start, end = site.stem.split("->")
+        end, reads = (end[:-2], end[-1]) if site.point.kind in QKV else (end, "input")
+        levels[start] = -1 if start == "embed" else 2 * site.part.sender.layer + (site.part.sender.kind == "mlp")
+        levels[end] = 2 * site.point.layer + (site.point.kind == "mlp_in")
+        links.append({"from": start, "to": end, "reads": reads, "value": value})
+    return {"kind": "graph", "title": title, "legend": legend, "levels": levels, "edges": links}
+
+
 def by_site(title: str, axis: str, sites: Sequence[Site], effects: Mapping[str, Estimate]) -> Json:
     """Bars for a few sites; a map by position, or by layer and head, for a sweep; else the strongest as bars."""
     strongest = sorted(effects, key=lambda name: -abs(effects[name].value))
@@ -51,8 +69,8 @@ def by_site(title: str, axis: str, sites: Sequence[Site], effects: Mapping[str, 
             (s.stem, position_name(s.position)): effects[s.name].value for s in sites if s.stem in stems
         }
         return heatmap(title, "position", "site", axis, cells)
-    if len(sites) > _MOST_BARS and all(s.point.kind in ("head", "mlp") and len(s.units) == 1 for s in sites):
-        grid = {(s.point.layer, s.units[0] if s.point.kind == "head" else inf): effects[s.name].value for s in sites}
+    if len(sites) > _MOST_BARS and all(s.kind in ("head", "mlp") and len(s.units) == 1 for s in sites):
+        grid = {(s.point.layer, s.units[0] if s.kind == "head" else inf): effects[s.name].value for s in sites}
         layers, columns = sorted({layer for layer, _ in grid}), sorted({column for _, column in grid})
         cells = {(str(row), "mlp" if at == inf else str(at)): grid.get((row, at)) for row in layers for at in columns}
         return heatmap(title, "head", "layer", axis, cells)

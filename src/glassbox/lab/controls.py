@@ -3,48 +3,47 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations, product
 from math import comb, prod
 
-from glassbox.core.architecture import Architecture, Kind, Point
-from glassbox.core.sites import Position, Site
-
-_Component = tuple[Point, int]
+from glassbox.core.sites import Site, Span
+from glassbox.lab.bench import Bench
+from glassbox.lab.edits import peers, placed
 
 
 def matched_sets(
-    architecture: Architecture, sites: Sequence[Site], count: int, generator: random.Random, apart: bool = False
+    bench: Bench, sites: Sequence[Site], count: int, generator: random.Random, apart: bool = False
 ) -> list[list[Site]]:
     """`count` distinct other sets, or all that there are. `apart` ones share no component with the given one."""
-    positions: dict[Kind, dict[_Component, list[Position]]] = defaultdict(lambda: defaultdict(list))
-    for site in sites:
-        for unit in site.units:
-            positions[site.point.kind][site.point, unit].append(site.position)
-    own = frozenset(component for components in positions.values() for component in components)
-    pools = [
-        [
-            (p, unit)
-            for p in architecture.points(kind)
-            for unit in range(architecture.units(p))
-            if not (apart and (p, unit) in own)
-        ]
-        for kind in positions
-    ]
-    sizes = [len(components) for components in positions.values()]
+    positions = placed(sites)
+    by_kind: dict[str, list[Site]] = defaultdict(list)
+    for site in positions:
+        by_kind[site.kind].append(site)
+    directions = by_kind.pop("direction", [])
+    pools = [[s for s in peers(bench, own[0]) if not (apart and s in positions)] for own in by_kind.values()]
+    sizes = [len(own) for own in by_kind.values()]
+    originals = [site for own in by_kind.values() for site in own] + directions
 
-    def draws() -> Iterator[Sequence[Sequence[_Component]]]:
-        if prod(map(comb, map(len, pools), sizes)) <= count + 1:
+    def draws() -> Iterator[Sequence[Sequence[Site]]]:
+        if (choices := prod(map(comb, map(len, pools), sizes))) <= count + 1 and not (directions and choices):
             yield from product(*map(combinations, pools, sizes))
             return
         while True:
-            yield list(map(generator.sample, pools, sizes))
+            turned = [
+                replace(s, part=replace(s.part, seed=generator.getrandbits(63)))
+                for s in directions
+                if isinstance(s.part, Span)
+            ]
+            yield [*map(generator.sample, pools, sizes), turned]
 
-    sets: dict[frozenset[_Component], list[Site]] = {}
+    sets: dict[frozenset[Site], list[Site]] = {}
     for draw in draws():
-        drawn = [component for components in draw for component in components]
-        places = (at for components in positions.values() for at in components.values())
-        if frozenset(drawn) != own:
-            sets[frozenset(drawn)] = [Site.of(*new).at(p) for new, at in zip(drawn, places, strict=True) for p in at]
+        drawn = [site for own in draw for site in own]
+        if set(drawn) != positions.keys():
+            sets[frozenset(drawn)] = [
+                new.at(p) for new, old in zip(drawn, originals, strict=True) for p in positions[old]
+            ]
         if len(sets) == count:
             break
     return list(sets.values())

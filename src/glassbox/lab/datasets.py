@@ -54,13 +54,13 @@ def store(investigation: Investigation, writer: Writer, dataset: Dataset) -> Non
 
 
 def seen_prompts(investigation: Investigation) -> set[Tokens]:
-    """Every prompt that is open to experiments, under any dataset's name, or that a verification has spent."""
+    """Every prompt that is open to experiments, under any dataset's name, or that was run in some other way."""
     seen: set[Tokens] = set()
-    for entry in investigation.entries("dataset", "verification"):
+    for entry in investigation.entries():
         if entry["kind"] == "dataset":
             dataset = _load(investigation, entry)
             seen |= dataset.keys(dataset.working)
-        else:
+        elif entry["kind"] == "verification" or entry.get("primitive") == "steering":
             seen.update(map(tuple, investigation.record(entry)["spent"]))
     return seen
 

@@ -9,9 +9,10 @@ from glassbox.core import stats
 from glassbox.core.plan import Array, Variant
 from glassbox.core.sites import Position, Site
 from glassbox.lab import charts
-from glassbox.lab.ablations import Ablation, Mode
+from glassbox.lab.ablations import Ablation, Mode, held_sites
 from glassbox.lab.bench import Bench
-from glassbox.lab.primitive import Params, Result, Sites
+from glassbox.lab.edits import Editor
+from glassbox.lab.primitive import Params, Positions, Result, Sites
 
 _MOST_SITES_BY_ROW = 200
 
@@ -26,9 +27,7 @@ class PatchingParams(Params):
 
 class SweepParams(PatchingParams):
     sites: Sites = Field("heads", description="Sites, or a group: heads, mlps, attn, neurons, or resid (by position).")
-    positions: list[int | str] | int | str | None = Field(
-        None, description='Take each site at each of these positions, or "each" for all that the rows share.'
-    )
+    positions: Positions = None
 
     def chosen(self, bench: Bench) -> list[Site]:
         # The whole stream at once always restores everything, so that group goes by position.
@@ -40,7 +39,7 @@ class Patching:
     """The `target` prompts are run, and get activations from `donors`, which are the other side of each row."""
 
     def __init__(self, bench: Bench, params: PatchingParams, positions: Sequence[Position]) -> None:
-        held = bench.sites(params.held) if params.held else []
+        held = held_sites(bench, params.held)
         bench.require_metric()
         bench.require_pairs([*positions, *(site.position for site in held)])
         self._bench, self._denoise = bench, params.direction == "denoise"
@@ -51,6 +50,7 @@ class Patching:
         target = int(self._denoise)
         self.target, self.held = sides[target], helds[target]
         self.donors = self.target.donors(sides[1 - target], helds[1 - target])
+        self.editor = Editor(bench, self.target, self.donors)
 
     def changes(self, variants: Sequence[Variant], label: str) -> Array:
         """How far each variant moves the metric, `[variant, row]`."""

@@ -20,6 +20,10 @@ def _only_text(given: Any) -> Any:
 
 
 Sites = Annotated[list[str] | str, BeforeValidator(_only_text)]
+Positions = Annotated[
+    list[int | str] | int | str | None,
+    Field(description='Take each site at each of these positions, or "each" for all that the rows share.'),
+]
 
 
 class Params(Schema):
@@ -40,6 +44,8 @@ class Result:
     """Columns, with an entry for each row in use."""
     details: Json = field(default_factory=dict)
     """More fields of the record, too long for a reply."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Exports, by their paths within the investigation."""
 
 
 @dataclass(frozen=True)

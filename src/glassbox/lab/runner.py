@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from glassbox.backends.protocol import Backend
@@ -12,16 +12,18 @@ from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json, parse
 from glassbox.core.stats import Estimate
-from glassbox.data.dataset import Dataset
 from glassbox.lab import datasets
 from glassbox.lab.bench import Bench
 from glassbox.lab.metrics import MetricName
 from glassbox.lab.primitive import Params, Primitive, Result
 from glassbox.lab.primitives import PRIMITIVES
 from glassbox.lab.records import plain
+from glassbox.lab.saved import Saved
 from glassbox.notebook.investigation import Investigation, require_budget
 
 _STRONGEST = 16
+_ASKED = ("primitive", "dataset", "params", "metric", "corruption")
+_BRIEF = (*_ASKED, "backend", "precision", "grade", "rows", "summary", "intervals", "strongest", "notes")
 
 
 def checked(name: str, given: Json) -> tuple[Primitive, Params]:
@@ -35,42 +37,57 @@ def run_experiment(
     investigation: Investigation, backend: Backend, name: str, dataset: str | Json, given: Json, progress: Progress
 ) -> Json:
     """Returns the notebook's entry."""
+    chosen, cost = datasets.choose(investigation, backend, dataset), checked(name, given)[0].cost
+    started = time.perf_counter()
+    record, files = perform(backend, chosen, Saved(investigation), name, given, progress)
+    record["seconds"] = round(time.perf_counter() - started, 2)
+    body = {key: record[key] for key in _BRIEF} | ({"files": list(files)} if files else {})
+    with investigation.log.writing() as writer:
+        if cost:
+            require_budget(writer.entries)
+        if name == "direction":
+            Saved(investigation).require_new(given["name"])
+        if chosen.is_new:
+            datasets.store(investigation, writer, chosen.dataset)
+        for path, data in files.items():
+            investigation.write(path, data)
+        return investigation.commit(writer, "experiment", {**body, "cost": cost}, record)
+
+
+def perform(
+    backend: Backend, chosen: datasets.Chosen, saved: Saved, name: str, given: Json, progress: Progress
+) -> tuple[Json, Mapping[str, bytes]]:
+    """The experiment's record and its exports. Writes nothing."""
     primitive, params = checked(name, given)
     if backend.stamp.backend not in (able := able_backends(primitive.needs)):
         raise GlassboxError("unsupported", f"{backend.stamp.backend} cannot run {name}. Use {' or '.join(able)}.")
-    chosen = datasets.choose(investigation, backend, dataset)
-    bench = _bench(backend, chosen, params, progress)
+    bench = _narrowed(open_bench(backend, chosen, saved, progress), params)
     if chosen.is_new or not primitive.cost:
         bench.notes += chosen.dataset.notes
         bench.set_aside += chosen.dataset.set_aside
         if count := len(chosen.dataset.set_aside):
             bench.notes.append(f"{count} rows cannot be used at all; tokens gives the reasons.")
-    started = time.perf_counter()
     result = primitive.run(bench, params)
-    record = _record(name, params, bench, result) | {"seconds": round(time.perf_counter() - started, 2)}
-    brief = ("primitive", "dataset", "params", "metric", "corruption", "backend", "precision", "grade", "rows")
-    body = {key: record[key] for key in (*brief, "summary", "intervals", "strongest", "notes")}
-    with investigation.log.writing() as writer:
-        if primitive.cost:
-            require_budget(writer.entries)
-        if chosen.is_new:
-            datasets.store(investigation, writer, chosen.dataset)
-        return investigation.commit(writer, "experiment", {**body, "cost": primitive.cost}, record)
+    return _record(name, params, bench, result), result.files
 
 
-def default_metric(dataset: Dataset) -> MetricName:
-    return "logit_diff" if any(row.wrong not in (None, []) for row in dataset.rows) else "logprob"
+def open_bench(backend: Backend, chosen: datasets.Chosen, saved: Saved, progress: Progress) -> Bench:
+    """With all the working rows, and the dataset's own corruption and metric."""
+    dataset = chosen.dataset
+    metric: MetricName = "logit_diff" if any(row.wrong not in (None, []) for row in dataset.rows) else "logprob"
+    return Bench(backend, dataset, dataset.working, dataset.corruption(chosen.corruption), metric, saved, progress)
 
 
-def _bench(backend: Backend, chosen: datasets.Chosen, params: Params, progress: Progress) -> Bench:
-    dataset, rows = chosen.dataset, chosen.dataset.working
-    if not rows:
-        raise GlassboxError("bad_dataset", f"Every row of '{dataset.name}' is sealed. Add rows, or lower holdout.")
+def _narrowed(bench: Bench, params: Params) -> Bench:
+    if not (rows := bench.rows):
+        raise GlassboxError(
+            "bad_dataset", f"Every row of '{bench.dataset.name}' is sealed. Add rows, or lower holdout."
+        )
     if params.rows:
         # The same shuffle every time, so that a larger sample holds a smaller one.
         rows = sorted(random.Random(0).sample(rows, len(rows))[: params.rows], key=lambda row: row.row)
-    corruption = dataset.corruption(params.corruption or chosen.corruption)
-    return Bench(backend, dataset, rows, corruption, params.metric or default_metric(dataset), progress)
+    corruption = bench.dataset.corruption(params.corruption or bench.corruption)
+    return replace(bench, rows=rows, corruption=corruption, metric_name=params.metric or bench.metric_name)
 
 
 def _record(name: str, params: Params, bench: Bench, result: Result) -> Json:
@@ -94,7 +111,7 @@ def _record(name: str, params: Params, bench: Bench, result: Result) -> Json:
             ],
             "effects": {site: estimate.value for site, estimate in result.effects.items()},
             "effect_intervals": {site: estimate.interval for site, estimate in result.effects.items()},
-            "named": list(dict.fromkeys([*strongest, *_texts(asked)])),
+            "named": list(dict.fromkeys(end for name in (*strongest, *_texts(asked)) for end in name.split("->"))),
             "notes": bench.notes,
             "set_aside": [each.model_dump() for each in bench.set_aside],
             "per_row": {"row": [row.row for row in bench.rows], **result.per_row},

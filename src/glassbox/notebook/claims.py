@@ -17,7 +17,8 @@ _MEASURED = ("summary", "effects", "strongest", "checks", "evidence")
 _REFERENCE = re.compile(r"\{([a-z]\d+)\.([^{}]+?)(:%)?\}")
 _HEAD = r"\d+\.\d+(?:\.[qkv])?(?:@-?\w+)?"
 _SITE_NAMES = re.compile(
-    rf"`{_HEAD}`|\d+\.\d+(?:\.[qkv]\b|@)|\bheads?:?\s+{_HEAD}(?:(?:,\s*|,?\s+(?:and|or)\s+){_HEAD})*", re.IGNORECASE
+    rf"`{_HEAD}`|\d+\.\d+(?:\.[qkv]\b|@|(?=->))|\bheads?:?\s+{_HEAD}(?:(?:,\s*|,?\s+(?:and|or)\s+){_HEAD})*",
+    re.IGNORECASE,
 )
 _BARE = re.compile(
     r"(?<![\w.])(?P<sign>[-\u2212](?<!\d[-\u2212]))?(?P<digits>\d*\.\d+|\d+(?=\s?(?:%|percent\b)|e-\d))"

@@ -92,6 +92,10 @@ class Investigation:
             raise unwritable(path.parent, error) from None
 
 
+def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get("GLASSBOX_HOME") or "investigations").expanduser()
+
+
 def investigations(home: Path) -> list[str]:
     return sorted(path.parent.name for path in home.glob("*/notebook.jsonl"))
 

@@ -61,7 +61,7 @@ def verdict_of(investigation: Investigation) -> Json:
     if rates and max(rates) < Thresholds().behavior:
         caveat = f"The model does not do the task: it prefers the answer on {spelled(max(rates))} of rows."
         return {"verdict": "failed", "mechanism": "untested", "circuit": [], "caveats": [caveat]}
-    return {"verdict": UNVERIFIED, "mechanism": "untested", "circuit": []}
+    return {"verdict": UNVERIFIED, "mechanism": "untested", "circuit": [], "caveats": []}
 
 
 def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
@@ -77,11 +77,12 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("verdict", f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}.", id=last["verdict"])
     yield Block("text", _MEANING[last["verdict"]])
     scope = [
-        f"Weights: {model['provenance']}; {model['backend']}, {model['precision']}, fingerprint {model['fingerprint']}."
+        f"Weights: {model['provenance']}; {model['backend']}, {model['precision']}, fingerprint {model['fingerprint']}.",
+        "The verdict is about these weights alone, and says nothing of a model that they were made from.",
     ]
     if "id" in last:
         scope.append(f"Attempt {last['attempt']}, on {last['rows']} unseen rows of the dataset {last['dataset']}.")
-    yield Block("items", items=[Item(line) for line in [*scope, *last.get("caveats", ()), *contents.problems]])
+    yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *contents.problems]])
 
     if findings := of("finding"):
         yield Block("heading", "Findings")

@@ -10,6 +10,7 @@ from glassbox.notebook.investigation import Investigation
 _BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "#f7f7f7"
 _LONGEST_SIDE = 760
 """Of the plotting area. At twice the size, with its labels, a PNG stays within the 2,000 pixels that clients take."""
+_GOLDEN = 0.618
 _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
@@ -171,6 +172,66 @@ def _tokens(chart: Json) -> Json:
     }
 
 
+def _panels(chart: Json) -> Json:
+    drawn = [{"title": printable(panel["title"]), **_DRAWERS[panel["kind"]](panel)} for panel in chart["panels"]]
+    return {"vconcat": drawn, "resolve": {"scale": dict.fromkeys(("color", "shape"), "independent")}}
+
+
+def _graph(chart: Json) -> Json:
+    """The pass runs upwards. Levels are staggered, so that an edge seldom runs through a node that it skips."""
+    levels = sorted(set(chart["levels"].values()))
+    nodes = {}
+    for height, level in enumerate(levels):
+        names = sorted((name for name, own in chart["levels"].items() if own == level), key=lambda n: (len(n), n))
+        shift = 0.5 if height in (0, len(levels) - 1) else 0.1 + 0.8 * (height * _GOLDEN % 1)
+        nodes |= {name: {"name": name, "x": (n + shift) / len(names), "y": height} for n, name in enumerate(names)}
+    edges = [
+        {**edge, **nodes[edge["from"]], "x2": nodes[edge["to"]]["x"], "y2": nodes[edge["to"]]["y"]}
+        | {"size": abs(edge["value"]), "sign": "against the answer" if edge["value"] < 0 else "for the answer"}
+        for edge in reversed(chart["edges"])
+    ]
+    dashes = {"domain": ["q", "k", "v", "input"], "range": [[8, 3], [2, 2], [8, 2, 2, 2], [1, 0]]}
+    signs = {"domain": ["for the answer", "against the answer"], "range": [_BLUE, _ORANGE]}
+    at_nodes = {"values": list(nodes.values())}
+    return {
+        "width": 600,
+        "height": min(480, 60 * len(levels)),
+        "encoding": {
+            "x": {
+                "field": "x",
+                "type": "quantitative",
+                "axis": None,
+                "scale": {"domain": [-0.03, 1.03], "nice": False},
+            },
+            "y": {"field": "y", "type": "quantitative", "axis": None, "scale": {"nice": False, "padding": 14}},
+        },
+        "layer": [
+            {
+                "data": {"values": edges},
+                "mark": {"type": "rule", "opacity": 0.65},
+                "encoding": {
+                    "x2": {"field": "x2"},
+                    "y2": {"field": "y2"},
+                    "color": {"field": "sign", "scale": signs, "title": None},
+                    "strokeWidth": {
+                        "field": "size",
+                        "type": "quantitative",
+                        "scale": {"range": [0.5, 6]},
+                        "title": chart["legend"],
+                    },
+                    "strokeDash": {"field": "reads", "scale": dashes, "title": "read as"},
+                    "tooltip": [{"field": "from"}, {"field": "to"}, {"field": "reads"}, _number("value")],
+                },
+            },
+            {
+                "data": at_nodes,
+                "mark": {"type": "rect", "width": 40, "height": 16, "cornerRadius": 4, "fill": _PALE, "stroke": "#888"},
+            },
+            {"data": at_nodes, "mark": {"type": "text", "fontSize": 10}, "encoding": {"text": {"field": "name"}}},
+        ],
+    }
+
+
 def _bounds(estimate: Json) -> Json:
     return dict(zip(("low", "high"), estimate["interval"] or [estimate["value"]] * 2, strict=True))
 
@@ -179,4 +240,11 @@ def _number(field: str) -> Json:
     return {"field": field, "type": "quantitative", "format": ".3~f"}
 
 
-_DRAWERS: dict[str, Callable[[Json], Json]] = {"bars": _bars, "lines": _lines, "heatmap": _heatmap, "tokens": _tokens}
+_DRAWERS: dict[str, Callable[[Json], Json]] = {
+    "bars": _bars,
+    "lines": _lines,
+    "heatmap": _heatmap,
+    "tokens": _tokens,
+    "panels": _panels,
+    "graph": _graph,
+}

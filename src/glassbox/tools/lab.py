@@ -13,7 +13,7 @@ from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
 from glassbox.notebook.claims import check_claim
-from glassbox.notebook.investigation import Investigation, require_budget
+from glassbox.notebook.investigation import Investigation, home_folder, require_budget
 from glassbox.report.plots import plot
 from glassbox.tools import replies
 from glassbox.tools.declare import tool, tools_of
@@ -38,7 +38,7 @@ class Lab:
 
         `progress` hears what is running and the share of it done. If it raises, the call ends and records nothing.
         """
-        self._home = Path(home or os.environ.get("GLASSBOX_HOME") or "investigations").expanduser()
+        self._home = home_folder(home)
         self._progress = progress
         self._models = Models()
         self._model_lock = threading.Lock()
@@ -239,12 +239,20 @@ class Lab:
 
         found = Investigation(self._home, investigation).require()
         write_reports(found, title)
-        last = {key: verdict_of(found)[key] for key in ("verdict", "mechanism", "circuit")}
-        return {**last, "report": str(found.folder / MARKDOWN), "html": str(found.folder / HTML)}
+        last = verdict_of(found)
+        outcome = {key: last[key] for key in ("verdict", "mechanism", "circuit", "caveats")}
+        return {
+            **outcome,
+            "provenance": found.model()["provenance"],
+            "report": str(found.folder / MARKDOWN),
+            "html": str(found.folder / HTML),
+        }
 
 
 def _files(investigation: Investigation, entry: Json) -> Json:
+    exports = {"files": [str(investigation.folder / path) for path in entry["files"]]} if "files" in entry else {}
     return {
+        **exports,
         "record": str(investigation.folder / entry["record"]),
         "plot": str(investigation.folder / plot(investigation, entry)),
         "budget": investigation.budget(),

@@ -36,7 +36,9 @@ class Models:
             provenance = f"the local {'folder' if path.is_dir() else 'file'} {path.resolve().name}, of unknown origin"
             origin = {"model": _relative(path, investigation.folder), "where": "disk", "provenance": provenance}
         else:
-            origin = {"model": source.model, "where": "hub", "provenance": f"{source.model} on the Hugging Face Hub"}
+            publisher = source.model.rpartition("/")[0]
+            provenance = f"{source.model} on the Hugging Face Hub" + f", as {publisher} published it" * bool(publisher)
+            origin = {"model": source.model, "where": "hub", "provenance": provenance}
         opened = self._open(backend, source)
         with investigation.log.writing() as writer:
             earlier = next((entry for entry in reversed(writer.entries) if entry["kind"] == "model"), None)

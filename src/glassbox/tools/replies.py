@@ -56,7 +56,6 @@ def attempt(investigation: Investigation, entry: Json) -> Json:
         if not agrees
     ]
     more = {
-        "provenance": record["provenance"],
         "variables": {name: brief(each, "claim", "sites") for name, each in record["variables"].items()},
         "evidence": rounded(record["evidence"]),
         "first_misses": misses[:3],

@@ -16,7 +16,7 @@ from glassbox.core.plan import Array
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.core.stats import Estimate
-from glassbox.lab.ablations import Ablation, Mode, kinds_of, require_ablation
+from glassbox.lab.ablations import Ablation, Mode, ablated_positions, require_ablation
 from glassbox.lab.behavior import Behavior, behavior
 from glassbox.lab.bench import Bench
 from glassbox.lab.controls import matched_sets
@@ -38,6 +38,8 @@ class CircuitEvidence:
     ablated: Estimate | None = None
     controls: Sequence[float] = ()
     """Each random set's share alone."""
+    controls_ablated: Sequence[float] = ()
+    """For directions, also the share that is left when each random one is projected out."""
     members: dict[str, Estimate] | None = None
     """The share that the circuit alone loses without each member."""
     by_template: dict[str, Json] | None = None
@@ -45,16 +47,18 @@ class CircuitEvidence:
 
 
 def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generator: random.Random) -> CircuitEvidence:
-    kinds, clean = kinds_of(circuit), bench.clean()
+    clean = bench.clean()
     ablate = Ablation(bench, clean, mode)
-    alone = ablate.all_but(circuit, kinds)
-    shown = behavior(bench, clean, [(), ablate.all_but([], kinds), alone, ablate.of(circuit)], "the circuit")
+    alone = ablate.around(circuit)
+    shown = behavior(bench, clean, [(), ablate.empty(circuit), alone, ablate.of(circuit)], "the circuit")
     empty, gap = shown.metric[EMPTY], shown.metric[MODEL] - shown.metric[EMPTY]
     if gap.mean() <= bench.least_gap():
         return CircuitEvidence(shown, ablate.served)
 
-    sets = matched_sets(bench.architecture, circuit, CONTROLS, generator)
-    variants = [ablate.all_but(sites, kinds) for sites in sets]
+    sets = matched_sets(bench, circuit, CONTROLS, generator)
+    variants = [ablate.around(sites) for sites in sets]
+    if any(site.kind == "direction" for site in circuit):
+        variants += map(ablate.of, sets)
     controls = stats.ratios(bench.measure(clean, variants, label="random controls") - empty, gap) if sets else []
     members = None
     if len(circuit) <= _MOST_MEMBERS:
@@ -65,7 +69,8 @@ def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generato
         ablate.served,
         alone=stats.ratio(shown.metric[ALONE] - empty, gap),
         ablated=stats.ratio(shown.metric[ABLATED] - empty, gap),
-        controls=[control.value for control in controls],
+        controls=[control.value for control in controls[: len(sets)]],
+        controls_ablated=[control.value for control in controls[len(sets) :]],
         members=members,
         by_template=_by_template(bench, shown, gap),
         other_mode=_other_mode(bench, circuit, "resample" if mode == "mean" else "mean"),
@@ -84,12 +89,12 @@ def _by_template(bench: Bench, shown: Behavior, gap: Array) -> dict[str, Json]:
 
 def _other_mode(bench: Bench, circuit: Sequence[Site], mode: Mode) -> Json | None:
     """Shown beside the deciding one, where the rows allow it."""
-    bench, kinds = replace(bench, notes=[], set_aside=[]), kinds_of(circuit)
+    bench = replace(bench, notes=[], set_aside=[])
     with suppress(GlassboxError):
-        require_ablation(bench, mode, [None])
+        require_ablation(bench, mode, ablated_positions(circuit))
         clean = bench.clean()
         ablate = Ablation(bench, clean, mode)
-        variants = [(), ablate.all_but([], kinds), ablate.all_but(circuit, kinds), ablate.of(circuit)]
+        variants = [(), ablate.empty(circuit), ablate.around(circuit), ablate.of(circuit)]
         values = bench.measure(clean, variants, label=f"{mode} ablation")
         if (gap := values[MODEL] - values[EMPTY]).mean() > bench.least_gap():
             alone, ablated = stats.ratios(values[ALONE:] - values[EMPTY], gap)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from glassbox.core.schema import Json
-from glassbox.core.sites import Site
+from glassbox.core.sites import Edge, Position, Site
+from glassbox.core.thresholds import Thresholds
 from glassbox.lab.bench import Bench
+from glassbox.lab.edits import placed
 from glassbox.lab.programs.interchange import FEWEST_PAIRS, Interchange, interchange
 from glassbox.lab.programs.sandbox import Sandbox
 
@@ -45,6 +47,11 @@ class Variable:
             return "untested", "other sites serve as well, so the test does not single these out"
         return "confirmed", "the model follows it under interchange"
 
+    @property
+    def is_refuted(self) -> bool:
+        """At the default threshold, so that moving it neither hides a refutation nor makes one."""
+        return self.status(Thresholds().mechanism)[0] == "refuted"
+
     def json(self, threshold: float) -> Json:
         status, reason = self.status(threshold)
         found = self.found
@@ -70,10 +77,12 @@ def examine(
 ) -> list[Variable]:
     """`earlier` holds the notebook's earlier attempts."""
     examined = []
+    senders = [Site(s.part.sender, s.part.units, s.position) for s in circuit if isinstance(s.part, Edge)]
+    members = placed([*circuit, *senders])
     for name, sites in variables.items():
-        places = sorted({(site.point, unit, str(site.position)) for site in sites for unit in site.units})
-        claim = f"{sandbox.program.identity(name)} {' '.join(f'{p.kind}{p.layer}.{u}@{at}' for p, u, at in places)}"
-        if outside := [site.name for site in sites if not _lies_in(site, circuit)]:
+        places = sorted(single.at(at).name for single, positions in placed(sites).items() for at in positions)
+        claim = " ".join([sandbox.program.identity(name), *places])
+        if outside := [site.name for site in sites if not _lies_in(site, members)]:
             found = Interchange(untestable=f"{outside[0]} is not in the circuit")
         else:
             found = interchange(bench, sandbox, name, sites, seed)
@@ -87,6 +96,7 @@ def overall(variables: Sequence[Variable], threshold: float) -> Status:
     return "refuted" if "refuted" in statuses else "confirmed" if statuses == {"confirmed"} else "untested"
 
 
-def _lies_in(site: Site, circuit: Sequence[Site]) -> bool:
-    members = [each for each in circuit if each.point == site.point and each.position in (None, site.position)]
-    return set(site.units) <= {unit for member in members for unit in member.units}
+def _lies_in(site: Site, members: Mapping[Site, set[Position]]) -> bool:
+    """A direction lies in a circuit that holds its whole site, too."""
+    whole = [members.get(Site.of(site.point), set())] * (site.kind == "direction")
+    return all({None, site.position} & members.get(single, set()).union(*whole) for single in site.singles())

@@ -67,10 +67,15 @@ def checks(evidence: Evidence, limits: Thresholds) -> dict[str, Json]:
 
 
 def _control(circuit: CircuitEvidence, limits: Thresholds) -> Json:
-    """A permutation test. A set is ahead if its share is nearer to 1, so overshooting is no advantage."""
-    if circuit.alone is None or not circuit.controls:
+    """A permutation test. A set is ahead if its share is nearer to 1, so overshooting is no advantage.
+
+    A random direction is also ahead if projecting it out does as much harm.
+    """
+    if circuit.alone is None or circuit.ablated is None or not circuit.controls:
         return _check(None, limits.control, False, sets=0, median=None)
     rivals = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
+    for index, share in enumerate(circuit.controls_ablated):
+        rivals[index] |= share <= circuit.ablated.value
     p = (1 + sum(rivals)) / (1 + len(rivals))
     ahead = p <= limits.control or (len(rivals) < CONTROLS and not any(rivals))
     typical = median(circuit.controls)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from glassbox.backends.hooked import families
 from glassbox.backends.hooked.attention import IMPLEMENTATION
-from glassbox.backends.hooked.block import Block, Sublayer, first, input_of
+from glassbox.backends.hooked.block import Block, Sublayer, first, input_of, is_norm
 from glassbox.backends.hooked.linear import FrozenNorm
 from glassbox.core.architecture import Architecture, Layer, Point
 from glassbox.core.errors import GlassboxError
@@ -159,7 +159,7 @@ def _trunk(model: nn.Module) -> nn.Module:
 
 
 def _block(module: nn.Module, calls: Calls) -> Block:
-    norms = [child for child in module.children() if "norm" in type(child).__name__.lower() and child in calls]
+    norms = [child for child in module.children() if is_norm(child) and child in calls]
 
     attention, mlp = _named(module, families.ATTENTION + families.RECURRENT), _named(module, families.MLP)
     if attention not in calls:

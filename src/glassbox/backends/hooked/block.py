@@ -12,6 +12,10 @@ from glassbox.backends.hooked.attention import Attending
 from glassbox.backends.hooked.linear import FrozenNorm, matrix
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
 class Reached(Exception):
     """Leaves a forward pass that has come far enough, with what it came for."""
 

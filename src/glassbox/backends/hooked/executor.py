@@ -196,13 +196,8 @@ class Executor:
 
     def _bytes(self, points: set[Point], plan: Plan) -> int:
         """Of one token at these points."""
-        architecture = self.anatomy.architecture
-
-        def width(point: Point) -> int:
-            units = architecture.units(point)
-            return {"neuron": units, "pattern": units * plan.longest}.get(point.kind, architecture.width)
-
-        return self.anatomy.like.element_size() * sum(map(width, points))
+        numbers, longest = self.anatomy.architecture.numbers, plan.longest
+        return self.anatomy.like.element_size() * sum(numbers(point, longest) for point in points)
 
 
 def _added(total: Mapping[Point, Tensor], trace: Trace, points: set[Point], share: float) -> Trace:

@@ -31,20 +31,28 @@ class FrozenNorm:
         with torch.no_grad():
             self.bias, plain, shifted = self._module.forward(torch.stack([0 * probe, probe, probe + 32])).float()
         self._centres = bool((shifted - plain).norm() < 0.05 * (plain - self.bias).norm())
-        self._gain = (plain - self.bias) / self._centre(probe.float())
+        self._gain = (plain - self.bias) / self.centre(probe.float())
 
-    def _centre(self, x: Tensor) -> Tensor:
+    def centre(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self._centres else x
 
+    def fold(self, x: Tensor) -> Tensor:
+        """The norm without its scale or bias."""
+        return self._gain * self.centre(x)
+
+    def fold_into(self, directions: Tensor) -> Tensor:
+        """The directions of the input that read, up to scale, what these read of the output."""
+        return self.centre(self._gain * directions)
+
     def _scale(self, at: Tensor) -> Tensor:
-        unscaled = self._gain * self._centre(at.float())
+        unscaled = self.fold(at.float())
         normed: Tensor = self._module.forward(at).float() - self.bias
         return (unscaled * normed).sum(-1, keepdim=True) / unscaled.square().sum(-1, keepdim=True).clamp_min(1e-30)
 
     def push(self, parts: Tensor, at: Tensor) -> Tensor:
         """What each part `[..., unit, d]` of the input `at` becomes, without the bias."""
-        return self._scale(at).unsqueeze(-2) * self._gain * self._centre(parts)
+        return self._scale(at).unsqueeze(-2) * self.fold(parts)
 
     def pull(self, direction: Tensor, at: Tensor) -> Tensor:
         """The direction of the input that reads what `direction` reads of the output."""
-        return self._scale(at) * self._centre(self._gain * direction)
+        return self._scale(at) * self.fold_into(direction)

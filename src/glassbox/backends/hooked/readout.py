@@ -176,6 +176,9 @@ class _Slopes:
         origin = Point("resid", point.layer) if point.kind in QKV else point
         change = (taps.kept(origin, read.toward) - taps.kept(origin)).float()
         change[taps.unaligned(read.toward)] = 0
+        if read.basis is not None:
+            basis = torch.from_numpy(read.basis).to(change)
+            change = change @ basis.T @ basis
         return (gradient * change.unflatten(-1, (-1, gradient.shape[-1]))).sum(-1)
 
     def _gradient(self, point: Point) -> Tensor:

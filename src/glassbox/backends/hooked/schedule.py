@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassbox.core.architecture import QKV, Architecture, Point
+from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Point
 from glassbox.core.plan import Activations, Array, Direct, Donors, Edit, Plan, Reroute, Slope, Variant
 from glassbox.core.tokenizer import shared_prefix
 
 PADDING = -1
-EMBEDDING = Point("resid", 0)
 
 _LINE = 64
 """Tokens on a line that several jobs share. Attention on a line costs its square."""

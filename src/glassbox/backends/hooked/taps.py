@@ -10,9 +10,9 @@ from torch import Tensor
 
 from glassbox.backends.hooked.anatomy import Anatomy
 from glassbox.backends.hooked.attention import Attending
-from glassbox.backends.hooked.schedule import EMBEDDING, PADDING, Batch
+from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.hooked.traces import Scene
-from glassbox.core.architecture import QKV, Point
+from glassbox.core.architecture import EMBEDDING, QKV, Point
 from glassbox.core.plan import Array, Donors, Edit, Reroute
 
 
@@ -184,5 +184,6 @@ def _moved(value: Tensor, source: Tensor, edit: Edit) -> Tensor:
     step = (source - value if edit.operation == "replace" else source.expand_as(value)).float()
     if edit.basis is not None:
         basis = torch.tensor(edit.basis, dtype=torch.float32, device=value.device)
-        step = (step.flatten(1) @ basis.T @ basis).view_as(step)
+        inside = (step.flatten(1) @ basis.T @ basis).view_as(step)
+        step = step - inside if edit.outside else inside
     return (value + edit.weight * step).to(value.dtype)

@@ -4,12 +4,19 @@ from glassbox.lab.primitive import Primitive
 from glassbox.lab.primitives import (
     ablation,
     activation_patching,
+    activations,
     attention,
     attribution_patching,
     baseline,
+    direction,
+    edge_circuit,
+    fourier,
     interchange,
     logit_attribution,
     logit_lens,
+    path_patching,
+    probe,
+    steering,
     tokens,
 )
 
@@ -20,10 +27,17 @@ PRIMITIVES: dict[str, Primitive] = {
         baseline,
         attribution_patching,
         activation_patching,
+        path_patching,
+        edge_circuit,
         ablation,
         logit_lens,
         logit_attribution,
         attention,
+        activations,
+        probe,
+        direction,
+        steering,
+        fourier,
         interchange,
     )
 }

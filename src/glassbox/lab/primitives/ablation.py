@@ -5,10 +5,10 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.plan import Variant
 from glassbox.lab import charts
-from glassbox.lab.ablations import Ablation, Mode, kinds_of, require_ablation
+from glassbox.lab.ablations import Ablation, Mode, ablated_positions, held_sites, kinds_of, require_ablation
 from glassbox.lab.behavior import behavior
 from glassbox.lab.bench import Bench
-from glassbox.lab.primitive import Params, Primitive, Result, Sites
+from glassbox.lab.primitive import Params, Positions, Primitive, Result, Sites
 
 
 class AblationParams(Params):
@@ -16,9 +16,7 @@ class AblationParams(Params):
     mode: Mode = Field("mean", description="mean: over the corrupt prompts; resample: the row's own corrupt prompt.")
     keep: bool = Field(False, description="Ablate all else of the sites' kinds instead, to try a circuit alone.")
     each: bool = Field(False, description="Give each site's own effect. With keep, what the circuit loses without it.")
-    positions: list[int | str] | int | str | None = Field(
-        None, description='Take each site at each of these, or "each".'
-    )
+    positions: Positions = None
     held: Sites = Field([], description="Sites that stay ablated throughout. With each, this is how backups show.")
 
 
@@ -27,16 +25,17 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     ablated - clean, so negative means that the sites help. With keep, share is (ablated - empty) / (clean - empty),
     as in verification. With each, a site's effect is the change in the metric when it alone is taken out."""
     sites = bench.sites(params.sites, params.positions)
-    held = bench.sites(params.held) if params.held else []
-    kinds = kinds_of(sites) if params.keep else []
+    held = held_sites(bench, params.held)
+    if params.keep:
+        kinds_of(sites)
     bench.require_metric()
-    require_ablation(bench, params.mode, [site.position for site in sites + held] + [None] * params.keep)
+    require_ablation(bench, params.mode, [s.position for s in sites + held] + ablated_positions(sites) * params.keep)
     clean = bench.clean()
     ablate = Ablation(bench, clean, params.mode)
     standing = ablate.of(held)
     variants: dict[str, Variant] = {"clean": standing}
     if params.keep:
-        variants |= {"ablated": standing + ablate.all_but(sites, kinds), "empty": ablate.all_but([], kinds) + standing}
+        variants |= {"ablated": standing + ablate.around(sites), "empty": ablate.empty(sites) + standing}
     else:
         variants["ablated"] = standing + ablate.of(sites)
 

@@ -1,4 +1,3 @@
-from glassbox.lab.ablations import replacing
 from glassbox.lab.bench import Bench
 from glassbox.lab.patching import Patching, SweepParams
 from glassbox.lab.primitive import Primitive, Result
@@ -10,7 +9,7 @@ def activation_patching(bench: Bench, params: SweepParams) -> Result:
     Positive: the site carries what favours the answer."""
     sites = params.chosen(bench)
     patching = Patching(bench, params, [site.position for site in sites])
-    variants = [replacing(patching.target, [site], patching.donors) for site in sites]
+    variants = [patching.editor.of([site]) for site in sites]
     return patching.result("Activation patching", sites, patching.changes(variants, "patching"))
 
 

@@ -1,6 +1,6 @@
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -8,31 +8,78 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.architecture import Point
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Activations, Array, Plan
+from glassbox.core.plan import Array
 from glassbox.core.schema import Json
-from glassbox.core.sites import Site, parse_position, position_name
-from glassbox.data.rows import Example
-from glassbox.lab import charts
+from glassbox.core.sites import Site, position_name
+from glassbox.core.spelling import parse_position
+from glassbox.lab import charts, head_scores
+from glassbox.lab.activations import in_chunks
 from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
 
-_PATTERN_NUMBERS = 2**24
-"""How many attention weights are held at once."""
 _DESCRIBED = 12
 _LONGEST_PATTERN = 64
+_MOST_PAIRS = 10**6
+_COMPOSITIONS: dict[str, Literal["q", "k", "v"]] = {"q_composition": "q", "k_composition": "k", "v_composition": "v"}
 
 
 class AttentionParams(Params):
     sites: Sites = Field("heads", description="Heads. A head's own @position is its query.")
     query: int | str = Field("end", description="The position that attends.")
-    key: int | str | None = Field(None, description="The position attended to. By default each head's favourite.")
+    key: int | str | None = Field(
+        None, description="The position attended to, or whose token is copied. By default each head's favourite."
+    )
+    score: (
+        Literal[head_scores.PatternScore, "copy", "negative_copy", "q_composition", "k_composition", "v_composition"]
+        | None
+    ) = Field(None, description="Score what kind of head each is, instead.")
+    on: Literal["random", "rows"] = Field(
+        "random", description="For previous_token, duplicate_token and induction: repeated random tokens, or the rows."
+    )
+    senders: Sites = Field("heads", description="For composition: the earlier heads. sites are those that read them.")
 
 
 def attention(bench: Bench, params: AttentionParams) -> Result:
     """Where heads look, on the clean prompts. A head's effect is its mean attention from the query to the key; without
-    a key, to its favourite position other than the first. The record's attends has every position, and patterns has
-    the first row's whole pattern for the strongest heads. Attention shows what a head reads, not that it matters."""
+    a key, to its favourite position other than the first. The record's attends has every position, and patterns the
+    first row's whole pattern. Scores: the attention to the previous token, to earlier copies (duplicate_token) or to
+    what follows them (induction); how often the key's token is in the top five of the head's OV map, or of its
+    negative; and composition, |OV . R| / (|OV| |R|). These show what a head can do, not that it matters."""
     heads = _heads(bench, params.sites)
+    details = {}
+    match params.score:
+        case None:
+            return _looking(bench, params, heads)
+        case "q_composition" | "k_composition" | "v_composition":
+            return _composition(bench, _heads(bench, params.senders), heads, _COMPOSITIONS[params.score])
+        case "copy" | "negative_copy":
+            bench.require_positions([key := parse_position("end" if params.key is None else params.key)])
+            scores = head_scores.copy_scores(bench, heads, key, 1 if params.score == "copy" else -1)
+            summary = {"key": position_name(key)}
+        case score:
+            sequences = [row.prompt for row in bench.rows]
+            if params.on == "random":
+                sequences = details["sequences"] = head_scores.repeated_tokens(bench)
+            scores = head_scores.pattern_scores(bench, heads, score, sequences)
+            summary = {"on": "the rows" if params.on == "rows" else f"{len(sequences)} runs of repeated random tokens"}
+    effects = dict(zip((site.name for site in heads), scores, strict=True))
+    title = params.score.replace("_", " ").capitalize()
+    return Result(summary, charts.by_site(f"{title} score", "score", heads, effects), effects, details=details)
+
+
+def _composition(bench: Bench, senders: list[Site], receivers: list[Site], kind: Literal["q", "k", "v"]) -> Result:
+    if len(senders) * len(receivers) > _MOST_PAIRS:
+        raise GlassboxError(
+            "bad_argument", f"Those are over {_MOST_PAIRS:,} pairs of heads. Name fewer sites or senders."
+        )
+    if not (scores := head_scores.composition(bench, senders, receivers, kind)):
+        raise GlassboxError("bad_site", "No sender is in an earlier layer than a site. Name later heads as sites.")
+    effects = {edge.name: stats.Estimate(score, None) for edge, score in scores.items()}
+    chart = charts.by_site(f"{kind.upper()} composition", "score", list(scores), effects)
+    return Result({"pairs": len(scores), "random_matrices": bench.architecture.width**-0.5}, chart, effects)
+
+
+def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result:
     queries = {site.name: parse_position(params.query) if site.position is None else site.position for site in heads}
     asked = [] if params.key is None else [parse_position(params.key)]
     bench.require_positions([*queries.values(), *asked])
@@ -40,12 +87,14 @@ def attention(bench: Bench, params: AttentionParams) -> Result:
 
     weights: dict[str, list[Array]] = defaultdict(list)
     example: dict[str, Array] = {}
-    for row, patterns in _patterns(bench, heads):
-        columns = np.array([row.index(key) for key in keys])
-        for site in heads:
-            pattern = patterns[site.point.layer][:, site.units[0]]
-            weights[site.name].append(pattern[row.index(queries[site.name])][columns])
-            example.setdefault(site.name, pattern[: len(row.prompt), : len(row.prompt)])
+    points = {site.point.layer: Point("pattern", site.point.layer) for site in heads}
+    for rows, found in in_chunks(bench, [row.prompt for row in bench.rows], list(points.values())):
+        for index, row in enumerate(bench.rows[rows]):
+            columns = np.array([row.index(key) for key in keys])
+            for site in heads:
+                pattern = found[points[site.point.layer]][index, :, site.units[0]]
+                weights[site.name].append(pattern[row.index(queries[site.name])][columns])
+                example.setdefault(site.name, pattern[: len(row.prompt), : len(row.prompt)])
 
     names = [position_name(key) for key in keys]
     is_first = np.array([all(row.index(key) == 0 for row in bench.rows) for key in keys])
@@ -68,7 +117,7 @@ def _heads(bench: Bench, names: str | list[str]) -> list[Site]:
     """One site for each head. A group leaves out the heads that have no pattern; asking for one by name is an error."""
     heads = []
     for site in bench.sites(names):
-        has_pattern = site.point.kind == "head" and bench.architecture.units(Point("pattern", site.point.layer))
+        has_pattern = site.kind == "head" and bench.architecture.units(Point("pattern", site.point.layer))
         if has_pattern:
             heads += [site] if len(site.units) == 1 else [Site.of(site.point, u).at(site.position) for u in site.units]
         elif site.name in ([names] if isinstance(names, str) else names):
@@ -79,19 +128,6 @@ def _heads(bench: Bench, names: str | list[str]) -> list[Site]:
         reason = bench.architecture.withdrawn.get("pattern", "those sites are not heads")
         raise GlassboxError("bad_site", f"There are no attention patterns to read: {reason}.")
     return heads
-
-
-def _patterns(bench: Bench, heads: Sequence[Site]) -> Iterator[tuple[Example, dict[int, Array]]]:
-    """Each row with its layers' patterns, `[query, head, key]`, a bounded number at a time."""
-    layers = sorted({site.point.layer for site in heads})
-    reads = [Activations(Point("pattern", layer)) for layer in layers]
-    size = max(len(row.prompt) for row in bench.rows) ** 2 * sum(bench.architecture.units(read.point) for read in reads)
-    step = max(1, _PATTERN_NUMBERS // size)
-    for start in range(0, len(bench.rows), step):
-        rows = bench.rows[start : start + step]
-        found = bench.run(Plan([row.prompt for row in rows], reads), "attention")
-        for index, row in enumerate(rows):
-            yield row, {layer: each[0, index] for layer, each in zip(layers, found, strict=True)}
 
 
 def _chart(heads: Sequence[Site], effects: dict[str, stats.Estimate], details: Json, has_key: bool) -> Json:

@@ -1,22 +1,11 @@
-from collections import defaultdict
-
-import numpy as np
-from pydantic import Field
-
-from glassbox.core.architecture import Point
-from glassbox.core.plan import Slope
-from glassbox.core.sites import Position
 from glassbox.lab.bench import Bench
-from glassbox.lab.gradients import Method, estimated_changes
+from glassbox.lab.gradients import GradientParams, estimated_changes
 from glassbox.lab.patching import Patching, SweepParams
 from glassbox.lab.primitive import Primitive, Result
 
 
-class AttributionParams(SweepParams):
-    method: Method = Field(
-        "plain", description="integrated_gradients costs a pass a step, and sees through saturation."
-    )
-    steps: int = Field(5, ge=1, le=256, description="Of integrated gradients.")
+class AttributionParams(GradientParams, SweepParams):
+    pass
 
 
 def attribution_patching(bench: Bench, params: AttributionParams) -> Result:
@@ -26,12 +15,7 @@ def attribution_patching(bench: Bench, params: AttributionParams) -> Result:
     # Interpolating the embeddings needs the prompts to line up everywhere.
     positions = [site.position for site in sites] + [None] * (params.method != "plain")
     patching = Patching(bench, params, positions)
-    places: dict[Point, dict[Position, int]] = defaultdict(dict)
-    for site in sites:
-        places[site.point].setdefault(site.position, len(places[site.point]))
-    reads = [Slope(point, patching.donors, tuple(map(patching.target.where, own))) for point, own in places.items()]
-    found = dict(zip(places, estimated_changes(bench, patching, reads, params.method, params.steps), strict=True))
-    changes = np.array([found[s.point][:, places[s.point][s.position], s.units].sum(-1) for s in sites])
+    changes = estimated_changes(bench, patching, sites, params)
     return patching.result(f"Attribution patching ({params.method.replace('_', ' ')})", sites, changes)
 
 

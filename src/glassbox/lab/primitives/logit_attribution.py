@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
-from glassbox.core.architecture import Kind, Point
+from glassbox.core.architecture import EMBEDDING, Kind, Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Direct, Plan, Scores
 from glassbox.core.sites import Site, every_site
@@ -34,7 +34,7 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
     bench.metric_name = "logit_diff"
     sites = bench.sites(params.sites) if params.sites else _all_components(bench)
     for site in sites:
-        if site.point.kind not in ("head", "attn", "neuron", "mlp", "resid") or site.position not in (None, -1):
+        if site.kind not in ("head", "attn", "neuron", "mlp", "resid") or site.position not in (None, -1):
             raise GlassboxError(
                 "bad_site", f"'{site.name}' writes nothing to the last token's stream. Use a head or MLP."
             )
@@ -61,7 +61,7 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
         return sum((found[point][:, column] for point in chosen), np.zeros_like(total))
 
     lines = {
-        "embedding": summed(0, Point("resid", 0)),
+        "embedding": summed(0, EMBEDDING),
         "attention": summed(0, *architecture.points("attn")),
         "mlps": summed(0, *architecture.points("mlp")),
         "biases": summed(1, architecture.final),
@@ -84,7 +84,7 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
 
 def _whole_of(bench: Bench, sites: list[Site]) -> list[Kind] | None:
     """The sites' kinds, if they cover everything that the blocks write, and nothing twice."""
-    kinds = list(dict.fromkeys(site.point.kind for site in sites))
+    kinds = list(dict.fromkeys(site.kind for site in sites))
     named = Counter((site.point, unit) for site in sites for unit in site.units)
     every = Counter((site.point, site.units[0]) for site in every_site(bench.architecture, *kinds))
     covers = all(

@@ -21,7 +21,7 @@ def logit_lens(bench: Bench, params: LensParams) -> Result:
     """The metric when the model's own final norm and unembedding are applied afresh to an earlier stream
     (nostalgebraist 2020). The last stream gives the model's own output."""
     sites = bench.sites(params.sites)
-    if other := [site.name for site in sites if site.point.kind != "resid"]:
+    if other := [site.name for site in sites if site.kind != "resid"]:
         raise GlassboxError("bad_site", f"The lens reads streams, not '{other[0]}'. Use logit_attribution for that.")
     bench.require_metric()
     bench.require_positions(site.position for site in sites)

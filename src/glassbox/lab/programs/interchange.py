@@ -22,9 +22,9 @@ from glassbox.core.sites import Site
 from glassbox.core.stats import Estimate
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
-from glassbox.lab.ablations import replacing
 from glassbox.lab.bench import Bench
 from glassbox.lab.controls import matched_sets
+from glassbox.lab.edits import Editor
 from glassbox.lab.programs.sandbox import Failure, Input, Output, Sandbox
 from glassbox.lab.prompts import Prompts
 
@@ -85,7 +85,7 @@ def interchange(bench: Bench, sandbox: Sandbox, step: str, sites: Sequence[Site]
         return Interchange(untestable="the step's value is simply the output")
 
     (agrees,) = _agreement(bench, pairs, [sites])
-    others = matched_sets(bench.architecture, sites, _CONTROLS, generator, apart=True)
+    others = matched_sets(bench, sites, _CONTROLS, generator, apart=True)
     control = _agreement(bench, [pair for pair in pairs if pair.changes], others) if others else None
     return Interchange(
         changed=stats.proportion(agrees[changes]),
@@ -182,7 +182,7 @@ def _agreement(bench: Bench, pairs: Sequence[_Pair], site_sets: Sequence[Sequenc
     contests = [_contest(pair, tokenizer) for pair in pairs]
     rows = np.repeat(np.arange(len(pairs)), [max(1, len(tokens)) for tokens in contests])
     scores = Scores(rows, side.ends[rows], np.concatenate([tokens or (0,) for tokens in contests]), normalized=False)
-    variants = [replacing(side, sites, donors) for sites in site_sets]
+    variants = [Editor(bench, side, donors).of(sites) for sites in site_sets]
     logits, top = bench.run(Plan(side.sequences, [scores, Top(side.first, side.ends)], variants), "interchange")
     agrees = np.zeros((len(site_sets), len(pairs)), bool)
     for row, (pair, tokens) in enumerate(zip(pairs, contests, strict=True)):

@@ -1,0 +1,25 @@
+"""Greedy decoding under edits. Each step is a plan of its own, so an edit acts on every token as it would in one pass."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from glassbox.core.plan import Plan, Top, Variant
+from glassbox.core.tokenizer import Tokens
+from glassbox.lab.bench import Bench
+
+
+def generate(bench: Bench, prompts: Sequence[Tokens], edits: Callable[[int], Variant], count: int) -> list[Tokens]:
+    """What follows each prompt, up to an end-of-text token. `edits` is given the length of the longest sequence."""
+    sequences, running = list(prompts), set(range(len(prompts)))
+    for _ in range(min(count, bench.architecture.context + 1 - max(map(len, prompts)))):
+        read = Top(np.arange(len(sequences)), np.array([len(sequence) - 1 for sequence in sequences]))
+        (top,) = bench.run(Plan(sequences, [read], held=edits(max(map(len, sequences)))), "generating")
+        for row, token in enumerate(top["token"][0, :, 0].tolist()):
+            if token == bench.backend.tokenizer.eos or token >= bench.architecture.vocabulary:
+                running.discard(row)
+            elif row in running:
+                sequences[row] += (token,)
+        if not running:
+            break
+    return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]

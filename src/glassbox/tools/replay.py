@@ -1,0 +1,88 @@
+"""Runs everything that an investigation recorded again, with no scientist, and says what differs. Writes nothing."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from glassbox.backends.protocol import Backend
+from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Progress
+from glassbox.core.schema import Json
+from glassbox.core.thresholds import Thresholds
+from glassbox.data.rows import Example
+from glassbox.lab import datasets, runner
+from glassbox.lab.programs.sandbox import sandboxed
+from glassbox.lab.programs.source import Program
+from glassbox.lab.saved import Saved
+from glassbox.notebook.investigation import Investigation
+from glassbox.tools.models import Models
+from glassbox.verify.attempt import judge
+from glassbox.verify.hypothesis import Hypothesis
+
+_EXPERIMENT = ("rows", "summary", "effects", "per_row")
+_ATTEMPT = ("verdict", "mechanism", "rows", "checks", "variables", "evidence", "members", "controls", "per_row")
+_SHOWN = 5
+
+
+def replay(investigation: Investigation, tolerance: float, progress: Progress) -> Json:
+    """Two numbers differ if they are further apart than `tolerance`, both absolutely and relative to their size."""
+    backend, contents = Models().of(investigation.require()), investigation.log.read()
+    entries = [entry for entry in contents.entries if entry["kind"] in ("experiment", "verification")]
+    differing = {}
+    for number, entry in enumerate(entries):
+        progress(f"replaying {entry['id']}", number / len(entries))
+        try:
+            stored = investigation.record(entry)
+            again = _again(
+                investigation, backend, stored, [e for e in entries[:number] if e["kind"] == "verification"], progress
+            )
+            fields = _EXPERIMENT if entry["kind"] == "experiment" else _ATTEMPT
+            # The notebook repeats a record's headline, and the report reads both.
+            pairs = [
+                (field, each[field], again[field]) for each in (stored, entry) for field in fields if field in each
+            ]
+            found = dict.fromkeys(line for pair in pairs for line in islice(_differences(*pair, tolerance), _SHOWN))
+        except GlassboxError as error:
+            found = {error.message: None}
+        if found:
+            differing[entry["id"]] = list(found)[:_SHOWN]
+    return {
+        "investigation": investigation.name,
+        "replayed": len(entries),
+        "differing": differing,
+        "problems": contents.problems,
+    }
+
+
+def _again(
+    investigation: Investigation, backend: Backend, stored: Json, earlier: list[Json], progress: Progress
+) -> Json:
+    chosen = datasets.choose(investigation, backend, {"name": stored["dataset"], "corruption": stored["corruption"]})
+    saved = Saved(investigation, before=stored["id"])
+    if "primitive" in stored:
+        return runner.perform(backend, chosen, saved, stored["primitive"], stored["params"], progress)[0]
+    rows = [Example.model_validate(row) for row in stored["examples"]]
+    variables = {name: each["sites"] for name, each in stored["variables"].items()}
+    limits = Thresholds(**stored["thresholds"])
+    hypothesis = Hypothesis(stored["predict"], stored["circuit"], variables, stored["ablation"], limits, len(rows))
+    with sandboxed(Program(hypothesis.predict)) as sandbox:
+        return judge(
+            replace(runner.open_bench(backend, chosen, saved, progress), rows=rows), sandbox, hypothesis, earlier
+        )
+
+
+def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(again, dict):
+        # A later version may add a field, but never drops one.
+        for key in stored:
+            yield from _differences(f"{path}[{key}]", stored[key], again.get(key), tolerance)
+    elif isinstance(stored, list) and isinstance(again, list) and len(stored) == len(again):
+        for index, pair in enumerate(zip(stored, again, strict=True)):
+            yield from _differences(f"{path}[{index}]", pair[0], pair[1], tolerance)
+    elif isinstance(stored, float) and isinstance(again, float):
+        if not math.isclose(stored, again, rel_tol=tolerance, abs_tol=tolerance):
+            yield f"{path} was {stored:.6g}, and now is {again:.6g}"
+    elif stored != again:
+        yield f"{path} was {stored!r:.80}, and now is {again!r:.80}"
