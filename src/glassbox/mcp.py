@@ -4,7 +4,6 @@ It uses the SDK's low-level server, because the high-level one drops a misspelle
 """
 
 import base64
-import gc
 import json
 from contextvars import ContextVar
 from importlib.metadata import version
@@ -99,5 +98,4 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
-    gc.freeze()
     anyio.run(_serve)

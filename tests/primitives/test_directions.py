@@ -1,6 +1,7 @@
 """Activation statistics, probes, directions and steering."""
 
 import random
+from itertools import takewhile
 
 import gguf
 import numpy as np
@@ -89,14 +90,17 @@ def test_greedy_text_under_steering_equals_transformers_own_with_its_cache(sessi
         steered[:, -1] += vector
         return steered, *args[1:]
 
+    def before_end(ids):
+        return list(takewhile(lambda token: token != 1, ids))
+
     def written(row):
         ids = oracle.model.generate(torch.tensor([row["prompt"]]), max_new_tokens=5, do_sample=False, use_cache=True)
-        return [token for token in ids[0, len(row["prompt"]) :].tolist() if token != 1]
+        return before_end(ids[0, len(row["prompt"]) :].tolist())
 
     for row, example in zip(ROWS, found["examples"], strict=False):
-        assert example["ids"]["before"] == written(row)
+        assert before_end(example["ids"]["before"]) == written(row)
         with oracle.blocks[1].register_forward_pre_hook(add):
-            assert example["ids"]["+2"] == written(row)
+            assert before_end(example["ids"]["+2"]) == written(row)
     assert any(example["ids"]["+2"] != example["ids"]["before"] for example in found["examples"])
 
 
@@ -130,11 +134,21 @@ def test_exports(gpt2):
     close(found, {"direction.1": tensors["resid2"], "direction.2": tensors["resid3"]}, 0)
 
 
-def test_the_control_is_balanced_so_it_does_not_carry_the_class(lab, plant):
+def test_the_control_holds_only_what_varies_within_a_class(gpt2, checkpoint):
+    embedding = Oracle(checkpoint("gpt2")).model.transformer.wte.weight
+    words = {"a": [10, 11] * 3 + [10], "b": [12, 13, 13] * 5}
+    rows = [{"prompt": [50 + n, word], "label": k} for k, own in words.items() for n, word in enumerate(own)]
+    control = gpt2.run("direction", rows, name="ab", sites=["resid0"])["controls"]["resid0"][0]
+    within = (embedding[[10, 12]] - embedding[[11, 13]]).T.double().numpy()
+    close(within @ np.linalg.lstsq(within, control)[0], control)
+    uniform = gpt2.run("direction", [row for row in rows if row["prompt"][1] % 2 == 0], name="c", sites=["resid0"])
+    assert "the control is a random direction" in uniform["notes"][0]
+
+
+def test_a_direction_finds_a_planted_variable(lab, plant):
     model = plant("pointer")
     session, rows = Session(lab, model.folder), [row | {"label": row["prompt"][0] % 4} for row in model.rows(400)]
-    found = session.run("direction", rows, name="slot", sites=["resid1"], positive=1, negative=0)
-    assert (found["effects"]["resid1"], abs(found["summary"]["control_cosine"]) < 0.1) == (1, True)
+    assert session.run("direction", rows, name="slot", sites=["resid1"], positive=1)["effects"]["resid1"] == 1
     assert session.run("direction", rows, name="slots", sites=["resid1"])["summary"]["rank"] == 3
 
 

@@ -169,10 +169,12 @@ class _Model(nn.Module):
     def __init__(self, settings: Settings, weights: _Weights) -> None:
         super().__init__()
         self.embed = nn.Embedding.from_pretrained(weights.take("embed.W_E"))
-        positions = _Positions.from_pretrained(weights.take("pos_embed.W_pos"))
+        table = weights.take("pos_embed.W_pos")
+        positions = _Positions(len(table), table.shape[1], _weight=table)
         # A shortformer's positions go to the queries and keys alone, and never into the stream.
         is_short = settings.shortformer_pos or settings.positional_embedding_type == "shortformer"
-        self.stream_positions, self.query_positions = (None, positions) if is_short else (positions, None)
+        self.stream_positions = None if is_short else positions
+        self.query_positions = positions if is_short else None
         width, kind = self.embed.embedding_dim, settings.normalization_type
         blocks = [_Block(settings, weights, f"blocks.{layer}", width) for layer in range(settings.n_layers)]
         self.blocks = nn.ModuleList(blocks)

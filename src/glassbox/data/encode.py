@@ -103,7 +103,7 @@ class Encoder:
         return text, self._known(ids)
 
     def _answers(self, row: Row, text: str, moved: str, given: Answer | None) -> tuple[Tokens, ...]:
-        found = []
+        found: list[Tokens] = []
         for answer in given if isinstance(given, list) else [] if given is None else [given]:
             if isinstance(answer, int):
                 found.append((answer,))

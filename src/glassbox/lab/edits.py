@@ -60,7 +60,7 @@ class Editor:
         return (*self._others(circuit, {}), *self.of(wholes))
 
     def _others(self, circuit: Sequence[Site], spared: dict[Site, set[Position]]) -> Iterator[Edit | Reroute]:
-        masks = {}
+        masks: dict[Site, _Mask] = {}
         for kind, like in {site.kind: site for site in circuit if site.kind != "direction"}.items():
             if kind not in self._peers:
                 self._peers[kind] = peers(self._bench, like)
@@ -137,5 +137,5 @@ class Editor:
     def _where(self, mask: _Mask) -> Where:
         if None in mask.positions or not mask.positions:
             return None
-        marked: Array = np.array([self._side.where(at) for at in mask.positions]).any(0)
+        marked: Array = np.logical_or.reduce(np.array([self._side.where(at) for at in mask.positions]))
         return ~marked if mask.inverted else marked

@@ -1,4 +1,4 @@
-"""Greedy decoding under edits. Each step is a plan of its own, so an edit acts on every token as it would in one pass."""
+"""Greedy decoding under edits. Each step is a plan of its own, so an edit acts as it would in one pass."""
 
 from collections.abc import Callable, Sequence
 

@@ -37,7 +37,7 @@ def repeated_tokens(bench: Bench) -> list[Tokens]:
 def pattern_scores(
     bench: Bench, heads: Sequence[Site], score: PatternScore, sequences: Sequence[Tokens]
 ) -> list[Estimate]:
-    """The mean attention to the keys that the score names, over the queries that have such a key (Olsson et al. 2022)."""
+    """The mean attention to the keys that the score names, over the queries that have one (Olsson et al. 2022)."""
     points = list(dict.fromkeys(Point("pattern", site.point.layer) for site in heads))
     sums, queries = [], []
     for rows, found in in_chunks(bench, sequences, points):
@@ -72,7 +72,7 @@ def copy_scores(bench: Bench, heads: Sequence[Site], key: int | str, sign: int) 
     by_layer: dict[int, list[Site]] = defaultdict(list)
     for site in heads:
         by_layer[site.point.layer].append(site)
-    scores = {}
+    scores: dict[Site, Estimate] = {}
     for layer, own in by_layer.items():
         value, out = (bench.backend.weights(Weights(kind, layer)) for kind in ("v", "head"))
         written = [sign * (later if layer else first) @ value[site.units[0]] @ out[site.units[0]] for site in own]
@@ -85,7 +85,7 @@ def copy_scores(bench: Bench, heads: Sequence[Site], key: int | str, sign: int) 
 def composition(
     bench: Bench, senders: Sequence[Site], receivers: Sequence[Site], kind: Literal["q", "k", "v"]
 ) -> dict[Site, float]:
-    """|OV . R| / (|OV| |R|) in Frobenius norms, where R is the receiver's QK, its transpose, or its OV (Elhage et al. 2021).
+    """|OV . R| / (|OV| |R|) in Frobenius norms (Elhage et al. 2021). R is the receiver's QK, its transpose, or its OV.
 
     A product's norm is unchanged when its outer factors shrink to their triangular parts, so nothing is d by d.
     """
@@ -103,7 +103,7 @@ def composition(
     @cache
     def reads(layer: int) -> Array:
         other = weights("head", layer).mT if kind == "v" else weights("k" if kind == "q" else "q", layer)
-        return unit(weights(kind, layer) @ np.linalg.qr(other, "r").mT)
+        return unit(weights(kind, layer) @ np.asarray(np.linalg.qr(other, "r")).mT)
 
     @cache
     def between(early: int, late: int) -> Array:

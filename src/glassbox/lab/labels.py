@@ -17,7 +17,7 @@ from glassbox.lab.bench import Bench
 from glassbox.lab.prompts import Prompts
 
 TARGET_HELP = (
-    "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; or a position, for the token there. "
+    "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; or a position, for its token. "
     "By default label, and without labels corrupt."
 )
 

@@ -35,7 +35,7 @@ def spectrum(table: Array) -> Array:
 
 
 def features(numbers: Array, frequency: int, period: int) -> Array:
-    """`[row, feature]` from `[variable, row]`: cos and sin of each, then for two, cos cos, sin sin, sin cos and cos sin."""
+    """`[row, feature]` from `[variable, row]`: cos and sin of each; for two, also cc, ss, sc and cs."""
     angles = 2 * np.pi * (frequency * numbers % period) / period
     cos, sin = np.cos(angles), np.sin(angles)
     products = [cos[0] * cos[1], sin[0] * sin[1], sin[0] * cos[1], cos[0] * sin[1]] if len(numbers) == 2 else []

@@ -77,7 +77,7 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("verdict", f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}.", id=last["verdict"])
     yield Block("text", _MEANING[last["verdict"]])
     scope = [
-        f"Weights: {model['provenance']}; {model['backend']}, {model['precision']}, fingerprint {model['fingerprint']}.",
+        "Weights: {provenance}; {backend}, {precision}, fingerprint {fingerprint}.".format_map(model),
         "The verdict is about these weights alone, and says nothing of a model that they were made from.",
     ]
     if "id" in last:

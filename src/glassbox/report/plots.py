@@ -180,7 +180,7 @@ def _panels(chart: Json) -> Json:
 def _graph(chart: Json) -> Json:
     """The pass runs upwards. Levels are staggered, so that an edge seldom runs through a node that it skips."""
     levels = sorted(set(chart["levels"].values()))
-    nodes = {}
+    nodes: dict[str, Json] = {}
     for height, level in enumerate(levels):
         names = sorted((name for name, own in chart["levels"].items() if own == level), key=lambda n: (len(n), n))
         shift = 0.5 if height in (0, len(levels) - 1) else 0.1 + 0.8 * (height * _GOLDEN % 1)

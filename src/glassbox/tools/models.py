@@ -28,17 +28,9 @@ class Models:
         """Returns the notebook's entry. A budget or a question that is not given stays as it was."""
         if source.tokenizer is not None and isinstance(source.model, str):
             raise GlassboxError("bad_argument", "tokenizer goes with a model in memory. Leave it out.")
-        if not isinstance(source.model, str):
-            name = type(source.model).__name__
-            origin = {"model": name, "where": "memory", "provenance": f"a {name} in memory, of unknown origin"}
-        elif (path := Path(source.model).expanduser()).exists():
-            source = replace(source, model=str(path.resolve()))
-            provenance = f"the local {'folder' if path.is_dir() else 'file'} {path.resolve().name}, of unknown origin"
-            origin = {"model": _relative(path, investigation.folder), "where": "disk", "provenance": provenance}
-        else:
-            publisher = source.model.rpartition("/")[0]
-            provenance = f"{source.model} on the Hugging Face Hub" + f", as {publisher} published it" * bool(publisher)
-            origin = {"model": source.model, "where": "hub", "provenance": provenance}
+        origin = _origin(source.model, investigation.folder)
+        if isinstance(source.model, str) and origin["where"] == "disk":
+            source = replace(source, model=str(Path(source.model).expanduser().resolve()))
         opened = self._open(backend, source)
         with investigation.log.writing() as writer:
             earlier = next((entry for entry in reversed(writer.entries) if entry["kind"] == "model"), None)
@@ -89,6 +81,19 @@ class Models:
             self.close()
             self._backend, self._key = entry.open(source), key
         return self._backend
+
+
+def _origin(model: object, folder: Path) -> Json:
+    """Where the weights are from, and how a later process finds them."""
+    if not isinstance(model, str):
+        name = type(model).__name__
+        return {"model": name, "where": "memory", "provenance": f"a {name} in memory, of unknown origin"}
+    if (path := Path(model).expanduser()).exists():
+        provenance = f"the local {'folder' if path.is_dir() else 'file'} {path.resolve().name}, of unknown origin"
+        return {"model": _relative(path, folder), "where": "disk", "provenance": provenance}
+    publisher = model.rpartition("/")[0]
+    provenance = f"{model} on the Hugging Face Hub" + f", as {publisher} published it" * bool(publisher)
+    return {"model": model, "where": "hub", "provenance": provenance}
 
 
 def _written(path: Path) -> list[tuple[str, int]]:

@@ -32,7 +32,7 @@ def activations(bench: Bench, params: ActivationParams) -> Result:
     by_row = np.array([(own * mask).sum(1, dtype=np.float64) / mask.sum(1) for own, mask in found.values()])
     effects = dict(zip(found, stats.means(by_row), strict=True))
     strongest = sorted(effects, key=lambda name: -abs(effects[name].value))[:_DESCRIBED]
-    details = {
+    details: Json = {
         "statistics": {name: _statistics(own, mask) for name, (own, mask) in found.items()},
         "top": {name: _top(bench, *found[name]) for name in strongest},
     }

@@ -47,10 +47,13 @@ def direction(bench: Bench, params: DirectionParams) -> Result:
         means = _means(values, classes, len(names))
         own, control = means[1:] - means[0], balanced @ values
         norms, typical = np.linalg.norm(own, axis=1, keepdims=True), np.linalg.norm(values, axis=1).mean()
-        if norms.max() <= _ROUNDING * bench.backend.epsilon * typical:
+        if norms.max() <= (rounding := _ROUNDING * bench.backend.epsilon * typical):
             continue
+        if np.linalg.norm(control, axis=1).min() <= rounding:
+            bench.notes.append(f"At {site.name}, nothing varies within a class, so the control is a random direction.")
+            control = np.random.default_rng(0).normal(size=own.shape)
         vectors[site.point] = own
-        controls[site.point] = control * norms / np.linalg.norm(control, axis=1, keepdims=True).clip(1e-30)
+        controls[site.point] = control * norms / np.linalg.norm(control, axis=1, keepdims=True)
         hits = _nearest(values, classes, splits, len(names))
         effects[site.name] = stats.proportion(data.by_row(hits) if used.all() else hits)
         cosine = (own * controls[site.point]).sum() / np.square(norms).sum()
@@ -112,7 +115,7 @@ def _means(values: Array, classes: Array, count: int) -> Array:
 
 
 def _balanced(classes: Array) -> Array:
-    """`[rank, prompt]`: weights that take a random half of each class from its other half, so that the class cancels."""
+    """`[rank, prompt]`: weights that take a random half of each class from its other half, so the class cancels."""
     generator, count = np.random.default_rng(0), classes.max() + 1
     weights = np.zeros((count - 1, len(classes)))
     for line in weights:

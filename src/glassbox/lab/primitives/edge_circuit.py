@@ -46,8 +46,8 @@ def edge_circuit(bench: Bench, params: EdgeParams) -> Result:
     sizes = sorted(set(params.sizes))
     counts = [max(1, int(size * len(edges))) for size in sizes]
     kept, gap = _kept(testing, ranked, counts)
-    curve = dict(zip(counts, stats.ratios(kept, gap), strict=True))
-    enough = next((count for count, share in curve.items() if abs(1 - share.value) <= _FAITHFUL), 0)
+    curve: dict[float, stats.Estimate] = dict(zip(counts, stats.ratios(kept, gap), strict=True))
+    enough = next((count for count in counts if abs(1 - curve[count].value) <= _FAITHFUL), 0)
     summary = {
         "edges": len(edges),
         "cmd": stats.bootstrap(
@@ -61,7 +61,7 @@ def edge_circuit(bench: Bench, params: EdgeParams) -> Result:
     graph = charts.graph(
         "The strongest edges", patching.axis, {e: effects[e.name].value for e in ranked[: params.drawn]}
     )
-    line = charts.lines("Faithfulness on other rows", "edges kept", "faithfulness", {"circuit": {**curve}}, log_x=True)
+    line = charts.lines("Faithfulness on other rows", "edges kept", "faithfulness", {"circuit": curve}, log_x=True)
     details = {"circuit": [edge.name for edge in ranked[:enough]], "curve": curve}
     scored = {row.row for row in scoring.rows}
     per_row = {"scored": [row.row in scored for row in bench.rows]}

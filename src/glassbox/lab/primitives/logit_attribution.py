@@ -84,7 +84,7 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
 
 def _whole_of(bench: Bench, sites: list[Site]) -> list[Kind] | None:
     """The sites' kinds, if they cover everything that the blocks write, and nothing twice."""
-    kinds = list(dict.fromkeys(site.kind for site in sites))
+    kinds = list(dict.fromkeys(site.point.kind for site in sites))
     named = Counter((site.point, unit) for site in sites for unit in site.units)
     every = Counter((site.point, site.units[0]) for site in every_site(bench.architecture, *kinds))
     covers = all(

@@ -168,7 +168,8 @@ def _damage(bench: Bench, texts: list[Tokens], steer: _Steer, conditions: list[_
     inside = np.arange(lengths.max()) < lengths[:, None]
     itself = Donors([(text,) for text in texts], range(len(texts)), np.where(inside, np.arange(lengths.max()), -1))
     variants = [steer.edits(condition, None, lengths.max()) for condition in conditions]
-    (found,) = bench.run(Plan(texts, [Divergence(*np.nonzero(inside), itself)], variants), "damage")
+    rows, positions = np.nonzero(inside)
+    (found,) = bench.run(Plan(texts, [Divergence(rows, positions, itself)], variants), "damage")
     return stats.ratios(np.add.reduceat(found, lengths.cumsum() - lengths, axis=1), lengths.astype(float))
 
 
