@@ -23,7 +23,8 @@ SHARP, LOUD, NOISE = 16.0, 10.0, 0.03
 class Planted:
     folder: Path
     program: str
-    circuit: list[str]
+    stages: list[list[str]]
+    """The sites that do each part of the work."""
     variables: dict[str, list[str]]
     draw: Callable[[random.Random], list[int]]
     rule: Callable[[list[int]], int]
@@ -39,6 +40,10 @@ class Planted:
                 row = {"prompt": prompt, "corrupt": corrupt, "answer": self.rule(prompt), "wrong": self.rule(corrupt)}
                 rows[tuple(prompt)] = row
         return list(rows.values())
+
+    @property
+    def circuit(self) -> list[str]:
+        return [site for stage in self.stages for site in stage]
 
     @property
     def heads(self) -> list[str]:
@@ -124,7 +129,7 @@ def pointer(folder: Path, seed: int = 0) -> Planted:
     )
     variables = {"slot": at_end(finders)}
     return Planted(
-        model.save(folder), program, finders + movers, variables, words(5), lambda p: p[1 + p[0] % 4], WORDS, 2
+        model.save(folder), program, [finders, movers], variables, words(5), lambda p: p[1 + p[0] % 4], WORDS, 2
     )
 
 
@@ -144,7 +149,7 @@ def two_hops(folder: Path, seed: int = 0) -> Planted:
     def rule(prompt: list[int]) -> int:
         return prompt[4 + prompt[1 + prompt[0] % 3] % 3]
 
-    return Planted(model.save(folder), program, first + second + movers, variables, words(7), rule, WORDS, 3)
+    return Planted(model.save(folder), program, [first, second, movers], variables, words(7), rule, WORDS, 3)
 
 
 def adder(folder: Path, seed: int = 0) -> Planted:
@@ -160,7 +165,7 @@ def adder(folder: Path, seed: int = 0) -> Planted:
     )
     variables = {"left": at_end(left), "right": at_end(right)}
     return Planted(
-        model.save(folder), program, left + right + adds, variables, words(4), lambda p: (p[0] + p[2]) % 4, 4, 2
+        model.save(folder), program, [left, right, adds], variables, words(4), lambda p: (p[0] + p[2]) % 4, 4, 2
     )
 
 
@@ -176,7 +181,7 @@ def induction(folder: Path, seed: int = 0) -> Planted:
         return [OPEN, *drawn, generator.choice(drawn[:-1])]
 
     return Planted(
-        model.save(folder), program, previous + matchers, {}, draw, lambda p: p[p.index(p[-1]) + 1], WORDS, 2
+        model.save(folder), program, [previous, matchers], {}, draw, lambda p: p[p.index(p[-1]) + 1], WORDS, 2
     )
 
 

@@ -109,6 +109,8 @@ def _caveats(
         status, reason = variable.status(limits.mechanism)
         if status != "confirmed":
             yield f"Step {variable.name} is {status}: {reason}."
+        elif variable.found.fixes_output:
+            yield f"Step {variable.name} alone fixes the output, so its sites may carry nothing but the output."
     for entry in earlier:
         # Of any program, since one idle line would make this one another.
         if entry["refuted"]:

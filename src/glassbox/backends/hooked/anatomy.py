@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from glassbox.backends.hooked import families
@@ -24,7 +25,8 @@ class Anatomy:
         self.trunk = _trunk(model)
         self.head = model.get_output_embeddings()
         self.final_norm: nn.Module | None = _named(self.trunk, families.FINAL_NORM)
-        self.device: torch.device = model.get_input_embeddings().weight.device
+        with align_module_device(embedding := model.get_input_embeddings()):
+            self.device: torch.device = embedding.weight.device
         self.listens = True
         """Whether attention runs through our listener. Off for a family whose attention we cannot reproduce."""
 
@@ -76,15 +78,19 @@ class Anatomy:
         """The final norm and the unembedding, in float32, for all tokens or only these."""
         normed = (self.final_norm(stream) if self.final_norm else stream).float()
         strips = [tokens] if tokens is not None else self._strips()
-        logits = torch.cat([nn.functional.linear(normed, *self.columns(strip)) for strip in strips], -1)
+        parts = [
+            nn.functional.linear(normed.to(weight.device), weight, bias) for weight, bias in map(self.columns, strips)
+        ]
+        logits = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(stream.device)
         logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         cap = self.architecture.soft_cap
         return torch.tanh(logits / cap) * cap if cap else logits
 
     def columns(self, tokens: Tensor | slice) -> tuple[Tensor, Tensor | None]:
         """Some tokens' rows of the unembedding, and their biases."""
-        bias = self.head.bias
-        return self.head.weight[tokens].float(), None if bias is None else bias[tokens].float()
+        with align_module_device(self.head):  # A device map may have left it on the disk.
+            bias = self.head.bias
+            return self.head.weight[tokens].float(), None if bias is None else bias[tokens].float()
 
     def _strips(self) -> list[Any]:
         """Narrow weights are widened a strip at a time, so that no float32 copy of the unembedding is held."""

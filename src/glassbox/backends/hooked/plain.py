@@ -73,7 +73,7 @@ class _BlockHooks:
     def _write(self, sublayer: Sublayer, units: Point, change: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             scale = sublayer.multiplier
-            value = change(first(output)) if scale == 1 else change(first(output) * scale) / scale
+            value = change(first(output) * scale) / scale  # A copy, since some blocks then add to it in place.
             return value if isinstance(output, Tensor) else (value, *output[1:])
 
         if sublayer.out:

@@ -149,14 +149,14 @@ def _direct(read: Direct, taps: Taps, final: Tensor, lines: Array) -> Tensor:
     positions[line] = along.positions[entries]
 
     columns, biases = anatomy.columns(torch.from_numpy(along.tokens[entries]))
-    readout = weights @ columns
+    readout = weights @ columns.to(weights)
     direction = anatomy.frozen_norm.pull(readout, final[lines, positions])
     value = taps.seen[read.point][lines, positions]
     if read.point.kind in ("head", "neuron"):
         return anatomy.sublayer(read.point).along(
             value, anatomy.architecture.units(read.point), direction.to(value.device)
         )
-    constant = readout @ anatomy.frozen_norm.bias + (0 if biases is None else weights @ biases)
+    constant = readout @ anatomy.frozen_norm.bias + (0 if biases is None else weights @ biases.to(weights))
     return torch.stack(
         [(value.to(direction) * direction).sum(-1), constant * (read.point == anatomy.architecture.final)], -1
     )

@@ -23,7 +23,7 @@ def read_weights(anatomy: Anatomy, wanted: Weights) -> Array:
                 found = found - found.mean(0)
             case "unembedding":
                 columns, _ = anatomy.columns(torch.tensor(wanted.tokens))
-                found = anatomy.frozen_norm.fold_into(columns) * anatomy.logit_scale
+                found = anatomy.frozen_norm.fold_into(columns.to(anatomy.like.device)) * anatomy.logit_scale
             case "head" | "neuron":
                 found = _writes(anatomy, Point(wanted.kind, wanted.layer))
             case _:

@@ -31,8 +31,11 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
     architecture = bench.architecture
     if params.metric not in (None, "logit_diff"):
         raise GlassboxError("bad_argument", "Only logit_diff is a sum over components. Leave out metric.")
+    if reason := architecture.withdrawn.get("attn"):
+        raise GlassboxError("unsupported", f"This model's logits cannot be split: {reason}. Use logit_lens.")
     bench.metric_name = "logit_diff"
-    sites = bench.sites(params.sites) if params.sites else _all_components(bench)
+    every = every_site(architecture, "head" if architecture.points("head") else "attn", "mlp")
+    sites = bench.sites(params.sites) if params.sites else every
     for site in sites:
         if site.kind not in ("head", "attn", "neuron", "mlp", "resid") or site.position not in (None, -1):
             raise GlassboxError(
@@ -91,11 +94,6 @@ def _whole_of(bench: Bench, sites: list[Site]) -> list[Kind] | None:
         len({part, whole} & set(kinds)) == bool(bench.architecture.points(whole)) for part, whole in PARTS_AND_WHOLES
     )
     return kinds if covers and named == every and "resid" not in kinds else None
-
-
-def _all_components(bench: Bench) -> list[Site]:
-    sites = every_site(bench.architecture, "head" if bench.architecture.points("head") else "attn", "mlp")
-    return sites or bench.sites("attn")
 
 
 PRIMITIVE = Primitive(logit_attribution, DirectParams, needs=("activations", "weights"), example={"sites": "heads"})

@@ -36,6 +36,7 @@ _TWIN_EVERY = 4
 _TWIN_AGREEMENT = 0.8
 _CONTROLS = 3
 _MANY_OUTPUTS = 8
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Interchange:
     pairs: tuple[int, int] = (0, 0)
     untestable: str | None = None
     """Why the step cannot be put to the test."""
+    fixes_output: bool = False
+    """Whether the output follows from the step alone, as a verb's form does from its subject's number."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ def interchange(bench: Bench, sandbox: Sandbox, step: str, sites: Sequence[Site]
     counts = int(changes.sum()), int((~changes).sum())
     if not counts[0]:
         return Interchange(untestable="no value of the step changes what predict returns, so predict does not use it")
-    if _is_the_output(bases, pairs):
+    fixes_output = bool(np.mean([pair.expected == pair.source.output for pair in pairs]) >= _NEARLY_ALL)
+    if _is_the_output(bases, fixes_output):
         return Interchange(untestable="the step's value is simply the output")
 
     (agrees,) = _agreement(bench, pairs, [sites])
@@ -92,6 +96,7 @@ def interchange(bench: Bench, sandbox: Sandbox, step: str, sites: Sequence[Site]
         unchanged=stats.proportion(agrees[~changes]) if counts[1] else None,
         control=None if control is None else stats.mean(control.mean(0)),
         pairs=counts,
+        fixes_output=fixes_output,
     )
 
 
@@ -150,16 +155,15 @@ def _pairs(
     return pairs
 
 
-def _is_the_output(bases: Sequence[_Source], pairs: Sequence[_Pair]) -> bool:
+def _is_the_output(bases: Sequence[_Source], fixes_output: bool) -> bool:
     """Spelled like the output, or in step with it over more values than a feature of the prompt would have."""
 
     def bare(value: Any) -> str:
         return "".join(filter(str.isalnum, str(value))).lower()
 
-    if np.mean([bare(base.value) == bare(base.output) for base in bases]) >= 0.9:
+    if np.mean([bare(base.value) == bare(base.output) for base in bases]) >= _NEARLY_ALL:
         return True
-    many = len({base.output for base in bases}) >= _MANY_OUTPUTS
-    return many and bool(np.mean([pair.expected == pair.source.output for pair in pairs]) >= 0.9)
+    return fixes_output and len({base.output for base in bases}) >= _MANY_OUTPUTS
 
 
 def _members(output: Output) -> tuple[str, ...]:

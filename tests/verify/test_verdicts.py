@@ -1,0 +1,207 @@
+"""Each way in which a check can mislead, on models whose circuits are known."""
+
+import planted
+import pytest
+import wrong_hypotheses
+from support import clock
+from support.bench import Session, close, record
+from support.oracle import Oracle
+
+from glassbox.core.thresholds import Thresholds
+
+
+def failed(reply):
+    return {name for name, check in reply["checks"].items() if not check["passed"]}
+
+
+def says(reply, words):
+    return any(words in caveat for caveat in reply["caveats"])
+
+
+@pytest.fixture
+def model(plant):
+    return plant("pointer")
+
+
+@pytest.fixture
+def attempt(lab, model):
+    """Verifies the pointer model's true hypothesis, or one that differs as given."""
+    session, rows = Session(lab, model.folder), {"name": "rows", "rows": model.rows(600)}
+
+    def attempt(dataset=rows, predict=model.program, circuit=model.circuit, **more):
+        return session.verify(dataset, predict, circuit, **more)
+
+    return attempt
+
+
+@pytest.mark.parametrize("task", planted.TASKS)
+def test_the_true_hypothesis_is_verified_and_one_with_any_fault_is_not(lab, plant, task):
+    replies = dict(wrong_hypotheses.attempts(lab, wrong_hypotheses.planted_subject(plant(task)), task, 1))
+    assert [kind for kind, reply in replies.items() if reply["verdict"] == "verified"] == ["true"]
+    assert replies["true"]["mechanism"] == ("confirmed" if plant(task).variables else "untested")
+    for kind, check in {
+        "wrong_rule": "agreement",
+        "lookup_table": "agreement",
+        "random_circuit": "alone",
+        "key_part_missing": "alone",
+        "nearly_everything": "control",
+    }.items():
+        assert check in failed(replies[kind])
+
+
+def test_every_check_has_its_numbers_and_the_evidence_stands_beside_them(attempt, model):
+    reply = attempt(variables=model.variables)
+    assert list(reply["checks"]) == ["behavior", "agreement", "alone", "ablated", "control", "mechanism"]
+    assert all(c["interval"][0] <= c["value"] <= c["interval"][1] and c["threshold"] for c in reply["checks"].values())
+    assert (reply["rows"], reply["checks"]["control"]["sets"], reply["checks"]["control"]["value"]) == (64, 19, 0.05)
+    evidence = reply["evidence"]
+    assert (evidence["circuit_top1"]["value"], evidence["other_ablation"]["mode"]) == (1, "resample")
+    assert evidence["circuit_kl"]["value"] < 0.01
+    assert evidence["worst_template"]["template"] == "6 tokens"
+    assert list(record(reply)["members"]) == model.circuit
+
+
+def test_the_shares_equal_the_oracles(gpt2, checkpoint):
+    oracle, circuit = Oracle(checkpoint("gpt2")), ["0.1", "1.2@end", "2.0"]
+    rows = []
+    for number in range(12):
+        prompt = [5 + number, 40 + number, 90 + number, *[7] * (number % 3), 3]
+        ranked = oracle.run(prompt)[0][-1].argsort(descending=True).tolist()
+        rows.append(
+            {"prompt": prompt, "corrupt": [200 + number, *prompt[1:]], "answer": ranked[0], "wrong": ranked[-1]}
+        )
+    dataset = {"name": "rows", "rows": rows, "holdout": 1}
+    reply = gpt2.verify(dataset, "def predict(tokens, prompt):\n    return 'a'", circuit, ablation="resample")
+
+    def mean(ablated):
+        values = []
+        for row in rows:
+            every = [f"{n}.{h}@{at}" for n in range(3) for h in range(4) for at in range(len(row["prompt"]))]
+            last = len(row["prompt"]) - 1
+            inside = {site: site[:3] in circuit or site == f"1.2@{last}" for site in every}
+            change = oracle.replacing([s for s in every if ablated(inside[s])], oracle.run(row["corrupt"])[1])
+            values.append(oracle.logit_diff(row["prompt"], row, change))
+        return sum(values) / len(values)
+
+    model, empty, alone, ablated = map(mean, (lambda _: False, lambda _: True, lambda own: not own, lambda own: own))
+    found = {name: reply["checks"][name]["value"] for name in ("alone", "ablated")}
+    close(found, {"alone": (alone - empty) / (model - empty), "ablated": (ablated - empty) / (model - empty)})
+
+
+def test_a_circuit_that_overshoots_fails_alone(attempt):
+    assert failed(attempt(thresholds={"alone_max": 0.9})) == {"alone"}
+
+
+def test_a_loosened_threshold_gives_a_relaxed_pass_only_where_it_was_needed(attempt, model):
+    mostly = model.program.replace("return tokens[1", "return tokens[0] if int(tokens[0]) < 5 else tokens[1")
+    assert attempt(predict=mostly)["verdict"] == "partial"
+    relaxed = attempt(predict=mostly, thresholds={"agreement": 0.5})
+    assert (relaxed["verdict"], says(relaxed, "agreement 0.5")) == ("relaxed-pass", True)
+    assert attempt(thresholds={"agreement": 0.5})["verdict"] == "verified"
+
+
+def test_too_few_rows_cannot_verify(attempt):
+    assert (reply := attempt(rows=49))["verdict"] == "partial"
+    assert (failed(reply), says(reply, "fewer than 50")) == (set(), True)
+    assert attempt(rows=50)["verdict"] == "verified"
+
+
+def test_a_model_that_does_not_do_the_task_has_failed(attempt, model):
+    flipped = [row | {"answer": row["wrong"], "wrong": row["answer"]} for row in model.rows(200)]
+    assert attempt({"name": "flipped", "rows": flipped})["verdict"] == "failed"
+
+
+def test_a_mean_that_still_carries_the_task_fails_behavior(attempt, model):
+    same_answer = [r | {"corrupt": None} for r in model.rows(4000) if r["answer"] == 7]
+    reply = attempt({"name": "sevens", "rows": same_answer})
+    assert (reply["verdict"], reply["checks"]["behavior"]["empty"]) == ("failed", 1)
+    assert {"behavior", "agreement"} <= failed(reply)
+    assert says(reply, "a constant guess scores 1.00")
+
+
+def test_data_that_a_fixed_position_solves_is_flagged(attempt, model):
+    one_order = [row for row in model.rows(800) if row["prompt"][0] % 4 == 2]
+    assert says(attempt({"name": "one order", "rows": one_order}), "copying position 3 scores 1.00")
+    assert not says(attempt(), "trivial")
+
+
+def test_a_list_of_every_token_is_no_prediction(attempt):
+    everything = "def predict(tokens, prompt):\n    return tokens[1:5]"
+    assert attempt(predict=everything)["checks"]["agreement"]["value"] == 0
+
+
+def test_the_scope_stands_beside_the_verdict(lab, plant):
+    model = plant("adder")
+    rows = {"name": "rows", "rows": model.rows(200), "candidates": True}
+    reply = Session(lab, model.folder).verify(rows, model.program, [s for s in model.circuit if s in model.heads])
+    assert reply["verdict"] == "verified"
+    assert all(says(reply, words) for words in ("All MLPs were left on", "a choice between", "mechanism is untested"))
+    assert "of unknown origin" in reply["provenance"]
+
+
+def test_in_a_model_with_few_sets_all_are_tried(lab, plant):
+    model = plant("adder")
+    reply = Session(lab, model.folder).verify({"name": "r", "rows": model.rows(200)}, model.program, ["attn0", "attn1"])
+    assert (reply["checks"]["control"]["sets"], failed(reply)) == (0, {"control"})
+
+
+def test_heads_at_positions(attempt, model):
+    assert attempt(circuit=planted.at_end(model.circuit), variables=model.variables)["verdict"] == "verified"
+    assert "alone" in failed(attempt(circuit=[f"{head}@0" for head in model.circuit]))
+
+
+def test_edges(attempt, model):
+    finders, movers = model.stages
+    inputs = [f"embed->{head}.{kind}" for head in model.circuit for kind in "kv"]
+    outputs = [f"{mover}->logits" for mover in movers]
+    queries, keys = ([f"{finder}->{mover}.{kind}" for finder in finders for mover in movers] for kind in "qk")
+    reply = attempt(circuit=inputs + queries + outputs, variables=model.variables)
+    assert (reply["verdict"], reply["mechanism"]) == ("verified", "confirmed")
+    assert "alone" in failed(attempt(circuit=inputs + keys + outputs))
+
+
+def test_directions_are_checked_against_random_ones(lab, attempt, model):
+    rows = [row | {"label": row["prompt"][0] % 4} for row in model.rows(100, seed=5)]
+    for name, target in (("slot", "label"), ("word", "answer")):
+        params = {"name": name, "sites": ["resid1"], "target": target, **({"positive": 3} if name == "word" else {})}
+        lab.run_experiment("direction", {"name": "slots", "rows": rows, "holdout": 0}, params, investigation="test")
+    rivals = [row | {"wrong": row["prompt"][1 + (row["prompt"][0] + 1) % 4]} for row in model.rows(300)]
+    dataset = {"name": "rivals", "rows": rivals}
+    reply = attempt(dataset, circuit=["resid1:slot@end"], variables={"slot": ["resid1:slot@end"]})
+    assert (reply["verdict"], reply["mechanism"]) == ("verified", "confirmed")
+    assert min(record(reply)["controls_ablated"]) > Thresholds().ablated
+    assert {"alone", "ablated"} <= failed(attempt(dataset, circuit=["resid1:word@end"]))
+
+
+@pytest.mark.parametrize(
+    ("circuit", "verdict"),
+    [
+        ([f"freq{k}/{clock.PERIOD}" for k in clock.FREQUENCIES], "verified"),
+        ([f"freq{k}/{clock.PERIOD}" for k in (2, 5)], "partial"),
+    ],
+)
+def test_frequencies(lab, tmp_path, circuit, verdict):
+    session = Session(lab, clock.save(tmp_path))
+    assert session.verify({"name": "sums", "rows": clock.rows()}, clock.PROGRAM, circuit)["verdict"] == verdict
+
+
+def test_neurons(lab, plant):
+    """On rows whose left summand is 0 or 1, half of the table does the work."""
+    model = plant("adder")
+    rows = [row for row in model.rows(1600) if row["prompt"][0] % 4 < 2 and row["corrupt"][0] % 4 < 2]
+    session, dataset = Session(lab, model.folder), {"name": "rows", "rows": rows}
+    for first, verdict in ((0, "verified"), (8, "partial")):
+        circuit = [f"mlp1.{first + neuron}" for neuron in range(8)]
+        assert session.verify(dataset, model.program, circuit)["verdict"] == verdict
+
+
+def test_prompts_of_any_length(attempt, model):
+    def padded(prompt, count):
+        return [*prompt[:-1], *[planted.OPEN] * count, prompt[-1]]
+
+    rows = [
+        row | {side: padded(row[side], number % 5) for side in ("prompt", "corrupt")}
+        for number, row in enumerate(model.rows(200))
+    ]
+    reply = attempt({"name": "ragged", "rows": rows}, variables=model.variables)
+    assert (reply["verdict"], reply["mechanism"], len(record(reply)["templates"])) == ("verified", "confirmed", 5)
