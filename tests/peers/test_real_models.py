@@ -27,7 +27,12 @@ def real(tmp_path_factory):
 def test_the_s_inhibition_heads_lead_into_the_name_movers_queries(real):
     queries = [f"{head}.q@end" for head in ioi.CLASSES["name mover"]]
     found = real.run("path_patching", "ioi", senders="heads", receivers=queries, direction="noise", rows=32)
-    assert {each["site"] for each in found["strongest"][:4]} == set(ioi.CLASSES["S-inhibition"])
+    assert set(sorted(found["effects"], key=found["effects"].get)[-4:]) == set(ioi.CLASSES["S-inhibition"])
+
+
+def test_the_edge_ranking_holds_on_other_prompts(real):
+    found = real.run("edge_circuit", "ioi", corruption="other_name")["summary"]
+    assert (found["edges"], found["tested_on"], found["cmd"] <= 0.03) == (32491, 32, True)
 
 
 def test_the_s_inhibition_heads_carry_the_repeated_names_slot_and_not_the_name(real):

@@ -24,8 +24,11 @@ def bridge_class():
 
 
 class Peer:
+    """In float64, because in float32 Pythia's attention scores are so large that rounding moves a logit by 0.01."""
+
     def __init__(self, name):
-        self.model = bridge_class().boot_transformers(name, device="cpu", dtype=torch.float32)
+        self.name = name
+        self.model = bridge_class().boot_transformers(name, device="cpu", dtype=torch.float64)
         self.texts = [json.loads(line) for line in PROMPTS.read_text().splitlines()][:6]
         self.clean, self.corrupt, self.answer, self.wrong = (
             self.model.to_tokens([row[field] for row in self.texts], prepend_bos=False)
@@ -73,20 +76,19 @@ def test_activation_patching(both):
 @pytest.mark.parametrize("kind", "qkv")
 def test_path_patching(both, kind):
     run, peer = both
-    clean, corrupt = (peer.cache(tokens)["blocks.3.attn.hook_z"][:, :, 0] for tokens in (peer.clean, peer.corrupt))
+    clean, corrupt = (peer.cache(tokens)["blocks.0.hook_mlp_out"] for tokens in (peer.clean, peer.corrupt))
 
     def shift(value, hook):
         value = value.clone()
-        value[:, :, 5] += (clean - corrupt) @ peer.model.W_O[3, 0]
+        value[:, :, :6] += (clean - corrupt)[:, :, None]
         return value
 
     peer.model.set_use_split_qkv_input(True)
-    expected = peer.change((f"blocks.5.hook_{kind}_input", shift))
+    expected = peer.change((f"blocks.3.hook_{kind}_input", shift))
     peer.model.set_use_split_qkv_input(False)
-    assert expected.abs().max() > 2 * WITHIN
-    close(
-        run("path_patching", senders=["3.0"], receivers=[f"5.5.{kind}"])["per_row"]["change"]["3.0"], expected, WITHIN
-    )
+    assert expected.abs().max() > 10 * WITHIN
+    found = run("path_patching", senders=["mlp0"], receivers=[f"3.{head}.{kind}" for head in range(6)])
+    close(found["per_row"]["change"]["mlp0"], expected, WITHIN)
 
 
 def test_attention_and_the_lens(both):
@@ -100,8 +102,8 @@ def test_attention_and_the_lens(both):
 
 def test_composition_and_direct_effects_equal_those_of_folded_weights(both):
     run, peer = both
-    folded = Peer(peer.model.original_model.config.name_or_path)
-    folded.model.enable_compatibility_mode(disable_warnings=True)
+    folded = Peer(peer.name)
+    folded.model.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
     for kind in "qkv":
         scores = folded.model.all_composition_scores(kind.upper()).scores
         expected = {f"{a}.{b}->5.5.{kind}": scores[a, b, 5, 5] for a, b in HEADS[:-1]}
@@ -116,7 +118,9 @@ def test_composition_and_direct_effects_equal_those_of_folded_weights(both):
 
 def test_a_bridge_can_be_handed_over(both, lab):
     run, peer = both
-    handed = Session(lab, peer.model).run("activation_patching", peer.texts, sites=["5.5"])
+    bridge = bridge_class().boot_transformers(peer.name, device="cpu", dtype=torch.float32)
+    rows = {"name": "rows", "rows": peer.texts, "holdout": 0, "bos": False}  # The bridge's tokenizer adds a BOS.
+    handed = Session(lab, bridge).run("activation_patching", rows, sites=["5.5"])
     named = run("activation_patching", sites=["5.5"])
     close(handed["effects"], named["effects"])
     assert handed["fingerprint"] == named["fingerprint"]

@@ -38,7 +38,7 @@ class Attending:
 
     def pattern(self) -> Tensor:
         self.ungroup()
-        scores = self.q @ self.k.mT * self.scaling
+        scores = self.q @ self._centred_keys().mT * self.scaling
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         if self.mask is not None:
@@ -50,7 +50,17 @@ class Attending:
         self.ungroup()
         if self.softcap:
             return (self.pattern() @ self.v).transpose(1, 2)
-        return scaled_dot_product_attention(self.q, self.k, self.v, self.mask, scale=self.scaling).transpose(1, 2)
+        keys = self._centred_keys()
+        return scaled_dot_product_attention(self.q, keys, self.v, self.mask, scale=self.scaling).transpose(1, 2)
+
+    def _centred_keys(self) -> Tensor:
+        """A softmax ignores what all keys share. In Pythia that part is so large that its rounding moves the logits.
+
+        The second token's key stands for it, since the first token's is unlike all others.
+        """
+        if self.softcap or self.k.dtype != torch.float32:
+            return self.k
+        return self.k - self.k[:, :, :2][:, :, -1:].detach()
 
 
 Listener = Callable[[Attending], None]
