@@ -33,6 +33,8 @@ def read(path, data, columns=None, numbers=None):
         ("a.csv", "My prompts\n\n" + CSV.replace("prompt,answer", " Clean ,CORRECT") + ",\n"),
         ("a.csv", ';prompt;answer\n0;Café, then ; NA\n1;"He said ""007""";None\n'),
         ("a.tsv", 'prompt\tanswer\nCafé, then \t NA\nHe said "007"\tNone\n'),
+        ("a.csv", f"```csv\n{CSV}```\n"),
+        ("a.csv", 'prompt, answer\n"Café, then ", " NA"\n"He said ""007""", None\n'),
         ("a.jsonl", "\n\n".join(LINES)),
         ("a.json", "\n".join(LINES)),
         ("a.json", f"[{','.join(LINES)}]"),

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ _MARKS = (
 )
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
+_FENCE = re.compile(r"\A\s*```\w*(\r?\n.*)```\s*\Z", re.DOTALL)
 
 IsHeader = Callable[[Sequence[str]], bool]
 
@@ -37,13 +39,13 @@ class Table:
 def read_table(path: Path, is_header: IsHeader) -> Table:
     """`is_header` says whether some cells are column names, so that title lines above them can be passed over."""
     notes: list[str] = []
-    text = _text(path, notes)
+    text = _FENCE.sub(r"\1", _text(path, notes))
     opening = text.lstrip()[:1]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (
         opening in ("{", "[") and path.suffix.lower() != ".csv"
     ):
         return Table(_json_records(path, text), True, notes)
-    return Table(_csv_records(path, text, is_header), False, notes)
+    return Table(_csv_records(path, text, is_header, notes), False, notes)
 
 
 def _refuse(path: Path, message: str) -> GlassboxError:
@@ -100,9 +102,13 @@ def _json_records(path: Path, text: str) -> list[Json]:
     return values
 
 
-def _csv_records(path: Path, text: str, is_header: IsHeader) -> list[Json]:
-    separator, skipped = _layout(text, is_header)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=separator != "\t")
+def _csv_records(path: Path, text: str, is_header: IsHeader, notes: list[str]) -> list[Json]:
+    separator, skipped, padded = _layout(text, is_header)
+    if padded:
+        notes.append("The header has spaces after its separators, so such spaces were dropped from every row.")
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, strict=separator != "\t", skipinitialspace=padded
+    )
     records, header = [], None
     try:
         for cells in reader:
@@ -125,8 +131,11 @@ def _csv_records(path: Path, text: str, is_header: IsHeader) -> list[Json]:
     return records
 
 
-def _layout(text: str, is_header: IsHeader) -> tuple[str, int]:
-    """The separator, and how many lines stand above the header: the widest line that names a prompt column."""
+def _layout(text: str, is_header: IsHeader) -> tuple[str, int, bool]:
+    """The separator, how many lines stand above the header, and whether the header has spaces after its separators.
+
+    The header is the widest line that names a prompt column.
+    """
     lines = [line for line, _ in zip(io.StringIO(text, newline=""), range(_TITLE_LINES), strict=False)]
     options = []
     for number, line in enumerate(lines):
@@ -136,6 +145,6 @@ def _layout(text: str, is_header: IsHeader) -> tuple[str, int]:
                 ((is_header(cells), is_header(cells) and sum(map(bool, cells)), -number, len(cells)), separator)
             )
     if not options:
-        return ",", 0
+        return ",", 0, False
     (_, _, number, _), separator = max(options, key=lambda option: option[0])
-    return separator, -number
+    return separator, -number, f"{separator} " in lines[-number]

@@ -15,9 +15,6 @@ from glassbox.verify.mechanism import Variable, overall
 
 Verdict = Literal["verified", "screening-pass", "relaxed-pass", "partial", "failed"]
 
-_TIE = 0.05
-"""A random set that comes this near to the circuit's share does as well, and counts against it."""
-
 
 @dataclass(frozen=True)
 class Evidence:
@@ -76,7 +73,7 @@ def _control(circuit: CircuitEvidence, limits: Thresholds) -> Json:
     """
     if circuit.alone is None or circuit.ablated is None or not circuit.controls:
         return _check(None, limits.control, False, sets=0, median=None)
-    rivals = [abs(share - 1) <= abs(circuit.alone.value - 1) + _TIE for share in circuit.controls]
+    rivals = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
     for index, share in enumerate(circuit.controls_ablated):
         rivals[index] |= share <= circuit.ablated.value
     p = (1 + sum(rivals)) / (1 + len(rivals))

@@ -94,7 +94,7 @@ def interchange(bench: Bench, sandbox: Sandbox, step: str, sites: Sequence[Site]
     return Interchange(
         changed=stats.proportion(agrees[changes]),
         unchanged=stats.proportion(agrees[~changes]) if counts[1] else None,
-        control=None if control is None else stats.mean(control.mean(0)),
+        control=None if control is None else stats.proportion(control.mean(0)),
         pairs=counts,
         fixes_output=fixes_output,
     )
