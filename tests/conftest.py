@@ -1,4 +1,5 @@
 import functools
+import os
 
 import hypothesis
 import planted
@@ -16,7 +17,19 @@ hypothesis.settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("the contract suite, on weights of your own")
+    group.addoption("--model", help="a hub name, a folder or a GGUF file")
+    group.addoption("--backend", default="local-full")
+    group.addoption("--options", default="{}", help="more arguments of load_model, as JSON")
+    group.addoption("--twin", help="a full-precision checkpoint that should give the same numbers")
+    group.addoption("--within", type=float, default=1e-3, help="how far two logit differences may be apart")
+
+
 def pytest_configure(config):
+    if not config.getoption("model"):  # Only a test that is asked to may reach the user's own NDIF.
+        for name in ("NDIF_HOST", "NDIF_API_KEY"):
+            os.environ.pop(name, None)
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # The workers share the cores.
 

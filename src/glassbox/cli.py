@@ -50,14 +50,14 @@ def tool(
 
 @app.command()
 def investigate(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a local folder.")],
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, a local folder, or a GGUF file.")],
     question: Annotated[str | None, typer.Argument(help="The question, for the report's title.")] = None,
     task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
     data: Annotated[Path | None, typer.Option(help="A file of rows: JSON Lines or CSV.")] = None,
     candidates: Annotated[
         bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
     ] = False,
-    backend: Annotated[str, typer.Option(help="What runs the model.")] = "local-full",
+    backend: Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
     budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
     scientist: Annotated[str, typer.Option(help="builtin needs no account.")] = "builtin",

@@ -11,7 +11,7 @@ from support import zoo
 from support.bench import Session, close, pairs, refusal
 
 from glassbox import Lab
-from glassbox.backends.hooked.selfcheck import checked_executor
+from glassbox.backends.hooked.opening import checked_executor
 from glassbox.core.architecture import Point
 from glassbox.core.plan import Edit, Plan, Top
 
@@ -101,7 +101,7 @@ def test_memory_is_flat_over_200_experiments(lab, checkpoint, monkeypatch):
         storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    monkeypatch.setattr("glassbox.backends.local_full.working_memory", lambda *_: 2**18)
+    monkeypatch.setattr("glassbox.backends.local.working_memory", lambda *_: 2**18)
     session, rows, held = Session(lab, checkpoint("gpt2")), pairs((12,) * 40), []
     for number in range(200):
         primitive = ("activation_patching", "attribution_patching")[number % 2]

@@ -46,7 +46,8 @@ def test_every_primitives_example_runs_and_is_drawn(lab, plant, source):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (path := page.parent / (target or page.name)).exists()
+        path = page.parent / (target or page.name)
+        assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

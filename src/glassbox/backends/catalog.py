@@ -1,9 +1,11 @@
 """Models that are already on this machine. Reads their configuration files, and contacts nothing."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from glassbox.backends.gguf.files import described
 from glassbox.core.schema import Json
 
 SUGGESTIONS = {
@@ -18,7 +20,7 @@ _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth")
 
 
 def local_models(folder: Path) -> list[Json]:
-    """Language models in the Hugging Face cache, and in `folder` down to two levels."""
+    """Language models in the Hugging Face cache, in `folder` down to two levels, and in `$GLASSBOX_GGUF_DIR`."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     found = {}
@@ -29,7 +31,10 @@ def local_models(folder: Path) -> list[Json]:
     for config in _configs_under(folder):
         if details := _describe(config):
             found[str(config.parent)] = {"model": str(config.parent), "where": "folder", **details}
-    return list(found.values())
+    files = [file for depth in range(3) for file in sorted(folder.glob(f"{'[!.]*/' * depth}*.gguf"))]
+    if collection := os.environ.get("GLASSBOX_GGUF_DIR"):
+        files += sorted(Path(collection).expanduser().rglob("*.gguf"))
+    return [*found.values(), *described([*files, *sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/*.gguf"))])]
 
 
 def _configs_under(folder: Path) -> Iterator[Path]:

@@ -10,28 +10,35 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from transformers.utils.peft_utils import find_adapter_config_file
 
-from glassbox.backends.devices import is_out_of_memory
+from glassbox.backends.devices import choose_devices, is_out_of_memory
+from glassbox.backends.layout import Layout
+from glassbox.backends.placement import device_map
+from glassbox.backends.protocol import Source
 from glassbox.backends.research import is_research, research_model
+from glassbox.backends.table import require_extra
 from glassbox.backends.tokenizers import HubTokenizer, NumberTokenizer
 from glassbox.core.errors import GlassboxError, listed
-from glassbox.core.schema import Json
+from glassbox.core.schema import Json, parse
 from glassbox.core.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _STATE_DICTS = (".safetensors", ".pt", ".pth")
 
 
-def open_checkpoint(name: str, device: torch.device, dtype: torch.dtype) -> tuple[nn.Module, Tokenizer]:
-    path = Path(name)
+def open_checkpoint(source: Source, four_bit: bool) -> tuple[nn.Module, Tokenizer]:
+    path, devices = Path(name := str(source.model)), choose_devices(source.device)
     if path.suffix.lower() == ".gguf":
-        raise GlassboxError("bad_model", f"local-full cannot open '{name}'. Name the checkpoint that it was made from.")
+        raise GlassboxError("bad_model", f"'{name}' is a GGUF file. Set backend to local-gguf.")
     folder = path.parent if path.is_file() else path
     try:
         with _quiet():
             config = _json(folder / "config.json")
             if is_research(config):
-                model = research_model(config, _state_dict(path)).to(device, dtype)
+                if four_bit:
+                    raise GlassboxError("unsupported", "A research model cannot be loaded in 4 bits. Use local-full.")
+                model = research_model(config, _state_dict(path)).to(devices[0], getattr(torch, source.precision))
             elif path.is_file():
                 raise GlassboxError(
                     "bad_model",
@@ -39,31 +46,53 @@ def open_checkpoint(name: str, device: torch.device, dtype: torch.dtype) -> tupl
                     "configuration beside it as config.json.",
                 )
             else:
-                model = _pretrained(name, device, dtype)
+                model = _pretrained(source, devices, four_bit)
             borrowed = config.get("tokenizer_name") or _json(folder / "adapter_config.json").get(
                 "base_model_name_or_path"
             )
-            return model, open_tokenizer(str(folder) if folder.is_dir() else name, borrowed)
+            return model, open_tokenizer(str(folder) if folder.is_dir() else name, borrowed, source.revision)
     except GlassboxError:
         raise
     except Exception as error:  # transformers has no error type of its own, and lets every library's through.
-        raise _refusal(name, error) from None
+        raise refusal(name, error) from None
 
 
-def open_tokenizer(name: str, borrowed: str | None = None) -> Tokenizer:
+def open_tokenizer(name: str, borrowed: str | None = None, revision: str | None = None) -> Tokenizer:
     """A folder without a tokenizer's files uses the `borrowed` one, or none."""
     if Path(name).is_dir() and not any((Path(name) / file).exists() for file in _TOKENIZER_FILES):
         return open_tokenizer(borrowed) if borrowed else NumberTokenizer()
-    return HubTokenizer(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+    return HubTokenizer(transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False))
 
 
 def _json(path: Path) -> Json:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _pretrained(name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def quantization_of(model: Any) -> str | None:
+    settings = getattr(model.config, "quantization_config", None)
+    if settings is None:
+        return None
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    method = settings.get("quant_method", "quantized")
+    return settings["bnb_4bit_quant_type"] if settings.get("load_in_4bit") else str(getattr(method, "value", method))
+
+
+def _pretrained(source: Source, devices: list[str], four_bit: bool) -> nn.Module:
+    name, dtype = str(source.model), getattr(torch, source.precision)
+    options: Json = {"revision": source.revision, "trust_remote_code": False}
+    config = _config(name, options)
+    is_quantized = getattr(config, "quantization_config", None) is not None
+    layout = parse(Layout, source.layout, "layout") if source.layout else None
+    options["device_map"] = placed = device_map(config, devices, dtype, four_bit or is_quantized, layout)
+    if four_bit and not is_quantized:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_enable_fp32_cpu_offload=len(placed) > 1 and "cpu" in placed.values(),
+        )
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+        name, dtype=dtype, output_loading_info=True, **options
     )
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
@@ -71,6 +100,14 @@ def _pretrained(name: str, device: torch.device, dtype: torch.dtype) -> nn.Modul
             "bad_model", f"'{name}' lacks weights, which would be random: {listed(missing, 3)}. Use a whole checkpoint."
         )
     return model.eval().requires_grad_(False)
+
+
+def _config(name: str, options: Json) -> Any:
+    """An adapter has its base model's."""
+    if adapter := find_adapter_config_file(name, revision=options["revision"]):
+        require_extra("lora", "peft", "A LoRA adapter")
+        return _config(_json(Path(adapter))["base_model_name_or_path"], options | {"revision": None})
+    return transformers.AutoConfig.from_pretrained(name, **options)
 
 
 def _state_dict(path: Path) -> dict[str, torch.Tensor]:
@@ -83,7 +120,7 @@ def _state_dict(path: Path) -> dict[str, torch.Tensor]:
     return torch.load(files[0], map_location="cpu", weights_only=True)
 
 
-def _refusal(name: str, error: Exception) -> GlassboxError:
+def refusal(name: str, error: Exception) -> GlassboxError:
     if is_out_of_memory(error):
         return GlassboxError(
             "out_of_memory", f"'{name}' does not fit. Set precision to bfloat16, or use a smaller one."

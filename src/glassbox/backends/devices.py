@@ -11,9 +11,10 @@ from glassbox.core.errors import GlassboxError
 _GIB = 2**30
 
 
-def choose_device(asked: str) -> torch.device:
+def choose_devices(asked: str) -> list[str]:
+    """Those that a model may be spread over."""
     if asked == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+        return [name for name in free_memory() if name != "cpu"] or ["cpu"]
     try:
         device = torch.device(asked)
         torch.zeros(1, device=device).item()
@@ -21,7 +22,14 @@ def choose_device(asked: str) -> torch.device:
         raise GlassboxError(
             "bad_argument", f"torch {torch.__version__} cannot use the device '{asked}' here. Use auto or cpu."
         ) from None
-    return device
+    return [f"cuda:{device.index or 0}" if device.type == "cuda" else device.type]
+
+
+def free_memory() -> dict[str, int]:
+    """In bytes, by device. Apple's GPU shares the processor's memory."""
+    cards = {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())}
+    shared = int(psutil.virtual_memory().available)
+    return {**cards, **({"mps": shared} if torch.mps.is_available() else {}), "cpu": shared}
 
 
 def unused_gpu(device: torch.device) -> str | None:

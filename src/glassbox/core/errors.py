@@ -9,10 +9,12 @@ Code = Literal[
     "bad_claim",
     "bad_dataset",
     "bad_file",
+    "bad_key",
     "bad_model",
     "bad_program",
     "bad_site",
     "budget_spent",
+    "crashed",
     "damaged",
     "internal",
     "no_model",
@@ -20,6 +22,8 @@ Code = Literal[
     "not_finite",
     "not_found",
     "out_of_memory",
+    "timeout",
+    "unreachable",
     "unsupported",
 ]
 

@@ -203,3 +203,10 @@ class Weights:
 
 
 TOP_FIELDS = np.dtype([("token", np.int64), ("logprob", np.float64)])
+
+
+def typed(numbers: Array, read: Read) -> Array:
+    """A read's float32 numbers in the type that it promises. `Top` comes as pairs of a token and its score."""
+    if isinstance(read, Top):
+        return np.rec.fromarrays([numbers[..., 0], numbers[..., 1]], dtype=TOP_FIELDS).view(np.ndarray)
+    return numbers.astype(np.float64) if isinstance(read, Scores | Divergence | Direct) else numbers

@@ -127,7 +127,9 @@ class Bench:
         return Prompts(self.rows, [row.corrupt[self.corruption or ""] for row in self.rows])
 
     def run(self, plan: Plan, label: str) -> list[Array]:
-        return self.backend.run(plan, lambda done: self.progress(label, done))
+        return self.backend.run(
+            plan, lambda done, state="": self.progress(f"{label} ({state})" if state else label, done)
+        )
 
     def metric(self, side: Prompts, name: MetricName | None = None) -> Metric:
         return Metric(name or self.metric_name, side, Prompts(side.examples))

@@ -11,6 +11,8 @@ from glassbox.data.spec import DatasetSpec, tasks, with_task
 from glassbox.notebook.investigation import Investigation
 from glassbox.notebook.log import Writer
 
+_COMPARED = 32
+
 
 @dataclass(frozen=True)
 class Chosen:
@@ -28,6 +30,7 @@ def choose(investigation: Investigation, backend: Backend, given: str | Json) ->
     if stored and not spec.sources:
         options = spec.model_fields_set - {"name", "corruption"}
         if all(getattr(spec, option) == getattr(stored.spec, option) for option in options):
+            _require_same_tokens(stored, backend)
             return Chosen(stored, spec.corruption, is_new=False)
         raise _taken(spec.name)
     if not spec.sources and spec.name not in tasks():
@@ -41,6 +44,7 @@ def choose(investigation: Investigation, backend: Backend, given: str | Json) ->
     dataset = build(spec, backend.tokenizer, backend.architecture)
     if stored and not _same(stored, dataset):
         raise _taken(spec.name)
+    _require_same_tokens(stored or dataset, backend)
     return Chosen(stored or dataset, spec.corruption, is_new=stored is None)
 
 
@@ -67,6 +71,19 @@ def seen_prompts(investigation: Investigation) -> set[Tokens]:
 
 def _load(investigation: Investigation, entry: Json) -> Dataset:
     return Dataset.model_validate(investigation.record(entry))
+
+
+def _require_same_tokens(dataset: Dataset, backend: Backend) -> None:
+    """The ids may have been stored under another of the investigation's models."""
+    for example in (*dataset.working, *dataset.sealed)[:_COMPARED]:
+        prompt, ids = dataset.rows[example.row].prompt, example.prompt
+        is_text = isinstance(prompt, str) or isinstance(prompt[0], dict)
+        differs = is_text and dataset.key(backend.tokenizer.encode(example.text)) != dataset.key(ids)
+        if differs or max(ids) >= backend.architecture.vocabulary:
+            raise GlassboxError(
+                "bad_dataset",
+                f"This model tokenizes '{dataset.name}' otherwise than it is stored. Give the rows another name.",
+            )
 
 
 def _same(a: Dataset, b: Dataset) -> bool:

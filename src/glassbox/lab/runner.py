@@ -3,11 +3,11 @@
 import random
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from glassbox.backends.protocol import Backend
-from glassbox.backends.table import able_backends
+from glassbox.backends.table import lacking
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json, parse
@@ -23,7 +23,18 @@ from glassbox.notebook.investigation import Investigation, require_budget
 
 _STRONGEST = 16
 _ASKED = ("primitive", "dataset", "params", "metric", "corruption")
-_BRIEF = (*_ASKED, "backend", "precision", "grade", "rows", "summary", "intervals", "strongest", "notes")
+_BRIEF = (*_ASKED, "model", "backend", "precision", "grade", "rows", "summary", "intervals", "strongest", "notes")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where an experiment or an attempt takes place."""
+
+    investigation: Investigation
+    backend: Backend
+    alias: str | None
+    """Of the model, unless it is the investigation's first."""
+    progress: Progress
 
 
 def checked(name: str, given: Json) -> tuple[Primitive, Params]:
@@ -33,13 +44,12 @@ def checked(name: str, given: Json) -> tuple[Primitive, Params]:
     return PRIMITIVES[name], parse(PRIMITIVES[name].params, given, f"params of {name}")
 
 
-def run_experiment(
-    investigation: Investigation, backend: Backend, name: str, dataset: str | Json, given: Json, progress: Progress
-) -> Json:
+def run_experiment(setting: Setting, name: str, dataset: str | Json, given: Json) -> Json:
     """Returns the notebook's entry."""
-    chosen, cost = datasets.choose(investigation, backend, dataset), checked(name, given)[0].cost
+    investigation = setting.investigation
+    chosen, cost = datasets.choose(investigation, setting.backend, dataset), checked(name, given)[0].cost
     started = time.perf_counter()
-    record, files = perform(backend, chosen, Saved(investigation), name, given, progress)
+    record, files = perform(setting, chosen, Saved(investigation), name, given)
     record["seconds"] = round(time.perf_counter() - started, 2)
     body = {key: record[key] for key in _BRIEF} | ({"files": list(files)} if files else {})
     with investigation.log.writing() as writer:
@@ -55,27 +65,28 @@ def run_experiment(
 
 
 def perform(
-    backend: Backend, chosen: datasets.Chosen, saved: Saved, name: str, given: Json, progress: Progress
+    setting: Setting, chosen: datasets.Chosen, saved: Saved, name: str, given: Json
 ) -> tuple[Json, Mapping[str, bytes]]:
     """The experiment's record and its exports. Writes nothing."""
     primitive, params = checked(name, given)
-    if backend.stamp.backend not in (able := able_backends(primitive.needs)):
-        raise GlassboxError("unsupported", f"{backend.stamp.backend} cannot run {name}. Use {' or '.join(able)}.")
-    bench = _narrowed(open_bench(backend, chosen, saved, progress), params)
+    if not setting.backend.offers.issuperset(primitive.needs):
+        raise lacking(setting.backend.stamp.backend, f"run {name}", primitive.needs)
+    bench = _narrowed(open_bench(setting, chosen, saved), params)
     if chosen.is_new or not primitive.cost:
         bench.notes += chosen.dataset.notes
         bench.set_aside += chosen.dataset.set_aside
         if count := len(chosen.dataset.set_aside):
             bench.notes.append(f"{count} rows cannot be used at all; tokens gives the reasons.")
     result = primitive.run(bench, params)
-    return _record(name, params, bench, result), result.files
+    return _record(name, params, bench, result) | {"model": setting.alias}, result.files
 
 
-def open_bench(backend: Backend, chosen: datasets.Chosen, saved: Saved, progress: Progress) -> Bench:
+def open_bench(setting: Setting, chosen: datasets.Chosen, saved: Saved) -> Bench:
     """With all the working rows, and the dataset's own corruption and metric."""
     dataset = chosen.dataset
     metric: MetricName = "logit_diff" if any(row.wrong not in (None, []) for row in dataset.rows) else "logprob"
-    return Bench(backend, dataset, dataset.working, dataset.corruption(chosen.corruption), metric, saved, progress)
+    corruption = dataset.corruption(chosen.corruption)
+    return Bench(setting.backend, dataset, dataset.working, corruption, metric, saved, setting.progress)
 
 
 def _narrowed(bench: Bench, params: Params) -> Bench:

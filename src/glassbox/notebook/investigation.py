@@ -43,10 +43,16 @@ class Investigation:
             raise GlassboxError("not_found", f"Investigation '{self.name}' has no entry '{id}'. {suggest(id, entries)}")
         return entries[id]
 
-    def model(self) -> Json:
-        """The entry of the last load_model."""
-        if loaded := self.entries("model"):
-            return loaded[-1]
+    def models(self) -> dict[str | None, Json]:
+        """The last load_model of each alias. The first model has none."""
+        return {entry["alias"]: entry for entry in self.entries("model")}
+
+    def model(self, alias: str | None = None) -> Json:
+        if alias in (models := self.models()):
+            return models[alias]
+        if models and alias:
+            remedy = suggest(alias, filter(None, models))
+            raise GlassboxError("no_model", f"No model has the alias '{alias}'; load_model gives one. {remedy}")
         raise GlassboxError("no_model", f"Investigation '{self.name}' has no model yet. Call load_model on it first.")
 
     def budget(self) -> Json:

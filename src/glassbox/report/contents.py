@@ -65,7 +65,7 @@ def verdict_of(investigation: Investigation) -> Json:
 
 
 def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
-    contents, model = investigation.log.read(), investigation.model()
+    contents, model, models = investigation.log.read(), investigation.model(), investigation.models()
     entries, last = contents.entries, verdict_of(investigation)
 
     def of(*kinds: str) -> list[Json]:
@@ -77,9 +77,10 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("verdict", f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}.", id=last["verdict"])
     yield Block("text", _MEANING[last["verdict"]])
     scope = [
-        "Weights: {provenance}; {backend}, {precision}, fingerprint {fingerprint}.".format_map(model),
+        f"Weights: {_weights(models.pop(last.get('model')))}",
         "The verdict is about these weights alone, and says nothing of a model that they were made from.",
     ]
+    scope += [f"Also studied, as {alias or 'the first model'}: {_weights(each)}" for alias, each in models.items()]
     if "id" in last:
         scope.append(f"Attempt {last['attempt']}, on {last['rows']} unseen rows of the dataset {last['dataset']}.")
     yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *contents.problems]])
@@ -97,10 +98,18 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield from _method(of("dataset"), of("model"), budget(entries))
 
 
+def _weights(model: Json) -> str:
+    return "{provenance}; {backend}, {precision}, fingerprint {fingerprint}.".format_map(model)
+
+
 def _estimate(estimate: Json | None) -> str:
     if not estimate or estimate["value"] is None:
         return "none"
     return spelled(estimate["value"]) + (f" {spelled(estimate['interval'])}" if estimate["interval"] else "")
+
+
+def _model(entry: Json) -> str:
+    return f"{entry['model'] or 'the first model'} ({entry['backend']}, {entry['precision']})"
 
 
 def _hypothesis(record: Json) -> Iterator[Block]:
@@ -164,14 +173,16 @@ def _attempts(attempts: Sequence[Json]) -> Iterator[Block]:
         yield Block("subheading", f"{entry['id']}: {entry['verdict']}, mechanism {entry['mechanism']}", id=entry["id"])
         yield Block(
             "text",
-            f"{entry['rows']} rows of {entry['dataset']}. Failed checks: {', '.join(failed) or 'none'}.{refuted}",
+            f"{entry['rows']} rows of {entry['dataset']}, on {_model(entry)}. Failed checks: {', '.join(failed) or 'none'}.{refuted}",
         )
 
 
 def _experiment(entry: Json) -> Iterator[Block]:
     yield Block("subheading", f"{entry['id']}: {entry['primitive']}", id=entry["id"])
     params = {name: value for name, value in entry["params"].items() if name != "predict"}
-    lines = [f"{entry['rows']} rows of {entry['dataset']}. Parameters: {json.dumps(params, ensure_ascii=False)}"]
+    lines = [
+        f"{entry['rows']} rows of {entry['dataset']}, on {_model(entry)}. Parameters: {json.dumps(params, ensure_ascii=False)}"
+    ]
     measured = [
         {"name": name, "value": entry["summary"][name], "interval": at} for name, at in entry["intervals"].items()
     ]

@@ -3,12 +3,13 @@
 import os
 import threading
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, NonNegativeFloat
 from pydantic.json_schema import SkipJsonSchema
 
 from glassbox.backends.protocol import InMemory, Precision, Source
+from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
@@ -18,6 +19,9 @@ from glassbox.report.plots import plot
 from glassbox.tools import replies
 from glassbox.tools.declare import tool, tools_of
 from glassbox.tools.models import Models
+
+if TYPE_CHECKING:
+    from glassbox.lab.runner import Setting
 
 Name = Annotated[str, Field(description="The investigation: a folder that holds all of its state.")]
 DatasetArgument = Annotated[
@@ -54,32 +58,58 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _setting(self, investigation: Investigation, alias: str | None) -> "Setting":
+        from glassbox.lab.runner import Setting
+
+        return Setting(investigation, self._models.of(investigation, alias), alias, self._progress)
+
     @tool
     def list_models(
         self, *, folder: Annotated[str, Field(description="Where to look for model folders, two levels deep.")] = "."
     ) -> Json:
-        """Language models in the local cache and in folders, and small ones to start with. Contacts nothing."""
+        """Language models in the local cache and in folders, GGUF files, and small ones to start with.
+
+        If NDIF_API_KEY or NDIF_HOST is set, also what NDIF hosts now. Otherwise nothing is contacted.
+        """
         from glassbox.backends.catalog import SUGGESTIONS, local_models
+        from glassbox.backends.ndif.service import Service
 
         suggestions = [{"model": name, "about": about} for name, about in SUGGESTIONS.items()]
-        return {"models": local_models(Path(folder).expanduser()), "suggestions": suggestions}
+        reply = {"models": local_models(Path(folder).expanduser()), "suggestions": suggestions}
+        return reply | ({"ndif": service.overview()} if (service := Service.configured()) else {})
 
     @tool
     def load_model(
         self,
         model: Annotated[
             Annotated[str, Field(min_length=1)] | SkipJsonSchema[InstanceOf[InMemory]],
-            Field(description="A name on the Hugging Face Hub, or a local folder."),
+            Field(description="A name on the Hugging Face Hub, a local folder, or a GGUF file."),
         ],
         *,
         investigation: Name = "default",
-        backend: Annotated[str, Field(description="What runs the model.")] = "local-full",
+        backend: Annotated[str, Field(description="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
         budget: Annotated[
             int | None, Field(ge=0, description="How many experiments and verification attempts may run in all.")
         ] = None,
         question: Annotated[str | None, Field(max_length=2000, description="What is being investigated.")] = None,
         device: Annotated[str, Field(description="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
         precision: Annotated[Precision, Field(description="16 bits halve the memory, and add noise.")] = "float32",
+        alias: Annotated[
+            str | None,
+            Field(min_length=1, max_length=200, description="Add it beside the first model, under this name."),
+        ] = None,
+        revision: Annotated[str | None, Field(description="A branch, tag or commit on the Hub.")] = None,
+        layout: Annotated[
+            Json | None,
+            Field(description='As {"layers": {"cuda:0": 30, "cuda:1": 34}}, with embedding and unembedding.'),
+        ] = None,
+        gpu_layers: Annotated[
+            int | None, Field(ge=-1, le=10_000, description="For local-gguf: layers on the GPU.")
+        ] = None,
+        tensor_split: Annotated[
+            list[NonNegativeFloat], Field(max_length=16, description="For local-gguf: each GPU's share.")
+        ] = [],
+        timeout: Annotated[float, Field(gt=0, description="For ndif: the seconds that a job may wait and run.")] = 900,
         tokenizer: SkipJsonSchema[Any] = None,
     ) -> Json:
         """Start an investigation of a model, or change its budget. Returns the model's shape.
@@ -90,7 +120,10 @@ class Lab:
         found = Investigation(self._home, investigation)
         with self._model_lock:
             self._progress("loading the model", 0)
-            entry = self._models.load(found, backend, Source(model, device, precision, tokenizer), budget, question)
+            source = Source(
+                model, device, precision, tokenizer, revision, layout, gpu_layers, tuple(tensor_split), timeout
+            )
+            entry = self._models.load(found, backend, source, alias, {"budget": budget, "question": question})
         name = model if isinstance(model, str) else entry["model"]
         return {"investigation": found.name, **replies.model_brief(entry), "model": name, "budget": found.budget()}
 
@@ -106,8 +139,8 @@ class Lab:
         from glassbox.tools.capabilities import capabilities
 
         reply = capabilities(backend, primitive)
-        if investigation and (loads := Investigation(self._home, investigation).entries("model")):
-            reply["model"] = replies.model_brief(loads[-1])
+        if investigation and (first := Investigation(self._home, investigation).models().get(None)):
+            reply["model"] = replies.model_brief(first)
         return reply
 
     @tool
@@ -117,6 +150,7 @@ class Lab:
         dataset: DatasetArgument,
         params: Annotated[Json, Field(description='The primitive\'s parameters, as {"sites": "heads"}.')] = {},
         *,
+        model: Annotated[str | None, Field(description="Another model of the investigation, by its alias.")] = None,
         investigation: Name = "default",
     ) -> Json:
         """Run one experiment on a dataset's working rows, and record it. Costs 1 of the budget; tokens is free.
@@ -130,7 +164,7 @@ class Lab:
         if runner.checked(primitive, params)[0].cost:
             require_budget(found.entries())
         with self._model_lock:
-            entry = runner.run_experiment(found, self._models.of(found), primitive, dataset, params, self._progress)
+            entry = runner.run_experiment(self._setting(found, model), primitive, dataset, params)
         return replies.brief(entry, "kind", "params") | _files(found, entry)
 
     @tool
@@ -185,15 +219,17 @@ class Lab:
     @tool
     def verify_hypothesis(
         self,
-        dataset: DatasetArgument,
+        dataset: DatasetArgument | None = None,
         predict: Annotated[
-            str,
+            str | None,
             Field(
                 description="Python source that defines predict(tokens, prompt), which returns the next token as text, "
                 "with its leading space. Other functions of (tokens, prompt) are the algorithm's steps."
             ),
-        ],
-        circuit: Annotated[list[str] | str, Field(description="The sites that carry the behavior, as strings.")],
+        ] = None,
+        circuit: Annotated[
+            list[str] | str | None, Field(description="The sites that carry the behavior, as strings.")
+        ] = None,
         *,
         variables: Annotated[
             dict[str, list[str] | str], Field(description="A step's name to the circuit's sites that carry its value.")
@@ -201,6 +237,13 @@ class Lab:
         ablation: Annotated[Literal["mean", "resample"], Field(description="Which kind decides.")] = "mean",
         thresholds: Annotated[dict[str, float], Field(description='Overrides, as {"alone": 0.8}.')] = {},
         rows: Annotated[int, Field(ge=2, le=100_000, description="How many sealed rows to spend.")] = 64,
+        repeat: Annotated[
+            str | None, Field(description="An earlier attempt, as v1, whose hypothesis and dataset serve again.")
+        ] = None,
+        model: Annotated[
+            str | None, Field(description="Other weights to verify on: an alias, or with backend, a model to load.")
+        ] = None,
+        backend: Annotated[str | None, Field(description="What runs that model.")] = None,
         investigation: Name = "default",
     ) -> Json:
         """Test a hypothesis on sealed rows, and get the lab's verdict. Costs 1, and every attempt is reported.
@@ -214,15 +257,26 @@ class Lab:
         files, numpy or yield.
         """
         from glassbox.verify.attempt import verify
-        from glassbox.verify.hypothesis import Hypothesis
+        from glassbox.verify.hypothesis import Hypothesis, repeated
 
         found = Investigation(self._home, investigation)
-        hypothesis = Hypothesis(
-            predict, circuit, variables, ablation, parse(Thresholds, thresholds, "thresholds"), rows
-        )
+        limits = parse(Thresholds, thresholds, "thresholds")
+        if repeat and not (predict or circuit or variables):
+            record = found.record(found.entry(repeat))
+            hypothesis = repeated(record, limits, rows)
+            dataset = dataset or {"name": record["dataset"], "corruption": record["corruption"]}
+        elif not repeat and dataset is not None and predict is not None and circuit is not None:
+            hypothesis = Hypothesis(predict, circuit, variables, ablation, limits, rows)
+        else:
+            raise GlassboxError(
+                "bad_argument",
+                "verify_hypothesis: give dataset, predict and circuit, or else repeat an earlier attempt.",
+            )
         require_budget(found.entries())
         with self._model_lock:
-            entry = verify(found, self._models.of(found), dataset, hypothesis, self._progress)
+            if backend:
+                model = self._models.add(found, backend, model)
+            entry = verify(self._setting(found, model), dataset, hypothesis)
         return replies.attempt(found, entry) | _files(found, entry)
 
     @tool
@@ -243,7 +297,7 @@ class Lab:
         outcome = {key: last[key] for key in ("verdict", "mechanism", "circuit", "caveats")}
         return {
             **outcome,
-            "provenance": found.model()["provenance"],
+            "provenance": last.get("provenance") or found.model()["provenance"],
             "report": str(found.folder / MARKDOWN),
             "html": str(found.folder / HTML),
         }

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
@@ -19,7 +18,7 @@ from glassbox.lab.saved import Saved
 from glassbox.notebook.investigation import Investigation
 from glassbox.tools.models import Models
 from glassbox.verify.attempt import judge
-from glassbox.verify.hypothesis import Hypothesis
+from glassbox.verify.hypothesis import repeated
 
 _EXPERIMENT = ("rows", "summary", "effects", "per_row")
 _ATTEMPT = ("verdict", "mechanism", "rows", "checks", "variables", "evidence", "members", "controls", "per_row")
@@ -28,16 +27,15 @@ _SHOWN = 5
 
 def replay(investigation: Investigation, tolerance: float, progress: Progress) -> Json:
     """Two numbers differ if they are further apart than `tolerance`, both absolutely and relative to their size."""
-    backend, contents = Models().of(investigation.require()), investigation.log.read()
+    models, contents = Models(), investigation.require().log.read()
     entries = [entry for entry in contents.entries if entry["kind"] in ("experiment", "verification")]
     differing = {}
     for number, entry in enumerate(entries):
         progress(f"replaying {entry['id']}", number / len(entries))
+        setting = runner.Setting(investigation, models.of(investigation, entry["model"]), entry["model"], progress)
         try:
             stored = investigation.record(entry)
-            again = _again(
-                investigation, backend, stored, [e for e in entries[:number] if e["kind"] == "verification"], progress
-            )
+            again = _again(setting, stored, [e for e in entries[:number] if e["kind"] == "verification"])
             fields = _EXPERIMENT if entry["kind"] == "experiment" else _ATTEMPT
             # The notebook repeats a record's headline, and the report reads both.
             pairs = [
@@ -56,21 +54,16 @@ def replay(investigation: Investigation, tolerance: float, progress: Progress) -
     }
 
 
-def _again(
-    investigation: Investigation, backend: Backend, stored: Json, earlier: list[Json], progress: Progress
-) -> Json:
-    chosen = datasets.choose(investigation, backend, {"name": stored["dataset"], "corruption": stored["corruption"]})
-    saved = Saved(investigation, before=stored["id"])
+def _again(setting: runner.Setting, stored: Json, earlier: list[Json]) -> Json:
+    dataset = {"name": stored["dataset"], "corruption": stored["corruption"]}
+    chosen = datasets.choose(setting.investigation, setting.backend, dataset)
+    saved = Saved(setting.investigation, before=stored["id"])
     if "primitive" in stored:
-        return runner.perform(backend, chosen, saved, stored["primitive"], stored["params"], progress)[0]
+        return runner.perform(setting, chosen, saved, stored["primitive"], stored["params"])[0]
     rows = [Example.model_validate(row) for row in stored["examples"]]
-    variables = {name: each["sites"] for name, each in stored["variables"].items()}
-    limits = Thresholds(**stored["thresholds"])
-    hypothesis = Hypothesis(stored["predict"], stored["circuit"], variables, stored["ablation"], limits, len(rows))
+    hypothesis = repeated(stored, Thresholds(**stored["thresholds"]), len(rows))
     with sandboxed(Program(hypothesis.predict)) as sandbox:
-        return judge(
-            replace(runner.open_bench(backend, chosen, saved, progress), rows=rows), sandbox, hypothesis, earlier
-        )
+        return judge(replace(runner.open_bench(setting, chosen, saved), rows=rows), sandbox, hypothesis, earlier)
 
 
 def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterator[str]:

@@ -26,7 +26,8 @@ def rounded(value: Any) -> Any:
 
 
 def brief(entry: Json, *without: str) -> Json:
-    return {key: rounded(value) for key, value in entry.items() if key not in (*_BOOKKEEPING, *without)}
+    unsaid = (*_BOOKKEEPING, *without, *(key for key in ("model", "alias") if entry.get(key) is None))
+    return {key: rounded(value) for key, value in entry.items() if key not in unsaid}
 
 
 def model_brief(entry: Json) -> Json:
@@ -75,10 +76,12 @@ def _overview(investigation: Investigation, page: int) -> Json:
     contents = investigation.log.read()
     entries = contents.entries
     attempts = [entry for entry in entries if entry["kind"] == "verification"]
+    models = {alias: model_brief(entry) for alias, entry in investigation.models().items()}
     shown = [_line(entry) for entry in entries if entry["kind"] not in ("model", "dataset")]
     return {
         "investigation": investigation.name,
-        "model": next((model_brief(entry) for entry in reversed(entries) if entry["kind"] == "model"), None),
+        "model": models.pop(None, None),
+        **({"other_models": list(models.values())} if models else {}),
         "budget": budget(entries),
         "verdict": {key: attempts[-1][key] for key in ("id", "verdict", "mechanism")} if attempts else None,
         "datasets": [brief(entry, "kind") for entry in entries if entry["kind"] == "dataset"],

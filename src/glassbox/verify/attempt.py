@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError
-from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.core.tokenizer import Tokens
@@ -24,7 +23,7 @@ from glassbox.lab.bench import Bench
 from glassbox.lab.programs.interchange import program_input
 from glassbox.lab.programs.sandbox import Sandbox, require_runs, sandboxed
 from glassbox.lab.programs.source import Program
-from glassbox.lab.runner import open_bench
+from glassbox.lab.runner import Setting, open_bench
 from glassbox.lab.saved import Saved
 from glassbox.notebook.investigation import Investigation, require_budget
 from glassbox.verify import mechanism
@@ -36,22 +35,22 @@ from glassbox.verify.verdict import Evidence
 
 _TRIAL_ROWS = 256
 _OUTCOME = ("attempt", "verdict", "mechanism", "dataset", "rows", "backend", "precision", "grade", "provenance")
-_BRIEF = (*_OUTCOME, "checks", "caveats", "program", "refuted")
+_BRIEF = (*_OUTCOME, "model", "checks", "caveats", "program", "refuted")
 
 
-def verify(
-    investigation: Investigation, backend: Backend, given: str | Json, hypothesis: Hypothesis, progress: Progress
-) -> Json:
+def verify(setting: Setting, given: str | Json, hypothesis: Hypothesis) -> Json:
     """Returns the notebook's entry."""
+    investigation, backend = setting.investigation, setting.backend
     program, chosen = Program(hypothesis.predict), datasets.choose(investigation, backend, given)
     dataset, earlier = chosen.dataset, investigation.entries("verification")
-    bench = open_bench(backend, chosen, Saved(investigation), progress)
+    bench = open_bench(setting, chosen, Saved(investigation))
     _sites(bench, hypothesis, program)
     with sandboxed(program) as sandbox:
         require_runs(sandbox, {r.row: program_input(r, backend.tokenizer) for r in dataset.working[:_TRIAL_ROWS]})
         drawn = _fresh_rows(investigation, backend, dataset, hypothesis.rows, _seed(earlier))
         record = judge(replace(bench, rows=drawn), sandbox, hypothesis, earlier)
-    record |= {"provenance": investigation.model()["provenance"], "spent": sorted(dataset.keys(drawn))}
+    provenance = investigation.model(setting.alias)["provenance"]
+    record |= {"model": setting.alias, "provenance": provenance, "spent": sorted(dataset.keys(drawn))}
     with investigation.log.writing() as writer:
         require_budget(writer.entries)
         is_overtaken = earlier != [entry for entry in writer.entries if entry["kind"] == "verification"]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
 
 
@@ -14,3 +16,11 @@ class Hypothesis:
     ablation: Literal["mean", "resample"]
     thresholds: Thresholds
     rows: int
+
+
+def repeated(record: Json, thresholds: Thresholds, rows: int) -> Hypothesis:
+    """The hypothesis of an earlier attempt."""
+    if "verdict" not in record:
+        raise GlassboxError("bad_argument", f"{record['id']} is no attempt at verification. Give an id such as v1.")
+    variables = {name: each["sites"] for name, each in record["variables"].items()}
+    return Hypothesis(record["predict"], record["circuit"], variables, record["ablation"], thresholds, rows)

@@ -20,7 +20,7 @@ class Variable:
     name: str
     sites: Sequence[Site]
     claim: str
-    """Identifies this step of this program at these sites, across attempts."""
+    """Identifies this step of this program at these sites of these weights, across attempts."""
     found: Interchange
     refuted_in: Sequence[str]
     """Earlier attempts that refuted the same claim. Asking again until it passes does not help."""
@@ -81,7 +81,7 @@ def examine(
     members = placed([*circuit, *senders])
     for name, sites in variables.items():
         places = sorted(single.at(at).name for single, positions in placed(sites).items() for at in positions)
-        claim = " ".join([sandbox.program.identity(name), *places])
+        claim = " ".join([bench.backend.stamp.fingerprint, sandbox.program.identity(name), *places])
         if outside := [site.name for site in sites if not _lies_in(site, members)]:
             found = Interchange(untestable=f"{outside[0]} is not in the circuit")
         else:

@@ -116,6 +116,10 @@ def _caveats(
         if entry["refuted"]:
             whose = "this program's" if entry["program"] == program.identity() else "an earlier program's"
             yield f"In {entry['id']}, {whose} step {', '.join(entry['refuted'])} was refuted."
+    for entry in earlier:
+        if entry["program"] == program.identity() and entry["grade"] != bench.backend.stamp.grade:
+            weights = f"{entry['provenance']}; {entry['backend']}, {entry['precision']}"
+            yield f"In {entry['id']}, this program's verdict was {entry['verdict']}, on other weights: {weights}."
     if evidence.rows < FEWEST_ROWS:
         yield f"Only {evidence.rows} unseen rows could be used; fewer than {FEWEST_ROWS} cannot verify. Add rows."
     if evidence.circuit.alone is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 
 from glassbox.backends.hooked import families
 from glassbox.backends.hooked.attention import IMPLEMENTATION
-from glassbox.backends.hooked.block import Block, Sublayer, first, input_of, is_norm
-from glassbox.backends.hooked.linear import FrozenNorm
+from glassbox.backends.hooked.block import Block, Sublayer, first, frozen, input_of, is_norm
+from glassbox.backends.tensors import FrozenNorm
 from glassbox.core.architecture import Architecture, Layer, Point
 from glassbox.core.errors import GlassboxError
 
@@ -30,11 +31,10 @@ class Anatomy:
         self.listens = True
         """Whether attention runs through our listener. Off for a family whose attention we cannot reproduce."""
 
-        modules = list(_named(self.trunk, families.BLOCKS))
+        modules = blocks_of(model)
         calls = self._observe(modules)
         self.blocks = [_block(module, calls) for module in modules]
         self.like = first(calls[modules[-1]][1])[0, 0]
-        self.frozen_norm = FrozenNorm(self.final_norm, self.like)
         self.logit_scale = _named(self.config, families.LOGIT_MULTIPLIER, 1) / _named(
             self.config, families.LOGIT_DIVISOR, 1
         )
@@ -47,6 +47,10 @@ class Anatomy:
             parallel=_is_parallel(self.blocks[0], calls),
             soft_cap=_named(self.config, families.LOGIT_CAP),
         )
+
+    @cached_property
+    def frozen_norm(self) -> FrozenNorm:
+        return frozen(self.final_norm, self.like)
 
     def forward(self, ids: Tensor) -> Any:
         return self.model(input_ids=ids.to(self.device), use_cache=False)
@@ -61,7 +65,7 @@ class Anatomy:
     def writes(self, point: Point, value: Tensor) -> Tensor:
         """What each unit of a point adds to the stream, `[..., unit, d]`."""
         if point.kind == "head":
-            return self.sublayer(point).shares(value, self.architecture.units(point))
+            return self.sublayer(point).writer(value).shares(value, self.architecture.units(point))
         return value.float().unsqueeze(-2)
 
     def rotation(self, layer: int, stream: Tensor, positions: Tensor) -> dict[str, Any]:
@@ -155,6 +159,10 @@ def _named(owner: Any, names: Sequence[str], default: Any = None) -> Any:
     return next((found for name in names if (found := getattr(owner, name, None)) is not None), default)
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return list(_named(_trunk(model), families.BLOCKS))
+
+
 def _trunk(model: nn.Module) -> nn.Module:
     """The innermost module that holds both the token embedding and a list of blocks."""
     embedding = model.get_input_embeddings()  # type: ignore[operator]
@@ -190,4 +198,5 @@ def _block(module: nn.Module, calls: Calls) -> Block:
 def _is_parallel(block: Block, calls: Calls) -> bool:
     if block.mlp is None:
         return False
-    return torch.equal(calls[block.mlp.pre or block.mlp.module][0], calls[block.module][0])
+    read, entered = calls[block.mlp.pre or block.mlp.module][0], calls[block.module][0]
+    return read is entered or (not read.is_meta and torch.equal(read, entered.to(read)))

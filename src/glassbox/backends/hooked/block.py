@@ -5,15 +5,28 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.attention import Attending
-from glassbox.backends.hooked.linear import FrozenNorm, matrix
+from glassbox.backends.tensors import FrozenNorm, Writer, probed
 
 
 def is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower()
+
+
+def frozen(norm: nn.Module | None, like: Tensor) -> FrozenNorm:
+    """Calls `forward`, so that no hook hears of it."""
+    return FrozenNorm(norm and norm.forward, like)
+
+
+def matrix(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A projection's weights `[in, out]` and bias, in float32."""
+    if type(module) not in (nn.Linear, Conv1D) or module.weight.is_meta:
+        return probed(module.forward, inputs, like)
+    weight, bias = module.weight.detach().float(), module.forward(like.new_zeros(1, inputs))[0].detach().float()
+    return (weight if type(module) is Conv1D else weight.T), bias
 
 
 class Reached(Exception):
@@ -93,27 +106,13 @@ class Sublayer:
         call.ungroup()
         return call
 
+    def writer(self, units: Tensor) -> Writer:
+        """For heads or neurons as wide as these."""
+        return Writer(*matrix(self.out, units.shape[-1], self.like), self._frozen, self.multiplier)
+
     @cached_property
-    def _frozen(self) -> FrozenNorm:
-        return FrozenNorm(self.post, self.like)
-
-    def shares(self, units: Tensor, count: int) -> Tensor:
-        """What each of `count` units writes, `[..., unit, d]`, under the actual scale of a norm behind them."""
-        weight, _ = matrix(self.out, units.shape[-1], self.like)
-        parts = torch.einsum(
-            "...ui,uid->...ud", units.float().unflatten(-1, (count, -1)), weight.unflatten(0, (count, -1))
-        )
-        if self.post and self.out:
-            parts = self._frozen.push(parts, self.out.forward(units))
-        return parts if self.multiplier == 1 else parts * self.multiplier
-
-    def along(self, units: Tensor, count: int, direction: Tensor) -> Tensor:
-        """What each unit writes along a direction, and then the biases: `[token, unit + 1]`."""
-        assert self.out is not None
-        weight, bias = matrix(self.out, units.shape[-1], self.like)
-        inner = self._frozen.pull(direction, self.out.forward(units))
-        each = (units.float() * (inner @ weight.T)).unflatten(-1, (count, -1)).sum(-1)
-        return self.multiplier * torch.cat([each, (inner @ bias + direction @ self._frozen.bias)[:, None]], -1)
+    def _frozen(self) -> FrozenNorm | None:
+        return frozen(self.post, self.like) if self.post else None
 
 
 @dataclass(eq=False)

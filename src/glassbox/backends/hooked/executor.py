@@ -19,6 +19,7 @@ from glassbox.backends.hooked.traces import Group, Scene, Trace, TraceCache
 from glassbox.core.architecture import Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Divergence, Donors, Edit, Plan, Reroute, Slope, Variant
+from glassbox.core.progress import Report, unheard
 from glassbox.core.tokenizer import Tokens
 
 _CPU_TOKENS = 1280
@@ -35,7 +36,7 @@ class Executor:
         self._memory = memory
         self._pulse: Callable[[], None] = lambda: None
 
-    def run(self, plan: Plan, report: Callable[[float], None] = lambda done: None) -> list[Array]:
+    def run(self, plan: Plan, report: Report = unheard) -> list[Array]:
         schedule, readout = Schedule(plan, self.anatomy.architecture), Readout(plan)
         resumes = self.fast and schedule.resumes
         scored = None if plan.looks_inside else schedule.scored

@@ -11,16 +11,16 @@ from glassbox.backends.hooked.schedule import PADDING
 from glassbox.backends.hooked.taps import Taps
 from glassbox.core.architecture import QKV, Point
 from glassbox.core.plan import (
-    TOP_FIELDS,
     Activations,
     Array,
     Direct,
-    Divergence,
     Output,
     Plan,
+    Read,
     Scores,
     Slope,
     Top,
+    typed,
 )
 
 _FULL_LOGITS = 256
@@ -133,11 +133,8 @@ class Readout:
         return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, self._longest - value.shape[1]))
 
 
-def _numbers(values: Tensor, read: object) -> Array:
-    numbers = values.detach().float().cpu().numpy()
-    if isinstance(read, Top):
-        return np.rec.fromarrays([numbers[..., 0], numbers[..., 1]], dtype=TOP_FIELDS).view(np.ndarray)
-    return numbers.astype(np.float64) if isinstance(read, Scores | Divergence | Direct) else numbers
+def _numbers(values: Tensor, read: Read) -> Array:
+    return typed(values.detach().float().cpu().numpy(), read)
 
 
 def _direct(read: Direct, taps: Taps, final: Tensor, lines: Array) -> Tensor:
@@ -153,8 +150,8 @@ def _direct(read: Direct, taps: Taps, final: Tensor, lines: Array) -> Tensor:
     direction = anatomy.frozen_norm.pull(readout, final[lines, positions])
     value = taps.seen[read.point][lines, positions]
     if read.point.kind in ("head", "neuron"):
-        return anatomy.sublayer(read.point).along(
-            value, anatomy.architecture.units(read.point), direction.to(value.device)
+        return (
+            anatomy.sublayer(read.point).writer(value).along(value, anatomy.architecture.units(read.point), direction)
         )
     constant = readout @ anatomy.frozen_norm.bias + (0 if biases is None else weights @ biases.to(weights))
     return torch.stack(

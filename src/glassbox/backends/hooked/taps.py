@@ -12,6 +12,7 @@ from glassbox.backends.hooked.anatomy import Anatomy
 from glassbox.backends.hooked.attention import Attending
 from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.hooked.traces import Scene
+from glassbox.backends.tensors import moved
 from glassbox.core.architecture import EMBEDDING, QKV, Point
 from glassbox.core.plan import Array, Donors, Edit, Reroute
 
@@ -142,7 +143,9 @@ class Taps:
                 source = (
                     self._constant(edit.source, lines, slots, count).to(value).expand(len(lines), count, -1)[:, units]
                 )
-            by_unit[index] = _moved(by_unit[index], source, edit)
+            by_unit[index] = moved(
+                by_unit[index], source, edit.operation == "add", edit.weight, edit.basis, edit.outside
+            )
         return value
 
     def _constant(self, source: Array | None, lines: Array, slots: Array, count: int) -> Tensor:
@@ -175,15 +178,3 @@ class Taps:
                 total += torch.from_numpy(weights).to(device) @ self._changes[source, sender][mine]
             shifts.update({_Placed(reroute, variant): total[:, index] for index, reroute in enumerate(reroutes)})
         return shifts
-
-
-def _moved(value: Tensor, source: Tensor, edit: Edit) -> Tensor:
-    if edit.operation == "replace" and edit.weight == 1 and edit.basis is None:
-        # The general formula would round: x + (s - x) is not quite s.
-        return source.expand_as(value)
-    step = (source - value if edit.operation == "replace" else source.expand_as(value)).float()
-    if edit.basis is not None:
-        basis = torch.tensor(edit.basis, dtype=torch.float32, device=value.device)
-        inside = (step.flatten(1) @ basis.T @ basis).view_as(step)
-        step = step - inside if edit.outside else inside
-    return (value + edit.weight * step).to(value.dtype)

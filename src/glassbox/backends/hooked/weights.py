@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from glassbox.backends.hooked.anatomy import Anatomy
 from glassbox.backends.hooked.attention import Attending
-from glassbox.backends.hooked.block import is_norm, stop_with, until_reached
-from glassbox.backends.hooked.linear import FrozenNorm, matrix
+from glassbox.backends.hooked.block import frozen, is_norm, matrix, stop_with, until_reached
 from glassbox.core.architecture import Point
 from glassbox.core.plan import Array, Weights
 
@@ -30,7 +29,7 @@ def read_weights(anatomy: Anatomy, wanted: Weights) -> Array:
                 found = getattr(_projections(anatomy, wanted.layer), wanted.kind)[:, :, 0].float()
                 found = (found[1:] - found[0]).permute(1, 2, 0)
                 attention = anatomy.blocks[wanted.layer].attention
-                found = FrozenNorm(attention.pre, attention.like).fold_into(found).mT
+                found = frozen(attention.pre, attention.like).fold_into(found).mT
     return found.cpu().numpy()
 
 
@@ -39,7 +38,7 @@ def _writes(anatomy: Anatomy, point: Point) -> Tensor:
     width = anatomy.architecture.layers[point.layer].head_width if point.kind == "head" else 1
     weight, _ = matrix(sublayer.out, units * width, sublayer.like)
     # Where the model's norms centre the stream, a write's mean is read by nothing.
-    written = anatomy.frozen_norm.centre(FrozenNorm(sublayer.post, sublayer.like).fold(weight))
+    written = anatomy.frozen_norm.centre(frozen(sublayer.post, sublayer.like).fold(weight))
     return sublayer.multiplier * written.unflatten(0, (units, width))
 
 
@@ -51,7 +50,7 @@ def _projections(anatomy: Anatomy, layer: int) -> Attending:
     rotation = anatomy.rotation(layer, probes, torch.zeros(len(probes), 1, dtype=torch.long, device=like.device))
 
     def linear(norm: nn.Module, args: tuple[Any, ...], _: Tensor) -> Tensor:
-        return FrozenNorm(norm, args[0]).fold(args[0].float()).to(like)
+        return frozen(norm, args[0]).fold(args[0].float()).to(like)
 
     with ExitStack() as hooks:
         for norm in filter(is_norm, attention.module.children()):

@@ -14,8 +14,8 @@ from glassbox.lab.primitive import Params, Primitive, Result, Sites
 
 _FOLDS = 5
 _MOST_CLASSES = 64
-_ROUNDING = 16
-"""A difference below this many rounding steps of the activations is none."""
+_ROUNDING = 2e-6
+"""A difference below this share of the activations' size is float32's rounding."""
 
 
 class DirectionParams(Params):
@@ -47,7 +47,7 @@ def direction(bench: Bench, params: DirectionParams) -> Result:
         means = _means(values, classes, len(names))
         own, control = means[1:] - means[0], balanced @ values
         norms, typical = np.linalg.norm(own, axis=1, keepdims=True), np.linalg.norm(values, axis=1).mean()
-        if norms.max() <= (rounding := _ROUNDING * bench.backend.epsilon * typical):
+        if norms.max() <= (rounding := _ROUNDING * typical):
             continue
         if np.linalg.norm(control, axis=1).min() <= rounding:
             bench.notes.append(f"At {site.name}, nothing varies within a class, so the control is a random direction.")

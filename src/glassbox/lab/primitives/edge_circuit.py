@@ -101,4 +101,4 @@ def _kept(bench: Bench, ranked: list[Site], counts: list[int]) -> tuple[Array, A
     return values[2:] - values[1], values[0] - values[1]
 
 
-PRIMITIVE = Primitive(edge_circuit, EdgeParams, needs=("gradients", "edits", "weights"), example={})
+PRIMITIVE = Primitive(edge_circuit, EdgeParams, needs=("gradients", "edits", "head inputs"), example={})

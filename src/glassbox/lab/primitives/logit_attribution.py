@@ -96,4 +96,4 @@ def _whole_of(bench: Bench, sites: list[Site]) -> list[Kind] | None:
     return kinds if covers and named == every and "resid" not in kinds else None
 
 
-PRIMITIVE = Primitive(logit_attribution, DirectParams, needs=("activations", "weights"), example={"sites": "heads"})
+PRIMITIVE = Primitive(logit_attribution, DirectParams, needs=("activations",), example={"sites": "heads"})

@@ -42,5 +42,5 @@ def _edge(sender: Site, receiver: Site) -> Site:
 
 
 PRIMITIVE = Primitive(
-    path_patching, PathParams, needs=("edits", "weights"), example={"senders": "heads", "receivers": ["1.0.q", "1.1.q"]}
+    path_patching, PathParams, needs=("edits",), example={"senders": "heads", "receivers": ["1.0.q", "1.1.q"]}
 )

@@ -1,64 +1,66 @@
-"""The `local-full` backend: a checkpoint's own weights and code, in this process."""
+"""The `local-full` and `local-4bit` backends: a checkpoint's own code, in this process."""
 
 import hashlib
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
 from torch import nn
 
-from glassbox.backends.checkpoints import open_checkpoint
-from glassbox.backends.devices import choose_device, unused_gpu, working_memory
+from glassbox.backends.checkpoints import open_checkpoint, quantization_of
+from glassbox.backends.devices import unused_gpu, working_memory
 from glassbox.backends.handover import taken_over
-from glassbox.backends.hooked.selfcheck import checked_executor
+from glassbox.backends.hooked.opening import checked_executor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.protocol import Source, Stamp
+from glassbox.backends.table import BACKENDS
+from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Plan, Weights
+from glassbox.core.progress import Report, unheard
 from glassbox.core.tokenizer import Tokenizer
 
 
-class LocalFull:
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer) -> None:
-        self._model, self._sums = model, _sums(model)
+class Local:
+    def __init__(self, name: str, model: nn.Module, tokenizer: Tokenizer, is_ours: bool) -> None:
+        self._model, self._sums, self.offers = model, None if is_ours else _sums(model), BACKENDS[name].offers
+        for module in model.modules():
+            if type(module).__name__ == "Linear4bit":
+                # Otherwise some processors repack the weights in the first pass, and later gradients are wrong.
+                module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
         device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
-        dtype = next(model.parameters()).dtype
+        dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
         weights = sum(parameter.nbytes for parameter in model.parameters())
         self._executor, self.notes = checked_executor(model, working_memory(device, weights))
         self.architecture = self._executor.anatomy.architecture
         self.tokenizer = tokenizer
-        self.device = str(device)
+        self.device = ", ".join(dict.fromkeys(str(each.device) for each in model.parameters() if not each.is_meta))
         self.epsilon = torch.finfo(dtype).eps
         if idle := unused_gpu(device):
             self.notes.append(idle)
         precision = str(dtype).removeprefix("torch.")
-        if quantization := _quantization(model):
-            self.stamp = Stamp("local-full", f"{quantization} in {precision}", "screening", _fingerprint(model))
+        if quantization := quantization_of(model):
+            self.stamp = Stamp(name, f"{quantization} in {precision}", "screening", _fingerprint(model))
         else:
-            self.stamp = Stamp("local-full", precision, "full", _fingerprint(model))
+            self.stamp = Stamp(name, precision, "full", _fingerprint(model))
 
-    def run(self, plan: Plan, report: Callable[[float], None] = lambda done: None) -> list[Array]:
+    def run(self, plan: Plan, report: Report = unheard) -> list[Array]:
         return self._executor.run(plan, report)
 
     def weights(self, wanted: Weights) -> Array:
         return read_weights(self._executor.anatomy, wanted)
 
     def is_intact(self) -> bool:
-        return _sums(self._model) == self._sums
+        return self._sums is None or _sums(self._model) == self._sums
 
 
-def open_local_full(source: Source) -> LocalFull:
-    if not isinstance(source.model, str):
-        return LocalFull(*taken_over(source.model, source.tokenizer))
-    return LocalFull(*open_checkpoint(source.model, choose_device(source.device), getattr(torch, source.precision)))
-
-
-def _quantization(model: Any) -> str | None:
-    settings = getattr(model.config, "quantization_config", None)
-    if settings is None:
-        return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-    return str(getattr(method, "value", method))
+def open_local(source: Source, name: str) -> Local:
+    if isinstance(source.model, str):
+        return Local(name, *open_checkpoint(source, four_bit=name == "local-4bit"), is_ours=True)
+    model, tokenizer = taken_over(source.model, source.tokenizer)
+    if name == "local-4bit" and not quantization_of(model):
+        raise GlassboxError(
+            "bad_model", "A model in memory is never quantized. Name its checkpoint, or use local-full."
+        )
+    return Local(name, model, tokenizer, is_ours=False)
 
 
 def _sums(model: nn.Module) -> bytes:

@@ -1,0 +1,1 @@
+"""The `local-gguf` backend: llama.cpp, read and overwritten through its evaluation callback."""

@@ -1,0 +1,57 @@
+"""The tokenizer and the chat template that a GGUF file carries."""
+
+import ctypes as c
+from collections.abc import Mapping, Sequence
+
+from glassbox.backends.gguf.library import Library
+from glassbox.backends.tokenizers import NumberTokenizer, chat_options
+from glassbox.core.tokenizer import Tokenizer, Tokens
+
+
+def tokenizer_of(library: Library, model: int) -> Tokenizer:
+    return (
+        GgufTokenizer(library, model)
+        if library.llama_vocab_type(library.llama_model_get_vocab(model))
+        else NumberTokenizer()
+    )
+
+
+class GgufTokenizer:
+    has_text = True
+
+    def __init__(self, library: Library, model: int) -> None:
+        self._library, self._vocabulary = library, library.llama_model_get_vocab(model)
+        self._template = (library.llama_model_chat_template(model, None) or b"").decode()
+        self.bos: int | None
+        self.eos: int | None
+        ends = library.llama_vocab_bos(self._vocabulary), library.llama_vocab_eos(self._vocabulary)
+        self.bos, self.eos = (None if token < 0 else token for token in ends)
+        self.adds_bos = self.bos is not None and library.llama_vocab_get_add_bos(self._vocabulary)
+        self._opens_with_space = b"".join(map(self._bytes, self.encode("a"))) == b" a"
+
+    def encode(self, text: str) -> Tokens:
+        data = text.encode()
+        ids = (c.c_int32 * (2 * len(data) + 8))()
+        return tuple(ids[: self._library.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), False, True)])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # llama.cpp's own detokenizer tidies the spaces around punctuation.
+        text = b"".join(map(self._bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._opens_with_space else text
+
+    def piece(self, token: int) -> str:
+        return self._bytes(token).decode(errors="replace")
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = chat_options(self._template, messages)
+        options |= {
+            f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")
+        }
+        return render_jinja_template([list(map(dict, messages))], chat_template=self._template, **options)[0][0]
+
+    def _bytes(self, token: int) -> bytes:
+        text = c.create_string_buffer(1024)
+        size = self._library.llama_token_to_piece(self._vocabulary, token, text, len(text), 0, True)
+        return text.raw[: max(0, size)]

@@ -1,0 +1,128 @@
+"""The backend itself, as its worker process holds it. nnsight stays there, since importing it disturbs anyio."""
+
+import hashlib
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glassbox.backends.checkpoints import open_tokenizer, quantization_of, refusal
+from glassbox.backends.hooked.anatomy import Anatomy
+from glassbox.backends.ndif.service import Service
+from glassbox.backends.protocol import Source, Stamp
+from glassbox.backends.staged.backend import StagedBackend
+from glassbox.backends.staged.kernel import Data
+from glassbox.backends.tokenizers import HubTokenizer
+from glassbox.core.architecture import Kind, Point
+from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Report
+
+_FLOATS = ("float32", "float16", "bfloat16")
+_PASS_TOKENS = 1024
+_JOB_TOKENS = range(2**10, 2**18)
+_JOB_SECONDS = 20
+"""Jobs grow or shrink towards this: long enough to be worth their wait, and far below a server's limit."""
+
+
+class Ndif(StagedBackend):
+    def __init__(self, source: Source) -> None:
+        os.environ["NNSIGHT_CONFIG"] = str(Path(__file__).with_name("nnsight.yaml"))
+        os.environ.pop("NNSIGHT_DEBUG", None)
+        from glassbox.backends.ndif.queue import Queue
+
+        service = Service.required()
+        deployment = service.deployment(str(source.model))
+        model, key = self._weightless(deployment)
+        anatomy = Anatomy(model._module)
+        wiring = wiring_of(anatomy)
+        self._queue = Queue(service, model, key, wiring, source.timeout)
+
+        # A cold model has no precision yet, and NDIF's default is bfloat16.
+        stated = str(deployment.get("dtype") or "bfloat16").removeprefix("torch.")
+        quantized = quantization_of(model._module) or (stated if stated not in _FLOATS else None)
+        dtype = stated if stated in _FLOATS else "bfloat16"
+        precision = f"{quantized} in {dtype}" if quantized else dtype
+        fingerprint = hashlib.sha256(f"{key} {precision}".encode()).hexdigest()[:16]
+        self.stamp, self.device = Stamp("ndif", precision, "screening" if quantized else "full", fingerprint), "remote"
+        withdrawn: dict[Kind, str] = {}
+        if any(("mlp_in", point.layer) not in wiring["taps"] for point in anatomy.architecture.points("mlp_in")):
+            withdrawn["mlp_in"] = "its MLP shares its norm with attention, which only local-full can tell apart"
+        architecture = replace(anatomy.architecture, withdrawn=withdrawn)
+        super().__init__(architecture, getattr(torch, dtype), self._submit, 4 * _JOB_TOKENS.start, resumes=False)
+        self.check(source)
+        if "dtype" not in deployment and service.deployment(deployment["repo_id"]).get("dtype"):
+            self.__init__(source)  # type: ignore[misc]  # The check has woken it, so now its precision is known.
+        elif "trusted" not in service.account()["tags"]:
+            self.offers -= {"gradients"}
+            self.notes.append("NDIF gives gradients only to trusted keys, so use exact patching.")
+
+    def _weightless(self, deployment: Data) -> tuple[Any, str]:
+        """The model's modules without their weights, and its key on the server."""
+        from nnsight import TransformersModel
+
+        name, key = deployment["repo_id"], deployment.get("model_key")
+        stated = json.loads(key.partition(":")[2]) if key else {}
+        options = {"revision": stated.get("revision"), "task": stated.get("task", "text-generation")}
+        try:
+            self.tokenizer = open_tokenizer(name, revision=options["revision"])
+            assert isinstance(self.tokenizer, HubTokenizer)
+            model = TransformersModel(name, tokenizer=self.tokenizer.inner, attn_implementation="eager", **options)
+            return model, key or model.to_model_key()
+        except (OSError, ValueError) as error:
+            raise refusal(name, error) from None
+
+    def _submit(self, job: Data, report: Report) -> list[torch.Tensor]:
+        try:
+            results = self._queue.submit(job, report)
+        except GlassboxError as error:
+            if error.code in ("timeout", "out_of_memory"):
+                self.executor.tokens = _JOB_TOKENS.start
+            raise
+        if (
+            "rows" in job
+            and (size := len(job["variants"]) * len(job["rows"]) * job["longest"]) > self.executor.tokens // 2
+        ):
+            wanted = int(size * min(4, _JOB_SECONDS / max(1, self._queue.seconds)))
+            self.executor.tokens = min(max(wanted, _JOB_TOKENS.start), _JOB_TOKENS.stop)
+        return results
+
+
+def wiring_of(anatomy: Anatomy) -> Data:
+    """Each point's tap, as its place in the forward pass, its module's path, a side of that module, and a scale."""
+    paths = {module: path for path, module in anatomy.model.named_modules()}
+    taps: dict[tuple[str, int], tuple[int, str, str, float]] = {}
+    writers = {}
+
+    def tap(kind: str, layer: int, module: torch.nn.Module | None, side: str, scale: float = 1) -> None:
+        if module is not None:
+            taps[kind, layer] = len(taps), paths[module], side, scale
+
+    for layer, block in enumerate(anatomy.blocks):
+        attention, mlp = block.attention, block.mlp
+        tap("resid", layer, block.module, "input")
+        tap("head", layer, attention.out, "input")
+        if attention.post:
+            tap("pattern", layer, attention.module, "output")
+        tap("attn", layer, attention.last, "output", attention.multiplier)
+        if not attention.post:
+            tap("pattern", layer, attention.module, "output")
+        if mlp:
+            tap("mlp_in", layer, None if mlp.pre and mlp.pre is attention.pre else mlp.pre or mlp.module, "input")
+            tap("neuron", layer, mlp.out, "input")
+            tap("mlp", layer, mlp.last, "output", mlp.multiplier)
+    tap("resid", len(anatomy.blocks), anatomy.blocks[-1].module, "output")
+    for point in anatomy.architecture.points("head", "neuron"):
+        own = anatomy.sublayer(Point(*point))
+        writers[tuple(point)] = paths[own.out], paths.get(own.post), own.multiplier
+    return {
+        "taps": taps,
+        "writers": writers,
+        "norm": paths.get(anatomy.final_norm),
+        "head": paths[anatomy.head],
+        "logit_scale": anatomy.logit_scale,
+        "soft_cap": anatomy.architecture.soft_cap,
+        "tokens": _PASS_TOKENS,
+    }

@@ -1,0 +1,100 @@
+"""Where NDIF is, and what it hosts.
+
+The host and the key come from the environment alone. Results are unpickled, so no tool's argument may choose the host.
+"""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.schema import Json
+
+PUBLIC_HOST = "https://api.ndif.us"
+_PATIENCE = 20
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any) -> None:
+        """A redirect would carry the key to another host."""
+
+
+@dataclass(frozen=True)
+class Service:
+    host: str
+    key: str = field(repr=False)
+
+    @classmethod
+    def configured(cls) -> "Service | None":
+        host, key = (os.environ.get(name, "").strip() for name in ("NDIF_HOST", "NDIF_API_KEY"))
+        if not (key.isascii() and key.isprintable()):
+            raise GlassboxError("bad_key", "NDIF_API_KEY holds characters that no key has. Copy it again.")
+        if host and not host.startswith(("http://", "https://")):
+            raise GlassboxError("bad_argument", "NDIF_HOST must start with http:// or https://. Mend it.")
+        return cls(host.rstrip("/") or PUBLIC_HOST, key) if host or key else None
+
+    @classmethod
+    def required(cls) -> "Service":
+        if service := cls.configured():
+            return service
+        raise GlassboxError(
+            "bad_key", "ndif needs NDIF_API_KEY in the environment, and NDIF_HOST for a cluster of your own."
+        )
+
+    @property
+    def name(self) -> str:
+        return urlsplit(self.host).netloc.rpartition("@")[2]
+
+    def deployments(self) -> list[Json]:
+        found = self._get("status").get("deployments", {})
+        return [each for each in (found.values() if isinstance(found, dict) else found) if each.get("repo_id")]
+
+    def deployment(self, model: str) -> Json:
+        """A name without its publisher, as gpt2, serves if only one model has it."""
+        hosted = sorted(self.deployments(), key=lambda each: each.get("application_state") != "RUNNING")
+        found = [each for each in hosted if each["repo_id"].lower() == model.lower()]
+        found = found or [each for each in hosted if each["repo_id"].lower().endswith(f"/{model.lower()}")]
+        if len({each["repo_id"] for each in found}) != 1:
+            remedy = suggest(model, sorted({each["repo_id"] for each in hosted}))
+            raise GlassboxError("bad_model", f"'{model}' is not hosted on {self.name}. {remedy}")
+        return found[0]
+
+    def account(self) -> Json:
+        """Whether the key is recognised, and its tags. Whose it is, is left out."""
+        found = self._get("whoami") if self.key else {}
+        return {"recognised": bool(found.get("email")), "tags": found.get("tags") or []}
+
+    def overview(self) -> Json:
+        try:
+            fields = {
+                "model": "repo_id",
+                "level": "deployment_level",
+                "state": "application_state",
+                "precision": "dtype",
+            }
+            models = [{ours: each.get(theirs) for ours, theirs in fields.items()} for each in self.deployments()]
+            return {"host": self.name, "key_recognised": self.account()["recognised"], "models": models}
+        except GlassboxError as error:
+            return {"host": self.name, "error": error.message}
+
+    def unreachable(self, cause: object) -> GlassboxError:
+        text = str(cause).replace(self.key, "[key]") if self.key else str(cause)
+        return GlassboxError(
+            "unreachable", f"NDIF at {self.name} does not answer ({text[:200]}). Check NDIF_HOST, or try later."
+        )
+
+    def _get(self, path: str) -> Json:
+        request = urllib.request.Request(f"{self.host}/{path}", headers={"ndif-api-key": self.key} if self.key else {})
+        try:
+            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_PATIENCE) as response:
+                return dict(json.load(response))
+        except urllib.error.HTTPError as error:
+            if path == "whoami" and error.code in (400, 401, 403, 404):
+                return {}
+            raise self.unreachable(f"HTTP {error.code}") from None
+        except (OSError, ValueError, TypeError) as error:
+            raise self.unreachable(getattr(error, "reason", error)) from None

@@ -1,0 +1,152 @@
+"""The check at load. Right logits do not prove right labels, so each kind of site must prove its own.
+
+A kind that fails is withdrawn, with the reason.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from glassbox.core.architecture import QKV, Architecture, Kind, Point
+from glassbox.core.errors import GlassboxError
+from glassbox.core.plan import Activations, Array, Direct, Donors, Edit, Plan, Read, Scores, Variant
+from glassbox.core.tokenizer import Tokens
+
+Run = Callable[[Plan], list[Array]]
+
+_TOKENS = 10
+_COLUMNS = 256
+_TOLERANCE = {torch.float32: 2e-3, torch.float64: 2e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
+"""Relative error. Rounding stays far below it, and a missing term far above."""
+
+
+def holds(test: Callable[[], bool]) -> bool:
+    """An unknown family may fail in any way. A failure of the machine or the service says nothing of the model."""
+    try:
+        return test()
+    except GlassboxError as error:
+        if error.code not in ("unsupported", "not_finite"):
+            raise
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+        pass
+    return False
+
+
+def unreproducible() -> GlassboxError:
+    return GlassboxError(
+        "unsupported",
+        "This model's logits cannot be reproduced from its last stream, so no site can be trusted. Use float32, or a "
+        "model of a supported family.",
+    )
+
+
+class Check:
+    def __init__(
+        self, run: Run, architecture: Architecture, dtype: torch.dtype, layers: Container[int] | None = None
+    ) -> None:
+        """`layers` are those to look at, if not all."""
+        self._execute, self._architecture, self._dtype = run, architecture, dtype
+        self._layers = range(architecture.depth) if layers is None else layers
+        self._random = np.random.default_rng(0)
+        self._length = length = min(_TOKENS, architecture.context)
+        self._row, other = map(tuple, self._random.integers(architecture.vocabulary, size=(2, length)).tolist())
+        self._other = Donors([(self._row[: length // 2] + other[length // 2 :],)], [0], np.arange(length)[None])
+        columns = self._random.permutation(architecture.outputs)[:_COLUMNS]
+        self._scores = Scores(np.zeros_like(columns), np.full_like(columns, length - 1), columns, normalized=False)
+
+    def sites(self) -> tuple[Architecture, list[str]]:
+        """The architecture without the kinds of site that fail, and a note for each."""
+        tests: list[tuple[Callable[[], bool], tuple[Kind, ...], str]] = [
+            (self._writes, ("attn", "mlp", "head", "neuron", "mlp_in", *QKV), "the sublayers do not sum to the stream"),
+            (lambda: self._parts("head", "attn"), ("head", *QKV), "the heads do not sum to their sublayer"),
+            (lambda: self._parts("neuron", "mlp"), ("neuron",), "the neurons do not sum to their MLP"),
+            (self._patterns, ("pattern", *QKV), "its attention cannot be listened to"),
+            (lambda: self._receivers(*QKV), QKV, "a head's input cannot be edited alone"),
+            (lambda: self._receivers("mlp_in"), ("mlp_in",), "an MLP's input cannot be edited alone"),
+        ]
+        notes = []
+        for test, kinds, reason in tests:
+            if self._architecture.points(kinds[0]) and not holds(test):
+                withdrawn = {**dict.fromkeys(kinds, reason), **self._architecture.withdrawn}
+                self._architecture = replace(self._architecture, withdrawn=withdrawn)
+                notes.append(f"Sites of the kinds {', '.join(kinds)} are withdrawn: {reason}.")
+        if not holds(self._edits):
+            raise GlassboxError("unsupported", "Edits to this model do not read back. Use another family or backend.")
+        return self._architecture, notes
+
+    def _points(self, *kinds: Kind) -> list[Point]:
+        return [point for point in self._architecture.points(*kinds) if point.layer in self._layers]
+
+    def _run(self, reads: Sequence[Read], *variants: Variant) -> list[Array]:
+        return self._execute(Plan([self._row], reads, variants or [()]))
+
+    def _close(self, found: Array, expected: Array) -> bool:
+        error = np.linalg.norm(found - expected)
+        return bool(error <= _TOLERANCE[self._dtype] * np.linalg.norm(expected - expected.mean()))
+
+    def logits(self, untouched: Callable[[Tokens, Array], Array]) -> bool:
+        """The last lens equals the model's own logits, which `untouched` gives for a row and some tokens."""
+        found, expected = self._run([self._scores])[0][0], untouched(self._row, self._scores.tokens)
+        # 16-bit logits are rounded at their own size, which may be far above their spread.
+        return self._close(found, expected) or np.allclose(found, expected, 4 * torch.finfo(self._dtype).eps)
+
+    def _writes(self) -> bool:
+        summed = self._points("resid", "attn", "mlp")
+        points = list({*summed, *(Point("resid", point.layer + 1) for point in summed)})
+        value = dict(zip(points, (v[:, :, 1:] for v in self._run([Activations(p) for p in points])), strict=True))
+        return all(
+            self._close(np.sum([value[p] for p in summed if p.layer == layer], 0), value[Point("resid", layer + 1)])
+            for layer in {point.layer for point in summed}
+        )
+
+    def _parts(self, part: Kind, whole: Kind) -> bool:
+        weights = self._random.normal(size=len(self._scores.tokens))
+        parts = self._points(part)
+        points = [*parts, *(Point(whole, point.layer) for point in parts)]
+        found = self._run([Direct(point, self._scores, weights) for point in points])
+        sizes = np.array([np.abs(each).sum() for each in found[: len(parts)]])
+        summed, expected = np.array([each.sum() for each in found]).reshape(2, -1)
+        return bool((np.abs(summed - expected) <= _TOLERANCE[self._dtype] * sizes).all())
+
+    def _patterns(self) -> bool:
+        found = self._run([Activations(point) for point in self._points("pattern")])
+        later = np.triu(np.ones((self._length, self._length), bool), 1)[:, None]
+        return all(np.allclose(each.sum(-1), 1, atol=0.05) and not (each * later).any() for each in found)
+
+    def _receivers(self, *kinds: Kind) -> bool:
+        """An edit of weight zero changes nothing, so the receiver's input is wired as we think. A real one does."""
+        points = [self._architecture.points(kind)[0] for kind in kinds]
+        noise = self._random.normal(size=(1, self._length, self._architecture.width))
+        idle = tuple(Edit(point, noise, weight=0) for point in points)
+        (found,) = self._run([self._scores], (), idle, *((Edit(point, noise),) for point in points))
+        return self._close(found[1], found[0]) and not any(np.array_equal(each, found[0]) for each in found[2:])
+
+    def _samples(self) -> list[Point]:
+        """A point of each kind, in the last layer that has one."""
+        kinds: tuple[Kind, ...] = ("resid", "head", "attn", "neuron", "mlp")
+        return [points[-1] for kind in kinds if (points := self._architecture.points(kind))]
+
+    def _edits(self) -> bool:
+        """Each edit reads back, and an edit to a write moves the stream by as much."""
+        final = self._architecture.final
+        points = self._samples()
+        reads = [Activations(point) for point in (final, *points)]
+        stream, *found = self._run(reads, (), *((Edit(point, None),) for point in points))
+        for index, (point, value) in enumerate(zip(points, found, strict=True), 1):
+            moved = (
+                point.kind != "mlp"
+                or point.layer != final.layer - 1
+                or self._close(stream[index] + value[0], stream[0])
+            )
+            if value[index].any() or not moved or (value[0].any() and np.array_equal(stream[index], stream[0])):
+                return False
+        return True
+
+    def same_as(self, other: Run) -> bool:
+        early = self._architecture.points("head", "mlp")[:2]
+        variants = [(), *((Edit(point, self._other),) for point in early + self._samples())]
+        (expected,) = self._run([self._scores], *variants)
+        (found,) = other(Plan([self._row], [self._scores], variants))
+        return all(self._close(one, other) for one, other in zip(found, expected, strict=True))

@@ -1,0 +1,1 @@
+"""The executor for models whose modules are out of reach: a plan becomes jobs, which run wherever the model is."""

@@ -1,0 +1,128 @@
+"""ndif, against the real server that `tests/ndif_server/serve.sh` starts. Nothing here contacts the public service."""
+
+import json
+import os
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import anyio
+import pytest
+from mcp import Client, StdioServerParameters
+from support import zoo
+from support.bench import Session, close, refusal
+from support.plans import RandomPlans, same_results
+
+GPT2 = "openai-community/gpt2"
+PROMPTS = {"name": "pairs", "path": str(Path(__file__).parents[1] / "reference" / "ioi-16.jsonl"), "holdout": 0}
+SWEEP = {"sites": ["5.5", "8.6", "9.9", "mlp0", "resid9@end"]}
+
+
+@pytest.fixture
+def dead_host():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
+
+
+def test_with_no_key_and_no_host_nothing_is_contacted(lab, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
+    assert "ndif" not in lab.list_models()
+    assert "NDIF_API_KEY" in refusal(Session, lab, GPT2, backend="ndif").message
+
+
+def test_a_dead_host(lab, monkeypatch, dead_host):
+    monkeypatch.setenv("NDIF_HOST", dead_host)
+    assert refusal(Session, lab, GPT2, backend="ndif").code == "unreachable"
+    assert "does not answer" in lab.list_models()["ndif"]["error"]
+
+
+def through_mcp(folder, key, *calls):
+    """The replies. Afterwards, no file or stream may hold the key."""
+    (folder / "temporary").mkdir()
+    places = {
+        "GLASSBOX_HOME": str(folder / "home"),
+        "TMPDIR": str(folder / "temporary"),
+        "XDG_CONFIG_HOME": str(folder),
+    }
+    environment = {**os.environ, **places, "NDIF_HOST": os.environ["GLASSBOX_TEST_NDIF"], "NDIF_API_KEY": key}
+    command = ["-c", f"exec {sys.executable} -m glassbox.mcp 2> {folder}/errors"]
+    heard = []
+
+    async def hear(progress, total, message):
+        heard.append(message)
+
+    async def talk():
+        async with Client(StdioServerParameters(command="sh", args=command, env=environment)) as client:
+            return [await client.call_tool(name, arguments, progress_callback=hear) for name, arguments in calls]
+
+    replies = [json.loads(result.content[0].text) for result in anyio.run(talk)]
+    assert key not in json.dumps([replies, heard])
+    assert not [path for path in folder.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+    return replies, heard
+
+
+def load(model=GPT2, **options):
+    return "load_model", {"model": model, "backend": "ndif", **options}
+
+
+@pytest.mark.ndif
+def test_it_matches_local_full_through_the_mcp_server_with_an_ordinary_key(lab, tmp_path):
+    sweep = "run_experiment", {"primitive": "activation_patching", "dataset": PROMPTS, "params": SWEEP}
+    calls = ("list_models", {}), load("gpt2"), sweep, ("write_report", {}), load("gpt2-medium", investigation="other")
+    (listed, loaded, reply, report, absent), heard = through_mcp(
+        tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], *calls
+    )
+    assert (listed["ndif"]["key_recognised"], listed["ndif"]["models"][0]["model"]) == (True, GPT2)
+    assert (loaded["precision"], reply["backend"], reply["grade"]) == ("float32", "ndif", "full")
+    remote, local = (
+        json.loads(Path(reply["record"]).read_text()),
+        Session(lab, GPT2).run("activation_patching", PROMPTS, **SWEEP),
+    )
+    close(remote["effects"], local["effects"], 1e-3)
+    close(remote["per_row"]["change"], local["per_row"]["change"], 1e-3)
+    assert any("NDIF: running" in message for message in heard)
+    assert "as NDIF serves it" in report["provenance"]
+    assert (absent["error"]["code"], GPT2 in absent["error"]["message"]) == ("bad_model", True)
+
+
+@pytest.mark.ndif
+@pytest.mark.parametrize("key", ["33333333-3333-3333-3333-333333333333", "malformed-secret"])
+def test_a_bad_key(tmp_path, key):
+    (listed, loaded), _ = through_mcp(tmp_path, key, ("list_models", {}), load())
+    assert (listed["ndif"]["key_recognised"], loaded["error"]["code"]) == (False, "bad_key")
+
+
+@pytest.mark.ndif
+def test_a_time_out_and_the_call_after_it(tmp_path):
+    (late, loaded), _ = through_mcp(tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], load(timeout=0.001), load())
+    assert (late["error"]["code"], loaded["layers"]) == ("timeout", 12)
+
+
+@pytest.mark.ndif
+def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch):
+    """In nnsight, without a server, since that hosts GPT-2 alone."""
+    from glassbox.backends import ndif
+
+    monkeypatch.setenv("NNSIGHT_CONFIG", str(Path(ndif.__file__).with_name("nnsight.yaml")))
+    import nnsight
+
+    from glassbox.backends.hooked.anatomy import Anatomy
+    from glassbox.backends.hooked.opening import checked_executor
+    from glassbox.backends.ndif.backend import wiring_of
+    from glassbox.backends.ndif.host import RemoteHost
+    from glassbox.backends.staged.executor import StagedExecutor
+    from glassbox.backends.staged.kernel import carry_out
+
+    hooked, _ = checked_executor(zoo.build(family), 2**28)
+    weightless, model = zoo.build(family).to("meta"), zoo.build(family)
+    model.set_attn_implementation("eager")
+    anatomy = Anatomy(weightless)
+    host = RemoteHost(nnsight.NNsight(model), wiring_of(anatomy))
+    staged = StagedExecutor(anatomy.architecture, lambda job, _: carry_out(job, host), 64, resumes=False)
+    offered = replace(
+        hooked.anatomy.architecture, withdrawn=hooked.anatomy.architecture.withdrawn | dict.fromkeys("qkv", "")
+    )
+    for seed in range(12):
+        same_results(staged, hooked, RandomPlans(seed, offered).plan())

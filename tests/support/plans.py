@@ -1,0 +1,107 @@
+"""Random plans of every kind of edit and read, to compare executors by."""
+
+import numpy as np
+
+from glassbox.core.architecture import EMBEDDING, QKV, Point
+from glassbox.core.plan import (
+    Activations,
+    Direct,
+    Divergence,
+    Donors,
+    Edit,
+    Objective,
+    Plan,
+    Reroute,
+    Scores,
+    Slope,
+    Top,
+)
+from support import zoo
+from support.bench import close
+
+
+def same_results(one, other, plan, within=1e-4):
+    for found, expected in zip(one.run(plan), other.run(plan), strict=True):
+        close(*(each["logprob"] if each.dtype.names else each for each in (found, expected)), within)
+
+
+class RandomPlans:
+    def __init__(self, seed, architecture, gradients=True):
+        self.kinds = ["outputs"] * 3 + ["activations", "direct"] + ["slopes"] * gradients
+        self.draw, self.architecture = np.random.default_rng(seed), architecture
+        self.rows = [self.tokens(length) for length in self.draw.integers(1, 13, self.draw.integers(1, 5))]
+        self.lengths = np.array([len(row) for row in self.rows])
+        self.shape = len(self.rows), self.lengths.max()
+        self.donors = [self.random_donors() for _ in range(2)]
+
+    def pick(self, options):
+        return options[self.draw.integers(len(options))]
+
+    def tokens(self, count):
+        return tuple(self.draw.integers(zoo.VOCABULARY, size=count).tolist())
+
+    def random_donors(self, held=()):
+        """Twins that share an opening with the row, means of several, and others of another length."""
+        groups, aligned = [], np.full(self.shape, -1)
+        for number, row in enumerate(self.rows):
+            shared, length = self.draw.integers(len(row) + 1), len(row) + self.pick([0, 0, 2])
+            groups.append(tuple(row[:shared] + self.tokens(length - shared) for _ in range(self.pick([1, 1, 3]))))
+            aligned[number, : len(row)] = np.arange(len(row)) + (length - len(row)) * (np.arange(len(row)) >= shared)
+        aligned[self.draw.random(self.shape) < self.pick([0, 0, 0.2])] = -1
+        return Donors([group[:1] for group in groups] if held else groups, range(len(groups)), aligned, held)
+
+    def where(self):
+        last = np.arange(self.shape[1]) == self.lengths[:, None] - 1
+        return self.pick([None, last, self.draw.random(self.shape) < 0.3])
+
+    def units(self, point):
+        count = self.architecture.units(point)
+        return tuple(self.draw.choice(count, self.draw.integers(1, min(count, 3) + 1), replace=False).tolist())
+
+    def edit(self):
+        kind = self.pick(["resid", "head", "head", "attn", "neuron", "mlp", "mlp_in", *QKV])
+        point, width = self.pick(self.architecture.points(kind) or [EMBEDDING]), self.architecture.width
+        common = {"units": self.units(point), "where": self.where()}
+        if point.kind in (*QKV, "mlp_in"):
+            return self.reroute(point, **common)
+        if point == self.architecture.final and self.draw.random() < 0.5:
+            return self.reroute(point, **common)
+        if point.kind in ("head", "neuron") or self.draw.random() < 0.5:
+            return Edit(point, self.pick([None, *self.donors]), weight=self.pick([1, 1, 0.4]), **common)
+        return Edit(
+            point,
+            self.pick([self.draw.normal(size=width), self.draw.normal(size=(*self.shape, width)), *self.donors]),
+            operation=self.pick(["add", "replace"]),
+            basis=self.pick([None, np.linalg.qr(self.draw.normal(size=(width, 2))).Q.T]),
+            outside=self.pick([False, True]),
+            **common,
+        )
+
+    def reroute(self, point, **common):
+        writers = [EMBEDDING, *self.architecture.points("head", "mlp")]
+        feeding = [sender for sender in writers if self.architecture.feeds(sender, point)]
+        senders = {self.pick(feeding) for _ in range(3)}
+        return Reroute(point, self.pick(self.donors), tuple((s, self.units(s)) for s in sorted(senders)), **common)
+
+    def plan(self):
+        held = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
+        if held:
+            self.donors.append(self.random_donors((Edit(Point("head", 0), None, (1,)),)))
+        variants = [tuple(self.edit() for _ in range(self.draw.integers(4))) for _ in range(self.draw.integers(1, 6))]
+        rows = np.arange(len(self.rows)).repeat(2)
+        positions = self.pick([self.lengths[rows] - 1, self.draw.integers(self.lengths[rows])])
+        scores = Scores(rows, positions, np.array(self.tokens(len(rows))), normalized=self.pick([False, True]))
+        own = np.where(np.arange(self.shape[1]) < self.lengths[:, None], np.arange(self.shape[1]), -1)
+        reads = [scores, Divergence(rows, positions, Donors([(r,) for r in self.rows], range(len(self.rows)), own))]
+        match self.pick(self.kinds):
+            case "activations":
+                reads.append(Activations(self.pick(self.architecture.points("resid", "head", "pattern", "mlp"))))
+            case "direct":
+                along = Scores(rows, self.lengths[rows] - 1, scores.tokens)
+                point = self.pick(self.architecture.points("resid", "head", "neuron", "mlp"))
+                reads.append(Direct(point, along, self.draw.normal(size=len(rows))))
+            case "slopes":
+                point = self.pick(self.architecture.points("resid", "head", "mlp"))
+                objective = Objective(scores, self.draw.normal(size=(len(variants), len(rows))))
+                return Plan(self.rows, [Slope(point, self.donors[0], (None, self.where()))], variants, held, objective)
+        return Plan(self.rows, [*reads, Top(rows, positions)], variants, held)
