@@ -70,11 +70,12 @@ def load(model=GPT2, **options):
 @pytest.mark.ndif
 def test_it_matches_local_full_through_the_mcp_server_with_an_ordinary_key(lab, tmp_path):
     sweep = "run_experiment", {"primitive": "activation_patching", "dataset": PROMPTS, "params": SWEEP}
-    calls = ("list_models", {}), load("gpt2"), sweep, ("write_report", {}), load("gpt2-medium", investigation="other")
+    calls = ("list_models", {}), load("gpt2"), sweep, ("write_report", {}), load("nobody/nothing", investigation="other")
     (listed, loaded, reply, report, absent), heard = through_mcp(
         tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], *calls
     )
-    assert (listed["ndif"]["key_recognised"], listed["ndif"]["models"][0]["model"]) == (True, GPT2)
+    assert listed["ndif"]["key_recognised"]
+    assert [each["model"] for each in listed["ndif"]["models"] if each["state"] == "RUNNING"] == [GPT2]
     assert (loaded["precision"], reply["backend"], reply["grade"]) == ("float32", "ndif", "full")
     remote, local = (
         json.loads(Path(reply["record"]).read_text()),

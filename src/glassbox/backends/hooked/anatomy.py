@@ -53,7 +53,8 @@ class Anatomy:
         return frozen(self.final_norm, self.like)
 
     def forward(self, ids: Tensor) -> Any:
-        return self.model(input_ids=ids.to(self.device), use_cache=False)
+        """Without a cache transformers looks at the positions' values, which a weightless model does not have."""
+        return self.model(input_ids=ids.to(self.device), use_cache=self.device.type == "meta")
 
     def embed(self, ids: Tensor) -> Tensor:
         return input_of(self.blocks[0].module, lambda: self.forward(ids))

@@ -54,10 +54,11 @@ class Service:
         return [each for each in (found.values() if isinstance(found, dict) else found) if each.get("repo_id")]
 
     def deployment(self, model: str) -> Json:
-        """A name without its publisher, as gpt2, serves if only one model has it."""
-        hosted = sorted(self.deployments(), key=lambda each: each.get("application_state") != "RUNNING")
-        found = [each for each in hosted if each["repo_id"].lower() == model.lower()]
-        found = found or [each for each in hosted if each["repo_id"].lower().endswith(f"/{model.lower()}")]
+        """A name without its publisher, as gpt2, serves if only one model has it, or only one that is running."""
+        hosted = self.deployments()
+        found = [each for each in hosted if f"/{each['repo_id']}".lower().endswith(f"/{model.lower()}")]
+        found = [each for each in found if each.get("application_state") == "RUNNING"] or found
+        found = [each for each in found if each["repo_id"].lower() == model.lower()] or found
         if len({each["repo_id"] for each in found}) != 1:
             remedy = suggest(model, sorted({each["repo_id"] for each in hosted}))
             raise GlassboxError("bad_model", f"'{model}' is not hosted on {self.name}. {remedy}")
