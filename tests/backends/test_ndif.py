@@ -70,7 +70,13 @@ def load(model=GPT2, **options):
 @pytest.mark.ndif
 def test_it_matches_local_full_through_the_mcp_server_with_an_ordinary_key(lab, tmp_path):
     sweep = "run_experiment", {"primitive": "activation_patching", "dataset": PROMPTS, "params": SWEEP}
-    calls = ("list_models", {}), load("gpt2"), sweep, ("write_report", {}), load("nobody/nothing", investigation="other")
+    calls = (
+        ("list_models", {}),
+        load("gpt2"),
+        sweep,
+        ("write_report", {}),
+        load("nobody/nothing", investigation="other"),
+    )
     (listed, loaded, reply, report, absent), heard = through_mcp(
         tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], *calls
     )

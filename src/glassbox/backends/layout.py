@@ -72,10 +72,10 @@ def fitting_layout(sizes: Sizes, free: Mapping[str, int], devices: Sequence[str]
         if other
         else ("No layout fits here. Use fewer bits (bfloat16, local-4bit or a GGUF file), or ndif")
     )
-    needed = sizes.on_each(layout)[over]
+    needed, left = sizes.on_each(layout)[over] / 1e9, free[over] / 1e9
     raise GlassboxError(
         "out_of_memory",
-        f"The model needs {needed / 1e9:.1f} GB on {over}, and room to work, but {free[over] / 1e9:.1f} GB are free. {remedy}.",
+        f"The model needs {needed:.1f} GB on {over}, and room to work, but {left:.1f} GB are free. {remedy}.",
     )
 
 

@@ -108,8 +108,9 @@ def _estimate(estimate: Json | None) -> str:
     return spelled(estimate["value"]) + (f" {spelled(estimate['interval'])}" if estimate["interval"] else "")
 
 
-def _model(entry: Json) -> str:
-    return f"{entry['model'] or 'the first model'} ({entry['backend']}, {entry['precision']})"
+def _setting(entry: Json) -> str:
+    model = entry["model"] or "the first model"
+    return f"{entry['rows']} rows of {entry['dataset']}, on {model} ({entry['backend']}, {entry['precision']})."
 
 
 def _hypothesis(record: Json) -> Iterator[Block]:
@@ -171,18 +172,13 @@ def _attempts(attempts: Sequence[Json]) -> Iterator[Block]:
         failed = [f"{name} ({_estimate(check)})" for name, check in entry["checks"].items() if not check["passed"]]
         refuted = f" Refuted: {', '.join(entry['refuted'])}." if entry["refuted"] else ""
         yield Block("subheading", f"{entry['id']}: {entry['verdict']}, mechanism {entry['mechanism']}", id=entry["id"])
-        yield Block(
-            "text",
-            f"{entry['rows']} rows of {entry['dataset']}, on {_model(entry)}. Failed checks: {', '.join(failed) or 'none'}.{refuted}",
-        )
+        yield Block("text", f"{_setting(entry)} Failed checks: {', '.join(failed) or 'none'}.{refuted}")
 
 
 def _experiment(entry: Json) -> Iterator[Block]:
     yield Block("subheading", f"{entry['id']}: {entry['primitive']}", id=entry["id"])
     params = {name: value for name, value in entry["params"].items() if name != "predict"}
-    lines = [
-        f"{entry['rows']} rows of {entry['dataset']}, on {_model(entry)}. Parameters: {json.dumps(params, ensure_ascii=False)}"
-    ]
+    lines = [f"{_setting(entry)} Parameters: {json.dumps(params, ensure_ascii=False)}"]
     measured = [
         {"name": name, "value": entry["summary"][name], "interval": at} for name, at in entry["intervals"].items()
     ]

@@ -28,7 +28,7 @@ class Models:
     def load(
         self, investigation: Investigation, backend: str, source: Source, alias: str | None, settings: Json
     ) -> Json:
-        """Returns the notebook's entry. Of the `settings`, the budget and the question, one that is None stays as it was."""
+        """Returns the notebook's entry. A budget or a question in `settings` that is None stays as it was."""
         options, origin = _options(backend, source), _origin(source, backend, investigation.folder)
         if origin["where"] == "disk":
             source = replace(source, model=str((investigation.folder.resolve() / origin["model"]).resolve()))
@@ -56,7 +56,7 @@ class Models:
             return writer.append("model", body)
 
     def add(self, investigation: Investigation, backend: str, model: str | None) -> str:
-        """Load a model beside the first, and return the alias that it is given. By default it has the first one's name."""
+        """Load a model beside the first, by default of the same name, and return the alias that it is given."""
         if model is None and (first := investigation.model())["where"] not in ("hub", "ndif"):
             raise GlassboxError("bad_argument", f"Name the model for {backend} to run, with model.")
         source = Source(model or first["model"])

@@ -12,7 +12,7 @@ from glassbox.core.tokenizer import Tokens
 
 
 def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]]:
-    """With a note for each thing that did not pass. If the fast pass disagrees with the plain one, the plain one serves."""
+    """With a note for each thing that did not pass. Where the two passes disagree, the plain one serves."""
     executor = Executor(anatomy := Anatomy(model), memory)
     executor.fast = False
     check = Check(executor.run, anatomy.architecture, anatomy.like.dtype)
