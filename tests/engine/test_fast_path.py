@@ -4,8 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import zoo
 from support.plans import RandomPlans, same_results
 
@@ -27,11 +25,10 @@ def executors(family):
 
 
 @pytest.mark.parametrize("name", FAST)
-@settings(max_examples=25)
-@given(seed=st.integers(0, 2**32))
-def test_random_plans(name, seed):
+def test_random_plans(name):
     fast, plain = executors(name)
-    same_results(fast, plain, RandomPlans(seed, fast.anatomy.architecture).plan())
+    for seed in range(25):
+        same_results(fast, plain, RandomPlans([seed, *name.encode()], fast.anatomy.architecture).plan())
 
 
 def test_the_self_check_gives_the_fast_path_to_the_families_that_allow_it(family):

@@ -67,7 +67,9 @@ class RandomPlans:
         if point == self.architecture.final and self.draw.random() < 0.5:
             return self.reroute(point, **common)
         if point.kind in ("head", "neuron") or self.draw.random() < 0.5:
-            return Edit(point, self.pick([None, *self.donors]), weight=self.pick([1, 1, 0.4]), **common)
+            source, weight = self.pick([None, *self.donors]), self.pick([1, 1, 0.4])
+            # In a stream of zeros, the norms would blow rounding up into a signal.
+            return Edit(point, source, weight=0.4 if source is None and point.kind == "resid" else weight, **common)
         return Edit(
             point,
             self.pick([self.draw.normal(size=width), self.draw.normal(size=(*self.shape, width)), *self.donors]),

@@ -24,13 +24,10 @@ if TYPE_CHECKING:
     from glassbox.lab.runner import Setting
 
 Name = Annotated[str, Field(description="The investigation: a folder that holds all of its state.")]
-DatasetArgument = Annotated[
-    str | Json,
-    Field(
-        description="A stored dataset's name, a built-in task's name, or an object with name and one of path, rows and "
-        "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. See backend_capabilities."
-    ),
-]
+_DATASET = Field(
+    description="A stored dataset's name, a built-in task's name, or an object with name and one of path, rows and "
+    "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. See backend_capabilities."
+)
 Cites = Annotated[list[str], Field(description='Ids of experiments or verifications, as ["e1", "v1"].')]
 
 
@@ -147,7 +144,7 @@ class Lab:
     def run_experiment(
         self,
         primitive: Annotated[str, Field(description="tokens, baseline, or another that backend_capabilities lists.")],
-        dataset: DatasetArgument,
+        dataset: Annotated[str | Json, _DATASET],
         params: Annotated[Json, Field(description='The primitive\'s parameters, as {"sites": "heads"}.')] = {},
         *,
         model: Annotated[str | None, Field(description="Another model of the investigation, by its alias.")] = None,
@@ -219,7 +216,7 @@ class Lab:
     @tool
     def verify_hypothesis(
         self,
-        dataset: DatasetArgument | None = None,
+        dataset: Annotated[str | Json | None, _DATASET] = None,
         predict: Annotated[
             str | None,
             Field(
