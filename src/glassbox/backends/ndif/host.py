@@ -24,11 +24,11 @@ class RemoteHost:
         return max(1, self._wiring["tokens"] // length)
 
     def forward(self, ids: Tensor, points: list[Point], visit: Callable[[Point, Tensor], Tensor], start: int) -> None:
+        """The pass runs to its end: after an early stop, the server's sandbox falls out of step in the next one."""
         taps = self._wiring["taps"]
-        with self._model.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) as tracer:
+        with self._model.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=1):
             for point in sorted(points, key=lambda point: taps[point][0]):
                 self._tap(point, ids, visit)
-            tracer.stop()
 
     def output(self, row: tuple[int, ...]) -> Tensor:
         ids, found = torch.tensor([row]), []
