@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from glassbox.core.errors import GlassboxError
+from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
@@ -51,33 +51,38 @@ def tool(
 @app.command()
 def investigate(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, a local folder, or a GGUF file.")],
-    question: Annotated[str | None, typer.Argument(help="The question, for the report's title.")] = None,
+    question: Annotated[str | None, typer.Argument(help="The behavior to explain, and the report's title.")] = None,
     task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
     data: Annotated[Path | None, typer.Option(help="A file of rows: JSON Lines or CSV.")] = None,
     candidates: Annotated[
         bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
     ] = False,
+    split_by: Annotated[
+        list[str] | None, typer.Option(help="Seal whole groups: template, answer, or a position's tokens.")
+    ] = None,
     backend: Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
     budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
-    scientist: Annotated[str, typer.Option(help="builtin needs no account.")] = "builtin",
+    scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
     as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
 ) -> None:
     """Run a whole investigation, from the baseline to the report. Exits with 0 whatever the verdict.
 
     Example: glassbox investigate gpt2 --task ioi
     """
-    from glassbox.scientist.builtin import Request, run
+    from glassbox.scientist import builtin, claude
+    from glassbox.scientist.request import Request
 
     console = _console()
-    request = Request(model, backend, task, data, candidates, question, name, budget)
+    request = Request(model, backend, task, data, candidates, split_by or (), question, name, budget)
+    scientists = {"builtin": builtin.run, "claude": claude.run}
     try:
-        if scientist != "builtin":
-            raise GlassboxError(
-                "unsupported", f"There is no scientist '{scientist}' here. Use builtin, or /investigate in Claude Code."
-            )
+        if scientist not in scientists:
+            raise GlassboxError("bad_argument", f"Unknown scientist '{scientist}'. {suggest(scientist, scientists)}")
         with _progress(console) as progress:
-            outcome = run(Lab(progress=progress), request, say=lambda line: console.print(printable(line)))
+            outcome = scientists[scientist](
+                Lab(progress=progress), request, lambda line: console.print(printable(line))
+            )
     except Exception as error:
         outcome = error_reply(error)
     except KeyboardInterrupt:

@@ -19,7 +19,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
-from glassbox.scientist.protocol import PROMPT_ARGUMENTS, investigate_text
+from glassbox.scientist.protocol import PROMPT_ARGUMENTS, prompt_text
 from glassbox.tools.call import call
 from glassbox.tools.lab import TOOLS, Lab
 
@@ -77,7 +77,7 @@ def server() -> Server[Any]:
     async def get_prompt(context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
         if params.name != "investigate":
             raise MCPError(types.INVALID_PARAMS, f"Unknown prompt '{params.name}'. The only one is investigate.")
-        text = types.TextContent(text=investigate_text(params.arguments or {}))
+        text = types.TextContent(text=prompt_text(params.arguments or {}))
         return types.GetPromptResult(messages=[types.PromptMessage(role="user", content=text)])
 
     return Server(

@@ -15,7 +15,8 @@ from glassbox import Lab
 from glassbox.backends.gguf.library import Library
 from glassbox.backends.protocol import Source
 from glassbox.backends.table import BACKENDS
-from glassbox.scientist.builtin import Request, run
+from glassbox.scientist.builtin import run
+from glassbox.scientist.request import Request
 
 ROWS = pairs()
 

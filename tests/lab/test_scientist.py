@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from glassbox.scientist.builtin import Request, run
+from glassbox.scientist.builtin import run
+from glassbox.scientist.request import Request
 from glassbox.scientist.rules.search import Observation, search
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from glassbox.core.plan import Array, Edit, Plan, Top, Weights
 from glassbox.core.sites import Site
 from glassbox.core.stats import Estimate
 from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
 from glassbox.lab.activations import in_chunks, vectors
 from glassbox.lab.bench import Bench
 
@@ -42,7 +43,7 @@ def pattern_scores(
     sums, queries = [], []
     for rows, found in in_chunks(bench, sequences, points):
         for index, sequence in enumerate(sequences[rows]):
-            keys, size = _keys(np.array(sequence), score), len(sequence)
+            keys, size = keys_of(np.array(sequence), score), len(sequence)
             by_head = {p.layer: np.einsum("qhk,qk->h", found[p][index, :size, :, :size], keys) for p in points}
             sums.append([by_head[site.point.layer][site.units[0]] for site in heads])
             queries.append(keys.any(1).sum())
@@ -51,12 +52,21 @@ def pattern_scores(
     return stats.ratios(np.array(sums).T, np.array(queries, float))
 
 
-def _keys(tokens: Array, score: PatternScore) -> Array:
+def keys_of(tokens: Array, score: PatternScore) -> Array:
     """`[query, key]`."""
     if score == "previous_token":
         return np.eye(len(tokens), k=-1)
     copies = np.tril(tokens[:, None] == tokens, -1).astype(float)
     return copies if score == "duplicate_token" else np.roll(copies, 1, axis=1)
+
+
+def relations(row: Example) -> dict[str, Array]:
+    """`[query, key]` for each way in which a key can stand to the query or to the row, whatever its index."""
+    tokens = np.array(row.prompt)
+    found = {score: keys_of(tokens, score) for score in get_args(PatternScore)}
+    for name, members in (("answer", row.answers), ("wrong", row.wrongs)):
+        found[name] = np.tril(np.tile(np.isin(tokens, [member[0] for member in members]), (len(tokens), 1)))
+    return found | {"itself": np.eye(len(tokens))}
 
 
 def copy_scores(bench: Bench, heads: Sequence[Site], key: int | str, sign: int) -> list[Estimate]:

@@ -6,16 +6,12 @@
 4. Verify, revise what failed, and report.
 """
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
 from glassbox.scientist.circuits import Circuit, find_circuit
 from glassbox.scientist.desk import Desk
+from glassbox.scientist.request import Request, Say, open_case
 from glassbox.scientist.stages import find_stages
 from glassbox.scientist.theory import Theory, find_rules, find_theory
 from glassbox.tools.lab import Lab
@@ -24,49 +20,13 @@ _BASELINE_ROWS = 256
 _ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
-class Request:
-    model: str
-    backend: str = "local-full"
-    task: str | None = None
-    data: Path | None = None
-    candidates: bool = False
-    question: str | None = None
-    name: str | None = None
-    budget: int = 40
-
-
-def run(lab: Lab, request: Request, say: Callable[[str], None] = lambda line: None) -> Json:
+def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
     """Returns write_report's reply, with the investigation's name."""
-    dataset, question = _subject(lab, request)
-    name = request.name or re.sub(r"\W+", "-", f"{Path(request.model).resolve().name}-{dataset['name']}")[-80:].strip(
-        "-"
-    )
-    say(f"Loading {request.model}")
-    loaded = lab.load_model(
-        request.model, investigation=name, backend=request.backend, budget=request.budget, question=question
-    )
-    for note in loaded["notes"]:
-        say(f"  {note}")
-    _investigate(Desk(lab, name, dataset, say))
+    case = open_case(lab, request, say, needs_rows=True)
+    assert case.dataset
+    _investigate(Desk(lab, case.investigation, case.dataset, say))
     say("Writing the report")
-    return {"investigation": name, **lab.write_report(investigation=name)}
-
-
-def _subject(lab: Lab, request: Request) -> tuple[Json, str]:
-    """The dataset and the question."""
-    options = {"candidates": True} if request.candidates else {}
-    if request.data and not request.task:
-        if not request.data.is_file():
-            raise GlassboxError("bad_file", f"There is no file '{request.data}'. Paths start from the working folder.")
-        question = request.question or f"How does the model answer the prompts of {request.data.name}?"
-        return {"name": request.data.stem[:80], "path": str(request.data), **options}, question
-    tasks = lab.backend_capabilities()["tasks"]
-    if request.data or request.task not in tasks:
-        raise GlassboxError(
-            "bad_argument", f"Give either --data FILE or --task NAME. {suggest(request.task or '', tasks)}"
-        )
-    return {"name": request.task, **options}, request.question or tasks[request.task]["question"]
+    return {"investigation": case.investigation, **lab.write_report(investigation=case.investigation)}
 
 
 def _investigate(desk: Desk) -> None:

@@ -11,11 +11,14 @@ PROMPT_ARGUMENTS = {
 }
 
 
-def investigate_text(arguments: Mapping[str, str]) -> str:
+def investigate_text(request: str) -> str:
     _, _, body = (files("glassbox.scientist") / "investigate.md").read_text("utf-8").split("---\n", 2)
+    return body.strip().replace("$ARGUMENTS", request)
+
+
+def prompt_text(arguments: Mapping[str, str]) -> str:
     given = {name: arguments[name] for name in PROMPT_ARGUMENTS if arguments.get(name)}
     if given.get("budget", "").isdigit():
         given["budget"] = f"budget={given['budget']}"
     # Some clients split the arguments on spaces, which cuts a question short.
-    request = " ".join(given.values()) + " (If this is empty or cut short, ask the user for the rest.)"
-    return body.strip().replace("$ARGUMENTS", request.strip())
+    return investigate_text(" ".join([*given.values(), "(If this is empty or cut short, ask the user for the rest.)"]))

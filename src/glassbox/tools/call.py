@@ -5,6 +5,7 @@ from typing import Any
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
+from glassbox.tools.confined import confined_call, confinement
 from glassbox.tools.lab import TOOLS, Lab
 
 _log = logging.getLogger("glassbox")
@@ -19,7 +20,8 @@ def call(lab: Lab, name: str, arguments: Any) -> Json:
             raise GlassboxError(
                 "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'
             )
-        reply: Json = getattr(lab, name)(**arguments)
+        only = confinement()
+        reply: Json = confined_call(lab, only, name, arguments) if only else getattr(lab, name)(**arguments)
     except Exception as error:  # A server outlives any one call.
         return error_reply(error)
     return reply

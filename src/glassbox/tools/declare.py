@@ -42,7 +42,7 @@ def tool(method: Callable[P, Json]) -> Callable[P, Json]:
                 "bad_argument", f"{name} takes at most {len(positional)} arguments without their names."
             )
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
-        given = {key: _decoded(value) if key in structured else value for key, value in given.items()}
+        given = {key: decoded(value) if key in structured else value for key, value in given.items()}
         return method(lab, **dict(parse(arguments, given, name)))
 
     checked.tool = Tool(name, inspect.cleandoc(method.__doc__ or ""), arguments)  # type: ignore[attr-defined]
@@ -53,7 +53,7 @@ def tools_of(owner: type) -> dict[str, Tool]:
     return {name: member.tool for name, member in vars(owner).items() if hasattr(member, "tool")}
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Some clients send a nested object or list as a string of JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         try:

@@ -1,4 +1,4 @@
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ _COMPOSITIONS: dict[str, Literal["q", "k", "v"]] = {"q_composition": "q", "k_com
 
 class AttentionParams(Params):
     sites: Sites = Field("heads", description="Heads. A head's own @position is its query.")
-    query: int | str = Field("end", description="The position that attends.")
+    query: int | str = Field("end", description="The position that attends, or all for the mean after the first.")
     key: int | str | None = Field(
         None, description="The position attended to, or whose token is copied. By default each head's favourite."
     )
@@ -41,9 +41,10 @@ class AttentionParams(Params):
 
 def attention(bench: Bench, params: AttentionParams) -> Result:
     """Where heads look, on the clean prompts. A head's effect is its mean attention from the query to the key; without
-    a key, to its favourite position other than the first. The record's attends has every position, and patterns the
-    first row's whole pattern. Scores: the attention to the previous token, to earlier copies (duplicate_token) or to
-    what follows them (induction); how often the key's token is in the top five of the head's OV map, or of its
+    a key, to its favourite position other than the first. The record's attends has every position; relations the
+    attention to the previous token, to earlier copies of the query's token (duplicate_token), to what follows them
+    (induction), and to the answer's and the wrong answer's tokens; and patterns the first row's. Scores: the first
+    three of those over whole prompts; how often the key's token is in the top five of the head's OV map, or of its
     negative; and composition, |OV . R| / (|OV| |R|). These show what a head can do, not that it matters."""
     heads = _heads(bench, params.sites)
     details = {}
@@ -80,21 +81,27 @@ def _composition(bench: Bench, senders: list[Site], receivers: list[Site], kind:
 
 
 def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result:
-    queries = {site.name: parse_position(params.query) if site.position is None else site.position for site in heads}
+    default = None if params.query == "all" else parse_position(params.query)
+    queries = {site.name: default if site.position is None else site.position for site in heads}
     asked = [] if params.key is None else [parse_position(params.key)]
     bench.require_positions([*queries.values(), *asked])
     keys = list(dict.fromkeys([*asked, *bench.named_positions(), *bench.each_position(), 0]))
-
     weights: dict[str, list[Array]] = defaultdict(list)
+    related: dict[str, Counter[str]] = defaultdict(Counter)
     example: dict[str, Array] = {}
     points = {site.point.layer: Point("pattern", site.point.layer) for site in heads}
     for rows, found in in_chunks(bench, [row.prompt for row in bench.rows], list(points.values())):
         for index, row in enumerate(bench.rows[rows]):
-            columns = np.array([row.index(key) for key in keys])
+            columns, size = np.array([row.index(key) for key in keys]), len(row.prompt)
+            relations = head_scores.relations(row)
             for site in heads:
-                pattern = found[points[site.point.layer]][index, :, site.units[0]]
-                weights[site.name].append(pattern[row.index(queries[site.name])][columns])
-                example.setdefault(site.name, pattern[: len(row.prompt), : len(row.prompt)])
+                pattern = found[points[site.point.layer]][index, :size, site.units[0], :size]
+                query = queries[site.name]
+                at = list(range(min(1, size - 1), size)) if query is None else [row.index(query) or 0]
+                weights[site.name].append(pattern[at].mean(0)[columns])
+                shares = {name: (pattern[at] * mask[at]).sum() / len(at) for name, mask in relations.items()}
+                related[site.name].update({name: share / len(bench.rows) for name, share in shares.items()})
+                example.setdefault(site.name, pattern)
 
     names = [position_name(key) for key in keys]
     is_first = np.array([all(row.index(key) == 0 for row in bench.rows) for key in keys])
@@ -103,10 +110,13 @@ def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result
     effects = {name: stats.mean(each[:, chosen[name]]) for name, each in table.items()}
     attends = {name: dict(zip(names, each.mean(0).tolist(), strict=True)) for name, each in table.items()}
     strongest = sorted(effects, key=lambda name: -effects[name].value)[:_DESCRIBED]
-    summary: dict[str, Any] = {"key": {name: names[chosen[name]] for name in strongest}}
+    summary: dict[str, Any] = {
+        "key": {name: names[chosen[name]] for name in strongest},
+        "relation": {name: dict(related[name].most_common(1)) for name in strongest},
+    }
 
     tokens = [bench.backend.tokenizer.piece(token) for token in bench.rows[0].prompt]
-    details: Json = {"attends": attends, "key": {name: names[index] for name, index in chosen.items()}}
+    details: Json = {"attends": attends, "relations": related, "key": {name: names[at] for name, at in chosen.items()}}
     if len(tokens) <= _LONGEST_PATTERN:
         details["patterns"] = {"tokens": tokens, "heads": {name: example[name].round(4) for name in strongest}}
     per_row = {"attention": {name: table[name][:, chosen[name]] for name in strongest}}

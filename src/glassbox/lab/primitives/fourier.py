@@ -7,7 +7,7 @@ from pydantic import Field
 
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array, Weights
+from glassbox.core.plan import Array, Plan, Scores, Weights
 from glassbox.core.sites import Site, every_wave
 from glassbox.core.spelling import IN_STREAM, parse_position
 from glassbox.core.stats import Estimate
@@ -28,17 +28,20 @@ _PRODUCTS = ("cos_cos", "sin_sin", "sin_cos", "cos_sin")
 
 class FourierParams(Params):
     period: int = Field(ge=2, le=4096, description="The numbers below it must each be one token.")
-    of: Literal["embedding", "unembedding", "readout", "activations", "products", "keep", "remove"] = Field(
+    of: Literal["embedding", "unembedding", "readout", "activations", "products", "logits", "keep", "remove"] = Field(
         "embedding",
         description="A matrix's spectrum (readout: from an MLP's neurons to the logits); the activations' spectrum; "
-        "the product test; or the behavior when the embedding keeps only some frequencies, or loses them.",
+        "the product test; the logits as waves; or the behavior when the embedding keeps only some frequencies, or "
+        "loses them.",
     )
     sites: Sites = Field("mlp0", description="For readout and products, an MLP. For activations, any, as neurons.")
     variables: list[int | str] = Field(
         [0, 1], min_length=1, max_length=2, description="The positions of one or two numbers, a and b."
     )
     frequencies: list[Annotated[int, Field(ge=1)]] | None = Field(
-        None, min_length=1, description="For products, keep and remove. By default the embedding's key frequencies."
+        None,
+        min_length=1,
+        description="For products, logits, keep and remove. By default the embedding's key ones.",
     )
 
 
@@ -46,13 +49,16 @@ def fourier(bench: Bench, params: FourierParams) -> Result:
     """Periodic structure over numbers (Nanda et al. 2023), with w = 2 pi k / period for the site freqK/PERIOD. Of a
     matrix: each frequency's share of its variance; key ones hold twice an even share. Of activations: the share that
     cos and sin of wa and wb and their four products explain (adjusted R squared), and each site's tuning. Of products:
-    the share of a site's output along a frequency's two readout directions that cos and sin of w(a+b) explain."""
+    the share of a site's output along a frequency's two readout directions that cos and sin of w(a+b) explain. Of
+    logits: the share of their variance over the numbers c that cos w(a+b-c) explains."""
     if params.frequencies and max(params.frequencies) > params.period // 2:
         raise GlassboxError("bad_argument", f"A frequency is at most {params.period // 2}, half the period. Lower it.")
     if params.of == "activations":
         return _activations(bench, params)
     if params.of == "products":
         return _products(bench, params)
+    if params.of == "logits":
+        return _logits(bench, params)
     if params.of in ("keep", "remove"):
         return _intervention(bench, params)
     shares = waves.spectrum(_matrix(bench, params, params.of))
@@ -91,11 +97,11 @@ def _chosen(bench: Bench, params: FourierParams) -> list[int]:
     return sorted(set(frequencies))
 
 
-def _grid(bench: Bench, params: FourierParams) -> tuple[list[Site], Array, list[Array]]:
-    """The sites, each row's numbers `[variable, row]`, and each site's activations."""
-    sites, positions = bench.sites(params.sites), [parse_position(position) for position in params.variables]
+def _numbers(bench: Bench, params: FourierParams) -> Array:
+    """`[variable, row]`."""
+    positions = [parse_position(position) for position in params.variables]
     number = {token: value for value, token in enumerate(waves.number_tokens(bench, params.period))}
-    bench.require_positions([*positions, *(site.position for site in sites)])
+    bench.require_positions(positions)
     bench.require(
         lambda row: all(row.prompt[row.index(at) or 0] in number for at in positions),
         f"a variable is not a number below {params.period}",
@@ -103,11 +109,33 @@ def _grid(bench: Bench, params: FourierParams) -> tuple[list[Site], Array, list[
     )
     if len(bench.rows) < waves.FEWEST_ROWS:
         raise GlassboxError("bad_dataset", f"A regression on waves needs {waves.FEWEST_ROWS} rows. Add rows.")
-    clean = bench.clean()
-    numbers = [
-        [number[prompt[i]] for prompt, i in zip(clean.prompts, clean.indices(at), strict=True)] for at in positions
-    ]
-    return sites, np.array(numbers), vectors(bench, clean, sites)
+    return np.array([[number[row.prompt[row.index(at) or 0]] for row in bench.rows] for at in positions])
+
+
+def _grid(bench: Bench, params: FourierParams) -> tuple[list[Site], Array, list[Array]]:
+    """The sites, each row's numbers, and each site's activations."""
+    sites = bench.sites(params.sites)
+    bench.require_positions(site.position for site in sites)
+    return sites, _numbers(bench, params), vectors(bench, bench.clean(), sites)
+
+
+def _logits(bench: Bench, params: FourierParams) -> Result:
+    sums, period, clean = _numbers(bench, params).sum(0), params.period, bench.clean()
+    said = np.tile(waves.number_tokens(bench, period, said=True), len(sums))
+    read = Scores(clean.first.repeat(period), clean.ends.repeat(period), said, normalized=False)
+    logits = bench.run(Plan(clean.sequences, [read]), "logits")[0].reshape(-1, period)
+    logits -= logits.mean(1, keepdims=True)
+    total, parts = np.square(logits).sum(1), {}
+    for frequency in _chosen(bench, params):
+        wave = np.cos(2 * np.pi * frequency * (sums[:, None] - np.arange(period)) / period)
+        parts[Site.wave(frequency, period).name] = wave * (wave * logits).sum() / np.square(wave).sum()
+
+    def explained(fitted: Any) -> Estimate:
+        return stats.explained(np.square(logits - fitted).sum(1), total)
+
+    effects = {name: explained(part) for name, part in parts.items()}
+    chart = charts.bars("The logits as waves", "share that cos w(a+b-c) explains", effects)
+    return Result({"explained": explained(sum(parts.values()))}, chart, effects)
 
 
 def _activations(bench: Bench, params: FourierParams) -> Result:

@@ -9,7 +9,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Direct, Plan, Scores
 from glassbox.core.sites import Site, every_site
 from glassbox.lab import charts
-from glassbox.lab.ablations import PARTS_AND_WHOLES
+from glassbox.lab.ablations import PARTS_AND_WHOLES, Ablation, Mode, held_sites, require_ablation
 from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
 
@@ -22,6 +22,8 @@ class DirectParams(Params):
         description="By default every head and MLP. Where the sites cover the model, as heads and neurons also do, the "
         "effects gain the embedding and the biases, and sum to the total.",
     )
+    held: Sites = Field([], description="Sites that stay ablated. What then writes more is their backup.")
+    held_mode: Mode = Field("mean", description="How the held sites are ablated.")
 
 
 def logit_attribution(bench: Bench, params: DirectParams) -> Result:
@@ -48,17 +50,19 @@ def logit_attribution(bench: Bench, params: DirectParams) -> Result:
         "Use activation_patching, which scores whole answers.",
     )
 
+    if held := held_sites(bench, params.held):
+        require_ablation(bench, params.held_mode, [site.position for site in held])
     clean = bench.clean()
+    standing = Ablation(bench, clean, params.held_mode).of(held) if held else ()
     metric = bench.metric(clean)
     assert isinstance(metric.read, Scores)
-    (logits,) = bench.run(Plan(clean.sequences, [metric.read]), "baseline")
+    (logits,) = bench.run(Plan(clean.sequences, [metric.read], held=standing), "baseline")
     total, weights = metric.values(logits)[0], metric.objective(logits).weights[0]
     linear = np.bincount(clean.owner[metric.read.rows], weights * logits[0])
     points = list({*architecture.points("resid", "attn", "mlp"), *(site.point for site in sites)})
     reads = [Direct(point, metric.read, weights) for point in points]
-    found = {
-        point: each[0] for point, each in zip(points, bench.run(Plan(clean.sequences, reads), "writes"), strict=True)
-    }
+    writes = bench.run(Plan(clean.sequences, reads, held=standing), "writes")
+    found = {point: each[0] for point, each in zip(points, writes, strict=True)}
 
     def summed(column: int, *chosen: Point) -> Array:
         return sum((found[point][:, column] for point in chosen), np.zeros_like(total))

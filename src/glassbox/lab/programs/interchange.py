@@ -140,6 +140,7 @@ def _pairs(
         alike = [other for other in as_long if other.example.template == base.example.template]
         pool = alike or as_long or others * any_length
         drawn, own = generator.sample(pool, min(len(pool), _TRIES)), twins[base.example.row]
+        drawn += [other for other in pool if other.value == base.value][:1]  # Rare, if the step has many values.
         given = program_input(base.example, tokenizer)
         found: dict[bool, _Pair] = {}
         for source in own + drawn if number % _TWIN_EVERY == 0 else drawn + own:

@@ -1,0 +1,121 @@
+"""Trains the two small models of the blind benchmarks, in plain torch, and saves them in TransformerLens's layout.
+
+    python run.py python benchmarks/training.py addition FOLDER --seed 0
+
+Its forward pass shares no code with glassbox, so it is also the oracle that establishes each checkpoint's truth.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+MODULUS = 113
+WORDS, CONTEXT, SEGMENTS = 64, 64, range(8, 29)
+
+State = dict[str, Tensor]
+
+
+def forward(
+    state: State, ids: Tensor, shortformer: bool, last: bool = False, tap: Callable = lambda name, value: value
+) -> Tensor:
+    """Logits. `tap(name, value)` may replace "q1", "k1" or "v1" (that input's stream), "z0", "neurons" or "resid"."""
+    positions = state["pos_embed.W_pos"][: ids.shape[1]]
+    stream = state["embed.W_E"][ids] + (0 if shortformer else positions)
+    for layer in range(sum(name.endswith("W_O") for name in state)):
+        w = {name.rpartition(".")[2]: value for name, value in state.items() if name.startswith(f"blocks.{layer}.")}
+        inputs = [tap(f"{x}{layer}", stream) + (positions if shortformer and x != "v" else 0) for x in "qkv"]
+        if last:
+            inputs[0], stream = inputs[0][:, -1:], stream[:, -1:]
+        q, k, v = (torch.einsum("rpd,hde->rhpe", each, w[f"W_{x}"]) for x, each in zip("QKV", inputs, strict=True))
+        heads = tap(f"z{layer}", scaled_dot_product_attention(q, k, v, is_causal=not last))
+        stream = stream + torch.einsum("rhpe,hed->rpd", heads, w["W_O"])
+        if "W_in" in w:
+            stream = stream + tap("neurons", (stream @ w["W_in"]).relu()) @ w["W_out"]
+    return tap("resid", stream) @ state["unembed.W_U"]
+
+
+def _shapes(reads: int, says: int, context: int, width: int, layers: int, heads: int, head: int) -> dict[str, tuple]:
+    shapes = {"embed.W_E": (reads, width), "pos_embed.W_pos": (context, width), "unembed.W_U": (width, says)}
+    for layer in range(layers):
+        shapes |= {f"blocks.{layer}.attn.W_{x}": (heads, width, head) for x in "QKV"}
+        shapes[f"blocks.{layer}.attn.W_O"] = heads, head, width
+    return shapes
+
+
+def addition(seed: int, steps: int = 4000) -> tuple[State, dict]:
+    """One layer on `a b =`, full batch, on 40% of the pairs (Nanda et al. 2023). It goes on long after it is right."""
+    torch.manual_seed(seed)
+    shapes = _shapes(MODULUS + 1, MODULUS, 3, 128, 1, 4, 32)
+    shapes |= {"blocks.0.mlp.W_in": (128, 512), "blocks.0.mlp.W_out": (512, 128)}
+    state = {name: (torch.randn(shape) / 128**0.5).requires_grad_() for name, shape in shapes.items()}
+    pairs = torch.cartesian_prod(*[torch.arange(MODULUS)] * 2)[torch.randperm(MODULUS**2)]
+    ids, sums = torch.nn.functional.pad(pairs, (0, 1), value=MODULUS), pairs.sum(1) % MODULUS
+    seen = int(0.4 * len(ids))
+    optimizer = torch.optim.AdamW(state.values(), 3e-3, (0.9, 0.98), weight_decay=1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        cross_entropy(forward(state, ids[:seen], False, last=True)[:, 0].double(), sums[:seen]).backward()
+        optimizer.step()
+    accuracy = (forward(state, ids[seen:], False, last=True)[:, 0].argmax(-1) == sums[seen:]).float().mean()
+    return state, {"n_layers": 1, "act_fn": "relu", "shortformer_pos": False, "accuracy": accuracy.item()}
+
+
+def repeats(count: int) -> tuple[Tensor, Tensor]:
+    """Distinct tokens in which one segment comes twice running, and a mask of the positions that can predict."""
+    ids, at = torch.rand(count, WORDS).argsort(1), torch.arange(CONTEXT)
+    length = torch.randint(SEGMENTS.start, SEGMENTS.stop, (count, 1))
+    start = (torch.rand(count, 1) * (CONTEXT - 2 * length + 1)).long() + length
+    again = (at >= start) & (at < start + length)
+    return ids.gather(1, at - again * length), again & (at < start + length - 1)
+
+
+def induction(seed: int, steps: int = 4000) -> tuple[State, dict]:
+    """Two attention-only layers. As in Elhage et al. (2021), positions go to the queries and keys alone."""
+    torch.manual_seed(seed)
+    state = {
+        name: (torch.randn(shape) if name.endswith(("W_E", "W_pos")) else (2 * torch.rand(shape) - 1) / 8)
+        for name, shape in _shapes(WORDS, WORDS, CONTEXT, 64, 2, 8, 16).items()
+    }
+    optimizer = torch.optim.AdamW([each.requires_grad_() for each in state.values()], 2e-3, weight_decay=0.1)
+
+    def scored(count: int) -> tuple[Tensor, Tensor]:
+        ids, mask = repeats(count)
+        return forward(state, ids, True)[mask], ids.roll(-1, 1)[mask]
+
+    for _ in range(steps):
+        optimizer.zero_grad()
+        cross_entropy(*scored(64)).backward()
+        optimizer.step()
+    logits, expected = scored(1000)
+    accuracy = (logits.argmax(-1) == expected).float().mean()
+    return state, {"n_layers": 2, "shortformer_pos": True, "accuracy": accuracy.item()}
+
+
+RECIPES = {"addition": addition, "induction": induction}
+
+
+def trained(task: str, seed: int, folder: Path) -> State:
+    """Trains only if the folder is empty."""
+    if not (folder / "config.json").exists():
+        torch.set_flush_denormal(True)  # Weight decay makes many, and they are slow.
+        state, config = RECIPES[task](seed)
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file({name: value.detach() for name, value in state.items()}, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config | {"normalization_type": None}))
+    return load_file(folder / "model.safetensors")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=RECIPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    trained(options.task, options.seed, options.folder)
+    print((options.folder / "config.json").read_text())

@@ -1,0 +1,143 @@
+"""Claude Code as the scientist, headless and blind, on the user's subscription.
+
+It gets the `/investigate` text, the question and the nine tools, confined to one investigation. It gets no file,
+no web, and none of the user's own instructions, hooks or skills.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
+from glassbox.scientist.protocol import investigate_text
+from glassbox.scientist.request import Case, Request, Say, open_case
+from glassbox.tools.confined import VARIABLE
+from glassbox.tools.lab import Lab
+
+_FLAGS = (
+    *("--print", "--tools", "", "--setting-sources", "", "--disable-slash-commands", "--strict-mcp-config"),
+    *("--allowedTools", "mcp__glassbox__*", "--permission-mode", "dontAsk"),
+    *("--output-format", "stream-json", "--verbose"),
+)
+_SETTINGS = {
+    "CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1",
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+    "ENABLE_CLAUDEAI_MCP_SERVERS": "false",
+    "MCP_TOOL_TIMEOUT": str(24 * 3600 * 1000),
+}
+_BILLED = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+"""Either would be charged in place of the subscription."""
+_TURNS_PER_EXPERIMENT = 6
+_RESUMPTIONS = 8
+_UNSTATED_WAIT = 900
+
+
+@dataclass
+class _Ending:
+    failure: str | None = "it stopped without a result"
+    resets_at: float | None = None
+    """When a usage limit that stopped it ends."""
+
+
+def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
+    """Returns write_report's reply, with the investigation's name."""
+    if not (program := shutil.which("claude")):
+        raise GlassboxError(
+            "unsupported",
+            "Claude Code is not on the PATH. Install it and run claude once to sign in, or use --scientist builtin.",
+        )
+    case = open_case(lab, request, say, needs_rows=False)
+    if case.dataset:
+        lab.run_experiment("tokens", case.dataset, investigation=case.investigation)
+    lab.close()  # The server loads the model for itself.
+    home = Path(lab.write_report(investigation=case.investigation)["report"]).resolve().parents[1]
+    with tempfile.TemporaryDirectory() as empty:
+        turns = str(_TURNS_PER_EXPERIMENT * (request.budget + 5))
+        command = [program, *_FLAGS, "--mcp-config", _configuration(Path(empty), home, case), "--max-turns", turns]
+        _converse(command, Path(empty), briefing(case), say)
+    return {"investigation": case.investigation, **lab.write_report(investigation=case.investigation)}
+
+
+def briefing(case: Case) -> str:
+    rows = f"Its rows are the stored dataset '{case.dataset['name']}'." if case.dataset else "Write rows for it."
+    return investigate_text(
+        f"Continue the existing investigation '{case.investigation}', whose model and budget are set. Nobody can "
+        f"answer questions, so work until the report is written.\n\nThe behavior: {case.question} {rows}"
+    )
+
+
+def _configuration(folder: Path, home: Path, case: Case) -> str:
+    environment = {"GLASSBOX_HOME": str(home), VARIABLE: case.investigation}
+    server = {"command": sys.executable, "args": ["-P", "-m", "glassbox.mcp"], "env": environment}
+    (path := folder / "mcp.json").write_text(json.dumps({"mcpServers": {"glassbox": server}}), "utf-8")
+    return str(path)
+
+
+def _converse(command: list[str], folder: Path, prompt: str, say: Say) -> None:
+    conversation = str(uuid.uuid4())
+    ending = _turns([*command, "--session-id", conversation], folder, prompt, say)
+    for _ in range(_RESUMPTIONS):
+        if not (ending.failure and ending.resets_at):
+            break
+        say(f"The usage limit is reached. Going on at {time.strftime('%a %H:%M', time.localtime(ending.resets_at))}.")
+        time.sleep(max(0, ending.resets_at - time.time()) + 1)
+        ending = _turns([*command, "--resume", conversation], folder, "Go on from where you stopped.", say)
+    if ending.failure:
+        raise GlassboxError(
+            "crashed",
+            f"Claude Code failed: {ending.failure[:300].rstrip('.')}. If you are not signed in, run claude. What has "
+            "run is in the notebook, and the same command goes on from it.",
+        )
+
+
+def _turns(command: list[str], folder: Path, prompt: str, say: Say) -> _Ending:
+    environment = {name: value for name, value in os.environ.items() if name not in _BILLED} | _SETTINGS
+    ending, pipe = _Ending(), subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8"
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            with process.stdin:
+                process.stdin.write(prompt)
+            for line in process.stdout:
+                _hear(line, ending, say)
+        except BrokenPipeError:
+            ending.failure = process.stdout.read().strip() or ending.failure
+        finally:
+            process.terminate()
+    return ending
+
+
+def _hear(line: str, ending: _Ending, say: Say) -> None:
+    try:
+        event = dict(json.loads(line))
+    except (ValueError, TypeError):
+        ending.failure = ending.failure and (line.strip() or ending.failure)
+        return
+    match event:
+        case {"type": "system", "subtype": "init", "mcp_servers": [{"status": "failed"}]}:
+            raise GlassboxError("crashed", "The lab's server did not start. Run python -m glassbox.mcp to see why.")
+        case {"type": "assistant", "message": {"content": list(blocks)}}:
+            for block in blocks:
+                if shown := _shown(block):
+                    say(shown)
+        case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", **limit}}:
+            ending.resets_at = limit.get("resetsAt") or time.time() + _UNSTATED_WAIT
+        case {"type": "result"}:
+            failed = event.get("is_error") and event.get("subtype") != "error_max_turns"
+            ending.failure = str(event.get("result") or event.get("errors") or event.get("subtype")) if failed else None
+
+
+def _shown(block: Json) -> str:
+    if block["type"] == "tool_use":
+        return f"  {block['name'].rpartition('__')[2]} {block['input'].get('primitive', '')}".rstrip()
+    return str(block.get("text", "")).strip().partition("\n")[0][:200]
