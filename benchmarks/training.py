@@ -29,12 +29,19 @@ def forward(
     stream = state["embed.W_E"][ids] + (0 if shortformer else positions)
     for layer in range(sum(name.endswith("W_O") for name in state)):
         w = {name.rpartition(".")[2]: value for name, value in state.items() if name.startswith(f"blocks.{layer}.")}
-        inputs = [tap(f"{x}{layer}", stream) + (positions if shortformer and x != "v" else 0) for x in "qkv"]
+        inputs = [tap(f"{x}{layer}", stream) for x in "qkv"]
+        if shortformer:
+            inputs[:2] = inputs[0] + positions, inputs[1] + positions
         if last:
             inputs[0], stream = inputs[0][:, -1:], stream[:, -1:]
-        q, k, v = (torch.einsum("rpd,hde->rhpe", each, w[f"W_{x}"]) for x, each in zip("QKV", inputs, strict=True))
-        heads = tap(f"z{layer}", scaled_dot_product_attention(q, k, v, is_causal=not last))
-        stream = stream + torch.einsum("rhpe,hed->rpd", heads, w["W_O"])
+        q, k, v = (torch.einsum("rpd,hde->rphe", each, w[f"W_{x}"]) for x, each in zip("QKV", inputs, strict=True))
+        if last:
+            heads = (((q * k).sum(-1, keepdim=True) / q.shape[-1] ** 0.5).softmax(1) * v).sum(1, keepdim=True)
+        else:
+            heads = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True).transpose(
+                1, 2
+            )
+        stream = stream + tap(f"z{layer}", heads).flatten(2) @ w["W_O"].flatten(0, 1)
         if "W_in" in w:
             stream = stream + tap("neurons", (stream @ w["W_in"]).relu()) @ w["W_out"]
     return tap("resid", stream) @ state["unembed.W_U"]
@@ -48,7 +55,7 @@ def _shapes(reads: int, says: int, context: int, width: int, layers: int, heads:
     return shapes
 
 
-def addition(seed: int, steps: int = 4000) -> tuple[State, dict]:
+def addition(seed: int, steps: int = 2000) -> tuple[State, dict]:
     """One layer on `a b =`, full batch, on 40% of the pairs (Nanda et al. 2023). It goes on long after it is right."""
     torch.manual_seed(seed)
     shapes = _shapes(MODULUS + 1, MODULUS, 3, 128, 1, 4, 32)
@@ -75,14 +82,14 @@ def repeats(count: int) -> tuple[Tensor, Tensor]:
     return ids.gather(1, at - again * length), again & (at < start + length - 1)
 
 
-def induction(seed: int, steps: int = 4000) -> tuple[State, dict]:
+def induction(seed: int, steps: int = 2500) -> tuple[State, dict]:
     """Two attention-only layers. As in Elhage et al. (2021), positions go to the queries and keys alone."""
     torch.manual_seed(seed)
     state = {
         name: (torch.randn(shape) if name.endswith(("W_E", "W_pos")) else (2 * torch.rand(shape) - 1) / 8)
         for name, shape in _shapes(WORDS, WORDS, CONTEXT, 64, 2, 8, 16).items()
     }
-    optimizer = torch.optim.AdamW([each.requires_grad_() for each in state.values()], 2e-3, weight_decay=0.1)
+    optimizer = torch.optim.AdamW([each.requires_grad_() for each in state.values()], 4e-3, weight_decay=0.3)
 
     def scored(count: int) -> tuple[Tensor, Tensor]:
         ids, mask = repeats(count)
@@ -90,7 +97,7 @@ def induction(seed: int, steps: int = 4000) -> tuple[State, dict]:
 
     for _ in range(steps):
         optimizer.zero_grad()
-        cross_entropy(*scored(64)).backward()
+        cross_entropy(*scored(32)).backward()
         optimizer.step()
     logits, expected = scored(1000)
     accuracy = (logits.argmax(-1) == expected).float().mean()

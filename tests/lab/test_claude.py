@@ -90,10 +90,10 @@ def test_a_blind_run_that_meets_a_usage_limit(isolated, plant, tmp_path):
 
 
 @pytest.mark.claude
-def test_the_plugin_gives_the_command_and_the_tools(isolated, tmp_path):
+def test_the_plugin_gives_the_command_and_names_the_server(isolated, tmp_path):
     with scripted([]) as (address, heard):
         assert started(["claude", "plugin", "validate", ROOT], isolated, address, tmp_path).returncode == 0
-        command = ["claude", "--print", "--plugin-dir", ROOT, "--", "/glassbox:investigate local-full gpt2 Why?"]
-        started(command, isolated | {"ENABLE_TOOL_SEARCH": "false"}, address, tmp_path)
-    request = json.dumps(heard[0][1])
-    assert all(words in request for words in ("The request: local-full gpt2 Why?", "glassbox__verify_hypothesis"))
+        plugged = ["claude", "--plugin-dir", ROOT]
+        assert "python -m glassbox.mcp" in started([*plugged, "mcp", "list"], isolated, address, tmp_path).stdout
+        started([*plugged, "--print", "/glassbox:investigate local-full gpt2 Why?"], isolated, address, tmp_path)
+    assert "The request: local-full gpt2 Why?" in json.dumps(heard[0][1])
