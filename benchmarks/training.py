@@ -123,6 +123,8 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=RECIPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
+    torch.set_default_device(options.device)
     trained(options.task, options.seed, options.folder)
     print((options.folder / "config.json").read_text())

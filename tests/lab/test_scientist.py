@@ -64,7 +64,26 @@ def unrepeated(draw):
     return ["So", *[" then"] * draw.randrange(3), *draw.sample([a, b], 2), " met", b, " waved", " to"], a
 
 
-@pytest.mark.parametrize("task", [agreement, addition, unrepeated])
+def numbers(draw, count):
+    return [str(number) for number in draw.sample(range(30), count)]
+
+
+def pointer(draw):
+    tokens = [*numbers(draw, 5), "="]
+    return tokens, tokens[1 + int(tokens[0]) % 4]
+
+
+def maximum(draw):
+    tokens = numbers(draw, 5)
+    return [*tokens, "="], max(tokens, key=int)
+
+
+def lookup(draw):
+    tokens, at = numbers(draw, 8), draw.randrange(0, 8, 2)
+    return [*tokens, tokens[at], "="], tokens[at + 1]
+
+
+@pytest.mark.parametrize("task", [agreement, addition, unrepeated, pointer, maximum, lookup])
 def test_the_search_finds_a_rule_that_holds_on_new_rows(task):
     draw = random.Random(0)
     best = search([Observation(*task(draw)) for _ in range(128)], 0.9)[0]

@@ -3,7 +3,7 @@
 An operation is one Python expression. The search runs that same expression, so what is found is what is written down.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -21,12 +21,23 @@ class Operation:
     """Of the step that it becomes. Without one, it is written in place."""
     about: str = ""
     cost: int = 1
+    period: int | None = None
+    """Of an operation that wraps numbers around."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:
         """Expressions come from this file alone, never from a row."""
         function: Callable[..., Any] = eval(f"lambda tokens, a=None, b=None: {self.expression.format('a', 'b')}")
         return function
+
+    def value(self, tokens: Sequence[str], arguments: Sequence[Any]) -> Any:
+        try:
+            value = None if None in arguments else self.function(tokens, *arguments)
+        except (IndexError, ValueError):
+            return None
+        if self.result == "position" and value is not None and not 0 <= value < len(tokens):
+            return None
+        return tuple(value) if isinstance(value, list) else value
 
 
 def _where(name: str, about: str, test: str) -> Operation:
@@ -37,6 +48,18 @@ def _among(name: str, about: str, test: str, *more: Type) -> Operation:
     return Operation("positions", ("positions", *more), f"[i for i in {{0}} if {test}]", name, about)
 
 
+def _pick(name: str, about: str, choice: str, measure: str) -> Operation:
+    return Operation("position", ("positions",), f"{choice}({{0}}, key=lambda i: {measure})", name, about)
+
+
+def wrap(modulus: int) -> Operation:
+    return Operation(
+        "number", ("number",), f"{{0}} % {modulus}", "wrapped", f"That number modulo {modulus}.", 2, modulus
+    )
+
+
+SPELLINGS = Operation("token", ("number",), "str({0})"), Operation("token", ("number",), '" " + str({0})')
+"""How a number becomes the output."""
 _COPIES = "[tokens[j].strip() for j in {0}].count(tokens[i].strip())"
 _DIGITS = "len({0}.strip())"
 _NUMBERS_LIKE = f"[{{0}}[: -{_DIGITS}] + str(n).zfill({_DIGITS}) for n in range(%s)]"
@@ -50,14 +73,20 @@ OPERATIONS = (
     _where("all_capitalised", "The positions of capitalised words.", "token.strip()[:1].isupper()"),
     _where("numerals", "The positions of numbers.", "token.strip().isdigit()"),
     _where("words", "The positions of words.", "token.strip().isalpha()"),
+    _where("earlier", "The positions before the last.", "i < len(tokens) - 1"),
     _where("marks", "The positions of punctuation.", "not token.strip().isalnum()"),
     _among("unrepeated", "Of those, the ones whose token occurs only once.", f"{_COPIES} == 1"),
     _among("repeated", "Of those, the ones whose token occurs again.", f"{_COPIES} > 1"),
     _among("others", "Of those, all but that position.", "i != {1}", "position"),
+    _among("like", "Of those, the ones that hold that token.", "tokens[i].strip() == {1}.strip()", "token"),
     _among("unlike", "Of those, the ones that hold another token.", "tokens[i].strip() != {1}.strip()", "token"),
     Operation("position", ("positions",), "{0}[0]", "first_of", "The first of them."),
     Operation("position", ("positions",), "{0}[-1]", "last_of", "The last of them."),
     Operation("position", ("positions",), "{0}[1]", "second_of", "The second of them."),
+    _pick("largest", "Of those, the one with the largest number.", "max", "int(tokens[i])"),
+    _pick("smallest", "Of those, the one with the smallest number.", "min", "int(tokens[i])"),
+    _pick("commonest", "Of those, the first whose token is commonest.", "max", _COPIES),
+    Operation("position", ("number",), "{0}"),
     Operation("position", ("position",), "{0} + 1", "after", "The position after that."),
     Operation("position", ("position",), "{0} - 1", "before", "The position before that."),
     Operation(
@@ -72,15 +101,15 @@ OPERATIONS = (
     Operation("token", ("token",), "{0}[-1]", "ending", "That token's last letter."),
     Operation("token", ("token",), "{0}.strip()[0]", "initial", "That token's first letter."),
     Operation("number", ("token",), "int({0})", "value", "That token as a number."),
-    Operation("number", ("number",), "{0} + 1", "successor", "The next number."),
-    Operation("number", ("number",), "{0} - 1", "predecessor", "The number before."),
+    Operation("number", ("positions",), "len({0})", "count", "How many they are.", 2),
+    Operation("number", ("number",), "{0} + 1", "successor", "The next number.", 2),
+    Operation("number", ("number",), "{0} - 1", "predecessor", "The number before.", 2),
     Operation("number", ("number", "number"), "{0} + {1}", "total", "Their sum."),
     Operation("number", ("number", "number"), "{0} - {1}", "difference", "Their difference."),
     Operation("number", ("number", "number"), "{0} * {1}", "product", "Their product."),
     Operation("number", ("number", "number"), "max({0}, {1})", "larger", "The larger of them."),
     Operation("number", ("number", "number"), "min({0}, {1})", "smaller", "The smaller of them."),
-    Operation("token", ("number",), "str({0})"),
-    Operation("token", ("number",), '" " + str({0})'),
+    *map(wrap, (2, 3, 4, 5, 10)),
     Operation("truth", ("token", "token"), "{0}.strip() == {1}.strip()", "same", "Whether they are the same."),
     Operation("truth", ("number", "number"), "{0} < {1}", "less", "Whether the first is less."),
     Operation(
@@ -94,19 +123,21 @@ OPERATIONS = (
 )
 
 
-def constants(shortest: int, largest: int) -> Iterator[Operation]:
-    """The operations that depend on the data: positions that every prompt has, and moduli just above its outputs."""
+def places(shortest: int) -> Iterator[Operation]:
+    """The positions that every prompt has."""
     for index in range(min(shortest, 24)):
         yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0))
         yield Operation("position", (), str(index), cost=2)
-    for modulus in range(largest + 1, largest + 2 + largest // 16) if largest else ():
-        yield Operation("number", ("number",), f"{{0}} % {modulus}", "wrapped", f"That number modulo {modulus}.")
 
 
 @dataclass(frozen=True)
 class Term:
     operation: Operation
     arguments: tuple["Term", ...] = ()
+
+    def value(self, tokens: Sequence[str]) -> Any:
+        """None where it fails."""
+        return self.operation.value(tokens, [argument.value(tokens) for argument in self.arguments])
 
     def parts(self) -> list["Term"]:
         """Every distinct part, each after its own arguments."""
@@ -131,9 +162,12 @@ class Rule:
                 names[part] = f"{name}_{earlier + 1}" if earlier else name
         return names
 
-    def source(self, guarded: bool = False) -> str:
+    def source(self, guarded: bool = False, remarks: Mapping[str, str] | None = None) -> str:
         """`guarded` answers with nothing, instead of failing, on a prompt that the rule does not fit."""
-        functions = [self._function(name, part.operation.about, *self._body(part)) for part, name in self.steps.items()]
+        functions = [
+            self._function(name, f"{part.operation.about} {(remarks or {}).get(name, '')}".strip(), *self._body(part))
+            for part, name in self.steps.items()
+        ]
         lines, result = ([], self._call(self.term)) if self.term in self.steps else self._body(self.term)
         if self.table is not None:
             entries = "".join(f"    {key!r}: {output!r},\n" for key, output in self.table.items())

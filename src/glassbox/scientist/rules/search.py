@@ -5,17 +5,26 @@ A rule's length is in bits: its operations, each entry of its table, and each ro
 each row left out in turn, so one that only memorises rows does not fit.
 """
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
+from operator import eq
 from typing import Any
 
-from glassbox.scientist.rules.language import OPERATIONS, Operation, Rule, Term, Type, constants
+from glassbox.scientist.rules.language import OPERATIONS, SPELLINGS, Operation, Rule, Term, Type, places, wrap
 
 _OPERATION_BITS, _TOKEN_BITS = 4, 12
-_DEAREST = 12
-_MOST_TERMS = 60_000
+_DEAREST = 10
+_MOST_TERMS = 2000
+"""Of one operation at one cost. Without a bound, sums and products of unrelated numbers would crowd out all else."""
+_SAMPLE = 40
+"""Terms are built on this many rows. Only cheap or promising ones are tried on all."""
+_ALWAYS_TRIED = 3
+_CLASHES = 0.5
+_RIVALS_UP_TO = 8
+"""Once a rule fits, slightly dearer ones are sought as its rivals, but not beyond this cost."""
 _MOST_FAILURES = 0.05
 
 Values = tuple[Any, ...]
@@ -44,63 +53,86 @@ def search(rows: Sequence[Observation], threshold: float) -> list[Fit]:
     """The rules that fit, shortest first. If none does, the one that comes nearest."""
     constant = Counter(row.said for row in rows).most_common(1)[0][1] / len(rows)
     fits: list[Fit] = []
-    enough = _DEAREST
-    for cost, term, values in _terms(rows):
+    enough, sample = _DEAREST, random.Random(0).sample(rows, min(len(rows), _SAMPLE))
+    for cost, term, sampled in _finished(sample, rows):
         if cost > enough:
             break
+        if cost > _ALWAYS_TRIED and not _is_promising(term, sampled, sample):
+            continue
+        values = tuple(term.value(row.tokens) for row in rows)
         for rule, hits in _rules(term, values, rows):
-            bits = cost * _OPERATION_BITS + (2 * len(rule.table or ()) + len(rows) - hits) * _TOKEN_BITS
+            bits = (
+                sum(part.operation.cost for part in term.parts()) * _OPERATION_BITS
+                + (2 * len(rule.table or ()) + len(rows) - hits) * _TOKEN_BITS
+            )
             share = hits / len(rows)
             fits.append(Fit(rule, share, bits, share >= threshold and share > constant, None in values))
             if fits[-1].fits:
-                enough = min(enough, cost + (2 if rule.table is None else 4))
+                enough = min(enough, max(cost, min(_RIVALS_UP_TO, cost + (2 if rule.table is None else 4))))
     fitting = sorted((fit for fit in fits if fit.fits), key=lambda fit: fit.bits)
     return fitting or [min(fits, key=lambda fit: fit.bits)]
 
 
-def _terms(rows: Sequence[Observation]) -> Iterator[tuple[int, Term, Values]]:
-    numbers = [int(row.said) for row in rows if row.said.strip().isdecimal()]
-    largest = max(numbers, default=0) if len(numbers) == len(rows) else 0
-    operations = [*OPERATIONS, *constants(min(len(row.tokens) for row in rows), largest)]
+def _finished(sample: Sequence[Observation], rows: Sequence[Observation]) -> Iterator[tuple[int, Term, Values]]:
+    """The terms; and each number that is often the output, spelled out. It may wrap just above the largest output."""
+    said = [int(row.said) if row.said.strip().isdecimal() else None for row in sample]
+    largest = max((int(row.said) for row in rows if row.said.strip().isdecimal()), default=0)
+    moduli = range(largest + 1, largest + 2 + largest // 16) if largest else ()
+    for cost, term, values in _terms(sample, list(places(min(len(row.tokens) for row in rows)))):
+        yield cost, term, values
+        if term.operation.result != "number":
+            continue
+        apart = [value - output for value, output in zip(values, said, strict=True) if None not in (value, output)]
+        for modulus in (None, *moduli):
+            if sum(not (gap % modulus if modulus else gap) for gap in apart) >= len(sample) / 2:
+                for spelling in SPELLINGS:
+                    whole = Term(spelling, (Term(wrap(modulus), (term,)) if modulus else term,))
+                    yield cost, whole, tuple(whole.value(row.tokens) for row in sample)
+
+
+def _is_promising(term: Term, values: Values, rows: Sequence[Observation]) -> bool:
+    """Whether the value is often the output, or rows that share a value mostly share their output."""
+    if term.operation.result in ("position", "positions"):
+        return False
+    said = [row.said for row in rows]
+    if term.operation.result == "set" or sum(map(eq, values, said)) >= len(rows) / 2:
+        return True
+    repeats = len(rows) - len(set(values))
+    return repeats > 0 and len(set(zip(values, said, strict=True))) - len(set(values)) <= _CLASHES * min(repeats, 8)
+
+
+def _terms(rows: Sequence[Observation], more: Sequence[Operation]) -> Iterator[tuple[int, Term, Values]]:
     known: dict[tuple[Type, int], list[tuple[Term, Values]]] = defaultdict(list)
     seen: set[tuple[Type, Values]] = set()
-    tried = 0
     for cost in range(1, _DEAREST + 1):
-        for operation in operations:
-            for arguments in _arguments(operation, cost - operation.cost, known):
+        for operation in (*OPERATIONS, *more):
+            for arguments in islice(_arguments(operation, cost - operation.cost, known), _MOST_TERMS):
                 values = _apply(operation, rows, [values for _, values in arguments])
                 # A value that never varies says nothing, unless it is a place to read from.
-                useful = values and (len(set(values)) > 1 or operation.result in ("position", "positions") or cost <= 2)
+                useful = values and (len(set(values)) > 1 or operation.result.startswith("position") or cost <= 2)
                 if values and useful and (operation.result, values) not in seen:
                     seen.add((operation.result, values))
                     term = Term(operation, tuple(term for term, _ in arguments))
                     known[operation.result, cost].append((term, values))
                     yield cost, term, values
-                if (tried := tried + 1) >= _MOST_TERMS:
-                    return
 
 
 def _arguments(
     operation: Operation, cost: int, known: dict[tuple[Type, int], list[tuple[Term, Values]]]
 ) -> Iterator[tuple[tuple[Term, Values], ...]]:
-    """Every choice of arguments that costs exactly this much."""
-    for costs in product(range(1, cost + 1), repeat=len(operation.takes)):
+    """Every choice of arguments that costs exactly this much, the most even first."""
+    for costs in sorted(
+        product(range(1, cost + 1), repeat=len(operation.takes)), key=lambda each: max(each, default=0)
+    ):
         if sum(costs) == cost:
             yield from product(*(known[each] for each in zip(operation.takes, costs, strict=True)))
 
 
 def _apply(operation: Operation, rows: Sequence[Observation], arguments: Sequence[Values]) -> Values | None:
     """None if it fails on more than a few rows."""
-    function, allowed = operation.function, int(_MOST_FAILURES * len(rows))
-    values = []
+    values, allowed = [], int(_MOST_FAILURES * len(rows))
     for row, *given in zip(rows, *arguments, strict=True):
-        try:
-            value = None if None in given else function(row.tokens, *given)
-        except (IndexError, ValueError):
-            value = None
-        if operation.result == "position" and value is not None and not 0 <= value < len(row.tokens):
-            value = None
-        values.append(tuple(value) if isinstance(value, list) else value)
+        values.append(value := operation.value(row.tokens, given))
         if value is None and (allowed := allowed - 1) < 0:
             return None
     return tuple(values)
