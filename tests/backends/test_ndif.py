@@ -115,17 +115,15 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     monkeypatch.setenv("NNSIGHT_CONFIG", str(Path(ndif.__file__).with_name("nnsight.yaml")))
     import nnsight
 
-    from glassbox.backends.hooked.anatomy import Anatomy
     from glassbox.backends.hooked.opening import checked_executor
-    from glassbox.backends.ndif.backend import wiring_of
+    from glassbox.backends.ndif.backend import weightless_anatomy, wiring_of
     from glassbox.backends.ndif.host import RemoteHost
     from glassbox.backends.staged.executor import StagedExecutor
     from glassbox.backends.staged.kernel import carry_out
 
     hooked, _ = checked_executor(zoo.build(family), 2**28)
-    weightless, model = zoo.build(family).to("meta"), zoo.build(family)
+    anatomy, model = weightless_anatomy(zoo.build(family)), zoo.build(family)
     model.set_attn_implementation("eager")
-    anatomy = Anatomy(weightless)
     host = RemoteHost(nnsight.NNsight(model), wiring_of(anatomy))
     staged = StagedExecutor(anatomy.architecture, lambda job, _: carry_out(job, host), 64, resumes=False)
     offered = replace(

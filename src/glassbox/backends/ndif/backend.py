@@ -36,7 +36,7 @@ class Ndif(StagedBackend):
         service = Service.required()
         deployment = service.deployment(str(source.model))
         model, key = self._weightless(deployment)
-        anatomy = Anatomy(model._module)
+        anatomy = weightless_anatomy(model._module)
         wiring = wiring_of(anatomy)
         self._queue = Queue(service, model, key, wiring, source.timeout)
 
@@ -88,6 +88,11 @@ class Ndif(StagedBackend):
             wanted = int(size * min(4, _JOB_SECONDS / max(1, self._queue.seconds)))
             self.executor.tokens = min(max(wanted, _JOB_TOKENS.start), _JOB_TOKENS.stop)
         return results
+
+
+def weightless_anatomy(model: torch.nn.Module) -> Anatomy:
+    """Only its shapes matter, and torch knows those of a mixture of experts in bfloat16 alone."""
+    return Anatomy(model.to("meta", torch.bfloat16))
 
 
 def wiring_of(anatomy: Anatomy) -> Data:
