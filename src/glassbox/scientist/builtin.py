@@ -1,19 +1,24 @@
 """The built-in scientist. It needs no language model, and knows no task, model or head by name.
 
 1. Baseline. Stop if the model does not do the task.
-2. Find a circuit: screen, confirm exactly, and grow it until it does the task alone.
-3. Find the shortest program that matches the model, and the sites that carry its steps.
-4. Verify, revise what failed, and report.
+2. Find the shortest programs that match the model.
+3. Find a circuit: screen, confirm exactly, look for backups, grow it until it does the task alone, and prune it.
+4. Give each member a role, and trace the paths between the roles. If the program wraps numbers, look for waves.
+5. Decide between the programs by which of their steps the circuit carries.
+6. Verify, revise what failed, and report.
 """
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
-from glassbox.scientist.circuits import Circuit, find_circuit
+from glassbox.scientist.circuits import Circuit, settle
 from glassbox.scientist.desk import Desk
 from glassbox.scientist.request import Request, Say, open_case
-from glassbox.scientist.stages import find_stages
+from glassbox.scientist.stages import Stage, find_stages
+from glassbox.scientist.survey import Survey, locate, places_of, survey
 from glassbox.scientist.theory import Theory, find_rules, find_theory
+from glassbox.scientist.waves import find_waves
+from glassbox.scientist.wiring import trace_paths, try_copying, weigh_mlps
 from glassbox.tools.lab import Lab
 
 _BASELINE_ROWS = 256
@@ -44,20 +49,44 @@ def _investigate(desk: Desk) -> None:
         "finding",
         f"The model does the task: it prefers the answer on {rate} of rows, and says it on {{{id}.summary.top1:%}}.",
     )
-    if not (circuit := find_circuit(desk, tokens["summary"]["corruptions"], summary)):
+    fits, places = find_rules(desk, tokens, baseline), places_of(desk, tokens)
+    if not (best := _find_circuit(desk, tokens["summary"]["corruptions"], places, summary)):
         return desk.say("  No circuit could be looked for, on these rows and with this budget.")
-    theory = find_theory(desk, find_rules(desk, tokens, baseline), find_stages(desk, circuit))
-    return _verify(desk, circuit, theory, tokens["summary"])
+    circuit, found = best
+    locate(desk, found, circuit.sites, places)
+    stages = find_stages(desk, circuit.sites, found)
+    account, mlp = sorted(stages, key=lambda stage: stage.depth), None
+    if found.group == "heads":
+        trace_paths(desk, stages)
+        try_copying(desk, stages)
+        mlp = weigh_mlps(desk)
+    if fits[0].fits and (waves := find_waves(desk, fits[0].rule, summary, mlp)):
+        circuit, stages = waves
+        account = sorted([*stages, *account], key=lambda stage: (stage.role != "frequencies", not stage.sites))
+    return _verify(desk, circuit, find_theory(desk, fits, stages), account, tokens["summary"])
 
 
-def _verify(desk: Desk, circuit: Circuit, theory: Theory, dataset: Json) -> None:
+def _find_circuit(
+    desk: Desk, corruptions: list[str], places: list[str], baseline: Json
+) -> tuple[Circuit, Survey] | None:
+    """Of heads or, where heads do not explain the behavior, of MLPs."""
+    first = None
+    for group in ("heads", "mlps"):
+        if (found := survey(desk, group, corruptions, places)).effects:
+            if settle(desk, circuit := Circuit.of(found), baseline):
+                return circuit, found
+            first = first or (circuit, found)
+    return first
+
+
+def _verify(desk: Desk, circuit: Circuit, theory: Theory, account: list[Stage], dataset: Json) -> None:
     """Tries again only with another hypothesis, and only on enough rows to verify it."""
     sealed = dataset["sealed"]
     for _ in range(_ATTEMPTS):
         desk.say("Verifying on sealed rows")
-        desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{theory.source}")
+        desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{theory.source(account)}")
         try:
-            reply = desk.verify(theory.source, circuit.sites, theory.variables)
+            reply = desk.verify(theory.source(account), circuit.sites, theory.variables)
         except GlassboxError as error:
             if error.code != "bad_program" or theory.guarded:
                 raise
@@ -68,13 +97,15 @@ def _verify(desk: Desk, circuit: Circuit, theory: Theory, dataset: Json) -> None
         failed = {name for name, check in reply["checks"].items() if not check["passed"]}
         desk.say(f"  {reply['verdict']}" + (f"; failed: {', '.join(sorted(failed))}" if failed else ""))
         sealed -= reply["rows"]
-        if (
-            not failed
-            or failed & {"behavior", "agreement"}
-            or not (dataset["draws_fresh_rows"] or sealed >= FEWEST_ROWS)
-        ):
+        if not (dataset["draws_fresh_rows"] or sealed >= FEWEST_ROWS) or not _revised(circuit, theory, failed):
             return
-        if "mechanism" in failed:
-            theory.variables = {}
-        if not (failed & {"alone", "ablated"} and circuit.grow()) and "mechanism" not in failed:
-            return
+
+
+def _revised(circuit: Circuit, theory: Theory, failed: set[str]) -> bool:
+    if failed & {"behavior", "agreement"}:
+        return False
+    if "mechanism" in failed:
+        theory.variables = {}
+    if failed & {"alone", "ablated"}:
+        return circuit.grow() or "mechanism" in failed
+    return ("control" in failed and circuit.shrink()) or "mechanism" in failed

@@ -1,112 +1,56 @@
-"""Finding a circuit by experiment: screen, confirm, look for backups, and grow until it does the task alone."""
+"""From a ranking to a circuit: grow it until it does the task alone, and then prune what it does as well without."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from glassbox.core.schema import Json
-from glassbox.scientist.desk import Desk, quoted
+from glassbox.scientist.desk import Desk
+from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 
-ROWS = 64
-_EXACT_ROWS = 32
-_CORRUPTIONS = 3
-_CONFIRMED = 32
-_NOTABLE = 0.05
-"""A share of the gap between clean and corrupt."""
+_MOST_CANDIDATES = 64
 _GROWTH = 1.25
-_TRIALS = 6
+_TRIALS = 5
 _FAITHFUL = 0.15
 """How far from 1 a circuit's share may be. Half of what verification allows, since those are other rows."""
-_TOP1_KEPT = 0.85
+_TOP1_KEPT = 0.8
 _BROKEN = 0.35
-_NEEDED = (0.02, 0.005)
-"""The least share that a member must add, tried in turn."""
+_PRUNING_ROWS = 32
 
 
 @dataclass
 class Circuit:
     ranking: list[str]
     size: int
-    effects: dict[str, float] = field(default_factory=dict)
-    """Each candidate's largest effect in any experiment, with its sign."""
+    spared: Collection[str] = ()
+    """Those that stay without being needed. A backup shows no effect while what it backs up is there."""
+
+    @classmethod
+    def of(cls, found: Survey) -> "Circuit":
+        ranking = sorted(found.effects, key=lambda site: -found.weight(site))
+        notable = sum(found.weight(site) >= NOTABLE for site in ranking[:_MOST_CANDIDATES])
+        backups = [site for site, share in found.backing.items() if share >= NOTABLE and found.writes(site)]
+        return cls(ranking, max(1, notable), [*found.writers, *backups])
 
     @property
     def sites(self) -> list[str]:
-        return sorted(self.ranking[: self.size], key=_place)
+        return sorted(self.ranking[: self.size], key=place)
 
     def grow(self) -> bool:
         before, self.size = self.size, min(len(self.ranking), max(self.size + 1, round(self.size * _GROWTH)))
         return self.size > before
 
-
-def find_circuit(desk: Desk, corruptions: Sequence[str], baseline: Json) -> Circuit | None:
-    """A circuit of heads or, where heads do not matter, of MLPs."""
-    found = None
-    for group in ("heads", "mlps"):
-        if effects := _candidates(desk, group, corruptions):
-            ranking = sorted(effects, key=lambda site: -abs(effects[site]))
-            notable = sum(abs(effect) >= _NOTABLE for effect in effects.values())
-            circuit = Circuit(ranking, max(1, notable), effects)
-            if _grow(desk, circuit, baseline):
-                return circuit
-            found = found or circuit
-    return found
+    def shrink(self) -> bool:
+        before, self.size = self.size, max(1, min(self.size - 1, round(self.size / _GROWTH)))
+        return self.size < before
 
 
-def _candidates(desk: Desk, group: str, corruptions: Sequence[str]) -> dict[str, float]:
-    desk.say(f"Screening the {group}")
-    screens = {}
-    for number, corruption in enumerate(corruptions[:_CORRUPTIONS]):
-        if reply := _screen(desk, group, spare=4 * bool(number), corruption=corruption):
-            screens[corruption] = desk.read(reply["id"], "effects")
-    if not screens:
-        # No pairs to patch between, or no gradients: take each site out instead.
-        reply = desk.attempt("ablation", sites=group, each=True, rows=_EXACT_ROWS)
-        changes = desk.read(reply["id"], "effects") if reply else {}
-        largest = max(map(abs, changes.values()), default=0)
-        return {site: -change / largest / 2 for site, change in changes.items()} if largest else {}
-
-    desk.say("Confirming exactly")
-    corruption, effects = next(iter(screens)), _largest(*screens.values())
-    leading = sorted(effects, key=lambda site: -abs(effects[site]))[:_CONFIRMED]
-    exact = desk.attempt(
-        "activation_patching", 1, sites=leading, corruption=corruption, direction="noise", rows=_EXACT_ROWS
-    )
-    if exact:
-        effects = _largest(effects, desk.read(exact["id"], "effects"))
-        lost = quoted(exact, (each["site"] for each in exact["strongest"][:6]))
-        desk.write(
-            "finding", f"The largest shares that are lost when one site is patched from the corrupt prompt: {lost}."
-        )
-    return _largest(effects, _backups(desk, group, corruption, effects))
+def place(site: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", site.partition("@")[0])]
 
 
-def _screen(desk: Desk, group: str, spare: int, **more: object) -> Json | None:
-    return desk.attempt("attribution_patching", spare, sites=group, method="integrated_gradients", rows=ROWS, **more)
-
-
-def _backups(desk: Desk, group: str, corruption: str, effects: dict[str, float]) -> dict[str, float]:
-    """What carries the behavior once the sites that write the answer are gone."""
-    if not (direct := desk.attempt("logit_attribution", 6, sites=group, rows=ROWS)):
-        return {}
-    total = direct["summary"]["total"]
-    writers = [each["site"] for each in direct["strongest"] if each["effect"] > 3 * _NOTABLE * abs(total)][:3]
-    if not writers:
-        return {}
-    whole = f"{{{direct['id']}.summary.total}}"
-    desk.write(
-        "finding", f"Of a logit difference of {whole}, the largest direct parts are those of {quoted(direct, writers)}."
-    )
-    if not (held := _screen(desk, group, 5, corruption=corruption, held=writers)) or held["notes"]:
-        return {}
-    found: dict[str, float] = desk.read(held["id"], "effects")
-    if risen := [site for site in found if found[site] >= _NOTABLE and found[site] > 2 * abs(effects[site])]:
-        text = f"With those writers ablated, the estimated effect more than doubles for {quoted(held, risen[:12])}."
-        desk.write("finding", text)
-    return found
-
-
-def _grow(desk: Desk, circuit: Circuit, baseline: Json) -> bool:
-    """Add sites in order of rank until the circuit does the task alone and the model fails without it."""
+def settle(desk: Desk, circuit: Circuit, baseline: Json) -> bool:
+    """Returns whether the circuit does the task alone and the model fails without it, or nearly so."""
     desk.say("Trying the circuit alone")
     misses: dict[int, float] = {}
     for _ in range(_TRIALS):
@@ -127,17 +71,28 @@ def _grow(desk: Desk, circuit: Circuit, baseline: Json) -> bool:
 
 
 def _prune(desk: Desk, circuit: Circuit, baseline: Json) -> None:
-    """Drop the members that the circuit does as well without, if it then stays faithful."""
-    if not (each := desk.attempt("ablation", 4, sites=circuit.sites, keep=True, each=True, rows=_EXACT_ROWS)):
+    """Members that oppose the answer stay too, since leaving them out overshoots."""
+    doubtful = [site for site in circuit.sites if site not in circuit.spared]
+    each = doubtful and desk.attempt("ablation", 4, sites=circuit.sites, keep=True, each=True, rows=_PRUNING_ROWS)
+    if not each:
         return
     gap, changes = each["summary"]["clean"] - each["summary"]["empty"], desk.read(each["id"], "effects")
-    for least in _NEEDED:
-        # A member that opposes the answer stays if it does so notably: leaving those out overshoots.
-        kept = [site for site in circuit.sites if not -least * gap < changes[site] < _NOTABLE * gap]
-        if 0 < len(kept) < circuit.size and (alone := _alone(desk, kept)) and _is_faithful(alone, baseline):
-            circuit.ranking.sort(key=lambda site: site not in kept)
-            circuit.size = len(kept)
+    tried = {circuit.size}
+    for least in (NOTABLE, NOTABLE / 2, NOTABLE / 4):
+        kept = [site for site in circuit.sites if site not in doubtful or abs(changes[site]) >= least * gap]
+        if len(kept) not in tried and narrow(desk, circuit, kept, baseline):
             return
+        tried.add(len(kept))
+
+
+def narrow(desk: Desk, circuit: Circuit, kept: Collection[str], baseline: Json) -> bool:
+    """Keep only these members, if the circuit then stays faithful."""
+    if not (0 < len(kept) < circuit.size and (alone := _alone(desk, sorted(kept, key=place)))):
+        return False
+    if is_faithful := _is_faithful(alone, baseline):
+        circuit.ranking.sort(key=lambda site: site not in kept)
+        circuit.size = len(kept)
+    return is_faithful
 
 
 def _alone(desk: Desk, sites: list[str]) -> Json | None:
@@ -150,11 +105,3 @@ def _alone(desk: Desk, sites: list[str]) -> Json | None:
 
 def _is_faithful(alone: Json, baseline: Json) -> bool:
     return abs(alone["share"] - 1) <= _FAITHFUL and alone["top1"] >= _TOP1_KEPT * baseline["top1"]
-
-
-def _largest(*measures: dict[str, float]) -> dict[str, float]:
-    return {site: max((each.get(site, 0.0) for each in measures), key=abs) for site in measures[0]}
-
-
-def _place(site: str) -> list[int]:
-    return [int(number) for number in site.removeprefix("mlp").split(".")]

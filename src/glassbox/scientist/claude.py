@@ -131,8 +131,8 @@ def _hear(line: str, ending: _Ending, say: Say) -> None:
             for block in blocks:
                 if shown := _shown(block):
                     say(shown)
-        case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", **limit}}:
-            ending.resets_at = limit.get("resetsAt") or time.time() + _UNSTATED_WAIT
+        case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected"}}:
+            ending.resets_at = event["rate_limit_info"].get("resetsAt") or time.time() + _UNSTATED_WAIT
         case {"type": "result"}:
             failed = event.get("is_error") and event.get("subtype") != "error_max_turns"
             ending.failure = str(event.get("result") or event.get("errors") or event.get("subtype")) if failed else None

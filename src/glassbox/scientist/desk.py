@@ -21,6 +21,16 @@ class Desk:
         more = [lab.notebook_read(investigation=investigation, page=page) for page in range(2, first["pages"] + 1)]
         self._earlier = [entry for page in (first, *more) for entry in page["entries"]]
         self._left: int | None = first["budget"]["left"]
+        model = first["model"]
+        backend = lab.backend_capabilities(backend=model["backend"])["backends"][model["backend"]]
+        self._offered = set(backend["primitives"])
+        neurons = model["neurons"]
+        self.neurons: list[int] = neurons if isinstance(neurons, list) else [neurons] * model["layers"]
+        """In each layer."""
+
+    def offers(self, primitive: str) -> bool:
+        """Whether the backend has it, and has not refused it."""
+        return primitive in self._offered
 
     def affords(self, experiments: int) -> bool:
         return self._left is None or self._left - _KEPT_FOR_VERIFYING >= experiments
@@ -47,6 +57,8 @@ class Desk:
         except GlassboxError as error:
             if error.code not in ("bad_dataset", "bad_site", "bad_program", "unsupported"):
                 raise
+            if error.code == "unsupported" and f"cannot run {primitive}" in error.message:
+                self._offered.discard(primitive)
             self.say(f"  {primitive} does not apply: {error.message}")
             return None
 

@@ -1,56 +1,129 @@
-"""Sorting a circuit's heads into stages, by where they act and where they look from there."""
+"""Sorting a circuit's sites into stages. A head's role follows from where it acts and looks, and what it writes."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import mean
 
-from glassbox.scientist.circuits import ROWS, Circuit
+from glassbox.core.schema import Json
+from glassbox.scientist.circuits import place
 from glassbox.scientist.desk import Desk, quoted
+from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 
-_NOTABLE = 0.1
 _LOOKS = 0.1
 """The least attention that is worth naming."""
+_CONCENTRATED = 0.3
+"""A site acts at a position that holds this share of its effect at all of them."""
+_PATTERNS = {
+    "previous_token": ("previous-token heads", "the token before"),
+    "duplicate_token": ("duplicate-token heads", "the earlier copy of that token"),
+    "induction": ("induction heads", "the token after the earlier copy"),
+}
+UNEXPLAINED = "other heads"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage:
+    role: str
     sites: list[str]
-    """With their position."""
-    effect: float
-    writes: bool
-    """Whether most of its effect goes straight to the logits."""
+    """With their position, if they have one."""
+    effect: float = 0
+    writes: bool = False
+    deeds: list[tuple[str, list[str]]] = field(default_factory=list)
+    """What the stage does, as clauses, each with the experiments that show it."""
+    key: str | None = None
+    """The position that it attends to, where that is the same in every row."""
+
+    @property
+    def members(self) -> list[str]:
+        return [site.partition("@")[0] for site in self.sites]
+
+    @property
+    def depth(self) -> float:
+        return mean(place(site)[0] for site in self.sites)
 
 
-def find_stages(desk: Desk, circuit: Circuit) -> list[Stage]:
-    """Strongest first."""
+def find_stages(desk: Desk, sites: Sequence[str], found: Survey) -> list[Stage]:
+    """Strongest first, and so are each one's sites."""
     desk.say("Asking where the circuit acts and looks")
-    placed = desk.attempt(
-        "attribution_patching", 1, sites=circuit.sites, positions="each", direction="noise", rows=ROWS
-    )
-    if not placed:
-        return []
-    by_position: dict[str, float] = desk.read(placed["id"], "effects")
-    acts = [
-        max((n for n in by_position if n.startswith(f"{site}@")), key=lambda n: abs(by_position[n]))
-        for site in circuit.sites
-    ]
-    looks = None if acts[0].startswith("mlp") else desk.attempt("attention", 1, sites=acts, rows=ROWS)
-    keys: dict[str, str] = desk.read(looks["id"], "key") if looks else {}
-    attention: dict[str, float] = desk.read(looks["id"], "effects") if looks else {}
-    direct = desk.attempt("logit_attribution", 1, sites="mlps" if acts[0].startswith("mlp") else "heads", rows=ROWS)
-    written = desk.read(direct["id"], "effects") if direct else {}
-
-    groups: dict[tuple[str, str | None, bool], list[str]] = defaultdict(list)
+    acts = [_acting(site, found) for site in sorted(sites, key=lambda site: -found.weight(site))]
+    looks = found.group == "heads" and desk.attempt("attention", 2, sites=acts, query="all", rows=ROWS)
+    seen = {name: desk.read(looks["id"], name) for name in ("relations", "attends", "key")} if looks else {}
+    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for site in acts:
-        key = keys[site] if attention.get(site, 0) >= _LOOKS else None
-        groups[site.partition("@")[2], key, by_position[site] > 0].append(site)
+        groups[*_role(site, found, seen), site.partition("@")[2]].append(site)
     stages = []
-    for (position, key, helps), sites in groups.items():
-        heads = [site.partition("@")[0] for site in sites]
-        effect = sum(circuit.effects[head] for head in heads)
-        share = sum(written.get(head, 0) for head in heads) / direct["summary"]["total"] if direct else 0
-        stages.append(Stage(sites, effect, position == "end" and share > effect / 2))
-        if looks and key and abs(effect) >= _NOTABLE:
-            net = "for" if helps else "against"
-            text = f"Attending from {position} to {key}, with a net effect {net} the answer: {quoted(looks, sites)}."
-            desk.write("finding", text, [placed["id"]])
-    return sorted(stages, key=lambda stage: -stage.effect)
+    for (role, target, position), own in groups.items():
+        stages.append(stage := Stage(role, own))
+        stage.effect = sum(found.effects[site] for site in stage.members)
+        stage.writes = all(map(found.writes, stage.members))
+        if looks and target:
+            _describe_looks(desk, stage, looks["id"], seen, target, position)
+        elif position:
+            stage.deeds.append((f"act at {position}", [found.ids["placed"]]))
+        if stage.writes:
+            _describe_writes(desk, stage, found)
+    return sorted(stages, key=lambda stage: -abs(stage.effect))
+
+
+def _acting(site: str, found: Survey) -> str:
+    if found.writes(site):
+        return f"{site}@end"
+    sizes = {name: abs(effect) for name, effect in found.placed.items() if name.startswith(f"{site}@")}
+    best = max(sizes, key=sizes.__getitem__, default=site)
+    return best if sizes.get(best, 0) > _CONCENTRATED * sum(sizes.values()) else site
+
+
+def _role(site: str, found: Survey, seen: Json) -> tuple[str, str]:
+    """The role's name, and what such a head attends to: a relation, a position, or nothing in particular."""
+    head = site.partition("@")[0]
+    if found.group != "heads":
+        return "MLPs", ""
+    related = seen["relations"][site] if seen else defaultdict(float)
+    pattern = max(_PATTERNS, key=related.__getitem__)
+    is_patterned = related[pattern] >= max(_LOOKS, related["itself"])
+    if found.writes(head):
+        backing = 0 if head in found.writers else found.backing.get(head, 0)
+        kind = "backup " if backing >= max(NOTABLE, -found.direct[head]) else "negative " * (found.direct[head] < 0)
+        if is_patterned and related[pattern] >= related["answer"] / 2:
+            return kind + _PATTERNS[pattern][0], pattern
+        if related["answer"] >= _LOOKS:
+            return f"{kind}mover heads", "answer"
+        role = f"{kind}writing heads"
+    elif is_patterned and related[pattern] >= related["wrong"] / 2:
+        return _PATTERNS[pattern][0], pattern
+    elif site.endswith("@end") and found.effects[head] > 0 and related["wrong"] >= max(_LOOKS, 2 * related["answer"]):
+        return "inhibition heads", "wrong"
+    else:
+        role = "fetching heads"
+    key = seen["key"][site] if seen else None
+    if key == "0" and abs(found.effects[head]) < _CONCENTRATED:
+        key = None  # An idle head rests on the first token.
+    if key and seen["attends"][site][key] >= 2 * _LOOKS and key != site.partition("@")[2]:
+        return role, f"@{key}"
+    return (role if found.writes(head) else UNEXPLAINED), ""
+
+
+def _describe_looks(desk: Desk, stage: Stage, id: str, seen: Json, target: str, position: str) -> None:
+    attends = {key: mean(seen["attends"][s][key] for s in stage.sites) for key in seen["attends"][stage.sites[0]]}
+    if target.startswith("@"):
+        stage.key, where, path = target[1:], f"position {target[1:]}", f"attends[{{}}][{target[1:]}]"
+    else:
+        where = _PATTERNS[target][1] if target in _PATTERNS else f"the {'wrong ' * (target == 'wrong')}answer's token"
+        path, strength = f"relations[{{}}].{target}", mean(seen["relations"][site][target] for site in stage.sites)
+        named = [key for key in attends if key.isidentifier() and strength / 2 <= attends[key] <= 1.01 * strength]
+        stage.key = max(named, key=attends.__getitem__, default=None)
+        where += f", at {stage.key}" * bool(stage.key)
+    deed = f"attend from {position or 'each token'} to {where}"
+    stage.deeds.append((deed, [id]))
+    shown = ", ".join(f"head {site.partition('@')[0]} ({{{id}.{path.format(site)}}})" for site in stage.sites)
+    desk.write("finding", f"{stage.role.capitalize()} {deed}: {shown}.")
+
+
+def _describe_writes(desk: Desk, stage: Stage, found: Survey) -> None:
+    is_backup = stage.role.startswith("backup")
+    id = found.ids["backing" if is_backup else "direct"]
+    deed = f"write {'against ' * stage.role.startswith('negative')}the answer"
+    deed += " when the main writers are ablated" * is_backup
+    stage.deeds.append((deed, [id]))
+    desk.write("finding", f"{stage.role.capitalize()} {deed}, in logits: {quoted({'id': id}, stage.members)}.")

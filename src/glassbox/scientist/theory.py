@@ -1,20 +1,21 @@
 """Finding the program: search for rules that match the model, then ask which steps the circuit carries."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.circuits import ROWS
 from glassbox.scientist.desk import Desk
 from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage
+from glassbox.scientist.survey import ROWS
 
 _RIVALS = 3
 _INTERCHANGES = 8
 _CARRIES = 0.3
 """The least effect of a stage that might carry a step."""
-_LEAST_PAIRS = 0.4
+_LEAST_PAIRS = 0.3
 """Of the rows, for each kind of pair. With fewer here, verification may not find enough."""
 
 
@@ -22,11 +23,24 @@ _LEAST_PAIRS = 0.4
 class Theory:
     fit: Fit
     variables: dict[str, list[str]] = field(default_factory=dict)
+    tests: dict[str, str] = field(default_factory=dict)
+    """The experiment behind each variable."""
     guarded: bool = False
 
-    @property
-    def source(self) -> str:
-        return self.fit.rule.source(self.guarded or self.fit.fails)
+    def source(self, stages: Sequence[Stage] = ()) -> str:
+        """The program, under an account of the stages, which are in the order of the forward pass."""
+        remarks = {step: f"Carried by {', '.join(at)} ({self.tests[step]})." for step, at in self.variables.items()}
+        program = self.fit.rule.source(self.guarded or self.fit.fails, remarks)
+        if not (lines := [_summary(stage) for stage in stages if stage.deeds]):
+            return program
+        steps = (textwrap.fill(f"{n}. {line}", 96, subsequent_indent="   ") for n, line in enumerate(lines, 1))
+        return "\n".join(['"""', *steps, '"""', "", "", program])
+
+
+def _summary(stage: Stage) -> str:
+    *clauses, last = (f"{deed} ({', '.join(ids)})" for deed, ids in stage.deeds)
+    members = f" {', '.join(stage.members)}" * bool(stage.sites)
+    return f"{stage.role[0].upper()}{stage.role[1:]}{members} {', '.join(clauses)}{', and ' * bool(clauses)}{last}."
 
 
 def find_rules(desk: Desk, tokens: Json, baseline: Json) -> list[Fit]:
@@ -47,40 +61,47 @@ def find_rules(desk: Desk, tokens: Json, baseline: Json) -> list[Fit]:
     hits = f"{round(fits[0].agreement * len(rows))} of {len(rows)} working rows"
     if fits[0].fits:
         desk.say(f"  The shortest rule matches the model on {hits}")
-    else:
-        desk.write(
-            "finding", f"No rule in the search's language fits the model. The nearest matches {hits}.", [baseline["id"]]
-        )
+        return fits
+    text = f"No rule in the search's language fits the model. The nearest matches {hits}."
+    if column == "top" and baseline["summary"]["top1"] < Thresholds().agreement and "prefers" in baseline["summary"]:
+        text += " Its top token is often not the answer; --candidates asks only which of the two it prefers."
+    desk.write("finding", text, [baseline["id"]])
     return fits
 
 
 def find_theory(desk: Desk, fits: Sequence[Fit], stages: Sequence[Stage]) -> Theory:
-    """The shortest rule with a step that some stage carries, or else the shortest rule."""
+    """The shortest rule with steps that some stages carry, or else the shortest rule."""
     carriers = [stage for stage in stages if stage.effect >= _CARRIES and not stage.writes]
     if not fits[0].fits or not carriers:
         return Theory(fits[0])
     desk.say("Testing the rule's steps by interchange")
-    rivals = [Theory(fit) for fit in fits[:_RIVALS] if fit.agreement >= fits[0].agreement]
-    trials = [
-        (theory, step, stage)
-        for theory in rivals
-        for term, step in reversed(theory.fit.rule.steps.items())
-        if term.operation.result != "positions"
-        for stage in carriers
-    ]
-    for theory, step, stage in trials[:_INTERCHANGES]:
-        tested = desk.attempt("interchange", predict=theory.source, step=step, sites=stage.sites, rows=ROWS)
-        if tested and _holds(tested["summary"], desk.read(tested["id"], "rows")):
-            shares = {name: f"{{{tested['id']}.summary.{name}}}" for name in ("changed", "unchanged")}
-            desk.write(
-                "finding",
-                f"On working rows, {', '.join(stage.sites)} carry the step {step}: under interchange the model follows "
-                f"it on {shares['changed']} of the pairs that should change, and {shares['unchanged']} of the others.",
-            )
-            return Theory(theory.fit, {step: stage.sites})
-        if tested:
-            desk.say(f"  {step} does not hold at {', '.join(stage.sites)}")
+    left = _INTERCHANGES
+    for fit in (fit for fit in fits[:_RIVALS] if fit.agreement >= fits[0].agreement):
+        theory = Theory(fit)
+        steps = [step for term, step in reversed(fit.rule.steps.items()) if term.operation.result != "positions"]
+        for stage in carriers[:2]:
+            for step in (step for step in steps if step not in theory.variables):
+                tested = left and desk.attempt(
+                    "interchange", predict=Theory(fit).source(), step=step, sites=stage.sites, rows=ROWS
+                )
+                left -= bool(tested)
+                if tested and _holds(tested["summary"], desk.read(tested["id"], "rows")):
+                    _record(desk, theory, step, stage, tested["id"])
+                    break
+                if tested:
+                    desk.say(f"  {step} does not hold at {', '.join(stage.sites)}")
+        if theory.variables:
+            return theory
     return Theory(fits[0])
+
+
+def _record(desk: Desk, theory: Theory, step: str, stage: Stage, id: str) -> None:
+    theory.variables[step], theory.tests[step] = stage.sites, id
+    desk.write(
+        "finding",
+        f"On working rows, {', '.join(stage.sites)} carry the step {step}: under interchange the model follows it on "
+        f"{{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the others.",
+    )
 
 
 def _holds(summary: Json, rows: int) -> bool:

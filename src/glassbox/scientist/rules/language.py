@@ -23,6 +23,8 @@ class Operation:
     cost: int = 1
     period: int | None = None
     """Of an operation that wraps numbers around."""
+    index: int | None = None
+    """Of a position that is the same in every prompt."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -126,8 +128,8 @@ OPERATIONS = (
 def places(shortest: int) -> Iterator[Operation]:
     """The positions that every prompt has."""
     for index in range(min(shortest, 24)):
-        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0))
-        yield Operation("position", (), str(index), cost=2)
+        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0), index=-1 - index)
+        yield Operation("position", (), str(index), cost=2, index=index)
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,15 @@ class Term:
     def value(self, tokens: Sequence[str]) -> Any:
         """None where it fails."""
         return self.operation.value(tokens, [argument.value(tokens) for argument in self.arguments])
+
+    @property
+    def period(self) -> int | None:
+        return max(part.operation.period or 0 for part in self.parts()) or None
+
+    @property
+    def indices(self) -> list[int]:
+        """The fixed positions that it reads."""
+        return sorted(index for part in self.parts() if (index := part.operation.index) is not None)
 
     def parts(self) -> list["Term"]:
         """Every distinct part, each after its own arguments."""

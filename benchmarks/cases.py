@@ -1,0 +1,144 @@
+"""The blind benchmarks: for each, a model, rows, a paragraph for the scientist, and the truth, which it never sees.
+
+A case is named TASK, TASK-SEED, or either with -disguised. A disguise shuffles the heads within every layer and hides
+the model's name, so the function is the same and every remembered number is wrong.
+"""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import ioi
+import planted
+import torch
+import training
+import transformers
+from safetensors.torch import save_file
+
+PARAGRAPHS = {
+    "ioi": "Of two names in a sentence, one is repeated, and the model goes on with the other. How does it pick that name?",
+    "addition": "The model reads two numbers from 0 to 112 and an equals sign, as token ids, and says their sum modulo "
+    "113. How does it compute that?",
+    "induction": "The model reads random token ids in which a stretch begins to repeat, and goes on with the stretch. "
+    "How does it know the next token?",
+}
+PLANTED = "The model reads token ids and says the row's answer. By what rule, and how does it compute that?"
+OFFSETS, LENGTH = range(5, 33), 40
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    model: str
+    paragraph: str
+    flags: list[str]
+    """Those of `glassbox investigate` that name the rows."""
+    truth: dict
+
+
+def build(name: str, work: Path) -> Case:
+    task, *rest = name.split("-")
+    seed, is_disguised = int(rest[0]) if rest and rest[0].isdigit() else 0, "disguised" in rest
+    (folder := work / "cases" / f"{random.Random(name).getrandbits(32):08x}").mkdir(parents=True, exist_ok=True)
+    subject, shuffler = folder / "subject", random.Random(name) if is_disguised else None
+    if task == "ioi":
+        moved = _shuffled_gpt2(subject, shuffler) if shuffler else {head: head for head in ioi.HEADS}
+        classes = {role: [moved[head] for head in heads] for role, heads in ioi.CLASSES.items()}
+        truth = {"classes": classes, "published": {moved[head]: head for head in ioi.HEADS}}
+        return Case(task, str(subject) if shuffler else ioi.MODEL, PARAGRAPHS[task], ["--task", "ioi"], truth)
+    if task not in training.RECIPES:
+        model = planted.TASKS[task](subject, seed)
+        rows, truth = model.rows(400), {"classes": {f"stage {n}": own for n, own in enumerate(model.stages, 1)}}
+    else:
+        state = training.trained(task, seed, source := work / "models" / f"{task}-{seed}")
+        state = _shuffled(state, shuffler) if shuffler else state
+        subject.mkdir(exist_ok=True)
+        save_file(state, subject / "model.safetensors")
+        shutil.copy(source / "config.json", subject)
+        rows, truth = (_sums(), _frequencies(state)) if task == "addition" else (_repeats(), _induction_heads(state))
+    (data := folder / "rows.json").write_text(json.dumps(rows))
+    flags = ["--data", str(data), *(["--split-by", "template"] if task == "induction" else [])]
+    return Case(task, str(subject), PARAGRAPHS.get(task, PLANTED), flags, truth)
+
+
+def _shuffled(state: training.State, shuffler: random.Random) -> training.State:
+    state = dict(state)
+    for prefix in [name.removesuffix("W_O") for name in sorted(state) if name.endswith("W_O")]:
+        order = shuffler.sample(range(count := len(state[f"{prefix}W_O"])), count)
+        state |= {f"{prefix}W_{x}": state[f"{prefix}W_{x}"][order] for x in "QKVO"}
+    return state
+
+
+@torch.no_grad()
+def _shuffled_gpt2(folder: Path, shuffler: random.Random) -> dict[str, str]:
+    """Returns each head's new name."""
+    model, moved = transformers.AutoModelForCausalLM.from_pretrained(ioi.MODEL), {}
+    ids = torch.arange(100, 116)[None]
+    before = model(ids).logits
+    for layer, block in enumerate(model.transformer.h):
+        order = shuffler.sample(range(12), 12)
+        moved |= {f"{layer}.{old}": f"{layer}.{new}" for new, old in enumerate(order)}
+        for weight in (block.attn.c_attn.weight, block.attn.c_attn.bias):
+            weight.copy_(weight.unflatten(-1, (3, 12, -1))[..., order, :].flatten(-3))
+        block.attn.c_proj.weight.copy_(block.attn.c_proj.weight.unflatten(0, (12, -1))[order].flatten(0, 1))
+    torch.testing.assert_close(model(ids).logits, before, atol=1e-3, rtol=0)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(ioi.MODEL).save_pretrained(folder)
+    return moved
+
+
+def _sums() -> list[dict]:
+    draw, p = random.Random(0), training.MODULUS
+    pairs = [divmod(pair, p) for pair in draw.sample(range(p * p), 2400)]
+    return [
+        {"prompt": [*own, p], "corrupt": [*other, p], "answer": sum(own) % p, "wrong": sum(other) % p}
+        for own, other in zip(pairs[::2], pairs[1::2], strict=True)
+        if sum(own) % p != sum(other) % p
+    ]
+
+
+def _repeats() -> list[dict]:
+    """A row's template is the distance between the copies, so the sealed rows are of distances that no other row has."""
+    draw, rows = random.Random(0), []
+    for offset in list(OFFSETS) * 12:
+        prompts = [draw.sample(range(training.WORDS), LENGTH - 3) for _ in range(2)]
+        (prompt, answer), (corrupt, wrong) = ((own + own[-offset:][:3], own[3 - offset]) for own in prompts)
+        if answer != wrong:
+            rows.append({"prompt": prompt, "corrupt": corrupt, "answer": answer, "wrong": wrong, "template": offset})
+    return rows
+
+
+def _frequencies(state: training.State) -> dict:
+    """Those at which cos w(a+b-c) holds 1% of the logits' variance, over the whole table."""
+    p = training.MODULUS
+    pairs = torch.cartesian_prod(torch.arange(p), torch.arange(p))
+    logits = training.forward(state, torch.nn.functional.pad(pairs, (0, 1), value=p), False, last=True)[:, 0]
+    logits = logits - logits.mean(1, keepdim=True)
+    by_difference = logits.gather(1, (pairs.sum(1, keepdim=True) - torch.arange(p)) % p).mean(0)
+    shares = 2 * (torch.fft.rfft(by_difference).real / p).square() / logits.square().mean()
+    return {"classes": {"key frequency": [f"freq{k}/{p}" for k in (shares > 0.01).nonzero()[:, 0].tolist()]}}
+
+
+def _induction_heads(state: training.State) -> dict:
+    """The heads by their patterns, and the input that joins them by ablating the first kind in Q, K and V apart."""
+    rows, seen = _repeats(), {}
+    ids, answers, offsets = (torch.tensor([row[field] for row in rows]) for field in ("prompt", "answer", "template"))
+    training.forward(state, ids, True, tap=seen.setdefault)
+
+    def attending(layer: int, keys: torch.Tensor) -> list[int]:
+        q, k = seen[f"queries and keys {layer}"]
+        pattern = ((q[:, -1:] * k).sum(-1) / q.shape[-1] ** 0.5).softmax(1)
+        return (pattern[torch.arange(len(ids)), keys].mean(0) > 0.3).nonzero()[:, 0].tolist()
+
+    previous, matching = attending(0, torch.tensor(LENGTH - 2)), attending(1, LENGTH - offsets)
+    varying = (seen["z0"] - seen["z0"].mean(0))[:, :, previous]
+    written = torch.einsum("rphe,hed->rpd", varying, state["blocks.0.attn.W_O"][previous])
+
+    def accuracy(without: str) -> float:
+        logits = training.forward(state, ids, True, tap=lambda name, x: x - written if name == f"{without}1" else x)
+        return (logits[:, -1].argmax(-1) == answers).float().mean().item()
+
+    classes = {"previous token": [f"0.{h}" for h in previous], "induction": [f"1.{h}" for h in matching]}
+    return {"classes": classes, "accuracy_without": {kind: round(accuracy(kind), 3) for kind in "qkv"}}
