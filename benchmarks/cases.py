@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import save_file
 
 PARAGRAPHS = {
-    "ioi": "Of two names in a sentence, one is repeated, and the model goes on with the other. How does it pick that name?",
+    "ioi": "Of two names in a sentence, one is repeated, and the model goes on with the other. How?",
     "addition": "The model reads two numbers from 0 to 112 and an equals sign, as token ids, and says their sum modulo "
     "113. How does it compute that?",
     "induction": "The model reads random token ids in which a stretch begins to repeat, and goes on with the stretch. "
@@ -100,7 +100,7 @@ def _sums() -> list[dict]:
 
 
 def _repeats() -> list[dict]:
-    """A row's template is the distance between the copies, so the sealed rows are of distances that no other row has."""
+    """A row's template is the distance between the copies, so sealed rows are of distances that no other row has."""
     draw, rows = random.Random(0), []
     for offset in list(OFFSETS) * 12:
         prompts = [draw.sample(range(training.WORDS), LENGTH - 3) for _ in range(2)]

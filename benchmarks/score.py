@@ -29,9 +29,9 @@ each truth is established. A disguise shuffles the heads within every layer and 
 
 A claim is **found** if a finding cites an experiment that shows it of the true sites, and **partial** if such an
 experiment ran but no finding cites it, or only part of the claim is shown. A class of IOI heads is found if most of its
-heads are in the circuit and the findings give them that role, and partial if any is in it. A head's role is the one that
-most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and top-1 is
-that circuit's accuracy alone. Experiments include verification attempts.
+heads are in the circuit and the findings give them that role, and partial if any is in it. A head's role is the one
+that most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and
+top-1 is that circuit's accuracy alone. Experiments include verification attempts.
 """
 
 

@@ -24,7 +24,7 @@ State = dict[str, Tensor]
 def forward(
     state: State, ids: Tensor, shortformer: bool, last: bool = False, tap: Callable = lambda name, value: value
 ) -> Tensor:
-    """Logits. `tap(name, value)` may replace "q1", "k1" or "v1" (that input's stream), "z0", "neurons" or "resid"."""
+    """Logits. `tap(name, value)` may replace "q1", "k1" or "v1" (the stream as that input reads it), or "z0"."""
     positions = state["pos_embed.W_pos"][: ids.shape[1]]
     stream = state["embed.W_E"][ids] + (0 if shortformer else positions)
     for layer in range(sum(name.endswith("W_O") for name in state)):
@@ -35,6 +35,7 @@ def forward(
         if last:
             inputs[0], stream = inputs[0][:, -1:], stream[:, -1:]
         q, k, v = (torch.einsum("rpd,hde->rphe", each, w[f"W_{x}"]) for x, each in zip("QKV", inputs, strict=True))
+        tap(f"queries and keys {layer}", (q, k))
         if last:
             heads = (((q * k).sum(-1, keepdim=True) / q.shape[-1] ** 0.5).softmax(1) * v).sum(1, keepdim=True)
         else:
@@ -43,8 +44,8 @@ def forward(
             )
         stream = stream + tap(f"z{layer}", heads).flatten(2) @ w["W_O"].flatten(0, 1)
         if "W_in" in w:
-            stream = stream + tap("neurons", (stream @ w["W_in"]).relu()) @ w["W_out"]
-    return tap("resid", stream) @ state["unembed.W_U"]
+            stream = stream + (stream @ w["W_in"]).relu() @ w["W_out"]
+    return stream @ state["unembed.W_U"]
 
 
 def _shapes(reads: int, says: int, context: int, width: int, layers: int, heads: int, head: int) -> dict[str, tuple]:

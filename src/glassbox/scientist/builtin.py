@@ -11,10 +11,10 @@
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
-from glassbox.scientist.circuits import Circuit, settle
+from glassbox.scientist.circuits import Circuit, adopt, settle
 from glassbox.scientist.desk import Desk
 from glassbox.scientist.request import Request, Say, open_case
-from glassbox.scientist.stages import Stage, find_stages
+from glassbox.scientist.stages import UNEXPLAINED, Stage, find_stages
 from glassbox.scientist.survey import Survey, locate, places_of, survey
 from glassbox.scientist.theory import Theory, find_rules, find_theory
 from glassbox.scientist.waves import find_waves
@@ -50,29 +50,40 @@ def _investigate(desk: Desk) -> None:
         f"The model does the task: it prefers the answer on {rate} of rows, and says it on {{{id}.summary.top1:%}}.",
     )
     fits, places = find_rules(desk, tokens, baseline), places_of(desk, tokens)
-    if not (best := _find_circuit(desk, tokens["summary"]["corruptions"], places, summary)):
+    if not (best := _find_circuit(desk, tokens, places, summary)):
         return desk.say("  No circuit could be looked for, on these rows and with this budget.")
     circuit, found = best
     locate(desk, found, circuit.sites, places)
-    stages = find_stages(desk, circuit.sites, found)
-    account, mlp = sorted(stages, key=lambda stage: stage.depth), None
-    if found.group == "heads":
-        trace_paths(desk, stages)
-        try_copying(desk, stages)
-        mlp = weigh_mlps(desk)
+    stages, mlps = _explain(desk, circuit, found, summary)
+    account, mlp = sorted(stages, key=lambda stage: stage.depth), mlps.sites[0] if mlps else None
     if fits[0].fits and (waves := find_waves(desk, fits[0].rule, summary, mlp)):
         circuit, stages = waves
-        account = sorted([*stages, *account], key=lambda stage: (stage.role != "frequencies", not stage.sites))
+        heads = [stage for stage in account if stage is not mlps]
+        account = [*(s for s in stages if s.sites), *heads, *(s for s in stages if not s.sites)]
     return _verify(desk, circuit, find_theory(desk, fits, stages), account, tokens["summary"])
 
 
-def _find_circuit(
-    desk: Desk, corruptions: list[str], places: list[str], baseline: Json
-) -> tuple[Circuit, Survey] | None:
+def _explain(desk: Desk, circuit: Circuit, found: Survey, baseline: Json) -> tuple[list[Stage], Stage | None]:
+    """The stages, and the MLPs that matter. Heads without a role go, if they can. MLPs join where no head writes."""
+    stages = find_stages(desk, circuit.sites, found)
+    if found.group != "heads":
+        return stages, None
+    explained = [stage for stage in stages if stage.role != UNEXPLAINED]
+    if adopt(desk, circuit, [site for stage in explained for site in stage.members], baseline):
+        stages = explained
+    trace_paths(desk, stages)
+    try_copying(desk, stages)
+    if (mlps := weigh_mlps(desk)) and not found.writers:
+        adopt(desk, circuit, circuit.sites + mlps.sites, baseline)
+        stages.append(mlps)
+    return stages, mlps
+
+
+def _find_circuit(desk: Desk, tokens: Json, places: list[str], baseline: Json) -> tuple[Circuit, Survey] | None:
     """Of heads or, where heads do not explain the behavior, of MLPs."""
     first = None
     for group in ("heads", "mlps"):
-        if (found := survey(desk, group, corruptions, places)).effects:
+        if (found := survey(desk, group, tokens, places)).effects:
             if settle(desk, circuit := Circuit.of(found), baseline):
                 return circuit, found
             first = first or (circuit, found)
@@ -81,8 +92,9 @@ def _find_circuit(
 
 def _verify(desk: Desk, circuit: Circuit, theory: Theory, account: list[Stage], dataset: Json) -> None:
     """Tries again only with another hypothesis, and only on enough rows to verify it."""
-    sealed = dataset["sealed"]
-    for _ in range(_ATTEMPTS):
+    sealed, tried = dataset["sealed"], []
+    while len(tried) < _ATTEMPTS and (hypothesis := (circuit.sites, theory.source(account))) not in tried:
+        tried.append(hypothesis)
         desk.say("Verifying on sealed rows")
         desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{theory.source(account)}")
         try:

@@ -80,18 +80,19 @@ def _prune(desk: Desk, circuit: Circuit, baseline: Json) -> None:
     tried = {circuit.size}
     for least in (NOTABLE, NOTABLE / 2, NOTABLE / 4):
         kept = [site for site in circuit.sites if site not in doubtful or abs(changes[site]) >= least * gap]
-        if len(kept) not in tried and narrow(desk, circuit, kept, baseline):
+        if len(kept) not in tried and adopt(desk, circuit, kept, baseline):
             return
         tried.add(len(kept))
 
 
-def narrow(desk: Desk, circuit: Circuit, kept: Collection[str], baseline: Json) -> bool:
-    """Keep only these members, if the circuit then stays faithful."""
-    if not (0 < len(kept) < circuit.size and (alone := _alone(desk, sorted(kept, key=place)))):
+def adopt(desk: Desk, circuit: Circuit, members: Collection[str], baseline: Json) -> bool:
+    """Make these the circuit, if they are faithful."""
+    sites = sorted(members, key=place)
+    if not (sites and set(sites) != set(circuit.sites) and (alone := _alone(desk, sites))):
         return False
     if is_faithful := _is_faithful(alone, baseline):
-        circuit.ranking.sort(key=lambda site: site not in kept)
-        circuit.size = len(kept)
+        circuit.ranking = sorted(dict.fromkeys([*circuit.ranking, *sites]), key=lambda site: site not in sites)
+        circuit.size = len(sites)
     return is_faithful
 
 

@@ -21,6 +21,9 @@ _PATTERNS = {
 }
 UNEXPLAINED = "other heads"
 
+Target = str | tuple[str, ...]
+"""What a head attends to: one of attention's relations, or some fixed positions."""
+
 
 @dataclass
 class Stage:
@@ -40,7 +43,7 @@ class Stage:
 
     @property
     def depth(self) -> float:
-        return mean(place(site)[0] for site in self.sites)
+        return mean(place(site)[0] + site.startswith("mlp") / 2 for site in self.sites)
 
 
 def find_stages(desk: Desk, sites: Sequence[str], found: Survey) -> list[Stage]:
@@ -48,8 +51,8 @@ def find_stages(desk: Desk, sites: Sequence[str], found: Survey) -> list[Stage]:
     desk.say("Asking where the circuit acts and looks")
     acts = [_acting(site, found) for site in sorted(sites, key=lambda site: -found.weight(site))]
     looks = found.group == "heads" and desk.attempt("attention", 2, sites=acts, query="all", rows=ROWS)
-    seen = {name: desk.read(looks["id"], name) for name in ("relations", "attends", "key")} if looks else {}
-    groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    seen = {name: desk.read(looks["id"], name) for name in ("relations", "attends")} if looks else {}
+    groups: dict[tuple[str, Target, str], list[str]] = defaultdict(list)
     for site in acts:
         groups[*_role(site, found, seen), site.partition("@")[2]].append(site)
     stages = []
@@ -74,50 +77,48 @@ def _acting(site: str, found: Survey) -> str:
     return best if sizes.get(best, 0) > _CONCENTRATED * sum(sizes.values()) else site
 
 
-def _role(site: str, found: Survey, seen: Json) -> tuple[str, str]:
-    """The role's name, and what such a head attends to: a relation, a position, or nothing in particular."""
-    head = site.partition("@")[0]
+def _role(site: str, found: Survey, seen: Json) -> tuple[str, Target]:
     if found.group != "heads":
-        return "MLPs", ""
-    related = seen["relations"][site] if seen else defaultdict(float)
+        return "MLPs", ()
+    head, _, position = site.partition("@")
+    related, attends = (seen[name][site] if seen else defaultdict(float) for name in ("relations", "attends"))
+    keys = [key for key, weight in attends.items() if weight >= 2 * _LOOKS and key != position]
+    keys = [key for key in keys if key.isidentifier()] or [key for key in keys if key != "0" or not found.has_sink]
     pattern = max(_PATTERNS, key=related.__getitem__)
     is_patterned = related[pattern] >= max(_LOOKS, related["itself"])
     if found.writes(head):
         backing = 0 if head in found.writers else found.backing.get(head, 0)
         kind = "backup " if backing >= max(NOTABLE, -found.direct[head]) else "negative " * (found.direct[head] < 0)
-        if is_patterned and related[pattern] >= related["answer"] / 2:
+        if is_patterned and related[pattern] >= related["answer"] / 2 and len(keys) < 2:
             return kind + _PATTERNS[pattern][0], pattern
-        if related["answer"] >= _LOOKS:
-            return f"{kind}mover heads", "answer"
-        role = f"{kind}writing heads"
-    elif is_patterned and related[pattern] >= related["wrong"] / 2:
+        return (f"{kind}mover heads", "answer") if related["answer"] >= _LOOKS else (f"{kind}writing heads", (*keys,))
+    if is_patterned and related[pattern] >= related["wrong"] / 2 and len(keys) < 2:
         return _PATTERNS[pattern][0], pattern
-    elif site.endswith("@end") and found.effects[head] > 0 and related["wrong"] >= max(_LOOKS, 2 * related["answer"]):
+    if position == "end" and found.effects[head] > 0 and related["wrong"] >= max(_LOOKS, 2 * related["answer"]):
         return "inhibition heads", "wrong"
-    else:
-        role = "fetching heads"
-    key = seen["key"][site] if seen else None
-    if key == "0" and abs(found.effects[head]) < _CONCENTRATED:
-        key = None  # An idle head rests on the first token.
-    if key and seen["attends"][site][key] >= 2 * _LOOKS and key != site.partition("@")[2]:
-        return role, f"@{key}"
-    return (role if found.writes(head) else UNEXPLAINED), ""
+    return "fetching heads" if keys else UNEXPLAINED, (*keys,)
 
 
-def _describe_looks(desk: Desk, stage: Stage, id: str, seen: Json, target: str, position: str) -> None:
-    attends = {key: mean(seen["attends"][s][key] for s in stage.sites) for key in seen["attends"][stage.sites[0]]}
-    if target.startswith("@"):
-        stage.key, where, path = target[1:], f"position {target[1:]}", f"attends[{{}}][{target[1:]}]"
+def _describe_looks(desk: Desk, stage: Stage, id: str, seen: Json, target: Target, position: str) -> None:
+    if isinstance(target, tuple):
+        stage.key, where = target[0], f"position{'s' * (len(target) > 1)} {_joined(target)}"
+        paths = [f"attends[{{}}][{key}]" for key in target]
     else:
-        where = _PATTERNS[target][1] if target in _PATTERNS else f"the {'wrong ' * (target == 'wrong')}answer's token"
-        path, strength = f"relations[{{}}].{target}", mean(seen["relations"][site][target] for site in stage.sites)
+        attends = {key: mean(seen["attends"][s][key] for s in stage.sites) for key in seen["attends"][stage.sites[0]]}
+        strength = mean(seen["relations"][site][target] for site in stage.sites)
         named = [key for key in attends if key.isidentifier() and strength / 2 <= attends[key] <= 1.01 * strength]
-        stage.key = max(named, key=attends.__getitem__, default=None)
+        stage.key, paths = max(named, key=attends.__getitem__, default=None), [f"relations[{{}}].{target}"]
+        where = _PATTERNS[target][1] if target in _PATTERNS else f"the {'wrong ' * (target == 'wrong')}answer's token"
         where += f", at {stage.key}" * bool(stage.key)
     deed = f"attend from {position or 'each token'} to {where}"
     stage.deeds.append((deed, [id]))
-    shown = ", ".join(f"head {site.partition('@')[0]} ({{{id}.{path.format(site)}}})" for site in stage.sites)
+    weights = (_joined([f"{{{id}.{path.format(site)}}}" for path in paths]) for site in stage.sites)
+    shown = ", ".join(f"head {head} ({own})" for head, own in zip(stage.members, weights, strict=True))
     desk.write("finding", f"{stage.role.capitalize()} {deed}: {shown}.")
+
+
+def _joined(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def _describe_writes(desk: Desk, stage: Stage, found: Survey) -> None:

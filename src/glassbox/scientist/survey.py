@@ -24,6 +24,8 @@ class Survey:
     """Effects are shares of the behavior."""
 
     group: str
+    has_sink: bool
+    """Whether no corruption changes the first token. Attention to it then means that a head is idle."""
     effects: dict[str, float] = field(default_factory=dict)
     """Each site's largest in any screen, with its sign."""
     placed: Counter[str] = field(default_factory=Counter)
@@ -69,9 +71,11 @@ def places_of(desk: Desk, tokens: Json) -> list[str]:
     return list(found.values())
 
 
-def survey(desk: Desk, group: str, corruptions: Sequence[str], places: Sequence[str]) -> Survey:
+def survey(desk: Desk, group: str, tokens: Json, places: Sequence[str]) -> Survey:
     desk.say(f"Screening the {group}")
-    found = Survey(group)
+    pairs = zip(*(desk.read(tokens["id"], f"per_row.{side}") for side in ("tokens", "corrupt")), strict=True)
+    found = Survey(group, has_sink=all(clean[0] == (corrupt or clean)[0] for clean, corrupt in pairs))
+    corruptions = tokens["summary"]["corruptions"]
     for number, corruption in enumerate(corruptions[:_CORRUPTIONS]):
         _screen(desk, found, places, 6 * bool(number), corruption=corruption)
     if not found.effects:

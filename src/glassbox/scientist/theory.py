@@ -11,7 +11,7 @@ from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage
 from glassbox.scientist.survey import ROWS
 
-_RIVALS = 3
+_RIVALS = 2
 _INTERCHANGES = 8
 _CARRIES = 0.3
 """The least effect of a stage that might carry a step."""
@@ -76,20 +76,24 @@ def find_theory(desk: Desk, fits: Sequence[Fit], stages: Sequence[Stage]) -> The
         return Theory(fits[0])
     desk.say("Testing the rule's steps by interchange")
     left = _INTERCHANGES
-    for fit in (fit for fit in fits[:_RIVALS] if fit.agreement >= fits[0].agreement):
+    rivals = [fit for fit in fits[1:] if fit.agreement >= fits[0].agreement]
+    rivals = [fit for fit in rivals if fits[0].rule.term not in fit.rule.term.parts()]  # Those only dress it up.
+    for fit in (fits[0], *rivals[:_RIVALS]):
         theory = Theory(fit)
         steps = [step for term, step in reversed(fit.rule.steps.items()) if term.operation.result != "positions"]
         for stage in carriers[:2]:
-            for step in (step for step in steps if step not in theory.variables):
+            for step in [step for step in steps if step not in theory.variables]:
                 tested = left and desk.attempt(
                     "interchange", predict=Theory(fit).source(), step=step, sites=stage.sites, rows=ROWS
                 )
-                left -= bool(tested)
-                if tested and _holds(tested["summary"], desk.read(tested["id"], "rows")):
+                if not tested:
+                    steps.remove(step)
+                    continue
+                left -= 1
+                if _holds(tested["summary"], desk.read(tested["id"], "rows")):
                     _record(desk, theory, step, stage, tested["id"])
                     break
-                if tested:
-                    desk.say(f"  {step} does not hold at {', '.join(stage.sites)}")
+                desk.say(f"  {step} does not hold at {', '.join(stage.sites)}")
         if theory.variables:
             return theory
     return Theory(fits[0])

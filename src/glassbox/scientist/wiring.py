@@ -63,12 +63,12 @@ def try_copying(desk: Desk, stages: Sequence[Stage]) -> None:
         desk.write("finding", f"{stage.role.capitalize()} copy. {text}: {quoted(reply, copying)}.")
 
 
-def weigh_mlps(desk: Desk) -> str | None:
-    """A circuit of heads leaves the MLPs on, so say which of them matter. Returns the strongest."""
+def weigh_mlps(desk: Desk) -> Stage | None:
+    """A circuit of heads leaves the MLPs on, so ask which of them matter."""
     if not any(desk.neurons):
         return None
     reply = desk.attempt("activation_patching", _SPARE, sites="mlps", direction="noise", rows=_SCREEN_ROWS)
     if not reply or not (needed := [each["site"] for each in reply["strongest"] if each["effect"] >= 5 * NOTABLE]):
         return None
     desk.write("finding", f"The MLPs that lose the largest shares when one is corrupted: {quoted(reply, needed[:6])}.")
-    return str(needed[0])
+    return Stage("MLPs", needed, deeds=[("are needed too", [reply["id"]])])

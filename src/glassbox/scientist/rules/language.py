@@ -128,8 +128,8 @@ OPERATIONS = (
 def places(shortest: int) -> Iterator[Operation]:
     """The positions that every prompt has."""
     for index in range(min(shortest, 24)):
-        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0), index=-1 - index)
         yield Operation("position", (), str(index), cost=2, index=index)
+        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0), index=-1 - index)
 
 
 @dataclass(frozen=True)

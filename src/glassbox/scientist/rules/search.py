@@ -105,7 +105,7 @@ def _terms(rows: Sequence[Observation], more: Sequence[Operation]) -> Iterator[t
     known: dict[tuple[Type, int], list[tuple[Term, Values]]] = defaultdict(list)
     seen: set[tuple[Type, Values]] = set()
     for cost in range(1, _DEAREST + 1):
-        for operation in (*OPERATIONS, *more):
+        for operation in (*more, *OPERATIONS):
             for arguments in islice(_arguments(operation, cost - operation.cost, known), _MOST_TERMS):
                 values = _apply(operation, rows, [values for _, values in arguments])
                 # A value that never varies says nothing, unless it is a place to read from.
