@@ -11,7 +11,7 @@
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
-from glassbox.scientist.circuits import Circuit, adopt, settle
+from glassbox.scientist.circuits import Circuit, adopt, settle, shed
 from glassbox.scientist.desk import Desk
 from glassbox.scientist.request import Request, Say, open_case
 from glassbox.scientist.stages import UNEXPLAINED, Stage, find_stages
@@ -23,6 +23,8 @@ from glassbox.tools.lab import Lab
 
 _BASELINE_ROWS = 256
 _ATTEMPTS = 3
+_MAJOR = 0.1
+_LOOSE = "have an effect too, but their place in this account is not known"
 
 
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
@@ -55,7 +57,10 @@ def _investigate(desk: Desk) -> None:
     circuit, found = best
     locate(desk, found, circuit.sites, places)
     stages, mlps = _explain(desk, circuit, found, summary)
-    account, mlp = sorted(stages, key=lambda stage: stage.depth), mlps.sites[0] if mlps else None
+    account, mlp = (
+        sorted(stages, key=lambda stage: (stage.role == UNEXPLAINED, stage.depth)),
+        mlps.sites[0] if mlps else None,
+    )
     if fits[0].fits and (waves := find_waves(desk, fits[0].rule, summary, mlp)):
         circuit, stages = waves
         heads = [stage for stage in account if stage is not mlps]
@@ -64,15 +69,19 @@ def _investigate(desk: Desk) -> None:
 
 
 def _explain(desk: Desk, circuit: Circuit, found: Survey, baseline: Json) -> tuple[list[Stage], Stage | None]:
-    """The stages, and the MLPs that matter. Heads without a role go, if they can. MLPs join where no head writes."""
+    """The stages, and the MLPs that matter. Heads without a place go, if they can. MLPs join where no head writes."""
     stages = find_stages(desk, circuit.sites, found)
     if found.group != "heads":
         return stages, None
-    explained = [stage for stage in stages if stage.role != UNEXPLAINED]
-    if adopt(desk, circuit, [site for stage in explained for site in stage.members], baseline):
-        stages = explained
     trace_paths(desk, stages)
     try_copying(desk, stages)
+    is_traced = any(stage.feeds for stage in stages)
+    placed = [
+        s for s in stages if s.role != UNEXPLAINED and (s.writes or s.feeds or not is_traced or s.effect >= _MAJOR)
+    ]
+    loose = [site for site in circuit.ranking[: circuit.size] if not any(site in s.members for s in placed)]
+    loose = shed(desk, circuit, loose, baseline)
+    stages = [*placed, *([Stage(UNEXPLAINED, loose, deeds=[(_LOOSE, [found.ids["placed"]])])] if loose else [])]
     if (mlps := weigh_mlps(desk)) and not found.writers:
         adopt(desk, circuit, circuit.sites + mlps.sites, baseline)
         stages.append(mlps)
@@ -92,7 +101,8 @@ def _find_circuit(desk: Desk, tokens: Json, places: list[str], baseline: Json) -
 
 def _verify(desk: Desk, circuit: Circuit, theory: Theory, account: list[Stage], dataset: Json) -> None:
     """Tries again only with another hypothesis, and only on enough rows to verify it."""
-    sealed, tried = dataset["sealed"], []
+    sealed = dataset["sealed"]
+    tried: list[object] = []
     while len(tried) < _ATTEMPTS and (hypothesis := (circuit.sites, theory.source(account))) not in tried:
         tried.append(hypothesis)
         desk.say("Verifying on sealed rows")

@@ -96,6 +96,14 @@ def adopt(desk: Desk, circuit: Circuit, members: Collection[str], baseline: Json
     return is_faithful
 
 
+def shed(desk: Desk, circuit: Circuit, loose: list[str], baseline: Json) -> list[str]:
+    """Drop these members, or else the weaker half of them, and so on. Returns those that stay."""
+    for staying in dict.fromkeys((0, len(loose) // 2, 3 * len(loose) // 4)):
+        if adopt(desk, circuit, [site for site in circuit.sites if site not in loose[staying:]], baseline):
+            return loose[:staying]
+    return loose
+
+
 def _alone(desk: Desk, sites: list[str]) -> Json | None:
     reply = desk.attempt("ablation", sites=sites, keep=True, rows=ROWS)
     if reply:

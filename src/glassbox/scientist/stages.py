@@ -32,6 +32,7 @@ class Stage:
     """With their position, if they have one."""
     effect: float = 0
     writes: bool = False
+    feeds: bool = False
     deeds: list[tuple[str, list[str]]] = field(default_factory=list)
     """What the stage does, as clauses, each with the experiments that show it."""
     key: str | None = None
@@ -81,7 +82,8 @@ def _role(site: str, found: Survey, seen: Json) -> tuple[str, Target]:
     if found.group != "heads":
         return "MLPs", ()
     head, _, position = site.partition("@")
-    related, attends = (seen[name][site] if seen else defaultdict(float) for name in ("relations", "attends"))
+    related: dict[str, float] = seen["relations"][site] if seen else defaultdict(float)
+    attends: dict[str, float] = seen["attends"][site] if seen else {}
     keys = [key for key, weight in attends.items() if weight >= 2 * _LOOKS and key != position]
     keys = [key for key in keys if key.isidentifier()] or [key for key in keys if key != "0" or not found.has_sink]
     pattern = max(_PATTERNS, key=related.__getitem__)

@@ -113,6 +113,7 @@ def _ablate_each(desk: Desk, found: Survey) -> None:
         changes = desk.read(reply["id"], "effects")
         if largest := max(map(abs, changes.values())):
             found.add({site: -change / largest / 2 for site, change in changes.items()})
+            found.ids["placed"] = reply["id"]
 
 
 def _confirm(desk: Desk, found: Survey) -> None:

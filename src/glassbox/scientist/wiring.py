@@ -48,6 +48,7 @@ def _confirm(desk: Desk, senders: Sequence[Stage], receiver: Stage, kind: str) -
         if reply and (feeding := [head for head in stage.members if effects.get(head, 0) >= NOTABLE]):
             deed = f"feed the {_INPUTS[kind]} of the {receiver.role}"
             stage.deeds.append((deed, [reply["id"]]))
+            stage.feeds = True
             shares = quoted(reply, feeding)
             desk.write("finding", f"{stage.role.capitalize()} {deed}. Corrupting that path alone loses: {shares}.")
 

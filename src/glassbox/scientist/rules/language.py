@@ -3,6 +3,7 @@
 An operation is one Python expression. The search runs that same expression, so what is found is what is written down.
 """
 
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -209,4 +210,5 @@ class Rule:
         body = [*lines, f"return {result}"]
         if guarded:
             body = ["try:", *(f"    {line}" for line in body), "except (IndexError, ValueError):", '    return ""']
-        return "\n    ".join([f"def {name}(tokens, prompt):", *([f'"""{about}"""'] if about else []), *body])
+        remark = textwrap.wrap(f'"""{about}"""', 92) if about else []
+        return "\n    ".join([f"def {name}(tokens, prompt):", *remark, *body])
