@@ -13,46 +13,16 @@ sys.path.insert(0, str(HERE.parent / "benchmarks"))
 
 from run_blind import WORK, glassbox, keep  # noqa: E402
 
-NOUNS = [
-    "key",
-    "cabinet",
-    "door",
-    "table",
-    "book",
-    "letter",
-    "picture",
-    "car",
-    "road",
-    "window",
-    "lamp",
-    "bag",
-    "chair",
-    "map",
-    "wall",
-    "bridge",
-]
+NOUNS = "key cabinet door table book letter picture car road window lamp bag chair map wall bridge"
 PLACES = ("to", "near", "behind", "beside")
-AN = [
-    "apple",
-    "orange",
-    "egg",
-    "onion",
-    "umbrella",
-    "elephant",
-    "airplane",
-    "engine",
-    "island",
-    "owl",
-    "actor",
-    "engineer",
-]
-A = ["banana", "lemon", "carrot", "potato", "blanket", "tiger", "train", "motor", "valley", "crow", "singer", "doctor"]
-NAMES = ["Tom", "Anna", "Mark", "Lisa", "Paul", "Kate", "John", "Emma", "Eric", "Jane"]
+AN = "apple orange egg onion umbrella elephant airplane engine island owl actor engineer"
+A = "banana lemon carrot potato blanket tiger train motor valley crow singer doctor"
+NAMES = "Tom Anna Mark Lisa Paul Kate John Emma Eric Jane"
 
 
 def agreement(draw: random.Random) -> dict:
     """The distractor has either number. The corrupt prompt changes the subject's."""
-    (subject, other), is_plural = draw.sample(NOUNS, 2), draw.random() < 0.5
+    (subject, other), is_plural = draw.sample(NOUNS.split(), 2), draw.random() < 0.5
     rest = f" {draw.choice(PLACES)} the {other}{draw.choice(['', 's'])}"
     prompt, corrupt = (f"The {subject}{'s' * own}{rest}" for own in (is_plural, not is_plural))
     answer, wrong = (" are", " is") if is_plural else (" is", " are")
@@ -62,7 +32,10 @@ def agreement(draw: random.Random) -> dict:
 
 def article(draw: random.Random) -> dict:
     """The noun is named but not yet due, so the article must be chosen for a word that is still to come."""
-    nouns, name = draw.sample([(draw.choice(AN), " an"), (draw.choice(A), " a")], 2), draw.choice(NAMES)
+    nouns, name = (
+        draw.sample([(draw.choice(AN.split()), " an"), (draw.choice(A.split()), " a")], 2),
+        draw.choice(NAMES.split()),
+    )
     prompt, corrupt = (f"{name} saw the word {noun} on the card, so {name} drew" for noun, _ in nouns)
     return {"prompt": prompt, "corrupt": corrupt, "answer": nouns[0][1], "wrong": nouns[1][1]}
 

@@ -138,10 +138,11 @@ def test_quantized_rows_do_not_depend_on_their_neighbours(lab, tmp_path):
     assert session.run("baseline", ROWS)["summary"]["noise_floor"] > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_built_in_scientist_screens_ioi_and_one_call_verifies_it_in_full(lab, tmp_path):
     file = to_gguf.convert("openai-community/gpt2", tmp_path / "gpt2-q8_0.gguf", "Q8_0")
     outcome = run(lab, Request(str(file), "local-gguf", task="ioi", name="ioi"))
     assert outcome["verdict"] == "screening-pass"
-    again = lab.verify_hypothesis(repeat="v1", model="openai-community/gpt2", backend="local-full", investigation="ioi")
+    last = lab.notebook_read(investigation="ioi")["verdict"]["id"]
+    again = lab.verify_hypothesis(repeat=last, model="openai-community/gpt2", backend="local-full", investigation="ioi")
     assert again["verdict"] == "verified"

@@ -28,6 +28,15 @@ def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, 
     assert "No rule in the search's language fits" in Path(outcome["report"]).read_text("utf-8")
 
 
+@pytest.mark.parametrize(("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "MLPs mlp1 are")])
+def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, plant, task, words):
+    model = plant(task)
+    outcome, _ = investigate(model, model.rows(200))
+    assert (outcome["verdict"], outcome["mechanism"]) == ("verified", "confirmed")
+    assert sorted(outcome["circuit"]) == sorted(model.circuit)
+    assert words in " ".join(Path(outcome["report"]).read_text("utf-8").split())
+
+
 def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate, plant):
     model = plant("pointer")
     outcome, notebook = investigate(model, [r | {"answer": r["wrong"], "wrong": r["answer"]} for r in model.rows(60)])

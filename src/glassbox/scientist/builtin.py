@@ -76,9 +76,8 @@ def _explain(desk: Desk, circuit: Circuit, found: Survey, baseline: Json) -> tup
     trace_paths(desk, stages)
     try_copying(desk, stages)
     is_traced = any(stage.feeds for stage in stages)
-    placed = [
-        s for s in stages if s.role != UNEXPLAINED and (s.writes or s.feeds or not is_traced or s.effect >= _MAJOR)
-    ]
+    known = [stage for stage in stages if stage.role != UNEXPLAINED]
+    placed = [stage for stage in known if stage.writes or stage.feeds or stage.effect >= _MAJOR or not is_traced]
     loose = [site for site in circuit.ranking[: circuit.size] if not any(site in s.members for s in placed)]
     loose = shed(desk, circuit, loose, baseline)
     stages = [*placed, *([Stage(UNEXPLAINED, loose, deeds=[(_LOOSE, [found.ids["placed"]])])] if loose else [])]
