@@ -39,10 +39,7 @@ class _Reporter:
         anyio.from_thread.run(self._context.session.report_progress, self._count, None, f"{label}: {done:.0%}")
 
 
-def server() -> Server[Any]:
-    reporter: ContextVar[_Reporter] = ContextVar("reporter")
-    lab = Lab(progress=lambda label, done: reporter.get()(label, done))
-
+def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
     async def list_tools(context: Context, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(
             tools=[
@@ -58,11 +55,11 @@ def server() -> Server[Any]:
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
         reporter.set(_Reporter(context))
-        reply = await anyio.to_thread.run_sync(call, lab, params.name, params.arguments or {})
+        reply = await anyio.to_thread.run_sync(call, lab, params.name, params.arguments or {}, True)
         # Text and no structured content: given both, some clients drop the text and others the image.
         text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
         content: list[types.ContentBlock] = [types.TextContent(text=text)]
-        if params.name == "get_plot" and "path" in reply:
+        if params.name == "get_plot" and reply.get("path", "").endswith(".png"):
             image = base64.b64encode(Path(reply["path"]).read_bytes()).decode()
             content.append(types.ImageContent(data=image, mime_type="image/png"))
         return types.CallToolResult(content=content, is_error="error" in reply)
@@ -92,9 +89,11 @@ def server() -> Server[Any]:
 
 
 async def _serve() -> None:
-    served = server()
-    async with stdio_server() as (reader, writer):
-        await served.run(reader, writer, served.create_initialization_options())
+    reporter: ContextVar[_Reporter] = ContextVar("reporter")
+    with Lab(progress=lambda label, done: reporter.get()(label, done)) as lab:
+        served = server(lab, reporter)
+        async with stdio_server() as (reader, writer):
+            await served.run(reader, writer, served.create_initialization_options())
 
 
 if __name__ == "__main__":

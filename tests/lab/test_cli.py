@@ -65,3 +65,40 @@ def test_investigate_needs_a_task_or_data(glassbox):
     result = glassbox("investigate", "gpt2", "--task", "io")
     assert result.exit_code == 1
     assert "Did you mean 'ioi'?" in result.stderr
+
+
+def test_list_show_and_open(glassbox, plant, monkeypatch):
+    assert "There is no investigation" in glassbox("list").stdout
+    write_rows(plant("pointer").rows(8))
+    glassbox("investigate", str(plant("pointer").folder), "Why\x1b[2J?", "--data=rows.jsonl", "--name=a", "--budget=2")
+    assert glassbox("list").stdout.split()[:2] == ["a", "unverified"]
+    assert all(words in glassbox("show", "a").stdout for words in ("Why\\x1b[2J?", "- The model does the task"))
+    monkeypatch.setattr("webbrowser.open", (opened := []).append)
+    glassbox("open", "investigations/a")
+    assert opened == [Path("investigations/a/report.html").resolve().as_uri()]
+    missing = glassbox("show", "zzz")
+    assert (missing.exit_code, "Choose from: a" in missing.stderr) == (1, True)
+
+
+def test_install_keeps_the_projects_other_servers(glassbox):
+    Path(".mcp.json").write_text('{"mcpServers": {"other": {"command": "x"}}}')
+    assert [glassbox("install").exit_code for _ in "12"] == [0, 0]
+    assert list(json.loads(Path(".mcp.json").read_text())["mcpServers"]) == ["other", "glassbox"]
+    (written,), own = Path(".claude/skills/investigate").iterdir(), Path(__file__).parents[2]
+    assert written.read_text("utf-8") == (own / written).read_text("utf-8")
+
+
+def test_doctor_says_what_works_and_how_to_mend_the_rest(glassbox, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLASSBOX_LLAMA_DIR", str(tmp_path))
+    done = glassbox("doctor", "--json")
+    found = json.loads(done.stdout)
+    assert (done.exit_code, found["local-full"]["works"], found["local-4bit"]["works"]) == (0, True, True)
+    assert (found["local-gguf"]["works"], "GLASSBOX_LLAMA_DIR" in found["local-gguf"]["about"]) == (False, True)
+
+
+def test_starting_and_reading_import_no_model_runtime(tmp_path):
+    code = "import sys, glassbox.mcp, glassbox.cli; from glassbox.tools.call import Lab, call\n"
+    code += (
+        f"call(Lab({str(tmp_path)!r}), 'notebook_read', {{}}); sys.exit(bool({{'torch', 'numpy'}} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import zoo
-from support.bench import close, pairs, refusal
+from support.bench import Session, close, pairs, refusal
 from support.oracle import Oracle
 
 ENCODE = zoo.tokenizer(adds_bos=False).encode
@@ -113,3 +113,22 @@ def test_duplicate_rows_are_kept_on_one_side(gpt2):
 )
 def test_a_fault_in_templates_is_named(gpt2, change, cause):
     assert cause in refusal(gpt2.run, "tokens", TEMPLATES | change).message
+
+
+@pytest.mark.parametrize("pair", ["rows", "noun"])
+def test_rows_without_corrupt_prompts_get_them_from_their_own_side(gpt2, tmp_path, pair):
+    rows = [{"prompt": [5, 10 + n, 50 + n], "answer": 2 + n % 2, "positions": {"noun": 1}} for n in range(24)]
+    gpt2.run("activation_patching", {"name": "paired", "rows": rows, "pair": pair})
+    stored = json.loads((tmp_path / "home/test/datasets/d1.json").read_bytes())
+    for side in (stored["working"], stored["sealed"]):
+        for row in side:
+            (corrupt,) = row["corrupt"].values()
+            assert corrupt[1] in [other["prompt"][1] for other in side if other["answers"] != row["answers"]]
+            assert corrupt[2] == (corrupt[1] + 40 if pair == "rows" else row["prompt"][2])
+
+
+def test_a_chat_templates_option_is_used_or_refused(lab, tmp_path):
+    (zoo.save("llama", tmp_path) / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ' cat' if think }}")
+    session, rows = Session(lab, tmp_path), [{"prompt": [{"role": "user", "content": "the"}]}]
+    assert session.run("tokens", session.dataset(rows, chat={"think": True}))["per_row"]["text"] == ["the cat"]
+    assert "no option 'thinks'" in refusal(session.run, "tokens", session.dataset(rows, chat={"thinks": True})).message

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,7 @@ LINES = [json.dumps({"prompt": prompt, "answer": answer}) for prompt, answer in 
 def read(path, data, columns=None, numbers=None):
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
     table = read_table(path, lambda cells: names_prompt(cells, columns or {}))
-    return [(row.prompt, row.answer) for row in to_rows(table, columns or {}, numbers)]
+    return [(row.prompt, row.answer) for row in to_rows(table, columns or {}, numbers, {})]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_ways_of_saving(tmp_path, name, data):
         ("a.csv", "question,answer\na,b\n", "Name it with columns"),
         ("a.csv", "clean,text\na,b\n", "Choose with columns"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns"),
-        ("a.csv", b"PK\x03\x04\0\0", "not text"),
+        ("a.csv", b"\x1f\x8b\0\0", "not text"),
         ("a.csv", "", "no rows"),
         ("a.jsonl", LINES[0] + "\n{oops\n", "line 2 is not JSON"),
         ("a.jsonl", '{"prompt": "a", "answer": 1.5}', "Row 0"),
@@ -79,3 +81,26 @@ def test_what_a_csv_writer_wrote_reads_back(tmp_path_factory, rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("prompt", "answer"), *rows])
     assert read(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue()) == rows
+
+
+@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=4))
+def test_what_a_parquet_writer_wrote_reads_back(tmp_path_factory, rows):
+    table = pyarrow.table({"__index_level_0__": range(len(rows)), "Prompt": [p for p, _ in rows]})
+    pyarrow.parquet.write_table(table.append_column("answer", [[a for _, a in rows]]), data := io.BytesIO())
+    assert read(tmp_path_factory.mktemp("parquet") / "rows.parquet", data.getvalue()) == rows
+
+
+def test_a_workbook_with_a_cover_a_title_gaps_and_padded_numbers(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About these rows"])
+    sheet = book.create_sheet("Data")
+    for line in (["My prompt list"], [], [None, "Prompt", "ANSWER"], [0, "Agent ", 7], [], [1, " NA", "None"]):
+        sheet.append(line)
+    sheet["C4"].number_format = "000"
+    book.save(data := io.BytesIO())
+    assert read(tmp_path / "rows.xlsx", data.getvalue()) == [("Agent ", "007"), (" NA", "None")]
+
+
+@pytest.mark.parametrize(("name", "data"), [("a.xlsx", b"PK\x03\x04cut"), ("a.parquet", b"PAR1cut")])
+def test_a_cut_table_is_named(tmp_path, name, data):
+    assert "not a whole" in refusal(read, tmp_path / name, data).message

@@ -1,6 +1,7 @@
-"""A model and its tokenizer, from a folder or the Hugging Face Hub. No code that a checkpoint ships is run."""
+"""A model and its tokenizer, from a folder or the Hugging Face Hub. A checkpoint's code runs only if trusted."""
 
 import json
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from glassbox.backends.tokenizers import HubTokenizer, NumberTokenizer
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.schema import Json, parse
 from glassbox.core.tokenizer import Tokenizer
+from glassbox.core.trust import trusts_checkpoints
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _STATE_DICTS = (".safetensors", ".pt", ".pth")
@@ -61,7 +63,9 @@ def open_tokenizer(name: str, borrowed: str | None = None, revision: str | None 
     """A folder without a tokenizer's files uses the `borrowed` one, or none."""
     if Path(name).is_dir() and not any((Path(name) / file).exists() for file in _TOKENIZER_FILES):
         return open_tokenizer(borrowed) if borrowed else NumberTokenizer()
-    return HubTokenizer(transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False))
+    return HubTokenizer(
+        transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusts_checkpoints())
+    )
 
 
 def _json(path: Path) -> Json:
@@ -79,7 +83,7 @@ def quantization_of(model: Any) -> str | None:
 
 def _pretrained(source: Source, devices: list[str], four_bit: bool) -> nn.Module:
     name, dtype = str(source.model), getattr(torch, source.precision)
-    options: Json = {"revision": source.revision, "trust_remote_code": False}
+    options: Json = {"revision": source.revision, "trust_remote_code": trusts_checkpoints()}
     config = _config(name, options)
     is_quantized = getattr(config, "quantization_config", None) is not None
     layout = parse(Layout, source.layout, "layout") if source.layout else None
@@ -92,7 +96,7 @@ def _pretrained(source: Source, devices: list[str], four_bit: bool) -> nn.Module
             llm_int8_enable_fp32_cpu_offload=len(placed) > 1 and "cpu" in placed.values(),
         )
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, **options
+        name, dtype=dtype, output_loading_info=True, weights_only=not trusts_checkpoints(), **options
     )
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
@@ -117,13 +121,17 @@ def _state_dict(path: Path) -> dict[str, torch.Tensor]:
         raise GlassboxError("bad_model", f"'{path}' holds {len(files)} state dicts. {found}.")
     if files[0].suffix == ".safetensors":
         return safetensors.torch.load_file(files[0])
-    return torch.load(files[0], map_location="cpu", weights_only=True)
+    return torch.load(files[0], map_location="cpu", weights_only=not trusts_checkpoints())
 
 
 def refusal(name: str, error: Exception) -> GlassboxError:
     if is_out_of_memory(error):
         return GlassboxError(
             "out_of_memory", f"'{name}' does not fit. Set precision to bfloat16, or use a smaller one."
+        )
+    if isinstance(error, pickle.UnpicklingError) or "trust_remote_code" in str(error):
+        return GlassboxError(
+            "unsupported", f"Loading '{name}' would run code that it ships. If you trust it, set GLASSBOX_TRUST_CODE=1."
         )
     cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
     return GlassboxError(

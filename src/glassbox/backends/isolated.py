@@ -124,8 +124,8 @@ class _Tokenizer:
     def piece(self, token: int) -> str:
         return self._call("tokenizer.piece", token)
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        return self._call.__wrapped__("tokenizer.render", messages)
+    def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
+        return self._call.__wrapped__("tokenizer.render", messages, options)
 
 
 def _send(stream: IO[bytes], message: object) -> None:

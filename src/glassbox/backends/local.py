@@ -20,7 +20,8 @@ from glassbox.core.tokenizer import Tokenizer
 
 
 class Local:
-    def __init__(self, name: str, model: nn.Module, tokenizer: Tokenizer, is_ours: bool) -> None:
+    def __init__(self, name: str, model: nn.Module, tokenizer: Tokenizer, source: Source) -> None:
+        is_ours = isinstance(source.model, str)
         self._model, self._sums, self.offers = model, None if is_ours else _sums(model), BACKENDS[name].offers
         for module in model.modules():
             if type(module).__name__ == "Linear4bit":
@@ -29,7 +30,8 @@ class Local:
         device = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
         dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
         weights = sum(parameter.nbytes for parameter in model.parameters())
-        self._executor, self.notes = checked_executor(model, working_memory(device, weights))
+        memory = max(1, int(source.memory * 1e9 / 2)) if source.memory else working_memory(device, weights)
+        self._executor, self.notes = checked_executor(model, memory)
         self.architecture = self._executor.anatomy.architecture
         self.tokenizer = tokenizer
         self.device = ", ".join(dict.fromkeys(str(each.device) for each in model.parameters() if not each.is_meta))
@@ -54,13 +56,13 @@ class Local:
 
 def open_local(source: Source, name: str) -> Local:
     if isinstance(source.model, str):
-        return Local(name, *open_checkpoint(source, four_bit=name == "local-4bit"), is_ours=True)
+        return Local(name, *open_checkpoint(source, four_bit=name == "local-4bit"), source)
     model, tokenizer = taken_over(source.model, source.tokenizer)
     if name == "local-4bit" and not quantization_of(model):
         raise GlassboxError(
             "bad_model", "A model in memory is never quantized. Name its checkpoint, or use local-full."
         )
-    return Local(name, model, tokenizer, is_ours=False)
+    return Local(name, model, tokenizer, source)
 
 
 def _sums(model: nn.Module) -> bytes:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from glassbox.backends.devices import free_memory
 from glassbox.backends.hooked.anatomy import blocks_of
 from glassbox.backends.layout import Layout, Sizes, fitting_layout
+from glassbox.core.trust import trusts_checkpoints
 
 _NF4_BYTES = 0.5 + 4 / 64
 """Four bits, and a float32 scale for every 64."""
@@ -20,7 +21,7 @@ def device_map(
 ) -> dict[str, str]:
     """Refuses a model that would not fit, before any weight is read."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusts_checkpoints())
     blocks, embedding, head = blocks_of(model), model.get_input_embeddings(), model.get_output_embeddings()
 
     def size(module: nn.Module) -> int:

@@ -36,6 +36,7 @@ class Source:
     gpu_layers: int | None = None
     tensor_split: Sequence[float] = ()
     timeout: float = 900
+    memory: float | None = None
     withdrawn: dict[Kind, str] | None = field(default=None, compare=False)
     """What the check at load withdrew when these weights were opened before."""
 

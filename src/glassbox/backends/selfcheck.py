@@ -18,6 +18,7 @@ Run = Callable[[Plan], list[Array]]
 
 _TOKENS = 10
 _COLUMNS = 256
+_WHOLES: dict[Kind, Kind] = {"head": "attn", "neuron": "mlp"}
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 2e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
 """Relative error. Rounding stays far below it, and a missing term far above."""
 
@@ -140,7 +141,10 @@ class Check:
                 or point.layer != final.layer - 1
                 or self._close(stream[index] + value[0], stream[0])
             )
-            if value[index].any() or not moved or (value[0].any() and np.array_equal(stream[index], stream[0])):
+            # Early in training, a sublayer's output projection may still be zero.
+            whole = point._replace(kind=_WHOLES.get(point.kind, point.kind))
+            writes = np.ptp(found[points.index(whole)][0], axis=1).any() if whole in points else value[0].any()
+            if value[index].any() or not moved or (writes and np.array_equal(stream[index], stream[0])):
                 return False
         return True
 

@@ -55,7 +55,7 @@ def _ndif(source: Source) -> Backend:
 
 
 _EVERYTHING = frozenset(get_args(Need))
-_TORCH_OPTIONS = ("device", "precision", "layout", "revision", "tokenizer")
+_TORCH_OPTIONS = ("device", "precision", "layout", "revision", "memory", "tokenizer")
 BACKENDS = {
     "local-full": Entry(
         "The checkpoint's own transformers modules, on the CPU, CUDA cards or Apple's GPU.",

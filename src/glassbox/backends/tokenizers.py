@@ -1,18 +1,36 @@
 """The tokenizer protocol, over a transformers tokenizer or over none."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import jinja2
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.tokenizer import Tokens
 
+_OURS = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
 
-def chat_options(template: object, messages: Sequence[Mapping[str, str]]) -> dict[str, Any]:
+
+def rendered(
+    template: object,
+    messages: Sequence[Mapping[str, str]],
+    options: Mapping[str, object],
+    render: Callable[..., object],
+) -> str:
     """A last message by the assistant is a prefill, which the model continues."""
     if not template:
         raise GlassboxError("bad_dataset", "This model has no chat template. Give the prompts as text.")
+    for name in options:
+        if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", str(template)):
+            raise GlassboxError("bad_dataset", f"chat: this model's template has no option '{name}'. Leave it out.")
     prefill = messages[-1]["role"] == "assistant"
-    return {"add_generation_prompt": not prefill, "continue_final_message": prefill}
+    modes = {"add_generation_prompt": not prefill, "continue_final_message": prefill}
+    try:
+        return str(render(list(map(dict, messages)), **options, **modes))
+    except (jinja2.TemplateError, ValueError, TypeError) as error:
+        raise GlassboxError("bad_dataset", f"The chat template refuses a row: {error!s:.200}. Mend it.") from None
 
 
 class HubTokenizer:
@@ -35,9 +53,9 @@ class HubTokenizer:
         # SentencePiece drops the space that opens a text, so decode the token behind another.
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        options = chat_options(self.inner.chat_template, messages)
-        return str(self.inner.apply_chat_template(list(map(dict, messages)), tokenize=False, **options))
+    def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
+        render = partial(self.inner.apply_chat_template, tokenize=False)
+        return rendered(self.inner.chat_template, messages, options, render)
 
 
 class NumberTokenizer:
@@ -61,5 +79,5 @@ class NumberTokenizer:
     def piece(self, token: int) -> str:
         return str(token)
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         raise GlassboxError("bad_dataset", "This model has no tokenizer, so no chat template. Give token ids.")

@@ -60,6 +60,12 @@ class Architecture:
         """The stream before the final norm."""
         return Point("resid", self.depth)
 
+    @property
+    def operations(self) -> int:
+        """Roughly, of one token's pass through the blocks, as if every MLP were gated."""
+        inner = (4 * layer.heads * layer.head_width + 3 * layer.neurons for layer in self.layers)
+        return 2 * self.width * sum(inner)
+
     def units(self, point: Point) -> int:
         """How many heads or neurons the point has: 1 if it is undivided, 0 if the model lacks it."""
         if point.kind in self.withdrawn or not 0 <= point.layer < self.depth + (point.kind == "resid"):

@@ -26,7 +26,7 @@ class Tokenizer(Protocol):
     def piece(self, token: int) -> str:
         """One token as it reads in the middle of a text, with its leading space."""
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         """A chat as the model's template writes it, up to where the model speaks."""
 
 

@@ -35,23 +35,32 @@ def names_prompt(cells: Iterable[str], chosen: Mapping[str, str]) -> bool:
     return any(_plain(cell) in wanted for cell in cells)
 
 
-def to_rows(table: Table, chosen: Mapping[str, str], numbers: Numbers | None) -> list[Row]:
+def to_rows(table: Table, chosen: Mapping[str, str], numbers: Numbers | None, mark: Mapping[str, str]) -> list[Row]:
     """Also adds to the table's notes what was renamed and what was left out."""
     if not table.records:
         raise GlassboxError("bad_dataset", "The dataset has no rows. Give at least one, with a prompt.")
     names = list(dict.fromkeys(name for record in table.records for name in record))
-    columns = _match(names, chosen)
+    columns, marked = _match(names, chosen), {position: _column(names, name, "mark") for position, name in mark.items()}
     if renamed := [f"'{name}' as {field}" for field, name in columns.items() if _plain(name) != field]:
         table.notes.append(f"Read {listed(renamed)}.")
-    if unused := [f"'{name}'" for name in names if name not in columns.values()]:
+    if unused := [f"'{name}'" for name in names if name not in (*columns.values(), *marked.values())]:
         table.notes.append(f"Not used: {listed(unused)}. Name a column in columns to use it.")
     records = [{field: record.get(name) for field, name in columns.items()} for record in table.records]
     if not table.typed:
         _type_cells(records, columns, numbers)
+    for record, whole in zip(records, table.records, strict=True) if marked else ():
+        places = {position: whole[name] for position, name in marked.items() if whole.get(name) not in (None, "")}
+        record["positions"] = {**(record.get("positions") or {}), **places}
     return [
         parse(Row, {field: value for field, value in record.items() if value is not None}, f"Row {n}", "bad_dataset")
         for n, record in enumerate(records)
     ]
+
+
+def _column(names: Sequence[str], name: str, option: str) -> str:
+    if found := [name] if name in names else [each for each in names if _plain(each) == _plain(name)]:
+        return found[0]
+    raise GlassboxError("bad_dataset", f"{option}: there is no column '{name}'. {suggest(name, names)}")
 
 
 def _match(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
@@ -59,10 +68,7 @@ def _match(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     for field, name in chosen.items():
         if field not in _KNOWN:
             raise GlassboxError("bad_dataset", f"columns: '{field}' is not a field of a row. {suggest(field, _KNOWN)}")
-        found = [name] if name in names else [each for each in names if _plain(each) == _plain(name)]
-        if not found:
-            raise GlassboxError("bad_dataset", f"columns: there is no column '{name}'. {suggest(name, names)}")
-        columns[field] = found[0]
+        columns[field] = _column(names, name, "columns")
     for field, known in _KNOWN.items():
         free = [name for name in names if _plain(name) in known.split() and name not in columns.values()]
         found = [name for name in free if _plain(name) == field] or free

@@ -12,7 +12,8 @@ from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.columns import names_prompt, to_rows
 from glassbox.data.encode import Encoder, without_bos
-from glassbox.data.files import Table, read_table
+from glassbox.data.files import MOST_BYTES, Table, read_table
+from glassbox.data.pairing import corruption_name, paired
 from glassbox.data.rows import Example, Row, SetAside
 from glassbox.data.spec import MOST_ROWS, DatasetSpec
 from glassbox.data.split import groups_of, sealed_groups, sealed_rows
@@ -40,7 +41,8 @@ class Dataset(BaseModel):
 
     @property
     def corruptions(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.rows for name in row.corruptions))
+        made = [corruption_name(self.spec.pair)] if self.spec.pair else []
+        return list(dict.fromkeys([*(name for row in self.rows for name in row.corruptions), *made]))
 
     def corruption(self, asked: str | None) -> str | None:
         chosen = asked or self.spec.corruption
@@ -70,13 +72,16 @@ class Dataset(BaseModel):
         rows = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MOST_ROWS), len(self.rows))
         examples = (example for number, row in rows for example in encoder.examples([row], number))
         fresh = (each for each in examples if self.key(each.prompt) not in seen and self.is_in_sealed_groups(each))
-        return list(islice(fresh, count))
+        return self.with_pairs(list(islice(fresh, count)))
+
+    def with_pairs(self, examples: list[Example]) -> list[Example]:
+        return paired(examples, self.spec.pair, self.spec.seed) if self.spec.pair else examples
 
     def is_in_sealed_groups(self, example: Example) -> bool:
         return groups_of(example, self.spec.split_by).issubset(self.sealed_groups)
 
     def encoder(self, tokenizer: Tokenizer, architecture: Architecture) -> Encoder:
-        return Encoder(tokenizer, architecture, self.spec.bos, self.spec.mend)
+        return Encoder(tokenizer, architecture, self.spec)
 
     def overview(self) -> Json:
         return {
@@ -96,7 +101,7 @@ class Dataset(BaseModel):
 
 def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
     rows, origin, notes = _source(spec, tokenizer)
-    encoder = Encoder(tokenizer, architecture, spec.bos, spec.mend)
+    encoder = Encoder(tokenizer, architecture, spec)
     examples = encoder.examples(rows)
     if not examples:
         first = encoder.set_aside[0]
@@ -121,7 +126,13 @@ def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -
 def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, list[str]]:
     if spec.templates:
         drawer = Drawer(spec, tokenizer)
-        rows = list(islice(drawer.rows(str(spec.seed)), spec.count))
+        rows, size = [], 0
+        for row in islice(drawer.rows(str(spec.seed)), spec.count):
+            if (size := size + len(repr(row))) > MOST_BYTES:
+                raise GlassboxError(
+                    "bad_dataset", f"The templates expand to over {MOST_BYTES // 10**6} MB. Lower count."
+                )
+            rows.append(row)
         short = [f"The templates give only {len(rows)} distinct prompts."] * (len(rows) < spec.count)
         return rows, "templates", drawer.notes + short
     if spec.path is None:
@@ -131,7 +142,7 @@ def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, li
         table, origin = read_table(path, lambda cells: names_prompt(cells, spec.columns)), path.name
     if len(table.records) > MOST_ROWS:
         raise GlassboxError("bad_dataset", f"A dataset holds at most {MOST_ROWS:,} rows. Use a sample.")
-    return to_rows(table, spec.columns, spec.numbers), origin, table.notes
+    return to_rows(table, spec.columns, spec.numbers, spec.mark), origin, table.notes
 
 
 def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:
@@ -153,13 +164,12 @@ def _seal(dataset: Dataset, examples: list[Example]) -> None:
         sealed = {example.row for example in examples if dataset.is_in_sealed_groups(example)}
     else:
         sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key)
-    dataset.sealed = [example for example in examples if example.row in sealed]
+    dataset.sealed = dataset.with_pairs([example for example in examples if example.row in sealed])
     hidden = {dataset.key(example.prompt) for example in dataset.sealed}
     stripped = 0
-    for example in examples:
-        if example.row not in sealed:
-            corrupt = {name: ids for name, ids in example.corrupt.items() if dataset.key(ids) not in hidden}
-            stripped += len(corrupt) < len(example.corrupt)
-            dataset.working.append(example.model_copy(update={"corrupt": corrupt}))
+    for example in dataset.with_pairs([example for example in examples if example.row not in sealed]):
+        corrupt = {name: ids for name, ids in example.corrupt.items() if dataset.key(ids) not in hidden}
+        stripped += len(corrupt) < len(example.corrupt)
+        dataset.working.append(example.model_copy(update={"corrupt": corrupt}))
     if stripped:
         dataset.notes.append(f"{stripped} rows lost a corrupt prompt, because it is a sealed row's prompt.")

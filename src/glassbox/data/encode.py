@@ -9,7 +9,9 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Answer, Example, Prompt, Row, SetAside
+from glassbox.data.spec import DatasetSpec
 
+MOST_CHARACTERS = 10**6
 _SPACED_SCRIPTS_END = 0x0E00
 """From Thai on, Unicode holds the scripts that put no space between words."""
 
@@ -19,10 +21,11 @@ class _Unusable(Exception):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, architecture: Architecture, bos: bool | None, mend: bool) -> None:
-        if bos and tokenizer.bos is None:
+    def __init__(self, tokenizer: Tokenizer, architecture: Architecture, spec: DatasetSpec) -> None:
+        if spec.bos and tokenizer.bos is None:
             raise GlassboxError("bad_dataset", "This model has no BOS token. Leave out bos, or set it to false.")
-        self.tokenizer, self._architecture, self._bos, self._mend = tokenizer, architecture, bos, mend
+        self.tokenizer, self._architecture, self._spec = tokenizer, architecture, spec
+        self._bos, self._mend = spec.bos, spec.mend
         self.set_aside: list[SetAside] = []
         self._counts: Counter[str] = Counter()
         self._remarks: set[str] = set()
@@ -43,6 +46,10 @@ class Encoder:
         return examples
 
     def _example(self, number: int, row: Row) -> Example:
+        if max(len(str(prompt)) for prompt in (row.prompt, *row.corruptions.values())) > MOST_CHARACTERS:
+            raise _Unusable(f"a prompt is longer than {MOST_CHARACTERS:,} characters")
+        corruptions = {name: self._as_chat(prompt) for name, prompt in row.corruptions.items()}
+        row = row.model_copy(update={"prompt": self._as_chat(row.prompt), "corrupt": corruptions})
         moved = self._trailing_spaces(row)
         text, ids = self._prompt(row.prompt, moved)
         answers, wrongs = (self._answers(row, text, moved, answer) for answer in (row.answer, row.wrong))
@@ -65,6 +72,19 @@ class Encoder:
             positions={name: at for name, place in row.positions.items() if (at := self._find(name, place, ids)) >= 0},
             template=f"{len(ids)} tokens" if row.template is None else str(row.template),
         )
+
+    def _as_chat(self, prompt: Prompt) -> Prompt:
+        """With the dataset's system prompt and prefill, unless the row has its own."""
+        system, prefill = self._spec.system, self._spec.prefill
+        if isinstance(prompt, str) and (system is not None or prefill is not None):
+            prompt = [{"role": "user", "content": prompt}]
+        if not (messages := [message for message in prompt if isinstance(message, dict)]):
+            return prompt
+        if system and messages[0].get("role") != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        if prefill and messages[-1].get("role") != "assistant":
+            messages.append({"role": "assistant", "content": prefill})
+        return messages
 
     def _trailing_spaces(self, row: Row) -> str:
         """The spaces that end the prompt but belong to the answer's first token."""
@@ -90,7 +110,7 @@ class Encoder:
         elif messages := [message for message in prompt if isinstance(message, dict)]:
             if not all({"role", "content"} <= message.keys() for message in messages):
                 raise _Unusable("a chat message lacks its role or content")
-            text = self.tokenizer.render(messages)
+            text = self.tokenizer.render(messages, self._spec.chat)
             ids, wanted = self.tokenizer.encode(text), None
         else:
             ids, wanted = self._known(tuple(token for token in prompt if isinstance(token, int))), None

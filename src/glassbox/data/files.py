@@ -5,13 +5,14 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.data.sheets import parquet_records, refusal, sheet_lines
 
 MOST_BYTES = 200 * 10**6
 
@@ -39,7 +40,14 @@ class Table:
 def read_table(path: Path, is_header: IsHeader) -> Table:
     """`is_header` says whether some cells are column names, so that title lines above them can be passed over."""
     notes: list[str] = []
-    text = _FENCE.sub(r"\1", _text(path, notes))
+    data = _bytes(path)
+    if (data.startswith(b"PAR1") and data.endswith(b"PAR1")) or path.suffix.lower() == ".parquet":
+        return Table(parquet_records(path), True, notes)
+    if data.startswith(b"PK\x03\x04"):
+        return Table(
+            _records(path, enumerate(sheet_lines(path, is_header, notes), 1), "Name every column."), False, notes
+        )
+    text = _FENCE.sub(r"\1", _text(path, data, notes))
     opening = text.lstrip()[:1]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (
         opening in ("{", "[") and path.suffix.lower() != ".csv"
@@ -48,24 +56,21 @@ def read_table(path: Path, is_header: IsHeader) -> Table:
     return Table(_csv_records(path, text, is_header, notes), False, notes)
 
 
-def _refuse(path: Path, message: str) -> GlassboxError:
-    return GlassboxError("bad_file", f"{path.name}: {message}")
-
-
-def _text(path: Path, notes: list[str]) -> str:
+def _bytes(path: Path) -> bytes:
     try:
         if not path.is_file():
             raise GlassboxError("bad_file", f"There is no file '{path}'. Paths start from the working folder.")
         if path.stat().st_size > MOST_BYTES:
-            raise _refuse(path, f"it is over {MOST_BYTES // 10**6} MB. Use a sample of its rows.")
-        data = path.read_bytes()
+            raise refusal(path, f"it is over {MOST_BYTES // 10**6} MB. Use a sample of its rows.")
+        return path.read_bytes()
     except OSError as error:
-        raise _refuse(path, f"{error.strerror}. Check its permissions.") from None
+        raise refusal(path, f"{error.strerror}. Check its permissions.") from None
+
+
+def _text(path: Path, data: bytes, notes: list[str]) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data:
-        raise _refuse(
-            path, "it is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8 CSV or JSON Lines."
-        )
+        raise refusal(path, "it is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8 CSV, or xlsx.")
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:
@@ -73,7 +78,7 @@ def _text(path: Path, notes: list[str]) -> str:
     try:
         text = data.decode("cp1252")
     except UnicodeDecodeError:
-        raise _refuse(path, "its encoding is unknown. Save it as UTF-8.") from None
+        raise refusal(path, "its encoding is unknown. Save it as UTF-8.") from None
     notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252. Check its accented letters with tokens.")
     return text
 
@@ -87,9 +92,9 @@ def _json_records(path: Path, text: str) -> list[Json]:
             value, at = decoder.raw_decode(text, at)
             values.append(value)
     except json.JSONDecodeError as error:
-        raise _refuse(path, f"line {error.lineno} is not JSON ({error.msg}). Mend or remove it.") from None
+        raise refusal(path, f"line {error.lineno} is not JSON ({error.msg}). Mend or remove it.") from None
     except (RecursionError, ValueError):
-        raise _refuse(path, "it is nested too deeply or holds an endless number. Give one flat object a row.") from None
+        raise refusal(path, "it is nested too deeply or holds an endless number. Give one flat object a row.") from None
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
     elif len(values) == 1 and isinstance(values[0], dict):
@@ -98,7 +103,7 @@ def _json_records(path: Path, text: str) -> list[Json]:
             values = lists[0]
     for number, value in enumerate(values):
         if not isinstance(value, dict):
-            raise _refuse(path, f'row {number} is not an object. Write each row as {{"prompt": ...}}.')
+            raise refusal(path, f'row {number} is not an object. Write each row as {{"prompt": ...}}.')
     return values
 
 
@@ -109,25 +114,27 @@ def _csv_records(path: Path, text: str, is_header: IsHeader, notes: list[str]) -
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, strict=separator != "\t", skipinitialspace=padded
     )
-    records, header = [], None
+    lines = ((reader.line_num, cells) for cells in reader if reader.line_num > skipped)
     try:
-        for cells in reader:
-            if reader.line_num <= skipped or not any(cell.strip() for cell in cells):
-                continue
-            if header is None:
-                header = [cell.strip() for cell in cells]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise _refuse(path, f"two columns are called '{twice[0]}'. Rename one.")
-            elif any(cell.strip() for cell in cells[len(header) :]):
-                raise _refuse(
-                    path,
-                    f"line {reader.line_num} has {len(cells)} cells, but the header has {len(header)}. "
-                    f"Put a text that holds {separator!r} in double quotes.",
-                )
-            elif [cell.strip() for cell in cells] != header:
-                records.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
+        return _records(path, lines, f"Put a text that holds {separator!r} in double quotes.")
     except csv.Error as error:
-        raise _refuse(path, f"line {reader.line_num} is not valid CSV ({error}). Check its double quotes.") from None
+        raise refusal(path, f"line {reader.line_num} is not valid CSV ({error}). Check its double quotes.") from None
+
+
+def _records(path: Path, lines: Iterable[tuple[int, list[str]]], remedy: str) -> list[Json]:
+    """From numbered lines of cells. `remedy` is for a line that is wider than the header."""
+    records, header = [], None
+    for number, cells in lines:
+        if not any(cell.strip() for cell in cells):
+            continue
+        if header is None:
+            header = [cell.strip() for cell in cells]
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise refusal(path, f"two columns are called '{twice[0]}'. Rename one.")
+        elif any(cell.strip() for cell in cells[len(header) :]):
+            raise refusal(path, f"line {number} has {len(cells)} cells, but the header has {len(header)}. {remedy}")
+        elif [cell.strip() for cell in cells] != header:
+            records.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
     return records
 
 

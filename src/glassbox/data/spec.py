@@ -16,7 +16,7 @@ MOST_ROWS = 200_000
 
 class DatasetSpec(Recipe):
     name: str = Field(min_length=1, max_length=80, description="What later calls will call it.")
-    path: str | None = Field(None, description="A JSON Lines, JSON, CSV or TSV file.")
+    path: str | None = Field(None, description="A JSON Lines, JSON, CSV, TSV, Parquet or xlsx file.")
     rows: list[Json] | None = Field(
         None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
     )
@@ -31,6 +31,15 @@ class DatasetSpec(Recipe):
     candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
     bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")
     columns: dict[str, str] = Field({}, description='A field of a row to its column, as {"corrupt": "corrupted_hard"}.')
+    mark: dict[str, str] = Field(
+        {}, description='A position\'s name to the column with its text, as {"subject": "noun"}.'
+    )
+    pair: str | None = Field(
+        None, description="Make corrupt prompts: rows, from another row; or a position, from another row's token there."
+    )
+    chat: dict[str, bool | int | str] = Field({}, description="Options of the chat template, such as enable_thinking.")
+    system: str | None = Field(None, description="A system prompt. It makes each text prompt a user's message.")
+    prefill: str | None = Field(None, description="The start of the assistant's reply. Likewise.")
     numbers: Numbers | None = Field(None, description="Whether a CSV's answers that are bare numbers are text or ids.")
     mend: bool = Field(True, description="False keeps spaces at the join of prompt and answer as they are written.")
 

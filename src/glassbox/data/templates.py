@@ -22,6 +22,7 @@ from glassbox.data.rows import DEFAULT_CORRUPTION, Label, Prompt, Row
 Value = StrictStr | int | dict[str, StrictStr | int]
 Texts = StrictStr | list[StrictStr]
 
+_MOST_CHARACTERS = 100_000
 _PATIENCE = 2000
 """Repeats in a row after which the templates count as used up."""
 
@@ -45,7 +46,9 @@ class Recipe(Schema):
     fill: dict[str, str] = Field(
         {}, description='The variable behind a placeholder, as {"S1": "name1", "S2": "name1"}.'
     )
-    swap: list[tuple[str, str]] = Field([], description="Pairs of placeholders that trade places in half of the rows.")
+    swap: list[tuple[str, str]] = Field(
+        [], max_length=16, description="Pairs of placeholders that trade places in half of the rows."
+    )
     answer: Texts | None = Field(None, description='The templates\' answer, as " {name1}".')
     wrong: Texts | None = Field(None, description="The templates' wrong answer.")
     corruptions: dict[str, dict[str, str]] = Field(
@@ -111,6 +114,8 @@ class Drawer:
                 result += before
                 if name := trade.get(name, name):
                     result += _lookup(bound, change.get(name) or recipe.fill.get(name, name))
+                    if len(result) > _MOST_CHARACTERS:
+                        raise GlassboxError("bad_dataset", "A template expands to over 100,000 characters. Shorten it.")
                     positions[name.partition(".")[0]] = result
             return result, positions
 

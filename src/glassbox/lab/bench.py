@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from glassbox.core.architecture import EMBEDDING, Architecture
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.plan import Array, Edit, Plan, Top, Variant
 from glassbox.core.progress import Progress, silent
+from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site, Span, position_name
 from glassbox.core.spelling import parse_position, parse_sites
 from glassbox.data.dataset import Dataset
@@ -18,12 +20,25 @@ from glassbox.data.rows import Example, SetAside
 from glassbox.lab.metrics import Metric, MetricName
 from glassbox.lab.prompts import Prompts, counterparts
 from glassbox.lab.saved import Saved
+from glassbox.lab.sweeps import Parts, parts_of, require_size
 
 Positions = Sequence[int | str] | str | int | None
 
 _NOISE_ROWS = 16
 _LEAST_GAP = 1e-4
 """Float32 rounding moves a metric by about a tenth of this."""
+
+
+class Others(Protocol):
+    """The investigation's models, by their aliases."""
+
+    def names(self) -> dict[str, str]:
+        """Each one's alias, with a name that may hold its training step."""
+
+    def backend(self, alias: str) -> Backend: ...
+
+    def repeat(self, id: str, alias: str) -> Json:
+        """The record that an earlier experiment gives on that model."""
 
 
 @dataclass
@@ -35,6 +50,8 @@ class Bench:
     metric_name: MetricName
     saved: Saved
     progress: Progress = silent
+    parts: Parts = field(default_factory=Parts)
+    others: "Others | None" = None
     notes: list[str] = field(default_factory=list)
     set_aside: list[SetAside] = field(default_factory=list)
 
@@ -75,7 +92,7 @@ class Bench:
         """Rows with a corrupt prompt that has a counterpart for each of these positions."""
         wanted = set(positions)
         self.require_positions(wanted)
-        self.require(self.has_corrupt, "there is no corrupt prompt", "Add a corrupt column, or a corruption.")
+        self.require(self.has_corrupt, "there is no corrupt prompt", 'Add a corrupt column, or set pair to "rows".')
 
         def lines_up(row: Example) -> bool:
             corrupt = row.corrupt[self.corruption or ""]
@@ -126,10 +143,14 @@ class Bench:
     def corrupt(self) -> Prompts:
         return Prompts(self.rows, [row.corrupt[self.corruption or ""] for row in self.rows])
 
-    def run(self, plan: Plan, label: str) -> list[Array]:
+    def run(self, plan: Plan, label: str, start: float = 0, share: float = 1) -> list[Array]:
+        """The plan is this share of the work that the label names."""
         return self.backend.run(
-            plan, lambda done, state="": self.progress(f"{label} ({state})" if state else label, done)
+            plan, lambda done, state="": self.progress(f"{label} ({state})" if state else label, start + share * done)
         )
+
+    def require_sweep(self, variants: int) -> None:
+        require_size(variants, sum(len(row.prompt) for row in self.rows))
 
     def metric(self, side: Prompts, name: MetricName | None = None) -> Metric:
         return Metric(name or self.metric_name, side, Prompts(side.examples))
@@ -137,7 +158,22 @@ class Bench:
     def measure(self, side: Prompts, variants: Sequence[Variant] = ((),), held: Variant = (), label: str = "") -> Array:
         """The metric, `[variant, row]`."""
         metric = self.metric(side)
-        return metric.values(self.run(Plan(side.sequences, [metric.read], variants, held), label or "baseline")[0])
+        plan, label, done = Plan(side.sequences, [metric.read], variants, held), label or "baseline", 0.0
+        if len(variants) > 2:
+            operations = self.architecture.operations * len(variants) * sum(map(len, side.sequences))
+            label += (
+                f": {len(variants):,} variants of {len(side.prompts):,} rows, at most {operations / 1e12:.2g} TFLOP"
+            )
+            self.progress(label, 0)
+        results = None
+        for span, entries, part in parts_of(plan):
+            share = len(part.variants) * len(part.rows) / len(variants) / len(plan.rows)
+            found = self.parts.next(lambda: self.run(part, label, done, share)[0])  # noqa: B023
+            if results is None:
+                results = np.zeros((len(variants), len(metric.read.rows), *found.shape[2:]), found.dtype)
+            results[span, entries], done = found, done + share
+        assert results is not None
+        return metric.values(results)
 
     def top_tokens(self, side: Prompts, variants: Sequence[Variant] = ((),)) -> Array:
         """The likeliest next token's id, `[variant, row]`."""

@@ -30,7 +30,7 @@ def choose(investigation: Investigation, backend: Backend, given: str | Json) ->
     if stored and not spec.sources:
         options = spec.model_fields_set - {"name", "corruption"}
         if all(getattr(spec, option) == getattr(stored.spec, option) for option in options):
-            _require_same_tokens(stored, backend)
+            require_same_tokens(stored, backend)
             return Chosen(stored, spec.corruption, is_new=False)
         raise _taken(spec.name)
     if not spec.sources and spec.name not in tasks():
@@ -44,7 +44,7 @@ def choose(investigation: Investigation, backend: Backend, given: str | Json) ->
     dataset = build(spec, backend.tokenizer, backend.architecture)
     if stored and not _same(stored, dataset):
         raise _taken(spec.name)
-    _require_same_tokens(stored or dataset, backend)
+    require_same_tokens(stored or dataset, backend)
     return Chosen(stored or dataset, spec.corruption, is_new=stored is None)
 
 
@@ -73,7 +73,7 @@ def _load(investigation: Investigation, entry: Json) -> Dataset:
     return Dataset.model_validate(investigation.record(entry))
 
 
-def _require_same_tokens(dataset: Dataset, backend: Backend) -> None:
+def require_same_tokens(dataset: Dataset, backend: Backend) -> None:
     """The ids may have been stored under another of the investigation's models."""
     for example in (*dataset.working, *dataset.sealed)[:_COMPARED]:
         prompt, ids = dataset.rows[example.row].prompt, example.prompt

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GroupKFold
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array
@@ -70,6 +69,8 @@ def column(bench: Bench, name: str) -> list[Any]:
 
 def folds(groups: Sequence[Any], count: int) -> list[tuple[Array, Array]]:
     """The indices to train on and to test on. No group lies on both sides."""
+    from sklearn.model_selection import GroupKFold  # It takes a second to import.
+
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     if len(numbers) < 2:
         raise GlassboxError("bad_dataset", "All rows are of one group, so none can be held out. Add rows or groups.")

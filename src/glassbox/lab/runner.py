@@ -2,8 +2,9 @@
 
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
 from glassbox.backends.protocol import Backend
@@ -19,7 +20,8 @@ from glassbox.lab.primitive import Params, Primitive, Result
 from glassbox.lab.primitives import PRIMITIVES
 from glassbox.lab.records import plain
 from glassbox.lab.saved import Saved
-from glassbox.notebook.investigation import Investigation, require_budget
+from glassbox.lab.sweeps import Parts
+from glassbox.notebook.investigation import FIRST_MODEL, Investigation, require_budget
 
 _STRONGEST = 16
 _ASKED = ("primitive", "dataset", "params", "metric", "corruption")
@@ -35,6 +37,33 @@ class Setting:
     alias: str | None
     """Of the model, unless it is the investigation's first."""
     progress: Progress
+    beside: Callable[[str | None, Backend], Backend]
+    """Opens another of the investigation's models, and keeps the given one."""
+
+
+class _Others:
+    def __init__(self, setting: Setting, chosen: datasets.Chosen, saved: Saved) -> None:
+        self._setting, self._chosen, self._saved = setting, chosen, saved
+
+    def names(self) -> dict[str, str]:
+        return {
+            alias or FIRST_MODEL: alias or entry["options"].get("revision") or entry["model"].rpartition("/")[2]
+            for alias, entry in self._setting.investigation.models().items()
+        }
+
+    def backend(self, alias: str) -> Backend:
+        backend = self._setting.beside(None if alias == FIRST_MODEL else alias, self._setting.backend)
+        datasets.require_same_tokens(self._chosen.dataset, backend)
+        return backend
+
+    def repeat(self, id: str, alias: str) -> Json:
+        entry, dataset = self._setting.investigation.entry(id), self._chosen.dataset
+        if entry.get("primitive") in (None, "compare") or entry["dataset"] != dataset.name:
+            raise GlassboxError("bad_argument", f"{id} is no experiment on '{dataset.name}' that can be compared.")
+        setting = replace(self._setting, backend=self.backend(alias))
+        chosen = datasets.Chosen(dataset, entry["corruption"], is_new=False)
+        params = entry["params"] | ({"name": "compared"} if entry["primitive"] == "direction" else {})
+        return perform(setting, chosen, self._saved, entry["primitive"], params)[0]
 
 
 def checked(name: str, given: Json) -> tuple[Primitive, Params]:
@@ -49,7 +78,8 @@ def run_experiment(setting: Setting, name: str, dataset: str | Json, given: Json
     investigation = setting.investigation
     chosen, cost = datasets.choose(investigation, setting.backend, dataset), checked(name, given)[0].cost
     started = time.perf_counter()
-    record, files = perform(setting, chosen, Saved(investigation), name, given)
+    parts = parts_for(setting, chosen, name, given)
+    record, files = perform(setting, chosen, Saved(investigation), name, given, parts)
     record["seconds"] = round(time.perf_counter() - started, 2)
     body = {key: record[key] for key in _BRIEF} | ({"files": list(files)} if files else {})
     with investigation.log.writing() as writer:
@@ -61,17 +91,27 @@ def run_experiment(setting: Setting, name: str, dataset: str | Json, given: Json
             datasets.store(investigation, writer, chosen.dataset)
         for path, data in files.items():
             investigation.write(path, data)
-        return investigation.commit(writer, "experiment", {**body, "cost": cost}, record)
+        entry = investigation.commit(writer, "experiment", {**body, "cost": cost}, record)
+    parts.discard()
+    return entry
+
+
+def parts_for(setting: Setting, chosen: datasets.Chosen, *call: object) -> Parts:
+    """Those of this call, on these very rows, weights and code."""
+    weights = [entry["hash"] for entry in setting.investigation.models().values() if entry["alias"]]
+    rows = chosen.dataset.model_dump_json(include={"working"})
+    stamp = asdict(setting.backend.stamp)
+    return Parts(setting.investigation, version("glassbox-lab"), stamp, weights, rows, chosen.corruption, *call)
 
 
 def perform(
-    setting: Setting, chosen: datasets.Chosen, saved: Saved, name: str, given: Json
+    setting: Setting, chosen: datasets.Chosen, saved: Saved, name: str, given: Json, parts: Parts | None = None
 ) -> tuple[Json, Mapping[str, bytes]]:
-    """The experiment's record and its exports. Writes nothing."""
+    """The experiment's record and its exports. Records nothing."""
     primitive, params = checked(name, given)
     if not setting.backend.offers.issuperset(primitive.needs):
         raise lacking(setting.backend.stamp.backend, f"run {name}", primitive.needs)
-    bench = _narrowed(open_bench(setting, chosen, saved), params)
+    bench = _narrowed(open_bench(setting, chosen, saved, parts), params)
     if chosen.is_new or not primitive.cost:
         bench.notes += chosen.dataset.notes
         bench.set_aside += chosen.dataset.set_aside
@@ -81,12 +121,13 @@ def perform(
     return _record(name, params, bench, result) | {"model": setting.alias}, result.files
 
 
-def open_bench(setting: Setting, chosen: datasets.Chosen, saved: Saved) -> Bench:
+def open_bench(setting: Setting, chosen: datasets.Chosen, saved: Saved, parts: Parts | None = None) -> Bench:
     """With all the working rows, and the dataset's own corruption and metric."""
     dataset = chosen.dataset
     metric: MetricName = "logit_diff" if any(row.wrong not in (None, []) for row in dataset.rows) else "logprob"
     corruption = dataset.corruption(chosen.corruption)
-    return Bench(setting.backend, dataset, dataset.working, corruption, metric, saved, setting.progress)
+    bench = Bench(setting.backend, dataset, dataset.working, corruption, metric, saved, setting.progress)
+    return replace(bench, parts=parts or Parts(), others=_Others(setting, chosen, saved))
 
 
 def _narrowed(bench: Bench, params: Params) -> Bench:

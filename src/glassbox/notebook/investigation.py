@@ -12,7 +12,10 @@ from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
 from glassbox.notebook.log import FORMAT, Log, Writer, require_format, unwritable
 
+FIRST_MODEL = "first"
+"""What a call may name the model that has no alias."""
 _NAME = re.compile(r"\w([\w.-]{0,78}\w)?")
+_RECORD = re.compile(r"(records|datasets)/[a-z]\d+\.json")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
@@ -71,7 +74,8 @@ class Investigation:
             return entry
         path = self.folder / entry["record"]
         try:
-            data = path.read_bytes()
+            # A notebook may come from anyone.
+            data = path.read_bytes() if _RECORD.fullmatch(entry["record"]) else b""
         except OSError:
             data = b""
         if hashlib.sha256(data).hexdigest() != entry["sha256"]:
@@ -103,7 +107,7 @@ def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 def investigations(home: Path) -> list[str]:
-    return sorted(path.parent.name for path in home.glob("*/notebook.jsonl"))
+    return sorted(name for path in home.glob("*/notebook.jsonl") if _NAME.fullmatch(name := path.parent.name))
 
 
 def budget(entries: Iterable[Json]) -> Json:

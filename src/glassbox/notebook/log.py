@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ FORMAT = 1
 
 _PREFIXES = {"experiment": "e", "verification": "v", "dataset": "d", "model": "m", "report": "r"}
 _WRITTEN_BY_SCIENTIST = "n"
+_ID = re.compile(r"[a-z][0-9]{1,18}")
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Contents:
     """Lines that are damaged or were changed. All other lines are still read."""
     whole: int = 0
     """How many of the file's bytes are complete lines."""
+    is_torn: bool = False
 
 
 class Log:
@@ -41,7 +44,7 @@ class Log:
         *lines, tail = data.split(b"\n")
         if _entry(tail):
             lines, tail = [*lines, tail], b""
-        contents = Contents(whole=len(data) - len(tail))
+        contents = Contents(whole=len(data) - len(tail), is_torn=bool(tail))
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -84,7 +87,7 @@ class Writer:
         }
         entry = json.loads(json.dumps(entry, allow_nan=False))
         entry["hash"] = _hash(entry)
-        with self._path.open("a+b") as file:
+        with self._path.open("a+b", buffering=0) as file:
             file.seek(max(0, self._whole - 1))
             last = file.read(1) if self._whole else b"\n"
             if torn := file.read():
@@ -92,9 +95,14 @@ class Writer:
                 with self._path.with_suffix(".torn").open("ab") as kept:
                     kept.write(torn + b"\n")
                 file.truncate(self._whole)
-            file.write(b"\n" * (last != b"\n") + json.dumps(entry).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            try:
+                line = memoryview(b"\n" * (last != b"\n") + json.dumps(entry).encode() + b"\n")
+                while line:
+                    line = line[file.write(line) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(self._whole)  # The caller hears that it failed, so it must not stand.
+                raise
             self._whole = os.fstat(file.fileno()).st_size
         self.entries.append(entry)
         return entry
@@ -118,8 +126,8 @@ def unwritable(folder: Path, error: OSError) -> GlassboxError:
 def _entry(line: bytes) -> Json | None:
     try:
         entry = json.loads(line)
-        return entry if isinstance(entry["format"], int) and entry["id"][1:].isdigit() and entry["kind"] else None
-    except (ValueError, TypeError, KeyError):
+        return entry if isinstance(entry["format"], int) and _ID.fullmatch(entry["id"]) and entry["kind"] else None
+    except (ValueError, TypeError, KeyError, RecursionError):
         return None
 
 

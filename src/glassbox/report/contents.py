@@ -86,7 +86,7 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *contents.problems]])
 
     if findings := of("finding"):
-        yield Block("heading", "Findings")
+        yield Block("heading", "Findings", id="findings")
         yield Block("items", items=[Item(entry["text"], entry["cites"]) for entry in findings])
     if "id" in last:
         yield from _hypothesis(last)
@@ -114,7 +114,7 @@ def _setting(entry: Json) -> str:
 
 
 def _hypothesis(record: Json) -> Iterator[Block]:
-    yield Block("heading", "The algorithm")
+    yield Block("heading", "The algorithm", id="algorithm")
     yield Block("code", record["predict"])
     if record["variables"]:
         yield Block("text", "Under interchange, the share of pairs on which the model follows each step:")

@@ -16,6 +16,7 @@ _FAITHFUL = 0.15
 _TOP1_KEPT = 0.8
 _BROKEN = 0.35
 _PRUNING_ROWS = 32
+_SPARE = 6
 
 
 @dataclass
@@ -97,10 +98,10 @@ def adopt(desk: Desk, circuit: Circuit, members: Collection[str], baseline: Json
 
 
 def shed(desk: Desk, circuit: Circuit, loose: list[str], baseline: Json) -> list[str]:
-    """Drop these members, or else the weaker half of them, and so on. Returns those that stay."""
-    for staying in dict.fromkeys((0, len(loose) // 2, 3 * len(loose) // 4)):
-        if adopt(desk, circuit, [site for site in circuit.sites if site not in loose[staying:]], baseline):
-            return loose[:staying]
+    """Drop these members: all at once, or else one by one from the weakest. Returns those that stay."""
+    for dropped in (loose, *([site] for site in reversed(loose[-_TRIALS:]))):
+        if loose and desk.affords(_SPARE) and adopt(desk, circuit, set(circuit.sites) - set(dropped), baseline):
+            loose = [site for site in loose if site not in dropped]
     return loose
 
 

@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 import uuid
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
-from glassbox.scientist.protocol import investigate_text
+from glassbox.scientist.protocol import SERVER, investigate_text
 from glassbox.scientist.request import Case, Request, Say, open_case
 from glassbox.tools.confined import VARIABLE
 from glassbox.tools.lab import Lab
@@ -77,7 +76,7 @@ def briefing(case: Case) -> str:
 
 def _configuration(folder: Path, home: Path, case: Case) -> str:
     environment = {"GLASSBOX_HOME": str(home), VARIABLE: case.investigation}
-    server = {"command": sys.executable, "args": ["-P", "-m", "glassbox.mcp"], "env": environment}
+    server = SERVER | {"env": environment}
     (path := folder / "mcp.json").write_text(json.dumps({"mcpServers": {"glassbox": server}}), "utf-8")
     return str(path)
 

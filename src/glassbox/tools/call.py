@@ -5,14 +5,14 @@ from typing import Any
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
-from glassbox.tools.confined import confined_call, confinement
+from glassbox.tools.confined import confined_call, confinement, require_allowed
 from glassbox.tools.lab import TOOLS, Lab
 
 _log = logging.getLogger("glassbox")
 
 
-def call(lab: Lab, name: str, arguments: Any) -> Json:
-    """The reply, or `{"error": {"code", "message"}}`."""
+def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
+    """The reply, or `{"error": {"code", "message"}}`. A server reads only under its roots."""
     try:
         if name not in TOOLS:
             raise GlassboxError("bad_argument", f"Unknown tool '{name}'. {suggest(name, TOOLS)}")
@@ -20,6 +20,9 @@ def call(lab: Lab, name: str, arguments: Any) -> Json:
             raise GlassboxError(
                 "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'
             )
+        require_allowed(
+            arguments | ({"folder": arguments.get("folder", ".")} if name == "list_models" else {}), is_served
+        )
         only = confinement()
         reply: Json = confined_call(lab, only, name, arguments) if only else getattr(lab, name)(**arguments)
     except Exception as error:  # A server outlives any one call.

@@ -1,14 +1,30 @@
-"""The tools as a blind scientist has them: one investigation, with the model, budget and files that the user chose."""
+"""The tools as an untrusted scientist has them: files under the roots alone, and if it is to be blind, none."""
 
 import os
+from pathlib import Path
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.core.trust import require_within, roots
 from glassbox.tools.declare import decoded
 from glassbox.tools.lab import Lab
 
 VARIABLE = "GLASSBOX_ONLY"
 _FIXED = "The user has loaded this model and set this budget. They cannot be changed here."
+
+
+def require_allowed(arguments: Json, is_served: bool) -> None:
+    """Refuses the paths among a call's arguments that lie outside the roots, whether or not they exist."""
+    dataset, model = decoded(arguments.get("dataset")), arguments.get("model")
+    names = [arguments.get("folder"), dataset.get("path") if isinstance(dataset, dict) else None]
+    paths = [Path(name).expanduser() for name in names if isinstance(name, str)]
+    if isinstance(model, str):
+        places = Path(model).expanduser(), Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / model
+        is_path = places[0].is_absolute() or ".." in places[0].parts
+        paths += [place for place in places if os.path.lexists(place)][:1] or places[:is_path]
+    if paths and (allowed := roots(is_served)) is not None:
+        for path in paths:
+            require_within(path, allowed)
 
 
 def confinement() -> str | None:

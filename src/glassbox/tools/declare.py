@@ -13,6 +13,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json, Schema, parse
 
 P = ParamSpec("P")
+_DEEPEST = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def tool(method: Callable[P, Json]) -> Callable[P, Json]:
             )
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         given = {key: decoded(value) if key in structured else value for key, value in given.items()}
+        _require_shallow(given, name)
         return method(lab, **dict(parse(arguments, given, name)))
 
     checked.tool = Tool(name, inspect.cleandoc(method.__doc__ or ""), arguments)  # type: ignore[attr-defined]
@@ -51,6 +53,15 @@ def tool(method: Callable[P, Json]) -> Callable[P, Json]:
 
 def tools_of(owner: type) -> dict[str, Tool]:
     return {name: member.tool for name, member in vars(owner).items() if hasattr(member, "tool")}
+
+
+def _require_shallow(given: Json, name: str) -> None:
+    level: list[Any] = [given]
+    for _ in range(_DEEPEST):
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+    if level:
+        raise GlassboxError("bad_argument", f"{name}: the arguments are nested over {_DEEPEST} deep. Flatten them.")
 
 
 def decoded(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import os
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, InstanceOf, NonNegativeFloat
 from pydantic.json_schema import SkipJsonSchema
@@ -15,19 +15,21 @@ from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
 from glassbox.notebook.claims import check_claim
 from glassbox.notebook.investigation import Investigation, home_folder, require_budget
+from glassbox.report.exports import Format, exported
 from glassbox.report.plots import plot
 from glassbox.tools import replies
 from glassbox.tools.declare import tool, tools_of
+from glassbox.tools.jobs import Jobs
 from glassbox.tools.models import Models
-
-if TYPE_CHECKING:
-    from glassbox.lab.runner import Setting
 
 Name = Annotated[str, Field(description="The investigation: a folder that holds all of its state.")]
 _DATASET = Field(
     description="A stored dataset's name, a built-in task's name, or an object with name and one of path, rows and "
     "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. See backend_capabilities."
 )
+Wait = Annotated[
+    float | None, Field(ge=0, description="Seconds after which to reply that it is running. The same call collects it.")
+]
 Cites = Annotated[list[str], Field(description='Ids of experiments or verifications, as ["e1", "v1"].')]
 
 
@@ -43,9 +45,11 @@ class Lab:
         self._progress = progress
         self._models = Models()
         self._model_lock = threading.Lock()
+        self._jobs = Jobs(progress)
 
     def close(self) -> None:
-        """Free the model. A later call loads it again."""
+        """Stop what is still running, and free the model. A later call loads it again."""
+        self._jobs.close()
         with self._model_lock:
             self._models.close()
 
@@ -54,11 +58,6 @@ class Lab:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _setting(self, investigation: Investigation, alias: str | None) -> "Setting":
-        from glassbox.lab.runner import Setting
-
-        return Setting(investigation, self._models.of(investigation, alias), alias, self._progress)
 
     @tool
     def list_models(
@@ -107,6 +106,9 @@ class Lab:
             list[NonNegativeFloat], Field(max_length=16, description="For local-gguf: each GPU's share.")
         ] = [],
         timeout: Annotated[float, Field(gt=0, description="For ndif: the seconds that a job may wait and run.")] = 900,
+        memory: Annotated[
+            float | None, Field(gt=0, description="Gigabytes for activations, beside the weights.")
+        ] = None,
         tokenizer: SkipJsonSchema[Any] = None,
     ) -> Json:
         """Start an investigation of a model, or change its budget. Returns the model's shape.
@@ -118,7 +120,7 @@ class Lab:
         with self._model_lock:
             self._progress("loading the model", 0)
             source = Source(
-                model, device, precision, tokenizer, revision, layout, gpu_layers, tuple(tensor_split), timeout
+                model, device, precision, tokenizer, revision, layout, gpu_layers, tuple(tensor_split), timeout, memory
             )
             entry = self._models.load(found, backend, source, alias, {"budget": budget, "question": question})
         name = model if isinstance(model, str) else entry["model"]
@@ -148,6 +150,7 @@ class Lab:
         params: Annotated[Json, Field(description='The primitive\'s parameters, as {"sites": "heads"}.')] = {},
         *,
         model: Annotated[str | None, Field(description="Another model of the investigation, by its alias.")] = None,
+        wait: Wait = None,
         investigation: Name = "default",
     ) -> Json:
         """Run one experiment on a dataset's working rows, and record it. Costs 1 of the budget; tokens is free.
@@ -158,22 +161,27 @@ class Lab:
         from glassbox.lab import runner
 
         found = Investigation(self._home, investigation)
-        if runner.checked(primitive, params)[0].cost:
-            require_budget(found.entries())
-        with self._model_lock:
-            entry = runner.run_experiment(self._setting(found, model), primitive, dataset, params)
-        return replies.brief(entry, "kind", "params") | _files(found, entry)
+
+        def work(progress: Progress) -> Json:
+            if runner.checked(primitive, params)[0].cost:
+                require_budget(found.entries())
+            with self._model_lock:
+                entry = runner.run_experiment(self._models.setting(found, model, progress), primitive, dataset, params)
+            return replies.brief(entry, "kind", "params") | _files(found, entry)
+
+        return self._jobs.run((investigation, model, primitive, dataset, params), wait, work)
 
     @tool
     def get_plot(
         self,
         id: Annotated[str, Field(description="An experiment's or a verification's id, as e3.")],
         *,
+        format: Annotated[Format, Field(description="svg and pdf export the figure, and csv its table.")] = "png",
         investigation: Name = "default",
     ) -> Json:
-        """The plot of an experiment or a verification, as a PNG."""
+        """The plot of an experiment or a verification: a PNG to look at, or a file to publish."""
         found = Investigation(self._home, investigation).require()
-        return {"id": id, "path": str(found.folder / plot(found, found.entry(id)))}
+        return {"id": id, "path": str(found.folder / exported(found, found.entry(id), format))}
 
     @tool
     def notebook_append(
@@ -241,6 +249,7 @@ class Lab:
             str | None, Field(description="Other weights to verify on: an alias, or with backend, a model to load.")
         ] = None,
         backend: Annotated[str | None, Field(description="What runs that model.")] = None,
+        wait: Wait = None,
         investigation: Name = "default",
     ) -> Json:
         """Test a hypothesis on sealed rows, and get the lab's verdict. Costs 1, and every attempt is reported.
@@ -269,12 +278,15 @@ class Lab:
                 "bad_argument",
                 "verify_hypothesis: give dataset, predict and circuit, or else repeat an earlier attempt.",
             )
-        require_budget(found.entries())
-        with self._model_lock:
-            if backend:
-                model = self._models.add(found, backend, model)
-            entry = verify(self._setting(found, model), dataset, hypothesis)
-        return replies.attempt(found, entry) | _files(found, entry)
+
+        def work(progress: Progress) -> Json:
+            require_budget(found.entries())
+            with self._model_lock:
+                alias = self._models.add(found, backend, model) if backend else model
+                entry = verify(self._models.setting(found, alias, progress), dataset, hypothesis)
+            return replies.attempt(found, entry) | _files(found, entry)
+
+        return self._jobs.run((investigation, model, backend, dataset, hypothesis), wait, work)
 
     @tool
     def write_report(

@@ -8,12 +8,17 @@ import os
 from collections.abc import Collection
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from glassbox.backends.protocol import Backend, Source
 from glassbox.backends.table import backend_entry
 from glassbox.core.errors import GlassboxError, listed
+from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
-from glassbox.notebook.investigation import Investigation, budget
+from glassbox.notebook.investigation import FIRST_MODEL, Investigation, budget
+
+if TYPE_CHECKING:
+    from glassbox.lab.runner import Setting
 
 
 class Models:
@@ -29,6 +34,8 @@ class Models:
         self, investigation: Investigation, backend: str, source: Source, alias: str | None, settings: Json
     ) -> Json:
         """Returns the notebook's entry. A budget or a question in `settings` that is None stays as it was."""
+        if alias == FIRST_MODEL:
+            raise GlassboxError("bad_argument", f"'{alias}' means the model without an alias. Choose another.")
         options, origin = _options(backend, source), _origin(source, backend, investigation.folder)
         if origin["where"] == "disk":
             source = replace(source, model=str((investigation.folder.resolve() / origin["model"]).resolve()))
@@ -64,7 +71,16 @@ class Models:
         self.load(investigation, backend, source, alias, {})
         return alias
 
-    def of(self, investigation: Investigation, alias: str | None = None, beside: Collection[Backend] = ()) -> Backend:
+    def setting(self, investigation: Investigation, alias: str | None, progress: Progress) -> "Setting":
+        from glassbox.lab.runner import Setting
+
+        alias = None if alias == FIRST_MODEL else alias
+        backend = self._of(investigation, alias)
+        return Setting(
+            investigation, backend, alias, progress, lambda other, kept: self._of(investigation, other, [kept])
+        )
+
+    def _of(self, investigation: Investigation, alias: str | None = None, beside: Collection[Backend] = ()) -> Backend:
         """One of the investigation's models, loaded again if need be. That frees all others but those `beside` it."""
         entry = investigation.model(alias)
         if entry["where"] == "memory":
@@ -103,7 +119,7 @@ def _options(backend: str, source: Source) -> Json:
     given = {f.name: value for f in fields(source)[1:] if (value := getattr(source, f.name)) != f.default}
     if not named and "tokenizer" not in heeded:
         raise GlassboxError("bad_model", f"{backend} cannot take a model in memory. Use local-full.")
-    heeded = tuple(name for name in heeded if (name != "tokenizer") == named)
+    heeded = tuple(name for name in heeded if (name != "tokenizer") == named or name == "memory")
     if ignored := given.keys() - heeded:
         takes = f"{backend} takes {listed(heeded)}" if named else "A model in memory stays as it is"
         raise GlassboxError("bad_argument", f"{takes}, so {min(ignored)} does not apply. Leave it out.")

@@ -1,9 +1,10 @@
-"""Runs everything that an investigation recorded again, with no scientist, and says what differs. Writes nothing."""
+"""Runs everything that an investigation recorded again, with no scientist, to see what differs or on other weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from glassbox.core.errors import GlassboxError
@@ -15,7 +16,8 @@ from glassbox.lab import datasets, runner
 from glassbox.lab.programs.sandbox import sandboxed
 from glassbox.lab.programs.source import Program
 from glassbox.lab.saved import Saved
-from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.investigation import FIRST_MODEL, Investigation
+from glassbox.tools.lab import Lab
 from glassbox.tools.models import Models
 from glassbox.verify.attempt import judge
 from glassbox.verify.hypothesis import repeated
@@ -26,13 +28,13 @@ _SHOWN = 5
 
 
 def replay(investigation: Investigation, tolerance: float, progress: Progress) -> Json:
-    """Two numbers differ if they are further apart than `tolerance`, both absolutely and relative to their size."""
+    """Two numbers differ if they are further apart than `tolerance`, both absolutely and relatively. Writes nothing."""
     models, contents = Models(), investigation.require().log.read()
     entries = [entry for entry in contents.entries if entry["kind"] in ("experiment", "verification")]
     differing = {}
     for number, entry in enumerate(entries):
         progress(f"replaying {entry['id']}", number / len(entries))
-        setting = runner.Setting(investigation, models.of(investigation, entry["model"]), entry["model"], progress)
+        setting = models.setting(investigation, entry["model"], progress)
         try:
             stored = investigation.record(entry)
             again = _again(setting, stored, [e for e in entries[:number] if e["kind"] == "verification"])
@@ -52,6 +54,28 @@ def replay(investigation: Investigation, tolerance: float, progress: Progress) -
         "differing": differing,
         "problems": contents.problems,
     }
+
+
+def across(investigation: Investigation, checkpoints: Sequence[str], progress: Progress) -> Json:
+    """Adds each checkpoint under an alias, and compares each experiment of the first model on them."""
+    first, name, compared = investigation.model(), investigation.name, {}
+    with Lab(investigation.folder.parent, progress=progress) as lab:
+        aliases = []
+        for given in checkpoints:
+            model, _, revision = (given, "", "") if Path(given).exists() else given.partition("@")
+            alias = revision or Path(given).resolve().name
+            aliases.append(alias := f"{Path(given).resolve().parent.name}/{alias}" if alias in aliases else alias)
+            options = first["options"] | {"revision": revision or None, "backend": first["backend"]}
+            lab.load_model(model, alias=alias, investigation=name, **options)
+        for entry in investigation.entries("experiment"):
+            if entry["cost"] and entry["model"] is None and entry["primitive"] != "compare":
+                params = {"experiment": entry["id"], "models": [FIRST_MODEL] * (len(aliases) == 1) + aliases}
+                try:
+                    reply = lab.run_experiment("compare", entry["dataset"], params, investigation=name)
+                    compared[entry["id"]] = {key: reply[key] for key in ("id", "plot", "record", "notes")}
+                except GlassboxError as error:
+                    compared[entry["id"]] = {"error": error.message}
+    return {"investigation": name, "compared": compared}
 
 
 def _again(setting: runner.Setting, stored: Json, earlier: list[Json]) -> Json:

@@ -12,6 +12,7 @@ from glassbox.notebook.investigation import Investigation, budget
 PAGE = 12_000
 """Characters. Clients cut a reply at a few times this."""
 
+_TORN = "The last line is incomplete. It was never acknowledged, and the next entry moves it to notebook.torn."
 _LONGEST_FIELD = 2_500
 _BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time")
 
@@ -85,7 +86,7 @@ def _overview(investigation: Investigation, page: int) -> Json:
         "budget": budget(entries),
         "verdict": {key: attempts[-1][key] for key in ("id", "verdict", "mechanism")} if attempts else None,
         "datasets": [brief(entry, "kind") for entry in entries if entry["kind"] == "dataset"],
-        "problems": contents.problems,
+        "problems": contents.problems + [_TORN] * contents.is_torn,
         **_paged("entries", shown, page),
     }
 

@@ -23,7 +23,7 @@ from glassbox.lab.bench import Bench
 from glassbox.lab.programs.interchange import program_input
 from glassbox.lab.programs.sandbox import Sandbox, require_runs, sandboxed
 from glassbox.lab.programs.source import Program
-from glassbox.lab.runner import Setting, open_bench
+from glassbox.lab.runner import Setting, open_bench, parts_for
 from glassbox.lab.saved import Saved
 from glassbox.notebook.investigation import Investigation, require_budget
 from glassbox.verify import mechanism
@@ -48,7 +48,9 @@ def verify(setting: Setting, given: str | Json, hypothesis: Hypothesis) -> Json:
     with sandboxed(program) as sandbox:
         require_runs(sandbox, {r.row: program_input(r, backend.tokenizer) for r in dataset.working[:_TRIAL_ROWS]})
         drawn = _fresh_rows(investigation, backend, dataset, hypothesis.rows, _seed(earlier))
-        record = judge(replace(bench, rows=drawn), sandbox, hypothesis, earlier)
+        parts = parts_for(setting, chosen, repr(hypothesis), [row.model_dump() for row in drawn], len(earlier))
+        record = judge(replace(bench, rows=drawn, parts=parts), sandbox, hypothesis, earlier)
+    parts.discard()
     provenance = investigation.model(setting.alias)["provenance"]
     record |= {"model": setting.alias, "provenance": provenance, "spent": sorted(dataset.keys(drawn))}
     with investigation.log.writing() as writer:

@@ -2,9 +2,10 @@
 
 import ctypes as c
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from glassbox.backends.gguf.library import Library
-from glassbox.backends.tokenizers import NumberTokenizer, chat_options
+from glassbox.backends.tokenizers import NumberTokenizer, rendered
 from glassbox.core.tokenizer import Tokenizer, Tokens
 
 
@@ -42,14 +43,15 @@ class GgufTokenizer:
     def piece(self, token: int) -> str:
         return self._bytes(token).decode(errors="replace")
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = chat_options(self._template, messages)
-        options |= {
-            f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")
-        }
-        return render_jinja_template([list(map(dict, messages))], chat_template=self._template, **options)[0][0]
+        ends = {f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")}
+
+        def render(chat: list[dict[str, str]], **more: Any) -> object:
+            return render_jinja_template([chat], chat_template=self._template, **(more | ends))[0][0]
+
+        return rendered(self._template, messages, options, render)
 
     def _bytes(self, token: int) -> bytes:
         text = c.create_string_buffer(1024)

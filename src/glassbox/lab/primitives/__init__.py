@@ -8,6 +8,7 @@ from glassbox.lab.primitives import (
     attention,
     attribution_patching,
     baseline,
+    compare,
     direction,
     edge_circuit,
     fourier,
@@ -17,6 +18,7 @@ from glassbox.lab.primitives import (
     path_patching,
     probe,
     steering,
+    text,
     tokens,
 )
 
@@ -25,6 +27,7 @@ PRIMITIVES: dict[str, Primitive] = {
     for module in (
         tokens,
         baseline,
+        text,
         attribution_patching,
         activation_patching,
         path_patching,
@@ -39,5 +42,6 @@ PRIMITIVES: dict[str, Primitive] = {
         steering,
         fourier,
         interchange,
+        compare,
     )
 }

@@ -26,6 +26,7 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     as in verification. With each, a site's effect is the change in the metric when it alone is taken out."""
     sites = bench.sites(params.sites, params.positions)
     held = held_sites(bench, params.held)
+    bench.require_sweep(len(sites) * params.each)
     if params.keep:
         kinds_of(sites)
     bench.require_metric()

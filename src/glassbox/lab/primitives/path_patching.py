@@ -22,6 +22,7 @@ def path_patching(bench: Bench, params: PathParams) -> Result:
     between them sees the change. Effects are by sender, as in activation_patching. One with no edge scores 0."""
     senders = [as_sender(site) for site in bench.sites(params.senders)]
     receivers = [as_receiver(site, bench.architecture) for site in bench.sites(params.receivers)]
+    bench.require_sweep(len(senders) * len(receivers) // 16 + len(senders))
     paths = [[_edge(s, r) for r in receivers if bench.architecture.feeds(s.point, r.point)] for s in senders]
     if absent := [sender.name for sender, edges in zip(senders, paths, strict=True) if not edges]:
         bench.notes.append(f"No edge leads to these receivers from {listed(absent)}, so their effect is 0.")

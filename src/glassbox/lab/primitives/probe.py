@@ -3,7 +3,6 @@ from typing import Any
 
 import numpy as np
 from pydantic import Field
-from sklearn.linear_model import LogisticRegression, Ridge
 
 from glassbox.core import stats
 from glassbox.core.architecture import EMBEDDING
@@ -106,6 +105,8 @@ class _Fit:
         return stats.explained((labels - predicted) ** 2, (labels - labels.mean()) ** 2)
 
     def _predict(self, train: Array, labels: Array, test: Array) -> Array:
+        from sklearn.linear_model import LogisticRegression, Ridge  # It takes a second to import.
+
         if len(set(labels.tolist())) == 1:
             return labels[:1]
         centre, spread = train.mean(0), train.std(0)

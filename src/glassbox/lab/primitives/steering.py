@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from typing import Literal
 
@@ -13,11 +14,12 @@ from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.core.spelling import IN_STREAM
 from glassbox.core.tokenizer import Tokens
+from glassbox.data.encode import Encoder
 from glassbox.data.rows import Label, Row, label_text
 from glassbox.lab import charts
 from glassbox.lab.activations import counted, sizes
 from glassbox.lab.bench import Bench
-from glassbox.lab.generation import generate
+from glassbox.lab.generation import Match, continuations, generate, matches
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
 from glassbox.lab.prompts import Prompts
 from glassbox.lab.saved import orthonormal
@@ -43,6 +45,7 @@ class SteeringParams(Params):
     label: Label | None = Field(None, description="Steer only the rows with this label.")
     prompts: Literal["clean", "corrupt"] = Field("clean", description="Which of each row's prompts to steer.")
     generate: int = Field(12, ge=0, le=256, description="How many tokens to write, greedily.")
+    match: Match = Field([])
     examples: int = Field(2, ge=1, le=64, description="For how many rows to show tokens and text.")
     neutral: list[str] | None = Field(
         None, min_length=1, description="Texts to measure damage on; by default the lab's."
@@ -60,7 +63,8 @@ class _Condition:
 def steering(bench: Bench, params: SteeringParams) -> Result:
     """Adds a saved direction, or projects it out, at a sweep of strengths, with its control direction beside it. An
     effect is steered - before, in the metric (kl where rows have no answer). damage is the mean KL(before || steered)
-    a token of neutral text, steered at every position. The record's examples has the likeliest tokens and the text."""
+    a token of neutral text, steered at every position. The record's examples has the likeliest tokens and the text.
+    With match, summary.matching is the share of all rows whose text holds one of the phrases."""
     sites = bench.sites(params.sites)
     side = _side(bench, params, sites)
     steer = _Steer(bench, params, side, sites)
@@ -84,7 +88,7 @@ def steering(bench: Bench, params: SteeringParams) -> Result:
     strongest = max((c for c in conditions if not c.is_control), key=lambda c: abs(effects[c.name].value))
     shown = [condition for condition in conditions if condition.sites == strongest.sites]
     examples = _examples(bench, params, steer, side, shown)
-    summary = {
+    summary: Json = {
         "before": stats.mean(values[0]),
         "strongest": strongest.name,
         "after": stats.mean(values[1 + conditions.index(strongest)]),
@@ -92,6 +96,12 @@ def steering(bench: Bench, params: SteeringParams) -> Result:
         "stream_norm": {site.name: steer.norms[site] for site in strongest.sites},
         "text": {name: text[:200] for name, text in examples[0]["text"].items()},
     }
+
+    if params.match:
+        rows, summary["matching"] = np.arange(len(side.prompts)), {}
+        for condition in (_Condition((), 0, False, "before"), *shown):
+            written = continuations(bench, side.prompts, partial(steer.edits, condition, rows), params.generate)
+            summary["matching"][condition.name] = stats.proportion(matches(written, params.match))
 
     def panel(title: str, axis: str, found: dict[str, stats.Estimate]) -> Json:
         series: dict[str, dict[float, stats.Estimate]] = {}
@@ -180,7 +190,8 @@ def _neutral(bench: Bench, params: SteeringParams) -> list[Tokens]:
         shape = _RANDOM_SEQUENCES, min(_RANDOM_LENGTH, architecture.context)
         return list(map(tuple, np.random.default_rng(0).integers(architecture.vocabulary, size=shape).tolist()))
     texts = params.neutral or (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
-    encoder = bench.dataset.encoder(tokenizer, replace(architecture, context=2**30))
+    plain = bench.dataset.spec.model_copy(update={"system": None, "prefill": None})
+    encoder = Encoder(tokenizer, replace(architecture, context=2**30), plain)
     if not (examples := encoder.examples(Row(prompt=text) for text in texts)):
         raise GlassboxError("bad_argument", f"No neutral text can be used: {encoder.set_aside[0].reason}. Give others.")
     return [example.prompt[: architecture.context] for example in examples]

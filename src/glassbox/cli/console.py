@@ -1,0 +1,63 @@
+"""What the commands share. Standard output carries the result alone; progress goes to standard error."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+
+from glassbox.core.progress import Progress
+from glassbox.core.schema import Json
+from glassbox.core.text import printable
+from glassbox.notebook.investigation import Investigation, home_folder
+from glassbox.tools.call import error_reply
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+Stored = Annotated[str, typer.Argument(help="An investigation's name, or the path of its folder.")]
+Say = Callable[[str], None]
+
+
+def stored(name: str) -> Investigation:
+    folder = Path(name).resolve()
+    place = (folder.parent, folder.name) if (folder / "notebook.jsonl").is_file() else (home_folder(), name)
+    return Investigation(*place).require()
+
+
+def show(*lines: str) -> None:
+    for line in lines:
+        typer.echo(printable(line))
+
+
+def finish(reply: Json, failed: bool = False) -> NoReturn:
+    typer.echo(json.dumps(reply, allow_nan=False))
+    raise typer.Exit(int(failed))
+
+
+@contextmanager
+def working(as_json: bool = False) -> Iterator[tuple[Progress, Say]]:
+    """A progress bar and a way to say lines above it. An error or Ctrl-C ends the command with one line."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = TextColumn("  {task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    try:
+        with Bars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+            bar = bars.add_task("", total=1, visible=False)
+
+            def advance(label: str, done: float) -> None:
+                if done < bars.tasks[0].completed:
+                    bars.reset(bar)
+                bars.update(bar, description=printable(label), completed=done, visible=done < 1)
+
+            yield advance, lambda line: console.print(printable(line))
+    except KeyboardInterrupt:
+        console.print("Stopped. What has run is kept: run the same command again to go on.")
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if as_json:
+            finish(error_reply(error), failed=True)
+        console.print(printable(f"Error: {error_reply(error)['error']['message']}"))
+        raise typer.Exit(1) from None

@@ -1,0 +1,123 @@
+"""The commands that run a model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassbox.cli.console import AsJson, Stored, finish, show, stored, working
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.notebook.investigation import home_folder
+from glassbox.tools.call import call
+from glassbox.tools.lab import TOOLS, Lab
+
+
+def tool(
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TOOLS)}.")],
+    arguments: Annotated[
+        str, typer.Argument(help="A JSON object, @FILE that holds one, or - for standard input.")
+    ] = "{}",
+) -> None:
+    """Call one of the nine tools, and print its reply as one JSON object.
+
+    Example: glassbox tool load_model '{"investigation": "ioi", "model": "gpt2"}'
+    """
+    with working(as_json=True) as (progress, _), Lab(progress=progress) as lab:
+        reply = call(lab, name, _arguments(arguments))
+    finish(reply, failed="error" in reply)
+
+
+def investigate(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, a local folder, or a GGUF file.")],
+    question: Annotated[str | None, typer.Argument(help="The behavior to explain, and the report's title.")] = None,
+    task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx.")] = None,
+    candidates: Annotated[
+        bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
+    ] = False,
+    split_by: Annotated[
+        list[str] | None, typer.Option(help="Seal whole groups: template, answer, or a position's tokens.")
+    ] = None,
+    backend: Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
+    name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
+    budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
+    scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
+    as_json: AsJson = False,
+) -> None:
+    """Run a whole investigation, from the baseline to the report. Exits with 0 whatever the verdict.
+
+    Example: glassbox investigate gpt2 --task ioi
+    """
+    from glassbox.scientist import builtin, claude
+    from glassbox.scientist.request import Request
+
+    request = Request(model, backend, task, data, candidates, split_by or (), question, name, budget)
+    scientists = {"builtin": builtin.run, "claude": claude.run}
+    with working(as_json) as (progress, say):
+        if scientist not in scientists:
+            raise GlassboxError("bad_argument", f"Unknown scientist '{scientist}'. {suggest(scientist, scientists)}")
+        outcome = scientists[scientist](Lab(progress=progress), request, say)
+    if as_json:
+        finish(outcome)
+    show(f"Verdict: {outcome['verdict']}. Mechanism: {outcome['mechanism']}.")
+    show(*(f"  {line}" for line in (f"Weights: {outcome['provenance']}.", *outcome["caveats"])))
+    show(f"Circuit: {', '.join(outcome['circuit']) or 'none'}", f"Report: {outcome['report']} and {outcome['html']}")
+
+
+def replay(
+    investigation: Stored,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="How far a number may move, absolutely or relatively.")
+    ] = 1e-3,
+    on: Annotated[
+        list[str] | None,
+        typer.Option(help="Run the experiments on other weights instead, and plot each: a folder, or NAME@REVISION."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run every recorded experiment and verification again, and report those that differ. Exits with 1 if any does.
+
+    Examples: glassbox replay gpt2-ioi; glassbox replay run --on checkpoint-100 --on checkpoint-200
+    """
+    from glassbox.tools.replay import across, replay
+
+    with working(as_json) as (progress, _):
+        found = stored(investigation)
+        outcome = across(found, on, progress) if on else replay(found, tolerance, progress)
+    differs = bool(outcome.get("differing") or outcome.get("problems"))
+    if as_json:
+        finish(outcome, differs)
+    if on:
+        return show(*(f"{id}: {each.get('plot') or each['error']}" for id, each in outcome["compared"].items()))
+    show(*outcome["problems"], *(f"{id}: {each}" for id, own in outcome["differing"].items() for each in own))
+    show(f"{outcome['replayed']} experiments and attempts were run again, and {len(outcome['differing'])} differ.")
+    raise typer.Exit(int(differs))
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Try each backend and device, and say how to mend what does not work. Exits with 1 if a needed part fails.
+
+    Example: glassbox doctor
+    """
+    from glassbox.tools.doctor import findings
+
+    found = list(findings(home_folder()))
+    failed = any(each.is_needed and not each.works for each in found)
+    if as_json:
+        finish({each.part: {"works": each.works, "about": each.about} for each in found}, failed)
+    show(*(f"{each.part:15}{'works' if each.works else 'no':7}{each.about}" for each in found))
+    raise typer.Exit(int(failed))
+
+
+def _arguments(given: str) -> Any:
+    try:
+        text = sys.stdin.buffer.read() if given == "-" else Path(given[1:]).read_bytes() if given[:1] == "@" else given
+        return json.loads(text)  # Given bytes, this finds the encoding: Windows shells write UTF-16.
+    except OSError as error:
+        raise GlassboxError("bad_file", f"Cannot read '{given[1:]}': {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise GlassboxError(
+            "bad_argument", f"The arguments are not JSON ({error}). If the shell ate the quotes, use @FILE or -."
+        ) from None

@@ -1,0 +1,33 @@
+"""What the user allows. It comes from the environment alone, so no tool call can widen it."""
+
+import os
+from pathlib import Path
+
+from glassbox.core.errors import GlassboxError, listed
+
+
+def trusts_checkpoints() -> bool:
+    """Whether code that a checkpoint ships may run, and any pickle be opened."""
+    return os.environ.get("GLASSBOX_TRUST_CODE") == "1"
+
+
+def roots(by_default: bool) -> list[Path] | None:
+    """The folders that may be read, or None for any. `by_default` limits them even if the user has named none."""
+    if named := os.environ.get("GLASSBOX_ROOTS"):
+        folders = named.split(os.pathsep)
+    elif by_default:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        folders = [".", HF_HUB_CACHE, os.environ.get("GLASSBOX_GGUF_DIR", "")]
+    else:
+        return None
+    return [Path(folder).expanduser().resolve() for folder in folders if folder]
+
+
+def require_within(path: Path, allowed: list[Path]) -> None:
+    if not any(path.resolve().is_relative_to(root) for root in allowed):
+        raise GlassboxError(
+            "bad_file",
+            f"'{path}' is outside the folders that may be read ({listed(allowed)}). Move it there, or have the user "
+            "add its folder to GLASSBOX_ROOTS.",
+        )

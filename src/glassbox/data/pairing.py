@@ -1,0 +1,53 @@
+"""Corrupt prompts for rows that have none, made from other rows. Sealed and working rows are paired apart."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
+
+ROWS = "rows"
+_TRIES = 200
+
+
+def corruption_name(pair: str) -> str:
+    return "other_row" if pair == ROWS else f"other_{pair}"
+
+
+def paired(examples: Sequence[Example], pair: str, seed: int) -> list[Example]:
+    """`pair` is "rows", for another prompt as long, or a position, whose token then comes from another row.
+
+    The other row has another answer or label, and if possible the row's wrong answer and its template.
+    """
+    names = dict.fromkeys(name for example in examples for name in example.positions)
+    if examples and pair != ROWS and pair not in names:
+        raise GlassboxError("bad_dataset", f"pair: no row has a position '{pair}'. {suggest(pair, [ROWS, *names])}")
+    generator, pools = random.Random(seed), defaultdict(list)
+    for example in examples:
+        pools[len(example.prompt) if pair == ROWS else pair in example.positions].append(example)
+    result = []
+    for example in examples:
+        pool = pools[len(example.prompt) if pair == ROWS else pair in example.positions]
+        others = [other for other in generator.sample(pool, min(len(pool), _TRIES)) if _differs(example, other)]
+        others.sort(key=lambda other: (other.answers != example.wrongs, other.template != example.template))
+        prompts = (_corrupt(example, other, pair) for other in others)
+        corrupt = next((prompt for prompt in prompts if prompt != example.prompt), None)
+        more = {} if corrupt is None else {corruption_name(pair): corrupt}
+        result.append(example.model_copy(update={"corrupt": example.corrupt | more}))
+    return result
+
+
+def _differs(one: Example, other: Example) -> bool:
+    if one.label is not None and not one.answers:
+        return one.label != other.label
+    return set(one.answers).isdisjoint(other.answers) or (bool(one.wrongs) and one.wrongs[0] in other.answers)
+
+
+def _corrupt(example: Example, other: Example, pair: str) -> Tokens:
+    if pair == ROWS:
+        return other.prompt
+    if (at := example.positions.get(pair)) is None:
+        return example.prompt
+    return (*example.prompt[:at], other.prompt[other.positions[pair]], *example.prompt[at + 1 :])

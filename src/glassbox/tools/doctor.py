@@ -1,0 +1,66 @@
+"""What works on this machine, and how to mend the rest. It tries each part, and contacts only an NDIF that is set."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from glassbox.core.errors import GlassboxError
+
+
+class Finding(NamedTuple):
+    part: str
+    works: bool
+    is_needed: bool
+    about: str
+
+
+def findings(home: Path) -> Iterator[Finding]:
+    from glassbox.backends import trials
+
+    needed = {"investigations": lambda: _folder(home), "plots": _plots, "sandbox": _sandbox, "local-full": trials.full}
+    optional = {"local-4bit": trials.four_bit, "local-gguf": trials.gguf, "ndif": trials.ndif, "GPU": trials.gpu}
+    for part, trial in (needed | optional | {"Claude Code": _claude}).items():
+        works, about = _outcome(trial)
+        yield Finding(part, works, part in needed, about)
+
+
+def _outcome(trial: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, trial()
+    except GlassboxError as error:
+        return False, error.message
+    except Exception as error:  # A broken installation can fail in any way.
+        return False, f"{error!r:.200}. Install glassbox again, in a new environment."
+
+
+def _folder(home: Path) -> str:
+    nearest = next(folder for folder in (home.resolve(), *home.resolve().parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise GlassboxError("bad_file", f"Cannot write in '{nearest}': {error.strerror}. Set GLASSBOX_HOME.") from None
+    return f"{home}, with {shutil.disk_usage(nearest).free / 1e9:.0f} GB free"
+
+
+def _plots() -> str:
+    import vl_convert
+
+    vl_convert.vegalite_to_png({"data": {"values": [{}]}, "mark": "point"}, allowed_base_urls=[])
+    return "a PNG was drawn"
+
+
+def _sandbox() -> str:
+    from glassbox.lab.programs.sandbox import Input, require_runs, sandboxed
+    from glassbox.lab.programs.source import Program
+
+    with sandboxed(Program("def predict(tokens, prompt):\n    return prompt")) as sandbox:
+        require_runs(sandbox, {0: Input(["a"], "a")})
+    return "a program ran"
+
+
+def _claude() -> str:
+    if not (program := shutil.which("claude")):
+        raise GlassboxError("unsupported", "It is not on the PATH. Install it to use --scientist claude.")
+    return program
