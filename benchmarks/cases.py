@@ -38,10 +38,15 @@ class Case:
     truth: dict
 
 
+def code(name: str) -> str:
+    """A folder's name that gives nothing away."""
+    return f"{random.Random(name).getrandbits(32):08x}"
+
+
 def build(name: str, work: Path) -> Case:
     task, *rest = name.split("-")
     seed, is_disguised = int(rest[0]) if rest and rest[0].isdigit() else 0, "disguised" in rest
-    (folder := work / "cases" / f"{random.Random(name).getrandbits(32):08x}").mkdir(parents=True, exist_ok=True)
+    (folder := work / "cases" / code(name)).mkdir(parents=True, exist_ok=True)
     subject, shuffler = folder / "subject", random.Random(name) if is_disguised else None
     if task == "ioi":
         moved = _shuffled_gpt2(subject, shuffler) if shuffler else {head: head for head in ioi.HEADS}

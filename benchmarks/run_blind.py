@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.cases:
         case, run = cases.build(name, WORK), f"{name}.{options.scientist}"
-        home, seconds = WORK / run, None
+        home, seconds = WORK / cases.code(run), None
         if not options.keep:
             shutil.rmtree(home, ignore_errors=True)
             if options.scientist == "manual":

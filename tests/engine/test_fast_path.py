@@ -4,9 +4,11 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from support import zoo
 from support.plans import RandomPlans, same_results
 
+from glassbox.backends.hooked import kernels
 from glassbox.backends.hooked.opening import checked_executor
 from glassbox.core.architecture import Point
 from glassbox.core.plan import Donors, Edit, Plan, Top
@@ -44,3 +46,15 @@ def test_a_late_edit_computes_only_what_it_can_change():
     before = executor.work
     executor.run(plan)
     assert executor.work - before == 3 * 2 + 1  # Three tokens in two layers, and the unedited run's last token.
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_packed_weights_give_the_same_results(name, monkeypatch):
+    plain, used = executors(name)[1], []
+    monkeypatch.setattr(kernels, "_SMALLEST", 0)
+    monkeypatch.setattr(kernels, "packing_pays", lambda module: used.append(module) or True)
+    packed, _ = checked_executor(plain.anatomy.model, 2**28)
+    assert used and packed.fast
+    for seed in range(8):
+        same_results(packed, plain, RandomPlans(seed, plain.anatomy.architecture).plan())

@@ -38,7 +38,8 @@ def test_a_confined_scientist_has_one_investigation_and_no_files(gpt2, llama, mo
     for name, arguments in [("load_model", {"model": "other", "budget": 99}), ("list_models", {"folder": "/"})]:
         reply = call(lab, name, arguments)
         assert (reply["fingerprint"], reply["budget"]["limit"]) == (gpt2.loaded["fingerprint"], None)
-    assert call(lab, "run_experiment", {"primitive": "baseline", "dataset": gpt2.dataset(pairs())})["id"] == "e1"
+    reply = call(lab, "run_experiment", {"primitive": "baseline", "dataset": gpt2.dataset(pairs())})
+    assert (reply["id"], str(tmp_path) in json.dumps(reply)) == ("e1", False)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 
 _LOOKS = 0.1
 """The least attention that is worth naming."""
+_NEARLY = 0.9
 _CONCENTRATED = 0.3
 """A site acts at a position that holds this share of its effect at all of them."""
 _PATTERNS = {
@@ -87,7 +88,8 @@ def _role(site: str, found: Survey, seen: Json) -> tuple[str, Target]:
     keys = [key for key, weight in attends.items() if weight >= 2 * _LOOKS and key != position]
     keys = [key for key in keys if key.isidentifier()] or [key for key in keys if key != "0" or not found.has_sink]
     pattern = max(_PATTERNS, key=related.__getitem__)
-    is_patterned = related[pattern] >= max(_LOOKS, related["itself"])
+    rivals = (_LOOKS, related["itself"], *(_NEARLY * attends[key] for key in keys))
+    is_patterned = related[pattern] >= max(rivals)
     if found.writes(head):
         backing = 0 if head in found.writers else found.backing.get(head, 0)
         kind = "backup " if backing >= max(NOTABLE, -found.direct[head]) else "negative " * (found.direct[head] < 0)

@@ -10,6 +10,7 @@ from glassbox.tools.declare import decoded
 from glassbox.tools.lab import Lab
 
 VARIABLE = "GLASSBOX_ONLY"
+_PATHS = ("record", "plot", "files", "report", "html")
 _FIXED = "The user has loaded this model and set this budget. They cannot be changed here."
 
 
@@ -43,4 +44,5 @@ def confined_call(lab: Lab, only: str, name: str, arguments: Json) -> Json:
     if isinstance(dataset := decoded(arguments.get("dataset")), dict) and "path" in dataset:
         raise GlassboxError("bad_argument", "No file can be read here. Use a stored dataset, rows or templates.")
     reply: Json = getattr(lab, name)(**arguments | {"investigation": only})
-    return reply
+    # A folder's name may give the answer away, and no file can be opened anyway.
+    return {key: value for key, value in reply.items() if key not in _PATHS}

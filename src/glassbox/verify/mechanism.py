@@ -41,7 +41,8 @@ class Variable:
         if min(found.pairs) < FEWEST_PAIRS:
             return (
                 "untested",
-                f"it needs {FEWEST_PAIRS} pairs that change the output and as many that do not, and has {found.pairs}",
+                f"it needs {FEWEST_PAIRS} pairs that change the output and as many that do not, and has {found.pairs}; "
+                "ask for more rows",
             )
         if found.control and found.control.value >= threshold:
             return "untested", "other sites serve as well, so the test does not single these out"
@@ -83,7 +84,9 @@ def examine(
         places = sorted(single.at(at).name for single, positions in placed(sites).items() for at in positions)
         claim = " ".join([bench.backend.stamp.fingerprint, sandbox.program.identity(name), *places])
         if outside := [site.name for site in sites if not _lies_in(site, members)]:
-            found = Interchange(untestable=f"{outside[0]} is not in the circuit")
+            found = Interchange(
+                untestable=f"{outside[0]} is not in the circuit, whose members' outputs must carry a step"
+            )
         else:
             found = interchange(bench, sandbox, name, sites, seed)
         refuted_in = [entry["id"] for entry in earlier if claim in entry["refuted"].values()]

@@ -60,9 +60,8 @@ def checks(evidence: Evidence, limits: Thresholds) -> dict[str, Json]:
     if evidence.variables:
         shares = [share for each in evidence.variables for share in (each.found.changed, each.found.unchanged) if share]
         worst = min(shares, key=lambda share: share.value, default=None)
-        found["mechanism"] = _check(
-            worst, limits.mechanism, overall(evidence.variables, limits.mechanism) == "confirmed"
-        )
+        status = overall(evidence.variables, limits.mechanism)
+        found["mechanism"] = _check(worst, limits.mechanism, status == "confirmed", status=status)
     return found
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from glassbox.backends.devices import is_out_of_memory
 from glassbox.backends.hooked.anatomy import Anatomy
-from glassbox.backends.hooked.fast import KEPT, fast_pass, fused_activations
+from glassbox.backends.hooked.fast import KEPT, fast_pass
+from glassbox.backends.hooked.kernels import Kernels
 from glassbox.backends.hooked.plain import plain_pass
 from glassbox.backends.hooked.readout import Readout, watched
 from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule
@@ -34,6 +35,7 @@ class Executor:
         self.work = 0
         """Tokens times layers computed so far: a measure of cost that no clock disturbs."""
         self._memory = memory
+        self._kernels = Kernels([block.module for block in anatomy.blocks], memory)
         self._pulse: Callable[[], None] = lambda: None
 
     def run(self, plan: Plan, report: Report = unheard) -> list[Array]:
@@ -43,7 +45,7 @@ class Executor:
         tokens = self._batch_tokens(plan, watched(plan))
         done = 0.0
         self._pulse = lambda: report(done)
-        with self.anatomy.prepared(), fused_activations(self.anatomy) if self.fast else nullcontext():
+        with self.anatomy.prepared(), self._kernels.swapped_in() if self.fast else nullcontext():
             for rows in self._chunks(plan):
                 scene = self._scene(plan, rows, resumes)
                 batches = list((schedule.changed if resumes else schedule.whole)(rows, tokens))

@@ -5,15 +5,10 @@
 3. After the last attention, go on with the scored tokens alone.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers.activations import FastGELUActivation, NewGELUActivation
+from torch import Tensor
 
-from glassbox.backends.hooked.anatomy import Anatomy
 from glassbox.backends.hooked.attention import Attending
 from glassbox.backends.hooked.schedule import Batch
 from glassbox.backends.hooked.taps import Taps
@@ -100,22 +95,3 @@ def _visible(batch: Batch, prefix: int, window: int | None) -> Array:
         in_prefix &= query - earlier < window
         in_job &= query - batch.position[:, None] < window
     return np.concatenate([in_prefix, in_job], -1)
-
-
-@contextmanager
-def fused_activations(anatomy: Anatomy) -> Iterator[None]:
-    """transformers spells the tanh form of GELU as eight operations. torch has the same function as one."""
-    spelled_out = [
-        (block.mlp.module, name, child)
-        for block in anatomy.blocks
-        if block.mlp
-        for name, child in block.mlp.module.named_children()
-        if isinstance(child, NewGELUActivation | FastGELUActivation)
-    ]
-    try:
-        for owner, name, _ in spelled_out:
-            setattr(owner, name, nn.GELU("tanh"))
-        yield
-    finally:
-        for owner, name, child in spelled_out:
-            setattr(owner, name, child)

@@ -18,6 +18,7 @@ from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
 
 _DESCRIBED = 12
+_NOTABLE = 0.1
 _LONGEST_PATTERN = 64
 _MOST_PAIRS = 10**6
 _COMPOSITIONS: dict[str, Literal["q", "k", "v"]] = {"q_composition": "q", "k_composition": "k", "v_composition": "v"}
@@ -112,7 +113,7 @@ def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result
     strongest = sorted(effects, key=lambda name: -effects[name].value)[:_DESCRIBED]
     summary: dict[str, Any] = {
         "key": {name: names[chosen[name]] for name in strongest},
-        "relation": {name: dict(related[name].most_common(1)) for name in strongest},
+        "relation": {name: {r: x for r, x in related[name].most_common() if x >= _NOTABLE} for name in strongest},
     }
 
     tokens = [bench.backend.tokenizer.piece(token) for token in bench.rows[0].prompt]

@@ -18,7 +18,8 @@ class InterchangeParams(Params):
 def interchange(bench: Bench, params: InterchangeParams) -> Result:
     """Verification's test of a mechanism, on working rows (Geiger et al. 2021): the step and the sites both take their
     values from another prompt. changed and unchanged are the shares of pairs on which the model follows the program,
-    where the output should change and where it should not; control is changed at matched other sites."""
+    where the output should change and where it should not; control is changed at matched other sites. The step may not
+    be simply the output. Verification needs 16 pairs of each kind from its rows, and sites that are in the circuit."""
     program, sites = Program(params.predict), bench.sites(params.sites)
     program.require_step(params.step)
     bench.require_positions(site.position for site in sites)

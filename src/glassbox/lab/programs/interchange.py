@@ -83,7 +83,9 @@ def interchange(bench: Bench, sandbox: Sandbox, step: str, sites: Sequence[Site]
     changes = np.array([pair.changes for pair in pairs], bool)
     counts = int(changes.sum()), int((~changes).sum())
     if not counts[0]:
-        return Interchange(untestable="no value of the step changes what predict returns, so predict does not use it")
+        return Interchange(
+            untestable="no other row's value of the step changes the output: predict does not use it, or rows share it"
+        )
     fixes_output = bool(np.mean([pair.expected == pair.source.output for pair in pairs]) >= _NEARLY_ALL)
     if _is_the_output(bases, fixes_output):
         return Interchange(untestable="the step's value is simply the output")
@@ -143,7 +145,8 @@ def _pairs(
         drawn += [other for other in pool if other.value == base.value][:1]  # Rare, if the step has many values.
         given = program_input(base.example, tokenizer)
         found: dict[bool, _Pair] = {}
-        for source in own + drawn if number % _TWIN_EVERY == 0 else drawn + own:
+        further = generator.sample(as_long, min(len(as_long), _TRIES)) if alike else []  # A template may fix the step.
+        for source in (own + drawn if number % _TWIN_EVERY == 0 else drawn + own) + further:
             expected = sandbox.predict(given, step, source.value)
             if isinstance(expected, Failure) or not expected:
                 continue

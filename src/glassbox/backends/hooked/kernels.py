@@ -1,0 +1,93 @@
+"""Quicker kernels for the same functions, swapped in for the length of a plan. They differ by rounding alone."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+Forward = Callable[[Tensor], Tensor]
+
+_GELU = 2 * math.sqrt(2 / math.pi)
+_IN_CACHE = 2**17
+_TOKENS = 512
+_SMALLEST = 2**18
+"""Entries of a matrix. Below that, the call costs more than the product."""
+_WORTH_IT = 1.25
+
+
+class Kernels:
+    def __init__(self, blocks: Sequence[nn.Module], memory: int) -> None:
+        """`memory` is the most that a second, packed copy of the weights may take."""
+        # A device map has replaced the forward of the modules that it moves.
+        modules = [module for block in blocks for module in block.modules() if "forward" not in vars(module)]
+        spelled_out = (NewGELUActivation, FastGELUActivation)
+        self._forwards: dict[nn.Module, Forward] = {each: _gelu for each in modules if isinstance(each, spelled_out)}
+        linears = [module for module in modules if type(module) in (nn.Linear, Conv1D) and _can_be_packed(module)]
+        size = sum(module.weight.nbytes for module in linears)  # type: ignore[misc]
+        if linears and size <= min(memory, psutil.virtual_memory().available // 4) and packing_pays(linears[0]):
+            self._forwards |= {module: _packed(module) for module in linears}
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        try:
+            for module, forward in self._forwards.items():
+                vars(module)["forward"] = forward
+            yield
+        finally:
+            for module in self._forwards:
+                vars(module).pop("forward", None)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """transformers spells the tanh form as eight operations. It is also x sigmoid(2u), and a CPU's tanh is slow."""
+    if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.is_contiguous()):
+        return nn.functional.gelu(x, approximate="tanh")
+    constant = x.new_tensor(_GELU)
+    for part in x.view(-1).split(_IN_CACHE):  # In place: nothing else holds an MLP's first product.
+        part.mul_(torch.addcmul(constant, part, part, value=0.044715 * _GELU).mul_(part).sigmoid_())
+    return x
+
+
+def _can_be_packed(module: Any) -> bool:
+    weight = module.weight
+    return (
+        type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST
+    )
+
+
+def _packed(module: Any) -> Forward:
+    """oneDNN's product. On some processors it is twice as fast as torch's default, and on others slower."""
+    matrix = module.weight.detach().T.contiguous() if type(module) is Conv1D else module.weight.detach()
+    weight, plain = torch.ops.mkldnn._reorder_linear_weight(matrix, _TOKENS), module.forward
+
+    def forward(x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            return plain(x)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, module.bias, "none", [], "")
+
+    return forward
+
+
+@torch.no_grad()
+def packing_pays(module: Any) -> bool:
+    tokens = torch.ones(_TOKENS, module.nx if type(module) is Conv1D else module.in_features)
+
+    def seconds(forward: Forward) -> float:
+        started = time.perf_counter()
+        forward(tokens)
+        return time.perf_counter() - started
+
+    try:
+        rivals = [partial(seconds, forward) for forward in (module.forward, _packed(module))]
+        default, packed = map(min, zip(*([rival() for rival in rivals] for _ in range(4)), strict=True))
+    except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
+        return False
+    return default > _WORTH_IT * packed
