@@ -15,7 +15,8 @@ def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
     """The reply, or `{"error": {"code", "message"}}`. A server reads only under its roots."""
     try:
         if name not in TOOLS:
-            raise GlassboxError("bad_argument", f"Unknown tool '{name}'. {suggest(name, TOOLS)}")
+            remedy = f"{suggest(name, TOOLS)} A primitive is an argument of run_experiment."
+            raise GlassboxError("bad_argument", f"Unknown tool '{name}'. {remedy}")
         if not isinstance(arguments, dict):
             raise GlassboxError(
                 "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'

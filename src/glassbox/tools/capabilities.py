@@ -1,5 +1,7 @@
 """The lab's description of itself: backends, primitives and datasets, all derived from their declarations."""
 
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 
 from glassbox.backends.table import BACKENDS, able_backends, backend_entry
@@ -9,7 +11,10 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.data.spec import DatasetSpec, tasks
 from glassbox.lab.primitive import Params
 from glassbox.lab.primitives import PRIMITIVES
+from glassbox.tools.declare import Tool
 
+_EXPLAINED = ("run_experiment", "notebook_append", "notebook_read", "verify_hypothesis")
+"""For a scientist on the command line, which gets no schemas."""
 _SITES = {
     "1.2": "head 2 of layer 1; always a string, and everything counts from 0",
     "attn1, mlp1": "what that sublayer adds to the stream",
@@ -33,7 +38,7 @@ _TEMPLATES_EXAMPLE = {
 }
 
 
-def capabilities(backend: str | None, primitive: str | None) -> Json:
+def capabilities(backend: str | None, primitive: str | None, tools: Mapping[str, Tool]) -> Json:
     if backend:
         backend_entry(backend)
     if primitive and primitive not in PRIMITIVES:
@@ -57,6 +62,7 @@ def capabilities(backend: str | None, primitive: str | None) -> Json:
     if primitive:
         return reply
     return reply | {
+        "tools": {name: _parameters(each.arguments) for name, each in tools.items() if name in _EXPLAINED},
         "sites": _SITES,
         "tasks": {name: {"about": task["about"], "question": task["question"]} for name, task in tasks().items()},
         "dataset": {"options": _parameters(DatasetSpec), "example": _TEMPLATES_EXAMPLE},

@@ -137,7 +137,7 @@ class Lab:
         """What each backend can run, each primitive's parameters with an example, and how to write sites and data."""
         from glassbox.tools.capabilities import capabilities
 
-        reply = capabilities(backend, primitive)
+        reply = capabilities(backend, primitive, TOOLS)
         if investigation and (first := Investigation(self._home, investigation).models().get(None)):
             reply["model"] = replies.model_brief(first)
         return reply
