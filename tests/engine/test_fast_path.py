@@ -58,3 +58,13 @@ def test_packed_weights_give_the_same_results(name, monkeypatch):
     assert used and packed.fast
     for seed in range(8):
         same_results(packed, plain, RandomPlans(seed, plain.anatomy.architecture).plan())
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
+    executor, _ = checked_executor(zoo.build(name), 2**28)
+    row, others = tuple(range(12)), [(*range(9), 50, 51, 52), tuple(range(7)), (*range(5), *range(40, 50))]
+    executor.run(Plan([row], [Top(np.array([0]), np.array([11]))]))
+    plan, before = Plan(others, [Top(np.arange(3), np.array([11, 6, 14]))]), executor.work
+    same_results(executor, executors(name)[1], plan)
+    assert executor.work - before == (3 + 1 + 10) * 3 + 3

@@ -23,7 +23,7 @@ from glassbox.lab.saved import Saved
 from glassbox.lab.sweeps import Parts
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation, require_budget
 
-_STRONGEST = 16
+_STRONGEST, _ALL_SHOWN = 16, 40
 _ASKED = ("primitive", "dataset", "params", "metric", "corruption")
 _BRIEF = (*_ASKED, "model", "backend", "precision", "grade", "rows", "summary", "intervals", "strongest", "notes")
 
@@ -82,6 +82,8 @@ def run_experiment(setting: Setting, name: str, dataset: str | Json, given: Json
     record, files = perform(setting, chosen, Saved(investigation), name, given, parts)
     record["seconds"] = round(time.perf_counter() - started, 2)
     body = {key: record[key] for key in _BRIEF} | ({"files": list(files)} if files else {})
+    if hidden := len(record["effects"]) - len(record["strongest"]):
+        body["more"] = f"notebook_read with this id and the field effects has {hidden:,} more."
     with investigation.log.writing() as writer:
         if cost:
             require_budget(writer.entries)
@@ -144,7 +146,8 @@ def _narrowed(bench: Bench, params: Params) -> Bench:
 
 def _record(name: str, params: Params, bench: Bench, result: Result) -> Json:
     estimates = {key: value for key, value in result.summary.items() if isinstance(value, Estimate)}
-    strongest = sorted(result.effects, key=lambda site: -abs(result.effects[site].value))[:_STRONGEST]
+    strongest = sorted(result.effects, key=lambda site: -abs(result.effects[site].value))
+    strongest = strongest if len(strongest) <= _ALL_SHOWN else strongest[:_STRONGEST]
     asked = params.model_dump(mode="json", exclude_unset=True)
     record: Json = plain(
         {
@@ -163,7 +166,9 @@ def _record(name: str, params: Params, bench: Bench, result: Result) -> Json:
             ],
             "effects": {site: estimate.value for site, estimate in result.effects.items()},
             "effect_intervals": {site: estimate.interval for site, estimate in result.effects.items()},
-            "named": list(dict.fromkeys(end for name in (*strongest, *_texts(asked)) for end in name.split("->"))),
+            "named": list(
+                dict.fromkeys(end for name in (*strongest[:_STRONGEST], *_texts(asked)) for end in name.split("->"))
+            ),
             "notes": bench.notes,
             "set_aside": [each.model_dump() for each in bench.set_aside],
             "per_row": {"row": [row.row for row in bench.rows], **result.per_row},

@@ -16,9 +16,12 @@ def follow(record: Any, path: str) -> Any:
         if step is None:
             raise GlassboxError("bad_argument", f"'{path}' is not a field. Write it as summary.clean or effects[0.1].")
         key, rest = step[1] or step[2], path[at:].removeprefix(".")
-        if isinstance(value, dict) and rest in value:
-            return value[rest]  # A site's name has dots of its own.
-        value, at = _child(value, key, path[:at] or "The record"), step.end()
+        # A site's name has dots of its own.
+        names = [n for n in value if f"{rest}.".startswith((f"{n}.", f"{n}["))] if isinstance(value, dict) else []
+        if name := max(names, key=len, default=None):
+            value, at = value[name], len(path) - len(rest) + len(name)
+        else:
+            value, at = _child(value, key, path[:at] or "The record"), step.end()
     return value
 
 

@@ -108,7 +108,7 @@ def _part(investigation: Investigation, id: str, field: str | None, page: int) -
 
 
 def _line(entry: Json) -> Json:
-    line = brief(entry, "backend", "precision", "grade", "intervals", "program", "refuted")
+    line = brief(entry, "backend", "precision", "grade", "intervals", "program", "refuted", "more")
     if entry["kind"] == "experiment":
         line["strongest"] = {each["site"]: round(each["effect"], 4) for each in entry["strongest"][:8]}
         line["summary"].pop("examples", None)

@@ -124,6 +124,8 @@ def _caveats(
         yield f"Only {evidence.rows} unseen rows could be used; fewer than {FEWEST_ROWS} cannot verify. Add rows."
     if evidence.circuit.alone is None:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
+    if (other := evidence.circuit.other_mode) and not limits.alone <= other["alone"].value <= limits.alone_max:
+        yield f"Under {other['mode']} ablation the circuit alone keeps {other['alone'].value:.3f}, which would not pass."
     if evidence.quantized:
         yield "The weights are quantized, so this is a screening result."
     if bench.dataset.spec.candidates:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from glassbox.backends.hooked.fast import KEPT, fast_pass
 from glassbox.backends.hooked.kernels import Kernels
 from glassbox.backends.hooked.plain import plain_pass
 from glassbox.backends.hooked.readout import Readout, watched
-from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule
+from glassbox.backends.hooked.schedule import PADDING, Batch, Job, Schedule, batches_of
 from glassbox.backends.hooked.taps import Taps
 from glassbox.backends.hooked.traces import Group, Scene, Trace, TraceCache
 from glassbox.core.architecture import Point
@@ -25,6 +26,7 @@ from glassbox.core.tokenizer import Tokens
 
 _CPU_TOKENS = 1280
 """Enough for matrix products to reach their rate. Beyond it, activations fall out of the processor's cache."""
+_LEAST_OPENING = 3
 
 
 class Executor:
@@ -150,9 +152,34 @@ class Executor:
                 missing.append(sequence)
         # A donor is often the next experiment's target, so keep all that a pass can resume from.
         points = points | set(self.anatomy.architecture.points(*KEPT)) if self.fast else points
-        for index, trace in self._record(missing, range(len(missing)), (), points):
+        # A corrupt prompt often opens as its clean one does.
+        found = enumerate(self.cache.relatives(missing, points) if self.fast else ())
+        openings = {n: (min(size, len(missing[n]) - 1), trace) for n, (size, trace) in found if size > _LEAST_OPENING}
+        whole = [index for index in range(len(missing)) if index not in openings]
+        for index, trace in chain(self._continued(missing, openings, points), self._record(missing, whole, (), points)):
             self.cache.put((missing[index],), trace)
             yield missing[index], trace
+
+    def _continued(
+        self, sequences: Sequence[Tokens], openings: Mapping[int, tuple[int, Trace]], points: set[Point]
+    ) -> Iterator[tuple[int, Trace]]:
+        """Only the tokens after an opening whose trace is known."""
+        if not openings:
+            return
+        plan, traces = Plan(sequences, reads=()), {}
+        scene = Scene(plan, {row: trace for row, (_, trace) in openings.items()})
+
+        def take(taps: Taps, final: Tensor) -> None:
+            for line, row in enumerate(taps.batch.rows.tolist()):
+                (size, known), length = openings[row], len(sequences[row])
+                traces[row] = {p: torch.cat([known[p][:size], taps.seen[p][line, : length - size]]) for p in points}
+
+        lines = ([Job(0, row, size, len(sequences[row]))] for row, (size, _) in openings.items())
+        for batch in batches_of(None, lines, self._batch_tokens(plan, points)):
+            with torch.no_grad():
+                self._run(scene, batch, points, None, take)
+            yield from traces.items()
+            traces.clear()
 
     def _record(
         self, sequences: Sequence[Tokens], chosen: Sequence[int], held: Variant, points: set[Point]

@@ -28,7 +28,10 @@ def fast_pass(taps: Taps, ids: Tensor, scored: Array | None) -> Tensor:
     def is_kept(point: Point) -> bool:
         return resume is not None and point.order <= resume.order
 
-    stream = taps.kept(Point("resid", resume.layer)) if resume else anatomy.embed(ids)
+    if resume:
+        stream = taps.kept(Point("resid", resume.layer))
+    else:
+        stream = anatomy.embed(ids)[np.arange(len(ids))[:, None], taps.batch.position]
     for layer in range(resume.layer if resume else 0, architecture.depth):
         block = anatomy.blocks[layer]
         head, attn, neuron, mlp = (Point(kind, layer) for kind in ("head", "attn", "neuron", "mlp"))

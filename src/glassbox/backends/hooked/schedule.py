@@ -97,7 +97,7 @@ class Schedule:
     def whole(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
         """Every variant on every row, from the first token and the first layer."""
         jobs = (Job(v, row, 0, self._lengths[row]) for row in rows for v in range(len(self._plan.variants)))
-        return _batches(None, ([job] for job in jobs), tokens)
+        return batches_of(None, ([job] for job in jobs), tokens)
 
     def changed(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
         """Only what can differ from the kept run."""
@@ -107,7 +107,7 @@ class Schedule:
                 if starts[row] < self._lengths[row]:
                     by_resume[resume][row].append(Job(variant, row, starts[row], self._lengths[row]))
         for resume, by_row in by_resume.items():
-            yield from _batches(resume, (line for jobs in by_row.values() for line in _lines(jobs)), tokens)
+            yield from batches_of(resume, (line for jobs in by_row.values() for line in _lines(jobs)), tokens)
 
     @cached_property
     def resumes(self) -> bool:
@@ -185,7 +185,7 @@ def _lines(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     yield line
 
 
-def _batches(resume: Point | None, lines: Iterable[list[Job]], tokens: int) -> Iterator[Batch]:
+def batches_of(resume: Point | None, lines: Iterable[list[Job]], tokens: int) -> Iterator[Batch]:
     batch: list[list[Job]] = []
     for line in sorted(lines, key=_width, reverse=True):
         if batch:

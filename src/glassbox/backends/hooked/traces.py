@@ -1,7 +1,8 @@
 """Activations that are kept: of one sequence, or the mean over a group. Knows nothing of how they are computed."""
 
+from bisect import bisect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from glassbox.core.architecture import Point
 from glassbox.core.plan import Array, Donors, Plan
-from glassbox.core.tokenizer import Tokens
+from glassbox.core.tokenizer import Tokens, shared_prefix
 
 Trace = dict[Point, Tensor]
 """Each point's value, `[pos, ...]`."""
@@ -30,6 +31,14 @@ class TraceCache:
             return None
         self._traces.move_to_end(group)
         return self._traces[group]
+
+    def relatives(self, sequences: Iterable[Tokens], points: set[Point]) -> Iterator[tuple[int, Trace]]:
+        """For each sequence, the trace of the one that shares the longest opening with it, and that length."""
+        known = sorted(group[0] for group, trace in self._traces.items() if len(group) == 1 and points <= trace.keys())
+        for sequence in sequences:
+            at = bisect(known, sequence)
+            shared = {shared_prefix(sequence, other): other for other in known[max(0, at - 1) : at + 1]}
+            yield (max(shared), self._traces[shared[max(shared)],]) if shared else (0, {})
 
     def put(self, group: Group, trace: Trace) -> None:
         old = self._traces.pop(group, {})

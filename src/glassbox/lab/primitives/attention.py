@@ -17,7 +17,7 @@ from glassbox.lab.activations import in_chunks
 from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result, Sites
 
-_DESCRIBED = 12
+_DESCRIBED, _RELATED = 12, 40
 _NOTABLE = 0.1
 _LONGEST_PATTERN = 64
 _MOST_PAIRS = 10**6
@@ -111,9 +111,10 @@ def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result
     effects = {name: stats.mean(each[:, chosen[name]]) for name, each in table.items()}
     attends = {name: dict(zip(names, each.mean(0).tolist(), strict=True)) for name, each in table.items()}
     strongest = sorted(effects, key=lambda name: -effects[name].value)[:_DESCRIBED]
+    named = list(effects) if len(effects) <= _RELATED else strongest
     summary: dict[str, Any] = {
         "key": {name: names[chosen[name]] for name in strongest},
-        "relation": {name: {r: x for r, x in related[name].most_common() if x >= _NOTABLE} for name in strongest},
+        "relation": {name: {r: x for r, x in related[name].most_common() if x >= _NOTABLE} for name in named},
     }
 
     tokens = [bench.backend.tokenizer.piece(token) for token in bench.rows[0].prompt]
