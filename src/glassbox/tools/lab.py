@@ -147,7 +147,7 @@ class Lab:
         self,
         primitive: Annotated[str, Field(description="tokens, baseline, or another that backend_capabilities lists.")],
         dataset: Annotated[str | Json, _DATASET],
-        params: Annotated[Json, Field(description='The primitive\'s parameters, as {"sites": "heads"}.')] = {},
+        params: Annotated[Json, Field(description='Its parameters, as {"sites": "heads", "rows": 32}.')] = {},
         *,
         model: Annotated[str | None, Field(description="Another model of the investigation, by its alias.")] = None,
         wait: Wait = None,

@@ -105,6 +105,8 @@ def _caveats(
     limits, agreed = hypothesis.thresholds, evidence.agreement
     if not evidence.variables:
         yield "The mechanism is untested: the program matches outputs, but no step of it was tied to sites."
+    elif untied := [step for step in program.steps if step not in hypothesis.variables]:
+        yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
     for variable in evidence.variables:
         status, reason = variable.status(limits.mechanism)
         if status != "confirmed":
@@ -125,7 +127,7 @@ def _caveats(
     if evidence.circuit.alone is None:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
     if (other := evidence.circuit.other_mode) and not limits.alone <= other["alone"].value <= limits.alone_max:
-        yield f"Under {other['mode']} ablation the circuit alone keeps {other['alone'].value:.3f}, which would not pass."
+        yield f"Under {other['mode']} ablation the circuit alone keeps {other['alone'].value:.3f}, which would fail."
     if evidence.quantized:
         yield "The weights are quantized, so this is a screening result."
     if bench.dataset.spec.candidates:

@@ -114,6 +114,7 @@ def _looking(bench: Bench, params: AttentionParams, heads: list[Site]) -> Result
     named = list(effects) if len(effects) <= _RELATED else strongest
     summary: dict[str, Any] = {
         "key": {name: names[chosen[name]] for name in strongest},
+        "first_token": {name: attends[name]["0"] for name in strongest},
         "relation": {name: {r: x for r, x in related[name].most_common() if x >= _NOTABLE} for name in named},
     }
 

@@ -179,7 +179,7 @@ def _products(bench: Bench, params: FourierParams) -> Result:
         }
     summary = {
         "least_explained": min(effects.values(), key=lambda each: each.value),
-        "coefficients": dict(list(coefficients.items())[:8]),
+        "coefficients": {name: coefficients[name] for name in sorted(effects, key=lambda n: -effects[n].value)[:8]},
     }
     chart = charts.bars(f"The product test at {sites[0].name}", "share that waves of a+b explain", effects)
     return Result(summary, chart, effects, details={"coefficients": coefficients})
