@@ -32,6 +32,13 @@ experiment ran but no finding cites it, or only part of the claim is shown. A cl
 heads are in the circuit and the findings give them that role, and partial if any is in it. A head's role is the one
 that most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and
 top-1 is that circuit's accuracy alone. Experiments include verification attempts.
+
+The built-in scientist's general rules, such as its 2% bar for an effect, were settled while its first runs on these
+tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that it depends on
+no head's number.
+
+The rows marked model-run are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
+text alone. They are not Claude Code runs. The paths in its replies named the task, and its seconds are on shared cores.
 """
 
 

@@ -97,7 +97,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(glassbox, monkeypatch, 
 
 
 def test_starting_and_reading_import_no_model_runtime(tmp_path):
-    code = "import sys, glassbox.mcp, glassbox.cli; from glassbox.tools.call import Lab, call\n"
+    code = "import sys, glassbox.mcp.server, glassbox.cli; from glassbox.tools.call import Lab, call\n"
     code += (
         f"call(Lab({str(tmp_path)!r}), 'notebook_read', {{}}); sys.exit(bool({{'torch', 'numpy'}} & set(sys.modules)))"
     )

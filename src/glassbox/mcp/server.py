@@ -1,7 +1,4 @@
-"""The MCP server on stdio: `python -m glassbox.mcp`.
-
-It uses the SDK's low-level server, because the high-level one drops a misspelled argument in silence.
-"""
+"""The nine tools on the SDK's low-level server, because the high-level one drops a misspelled argument in silence."""
 
 import base64
 import json
@@ -88,13 +85,9 @@ def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
     )
 
 
-async def _serve() -> None:
+async def serve() -> None:
     reporter: ContextVar[_Reporter] = ContextVar("reporter")
     with Lab(progress=lambda label, done: reporter.get()(label, done)) as lab:
         served = server(lab, reporter)
         async with stdio_server() as (reader, writer):
             await served.run(reader, writer, served.create_initialization_options())
-
-
-if __name__ == "__main__":
-    anyio.run(_serve)
