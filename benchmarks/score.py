@@ -37,8 +37,8 @@ The built-in scientist's general rules, such as its 2% bar for an effect, were s
 tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that it depends on
 no head's number.
 
-The rows marked model-run are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
-text alone. They are not Claude Code runs. The paths in its replies named the task, and its seconds are on shared cores.
+The model-run rows are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
+text alone. They are not Claude Code runs. The paths in the replies named the task, and the cores were shared.
 """
 
 

@@ -5,6 +5,7 @@ python run.py --extra test python open_cases/run.py
 
 import json
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -50,6 +51,7 @@ for row, question in QUESTIONS.items():
     rows = {each["prompt"]: each for each in (row(draw) for _ in range(480))}
     (home := WORK / "open").mkdir(parents=True, exist_ok=True)
     (data := home / f"{name}.json").write_text(json.dumps(list(rows.values())))
+    shutil.rmtree(home / name, ignore_errors=True)
     outcome = glassbox(
         home, "investigate", "gpt2", question, "--data", str(data), "--candidates", "--name", name, "--json"
     )

@@ -45,4 +45,5 @@ def confined_call(lab: Lab, only: str, name: str, arguments: Json) -> Json:
         raise GlassboxError("bad_argument", "No file can be read here. Use a stored dataset, rows or templates.")
     reply: Json = getattr(lab, name)(**arguments | {"investigation": only})
     # A folder's name may give the answer away, and no file can be opened anyway.
-    return {key: value for key, value in reply.items() if key not in _PATHS}
+    where = {"report": f"report.md, in the folder of the investigation '{only}'"} if "report" in reply else {}
+    return {key: value for key, value in reply.items() if key not in _PATHS} | where

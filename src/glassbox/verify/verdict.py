@@ -79,7 +79,8 @@ def _control(circuit: CircuitEvidence, limits: Thresholds) -> Json:
     ahead = p <= limits.control or (len(rivals) < CONTROLS and not any(rivals))
     typical = median(circuit.controls)
     estimate = Estimate(p, stats.proportion([True, *rivals]).interval)
-    return _check(estimate, limits.control, ahead and not _in_band(typical, limits), sets=len(rivals), median=typical)
+    more = {"sets": len(rivals), "sets_ahead": sum(rivals), "median": typical}
+    return _check(estimate, limits.control, ahead and not _in_band(typical, limits), **more)
 
 
 def _in_band(share: float, limits: Thresholds) -> bool:

@@ -46,7 +46,9 @@ class GgufTokenizer:
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        ends = {f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")}
+        ends: dict[str, Any] = {
+            f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")
+        }
 
         def render(chat: list[dict[str, str]], **more: Any) -> object:
             return render_jinja_template([chat], chat_template=self._template, **(more | ends))[0][0]

@@ -42,7 +42,7 @@ class AttentionParams(Params):
 
 def attention(bench: Bench, params: AttentionParams) -> Result:
     """Where heads look, on the clean prompts. A head's effect is its mean attention from the query to the key; without
-    a key, to its favourite position other than the first. The record's attends has every position; relations the
+    a key, to its favourite position other than the first. The record's attends has the shared positions; relations the
     attention to the previous token, to earlier copies of the query's token (duplicate_token), to what follows them
     (induction), and to the answer's and the wrong answer's tokens; and patterns the first row's. Scores: the first
     three of those over whole prompts; how often the key's token is in the top five of the head's OV map, or of its

@@ -28,6 +28,8 @@ def interchange(bench: Bench, params: InterchangeParams) -> Result:
         found = method.interchange(bench, sandbox, params.step, sites, seed=program.identity())
     if found.untestable:
         raise GlassboxError("bad_program", f"'{params.step}' cannot be tested: {found.untestable}. Name another step.")
+    if found.fixes_output:
+        bench.notes.append("This step alone fixes the output, so its sites may carry nothing but the output.")
     shares = {"changed": found.changed, "unchanged": found.unchanged, "control": found.control}
     chart = charts.bars(f"Interchange of {params.step}", "share of pairs", {k: v for k, v in shares.items() if v})
     return Result({**shares, "pairs": found.pairs}, chart)
