@@ -40,6 +40,7 @@ def investigate(
     split_by: Annotated[
         list[str] | None, typer.Option(help="Seal whole groups: template, answer, or a position's tokens.")
     ] = None,
+    pair: Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")] = None,
     backend: Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
     budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
@@ -53,7 +54,7 @@ def investigate(
     from glassbox.scientist import builtin, claude
     from glassbox.scientist.request import Request
 
-    request = Request(model, backend, task, data, candidates, split_by or (), question, name, budget)
+    request = Request(model, backend, task, data, candidates, split_by or (), pair, question, name, budget)
     scientists = {"builtin": builtin.run, "claude": claude.run}
     with working(as_json) as (progress, say):
         if scientist not in scientists:

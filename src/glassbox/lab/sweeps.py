@@ -43,7 +43,8 @@ class Parts:
         found = compute()
         if time.monotonic() - started > _WORTH_KEEPING:
             np.save(data := io.BytesIO(), found)
-            self._investigation.write(path, data.getvalue())
+            with suppress(GlassboxError):  # The result does not depend on it.
+                self._investigation.write(path, data.getvalue())
         return found
 
     def discard(self) -> None:

@@ -20,6 +20,7 @@ class Request:
     data: Path | None = None
     candidates: bool = False
     split_by: Sequence[str] = ()
+    pair: str | None = None
     question: str | None = None
     name: str | None = None
     budget: int = 40
@@ -47,7 +48,7 @@ def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
 
 def _subject(lab: Lab, request: Request) -> tuple[Json, str]:
     """The dataset, and the question that goes with it."""
-    given = {"candidates": request.candidates, "split_by": list(request.split_by)}
+    given = {"candidates": request.candidates, "split_by": list(request.split_by), "pair": request.pair}
     options = {name: value for name, value in given.items() if value}
     if request.data and not request.task:
         if not request.data.is_file():

@@ -18,6 +18,8 @@ def require_allowed(arguments: Json, is_served: bool) -> None:
     """Refuses the paths among a call's arguments that lie outside the roots, whether or not they exist."""
     dataset, model = decoded(arguments.get("dataset")), arguments.get("model")
     names = [arguments.get("folder"), dataset.get("path") if isinstance(dataset, dict) else None]
+    if any("\0" in name for name in (*names, model) if isinstance(name, str)):
+        raise GlassboxError("bad_file", "A path holds a null character. Remove it.")
     paths = [Path(name).expanduser() for name in names if isinstance(name, str)]
     if isinstance(model, str):
         places = Path(model).expanduser(), Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / model

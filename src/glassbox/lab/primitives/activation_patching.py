@@ -44,6 +44,7 @@ def _between_models(bench: Bench, params: ExactParams, alias: str, sites: list[S
     bench.require_positions(site.position for site in sites)
     assert bench.others
     donor, clean = replace(bench, backend=bench.others.backend(alias)), bench.clean()
+    bench.notes += [f"{alias} is quantized, so this is screening."] * (donor.backend.stamp.grade != "full")
     (own,), (theirs,) = bench.measure(clean), donor.measure(clean)
     bench.require_gap(theirs - own, "the two models")
     by_point: dict[Point, list[Site]] = defaultdict(list)

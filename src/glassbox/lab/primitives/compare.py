@@ -54,6 +54,7 @@ def compare(bench: Bench, params: CompareParams) -> Result:
             continue
         found[alias], stamps[alias] = _estimates(record), {key: record[key] for key in _STAMP}
         bench.notes += [f"{alias}: {note}" for note in record["notes"]]
+        bench.notes += [f"{alias} is quantized, so its numbers are screening."] * (record["grade"] != "full")
         bench.metric_name, bench.corruption = record["metric"], record["corruption"]
         used = set(record["per_row"]["row"])
         bench.rows = [row for row in bench.dataset.working if row.row in used]
