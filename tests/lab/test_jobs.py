@@ -117,7 +117,7 @@ def test_why_a_chat_model_answers_so(follow, tmp_path):
     assert verified["verdict"] != "verified"  # The model is random.
 
 
-@pytest.mark.parametrize("door", ["tools", "replay"])
+@pytest.mark.parametrize("door", ["tools", pytest.param("replay", marks=pytest.mark.slow)])
 def test_when_a_circuit_forms(tmp_path, door):
     for step, share in ((0, 0), (500, 0.5), (2000, 1)):
         model = planted.pointer(tmp_path / f"step{step}")

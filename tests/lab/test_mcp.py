@@ -25,7 +25,7 @@ NINE = [
 
 def served(home, script):
     async def main():
-        environment = {**os.environ, "GLASSBOX_HOME": str(home)}
+        environment = {**os.environ, "GLASSBOX_HOME": str(home), "GLASSBOX_ROOTS": str(home.parent)}
         server = StdioServerParameters(command=sys.executable, args=["-m", "glassbox.mcp"], env=environment)
         async with Client(server) as client:
             return await script(client)

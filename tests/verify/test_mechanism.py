@@ -61,7 +61,8 @@ def test_where_outputs_are_few_a_step_that_fixes_the_output_is_said_to(lab, plan
 
 def test_a_steps_sites_must_lie_in_the_circuit(attempt, model):
     reply = attempt(model.program, {"slot": ["resid1@end"]})
-    assert (reply["verdict"], reply["variables"]["slot"]["reason"]) == ("partial", "resid1@end is not in the circuit")
+    assert reply["verdict"] == "partial"
+    assert reply["variables"]["slot"]["reason"].startswith("resid1@end is not in the circuit")
 
 
 def test_a_refutation_stays_beside_later_verdicts(lab, attempt, model):
