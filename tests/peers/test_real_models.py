@@ -30,11 +30,13 @@ def test_the_s_inhibition_heads_lead_into_the_name_movers_queries(real):
     assert set(sorted(found["effects"], key=found["effects"].get)[-4:]) == set(ioi.CLASSES["S-inhibition"])
 
 
+@pytest.mark.long
 def test_the_edge_ranking_holds_on_other_prompts(real):
     found = real.run("edge_circuit", "ioi", corruption="other_name")["summary"]
     assert (found["edges"], found["tested_on"], found["cmd"] <= 0.03) == (32491, 32, True)
 
 
+@pytest.mark.long
 def test_the_s_inhibition_heads_carry_the_repeated_names_slot_and_not_the_name(real):
     sites = planted.at_end(ioi.CLASSES["S-inhibition"])
     by_slot = real.verify("ioi", ioi.BY_SLOT, ioi.CIRCUIT, variables={"repeated_slot": sites})
