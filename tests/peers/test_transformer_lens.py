@@ -100,6 +100,7 @@ def test_attention_and_the_lens(both):
     close(run("logit_lens")["per_row"]["metric"]["resid4"], lens, WITHIN)
 
 
+@pytest.mark.long  # TransformerLens needs about 20 GB for this on GPT-2.
 def test_composition_and_direct_effects_equal_those_of_folded_weights(both):
     run, peer = both
     folded = Peer(peer.name)
