@@ -76,6 +76,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("llama_vocab_type", "llama_vocab_n_tokens", "llama_vocab_bos", "llama_vocab_eos"), (_I, _P)),
     **{f"llama_model_n_{name}": (_I, _P) for name in ("embd", "head", "head_kv", "layer", "ctx_train")},
     "ggml_backend_load_all_from_path": (None, _TEXT),
+    "ggml_backend_reg_by_name": (_P, _TEXT),
+    "ggml_backend_unload": (None, _P),
     "ggml_backend_reg_count": (c.c_size_t,),
     "ggml_backend_tensor_get": (None, _NODE, _P, c.c_size_t, c.c_size_t),
     "ggml_backend_tensor_set": (None, _NODE, _P, c.c_size_t, c.c_size_t),
@@ -107,6 +109,9 @@ class Library:
         if not self.ggml_backend_reg_count():
             self.ggml_backend_load_all_from_path(os.fsencode(self.path.parent))
         self.llama_backend_init()
+        if blas := self.ggml_backend_reg_by_name(b"BLAS"):
+            # It takes only large batches, and does not round activations as small ones do. A null patch would show.
+            self.ggml_backend_unload(blas)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
