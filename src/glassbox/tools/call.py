@@ -21,11 +21,10 @@ def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
             raise GlassboxError(
                 "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'
             )
-        require_allowed(
-            arguments | ({"folder": arguments.get("folder", ".")} if name == "list_models" else {}), is_served
-        )
-        only = confinement()
-        reply: Json = confined_call(lab, only, name, arguments) if only else getattr(lab, name)(**arguments)
+        if only := confinement():
+            return confined_call(lab, only, name, arguments)
+        require_allowed({"folder": "."} | arguments if name == "list_models" else arguments, is_served)
+        reply: Json = getattr(lab, name)(**arguments)
     except Exception as error:  # A server outlives any one call.
         return error_reply(error)
     return reply
