@@ -22,6 +22,69 @@ def moved(value: Tensor, source: Tensor, add: bool, weight: float, basis: Any, o
     return (value + weight * step).to(value.dtype)
 
 
+def slope_terms(gradient: Tensor, own: Tensor, theirs: Tensor, basis: Any, features: Any) -> Tensor:
+    """The formula of `core.plan.Slope` for each token, `[..., unit]`, from a gradient `[..., unit, d]`."""
+    if features:
+        coder, direction = Coder(features, gradient.device), gradient.flatten(-2)
+        return coder.along(theirs, direction) - coder.along(own, direction)
+    change = (theirs - own).to(gradient)
+    if basis is not None:
+        basis = torch.as_tensor(basis).to(change)
+        change = change @ basis.T @ basis
+    return (gradient * change.unflatten(-1, (-1, gradient.shape[-1]))).sum(-1)
+
+
+class Coder:
+    """The formulas of `core.dictionary`, on `[..., d]`. The index -1 is the error term."""
+
+    def __init__(self, data: dict[str, Any], device: Any) -> None:
+        self._k, self._grouped, self._norm = data["k"], data["grouped"], data["norm"]
+        names = ("encoder", "decoder", "bias", "threshold", "offset", "chosen")
+        self._encoder, self._decoder, self._bias, self._threshold, self._offset, self._chosen = (
+            torch.as_tensor(data[name], device=device) for name in names
+        )
+        self._has_error = bool((self._chosen < 0).any())
+
+    def values(self, x: Tensor) -> Tensor:
+        """The chosen features' activations. The error's is its norm."""
+        found, _, error = self._split(x)
+        return torch.cat([found, error.norm(dim=-1, keepdim=True)], -1)[..., self._chosen]
+
+    def written(self, x: Tensor) -> Tensor:
+        """What the chosen features write together."""
+        found, scale, error = self._split(x)
+        own = self._chosen[self._chosen >= 0]
+        return scale * (found[..., own] @ self._decoder[own]) + error
+
+    def along(self, x: Tensor, direction: Tensor) -> Tensor:
+        """What each chosen feature writes along a direction."""
+        found, scale, error = self._split(x)
+        each = scale * found * (direction @ self._decoder.T)
+        return torch.cat([each, (error * direction).sum(-1, keepdim=True)], -1)[..., self._chosen]
+
+    def moved(self, value: Tensor, source: Tensor | None, weight: float) -> Tensor:
+        step = (0 if source is None else self.written(source)) - self.written(value)
+        return (value + weight * step).to(value.dtype)
+
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """All the activations, the scale of their writes, and the error if it is chosen."""
+        x = x.float()
+        x = x - x.mean(-1, keepdim=True) if self._norm in ("centre", "layer_norm") else x
+        scale, guard = torch.ones_like(x[..., :1]), 0.0
+        if self._norm == "rescale":
+            scale = x.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-30)
+        elif self._norm == "layer_norm":
+            scale, guard = x.std(-1, keepdim=True), 1e-5
+        before = x / (scale + guard) @ self._encoder.T + self._bias
+        found = before.relu() * (before > self._threshold)
+        if self._k:
+            groups = found.unflatten(-1, (self._k if self._grouped else 1, -1))
+            top = groups.topk(1 if self._grouped else self._k)
+            found = torch.zeros_like(groups).scatter(-1, top.indices, top.values).flatten(-2)
+        error = x - scale * (found @ self._decoder + self._offset) if self._has_error else torch.zeros_like(x)
+        return found, scale, error
+
+
 def probed(module: Function, inputs: int, like: Tensor, columns: Any = None) -> tuple[Tensor, Tensor]:
     """A linear module's weights `[in, out]` and bias in float32, found by asking it what it does.
 

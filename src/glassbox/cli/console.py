@@ -1,7 +1,7 @@
 """What the commands share. Standard output carries the result alone; progress goes to standard error."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from glassbox.core.progress import Progress
+from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
 from glassbox.notebook.investigation import Investigation, home_folder
@@ -19,7 +19,8 @@ from glassbox.tools.call import error_reply
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
 Stored = Annotated[str, typer.Argument(help="An investigation's name, or the path of its folder.")]
-Say = Callable[[str], None]
+Backend = Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")]
+Budget = Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")]
 
 
 def stored(name: str) -> Investigation:

@@ -10,7 +10,7 @@ from glassbox.cli.console import AsJson, Stored, finish, show, stored, working
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.notebook.investigation import Investigation, home_folder, investigations
-from glassbox.report.contents import blocks, verdict_of
+from glassbox.report.contents import findings, opening, verdict_of
 from glassbox.tools.lab import Lab
 
 
@@ -44,10 +44,9 @@ def show_investigation(investigation: Stored) -> None:
     Example: glassbox show gpt2-ioi
     """
     with working():
-        contents = list(blocks(stored(investigation), None))
+        found = stored(investigation)
+        contents = [*opening(found, None), *findings(found)]
     for block in contents:
-        if block.kind == "heading" and block.id not in ("findings", "algorithm"):
-            break
         if block.kind in ("title", "heading", "verdict", "text", "code"):
             show(*[""] * (block.kind != "title"), *block.text.splitlines())
         show(*(f"- {item.text} {' '.join(item.cites)}".rstrip() for item in block.items))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassbox.cli.console import AsJson, Stored, finish, show, stored, working
+from glassbox.cli.console import AsJson, Backend, Budget, Stored, finish, show, stored, working
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.notebook.investigation import home_folder
 from glassbox.tools.call import call
@@ -41,9 +41,9 @@ def investigate(
         list[str] | None, typer.Option(help="Seal whole groups: template, answer, or a position's tokens.")
     ] = None,
     pair: Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")] = None,
-    backend: Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")] = "local-full",
+    backend: Backend = "local-full",
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
-    budget: Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")] = 40,
+    budget: Budget = 40,
     scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
     as_json: AsJson = False,
 ) -> None:

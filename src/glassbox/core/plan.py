@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassbox.core.architecture import QKV, Point
+from glassbox.core.dictionary import Features
 from glassbox.core.tokenizer import Tokens
 
 Array = NDArray[Any]
@@ -38,7 +39,8 @@ class Edit:
     """Move an activation x towards a source s: `x + weight * P(s - x)` to replace, `x + weight * P(s)` to add.
 
     P projects on `basis`, or is the identity. So zero ablation, patching, interpolation, steering and projecting a
-    direction out are all this one edit.
+    direction out are all this one edit. With `features` it is `x + weight * (F(s) - F(x))`, where F is what they write,
+    and nothing for the source None.
     """
 
     point: Point
@@ -54,6 +56,7 @@ class Edit:
     """Project on all that is orthogonal to the basis instead."""
     origin: Point | None = None
     """Where the donors are read, if not at the edited point."""
+    features: Features | None = None
 
     @property
     def read_at(self) -> Point:
@@ -144,6 +147,8 @@ class Slope:
     senders: tuple[Point, ...] = ()
     basis: Array | None = None
     """Orthonormal rows `[k, d]`, to count only the change within their span."""
+    features: Features | None = None
+    """To count the change in what each of these writes. They are then the units."""
 
 
 Output = Scores | Top | Divergence

@@ -6,6 +6,9 @@ from typing import Protocol
 Progress = Callable[[str, float], None]
 """Called between batches with what is running and the share of it done. Raising from it cancels the work."""
 
+Say = Callable[[str], None]
+"""Called with a line for the user to read."""
+
 
 class Report(Protocol):
     """The same, within one plan. `state` says what a remote job is waiting for."""

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Kind, Point
+from glassbox.core.dictionary import ERROR
 
 Position = int | str | None
 """An index into the prompt (negative from its end), a named position, or None for every position."""
 
-SiteKind = Kind | Literal["edge", "direction", "frequency"]
+SiteKind = Kind | Literal["edge", "direction", "frequency", "feature"]
 
 _CANONICAL: dict[Kind, str] = {
     "head": "{layer}.{unit}",
@@ -44,12 +45,21 @@ class Wave:
 
 
 @dataclass(frozen=True)
+class Feature:
+    """Of a point's value, only what one feature of a saved SAE writes."""
+
+    sae: str
+    index: int | None
+    """Or `ERROR`. None is a group of all of them, until the SAE's size is known."""
+
+
+@dataclass(frozen=True)
 class Site:
     point: Point
     units: tuple[int, ...]
     """The heads or neurons meant; (0,) at an undivided point."""
     position: Position = None
-    part: Edge | Span | Wave | None = None
+    part: Edge | Span | Wave | Feature | None = None
     name: str = field(default="", compare=False)
     """As the caller spelled it."""
 
@@ -68,6 +78,11 @@ class Site:
     def wave(cls, frequency: int, period: int) -> "Site":
         return cls(EMBEDDING, (0,), part=Wave(frequency, period), name=f"freq{frequency}/{period}")
 
+    @classmethod
+    def feature(cls, point: Point, sae: str, index: int) -> "Site":
+        name = f"{cls.of(point).name}:{sae}.{'error' if index == ERROR else index}"
+        return cls(point, (0,), part=Feature(sae, index), name=name)
+
     @property
     def kind(self) -> SiteKind:
         match self.part:
@@ -77,6 +92,8 @@ class Site:
                 return "direction"
             case Wave():
                 return "frequency"
+            case Feature():
+                return "feature"
         return self.point.kind
 
     @property

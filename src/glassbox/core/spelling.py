@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Kind, Point
+from glassbox.core.dictionary import ERROR
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.sites import Site, Span, every_site
+from glassbox.core.sites import Feature, Site, Span, every_site
 
 DIRECTION_NAME = r"[A-Za-z][A-Za-z0-9_]{0,59}"
 IN_STREAM: tuple[Kind, ...] = ("resid", "attn", "mlp")
@@ -100,6 +101,9 @@ def _parse(stem: str, architecture: Architecture) -> Site:
         if (site := _plain(span[1], architecture)).kind not in IN_STREAM:
             raise GlassboxError("bad_site", f"'{stem}': a direction lies in the stream. Use resid1, attn1 or mlp1.")
         return replace(site, part=Span(tuple(span[2].split("+"))))
+    if feature := re.fullmatch(rf"([^:]+):({DIRECTION_NAME})\.(\d{{1,9}}|error|\*)", stem, re.ASCII):
+        index = None if feature[3] == "*" else ERROR if feature[3] == "error" else int(feature[3])
+        return replace(_plain(feature[1], architecture), part=Feature(feature[2], index))
     if wave := re.fullmatch(r"freq(\d{1,6})/(\d{1,6})", stem, re.ASCII):
         frequency, period = map(int, wave.groups())
         if not 1 <= frequency <= period // 2:

@@ -55,7 +55,7 @@ class DatasetSpec(Recipe):
 
 
 def tasks() -> dict[str, Json]:
-    """Each has `about`, a `question`, and the `dataset` options that make it."""
+    """Each has an `area`, `about`, a `question`, and the `dataset` options that make it."""
     entries = sorted((files("glassbox.data") / "tasks").iterdir(), key=lambda entry: entry.name)
     return {e.name.removesuffix(".json"): json.loads(e.read_text("utf-8")) for e in entries if e.name.endswith(".json")}
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from glassbox.core.architecture import Kind
+from glassbox.core.dictionary import ERROR
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Donors
-from glassbox.core.sites import Edge, Position, Site, SiteKind, Wave
+from glassbox.core.sites import Edge, Feature, Position, Site, SiteKind, Wave
 from glassbox.core.tokenizer import Tokens
 from glassbox.lab.bench import Bench
 from glassbox.lab.edits import Editor
@@ -23,6 +24,7 @@ COMPONENTS: dict[SiteKind, str] = {
     "edge": "edges",
     "direction": "directions",
     "frequency": "frequencies",
+    "feature": "features",
 }
 """The kinds of site that a circuit can be made of."""
 
@@ -45,9 +47,9 @@ def require_ablation(bench: Bench, mode: Mode, positions: Iterable[Position]) ->
 
 
 def held_sites(bench: Bench, names: str | Sequence[str]) -> list[Site]:
-    """Edits to edges and frequencies add a difference, so one made on top of another would count twice."""
+    """Edits to edges, frequencies and features add a difference, so one made on top of another would count twice."""
     sites = bench.sites(names) if names else []
-    if additive := [site.name for site in sites if isinstance(site.part, Edge | Wave)]:
+    if additive := [site.name for site in sites if isinstance(site.part, Edge | Wave | Feature)]:
         raise GlassboxError("bad_site", f"'{additive[0]}' cannot be held. Hold heads, MLPs, neurons or directions.")
     return sites
 
@@ -59,8 +61,15 @@ def kinds_of(circuit: Sequence[Site]) -> list[SiteKind]:
             raise GlassboxError(
                 "bad_site", f"'{site.name}' cannot be part of a circuit. List {', '.join(COMPONENTS.values())}."
             )
+        if isinstance(site.part, Feature) and site.part.index == ERROR:
+            raise GlassboxError("bad_site", f"'{site.name}' always stays on around a circuit. Leave it out.")
     kinds = [kind for kind in COMPONENTS if any(site.kind == kind for site in circuit)]
-    for one, other in (*PARTS_AND_WHOLES, *(("edge", kind) for kind in COMPONENTS if kind != "edge")):
+    rivals: list[tuple[SiteKind, SiteKind]] = [
+        *PARTS_AND_WHOLES,
+        ("direction", "feature"),
+        *(("edge", kind) for kind in COMPONENTS if kind != "edge"),
+    ]
+    for one, other in rivals:
         if one in kinds and other in kinds:
             raise GlassboxError("bad_site", f"A circuit lists {COMPONENTS[one]} or {COMPONENTS[other]}, not both.")
     if len({site.part.period for site in circuit if isinstance(site.part, Wave)}) > 1:

@@ -1,13 +1,14 @@
 """Activations brought back from the model, a bounded number at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from glassbox.core.architecture import QKV, Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Activations, Array, Plan
-from glassbox.core.sites import Site
+from glassbox.core.sites import Feature, Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.lab.bench import Bench
 from glassbox.lab.prompts import Prompts
@@ -19,7 +20,8 @@ _MOST_HELD = 2**28
 def require_readable(sites: Sequence[Site]) -> None:
     if others := [site.name for site in sites if site.kind in (*QKV, "mlp_in", "edge", "frequency")]:
         raise GlassboxError(
-            "bad_site", f"'{others[0]}' has no activation to read. Name a stream, head, MLP, neuron or direction."
+            "bad_site",
+            f"'{others[0]}' has no activation to read. Name a stream, head, MLP, neuron, direction or feature.",
         )
 
 
@@ -37,10 +39,30 @@ def in_chunks(
         yield rows, {point: each[0] for point, each in zip(points, found, strict=True)}
 
 
-def site_values(bench: Bench, site: Site, value: Array) -> Array:
-    """A site's part of its point's `[..., unit, d]`, as `[..., d]`. A direction's is its coordinates."""
-    own = value[..., site.units, :].reshape(*value.shape[:-2], -1)
-    return own @ bench.saved.axes(site).T if site.kind == "direction" else own
+def site_values(bench: Bench, sites: Sequence[Site], found: Mapping[Point, Array]) -> Iterator[Array]:
+    """Each site's part of its point's `[..., unit, d]`, as `[..., d]`. A direction's is its coordinates."""
+    by_sae: dict[str, dict[int, Array]] = defaultdict(dict)
+    for sae, indices in features_by_sae(sites).items():
+        from glassbox.backends.saes import feature_values
+
+        dictionary = bench.saved.sae(sae)
+        values = feature_values(dictionary.part(indices), found[dictionary.point][..., 0, :])
+        by_sae[sae] = {index: values[..., [column]] for column, index in enumerate(indices)}
+    for site in sites:
+        if isinstance(site.part, Feature):
+            yield by_sae[site.part.sae][site.part.index or 0]
+            continue
+        value = found[site.point]
+        own = value[..., site.units, :].reshape(*value.shape[:-2], -1)
+        yield own @ bench.saved.axes(site).T if site.kind == "direction" else own
+
+
+def features_by_sae(sites: Iterable[Site]) -> dict[str, list[int]]:
+    found: dict[str, dict[int, None]] = defaultdict(dict)
+    for site in sites:
+        if isinstance(site.part, Feature):
+            found[site.part.sae][site.part.index or 0] = None
+    return {sae: list(indices) for sae, indices in found.items()}
 
 
 def vectors(bench: Bench, side: Prompts, sites: Sequence[Site]) -> list[Array]:
@@ -48,12 +70,13 @@ def vectors(bench: Bench, side: Prompts, sites: Sequence[Site]) -> list[Array]:
     require_readable(sites)
     at = [-1 if site.position is None else site.position for site in sites]
     places, points = list(dict.fromkeys(at)), list(dict.fromkeys(site.point for site in sites))
-    widths = (bench.architecture.numbers(s.point, 1) // bench.architecture.units(s.point) * len(s.units) for s in sites)
+    numbers, units = bench.architecture.numbers, bench.architecture.units
+    widths = (1 if s.kind == "feature" else numbers(s.point, 1) // units(s.point) * len(s.units) for s in sites)
     if sum(widths) * len(side.prompts) > _MOST_HELD:
         raise GlassboxError("bad_argument", "These activations would take over 1 GB. Name fewer sites, or lower rows.")
     positions = np.stack([side.indices(place) for place in places], 1)
     parts = [
-        [site_values(bench, s, found[s.point][:, places.index(p)]) for s, p in zip(sites, at, strict=True)]
+        [each[:, places.index(place)] for each, place in zip(site_values(bench, sites, found), at, strict=True)]
         for _, found in in_chunks(bench, side.prompts, points, positions)
     ]
     return [np.concatenate(own) for own in zip(*parts, strict=True)]
@@ -81,7 +104,6 @@ def sizes(bench: Bench, side: Prompts, sites: Sequence[Site]) -> list[Array]:
         raise GlassboxError("bad_argument", "These activations would take over 1 GB. Name fewer sites, or lower rows.")
     result = np.zeros((len(sites), len(side.prompts), longest), np.float32)
     for rows, found in in_chunks(bench, side.prompts, list(dict.fromkeys(site.point for site in sites))):
-        for site, own in zip(sites, result, strict=True):
-            value = site_values(bench, site, found[site.point])
+        for value, own in zip(site_values(bench, sites, found), result, strict=True):
             own[rows, : value.shape[1]] = value[..., 0] if value.shape[-1] == 1 else np.linalg.norm(value, axis=-1)
     return list(result)

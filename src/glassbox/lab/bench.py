@@ -113,10 +113,11 @@ class Bench:
 
     def sites(self, names: str | Sequence[str], positions: Positions = None) -> list[Site]:
         """With `positions`, each site that has none of its own is taken at each of them."""
-        sites = parse_sites(names, self.architecture)
-        for site in sites:
+        sites = []
+        for site in parse_sites(names, self.architecture):
             if isinstance(site.part, Span):
                 self.saved.basis(site.point, [site.part])
+            sites += self.saved.features(site) if site.kind == "feature" else [site]
         if positions is None:
             return sites
         asked = [positions] if isinstance(positions, str | int) else positions

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import combinations, product
 from math import comb, prod
 
-from glassbox.core.sites import Site, Span
+from glassbox.core.sites import Feature, Site, Span
 from glassbox.lab.bench import Bench
 from glassbox.lab.edits import peers, placed
 
@@ -19,7 +19,7 @@ def matched_sets(
     positions = placed(sites)
     by_kind: dict[str, list[Site]] = defaultdict(list)
     for site in positions:
-        by_kind[site.kind].append(site)
+        by_kind[f"features of {site.part.sae}" if isinstance(site.part, Feature) else site.kind].append(site)
     directions = by_kind.pop("direction", [])
     pools = [[s for s in peers(bench, own[0]) if not (apart and s in positions)] for own in by_kind.values()]
     sizes = [len(own) for own in by_kind.values()]

@@ -9,10 +9,13 @@ import numpy as np
 from glassbox.core.architecture import EMBEDDING, Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Donors, Edit, Reroute, Variant, Where
-from glassbox.core.sites import Edge, Position, Site, Span, Wave, every_edge, every_site, every_wave
+from glassbox.core.sites import Edge, Feature, Position, Site, Span, Wave, every_edge, every_site, every_wave
 from glassbox.lab import waves
 from glassbox.lab.bench import Bench
+from glassbox.lab.features import FeatureEditor, active_features
 from glassbox.lab.prompts import Prompts
+
+_WITHIN_SITES = ("direction", "feature")
 
 
 class _Mask(NamedTuple):
@@ -24,6 +27,8 @@ class _Mask(NamedTuple):
 
 def peers(bench: Bench, like: Site) -> list[Site]:
     """Every site of the model that is of this one's kind. Directions have no such list."""
+    if isinstance(like.part, Feature):
+        return active_features(bench, like.part.sae)
     if isinstance(like.part, Wave):
         return every_wave(like.part.period)
     return every_edge(bench.architecture) if like.part else every_site(bench.architecture, like.point.kind)
@@ -44,15 +49,22 @@ class Editor:
     def __init__(self, bench: Bench, side: Prompts, source: Donors | None) -> None:
         self._bench, self._side, self._source = bench, side, source
         self._peers: dict[str, list[Site]] = {}
+        self._features = FeatureEditor(bench, side, source)
 
     def of(self, sites: Iterable[Site]) -> Variant:
-        sites = list(sites)
-        masks = {site: _Mask(frozenset(at), False) for site, at in placed(sites).items() if site.kind != "direction"}
-        return (*self._edits(masks), *self._spans(sites, outside=False))
+        places = placed(sites := list(sites))
+        masks = {site: _Mask(frozenset(at), False) for site, at in places.items() if site.kind not in _WITHIN_SITES}
+        return (*self._features.edits(sites, places, False), *self._edits(masks), *self._spans(sites, outside=False))
 
     def around(self, circuit: Sequence[Site]) -> Variant:
         """All else of the circuit's kinds. Around a direction, that is the rest of its site."""
         return (*self._others(circuit, placed(circuit)), *self._spans(circuit, outside=True))
+
+    def around_all_but_one(self, circuit: Sequence[Site]) -> tuple[list[Variant], Variant]:
+        """A variant for each member that leaves it out of the circuit, and the edits to hold beneath them."""
+        if not any(site.kind == "feature" for site in circuit):
+            return [self.of([site]) for site in circuit], self.around(circuit)
+        return [tuple(self._others(circuit, placed(s for s in circuit if s != member))) for member in circuit], ()
 
     def empty(self, circuit: Sequence[Site]) -> Variant:
         """Everything of the circuit's kinds, the circuit included."""
@@ -61,7 +73,8 @@ class Editor:
 
     def _others(self, circuit: Sequence[Site], spared: dict[Site, set[Position]]) -> Iterator[Edit | Reroute]:
         masks: dict[Site, _Mask] = {}
-        for kind, like in {site.kind: site for site in circuit if site.kind != "direction"}.items():
+        yield from self._features.edits(circuit, spared, outside=True)
+        for kind, like in {site.kind: site for site in circuit if site.kind not in _WITHIN_SITES}.items():
             if kind not in self._peers:
                 self._peers[kind] = peers(self._bench, like)
             masks |= {
@@ -69,7 +82,7 @@ class Editor:
                 for site in self._peers[kind]
                 if None not in (at := spared.get(site, ()))
             }
-        return self._edits(masks)
+        yield from self._edits(masks)
 
     def _edits(self, masks: dict[Site, _Mask]) -> Iterator[Edit | Reroute]:
         """As few edits as cover the single sites."""

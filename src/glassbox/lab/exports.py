@@ -1,5 +1,6 @@
-"""Saved directions, in the formats that other programs read."""
+"""What an investigation saves as files: directions for other programs to read, and its own copy of each SAE."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from glassbox.core.architecture import Point
+from glassbox.core.dictionary import Dictionary
 from glassbox.core.plan import Array
 from glassbox.core.sites import Site
 
@@ -22,6 +24,26 @@ def as_safetensors(vectors: Mapping[Point, Array], controls: Mapping[Point, Arra
         for point, own in each.items()
     }
     return safetensors.numpy.save(tensors, {"glassbox_format": FORMAT, "fingerprint": fingerprint})
+
+
+def sae_path(name: str) -> str:
+    return f"saes/{name}.safetensors"
+
+
+def as_sae_file(sae: Dictionary) -> bytes:
+    """The settings are a tensor of JSON, since the order of a file's metadata varies, and with it the file's hash."""
+    tensors = {name: value for name, value in vars(sae).items() if isinstance(value, np.ndarray)}
+    settings = json.dumps({name: value for name, value in vars(sae).items() if name not in tensors}).encode()
+    return safetensors.numpy.save(
+        tensors | {"settings": np.frombuffer(settings, np.uint8)}, {"glassbox_format": FORMAT}
+    )
+
+
+def from_sae_file(data: bytes) -> Dictionary:
+    tensors = safetensors.numpy.load(data)
+    settings = json.loads(tensors.pop("settings").tobytes())
+    settings |= {name: each.copy() for name, each in tensors.items()}
+    return Dictionary(Point(*settings.pop("point")), **settings)
 
 
 def as_control_vector(vectors: Mapping[Point, Array]) -> bytes | None:

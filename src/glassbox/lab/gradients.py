@@ -12,7 +12,8 @@ from glassbox.core.architecture import EMBEDDING, Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Edit, Plan, Slope, Variant
 from glassbox.core.schema import Schema
-from glassbox.core.sites import Edge, Site, Span
+from glassbox.core.sites import Edge, Feature, Site, Span
+from glassbox.lab.activations import features_by_sae
 from glassbox.lab.bench import Bench
 from glassbox.lab.patching import Patching
 
@@ -34,11 +35,14 @@ def estimated_changes(bench: Bench, patching: Patching, sites: Sequence[Site], p
         raise GlassboxError(
             "bad_argument", f"{len(sites):,} sites on {len(bench.rows):,} rows are too many. Lower rows or steps."
         )
-    by_read: dict[tuple[Point, Span | str], list[Site]] = defaultdict(list)
+    by_read: dict[tuple[Point, object], list[Site]] = defaultdict(list)
     for site in sites:
         if site.kind == "frequency":
             raise GlassboxError("bad_site", f"'{site.name}' has no gradient estimate. Use activation_patching.")
-        by_read[site.point, site.part if isinstance(site.part, Span) else site.kind].append(site)
+        part = site.part
+        by_read[
+            site.point, (part.sae,) if isinstance(part, Feature) else part if isinstance(part, Span) else site.kind
+        ].append(site)
     readings = [_Reading(bench, patching, own) for own in by_read.values()]
     found = _slopes(bench, patching, [reading.read for reading in readings], params.method, params.steps)
     changes = {
@@ -56,10 +60,16 @@ class _Reading:
         senders = tuple(dict.fromkeys(site.part.sender for site in sites if isinstance(site.part, Edge)))
         self._offsets = dict(zip(senders, accumulate(map(bench.architecture.units, senders), initial=0), strict=False))
         basis = bench.saved.basis(point, [part]) if isinstance(part, Span) else None
-        self.read = Slope(point, patching.donors, tuple(map(patching.target.where, self._places)), senders, basis)
+        features, self._columns = None, {}
+        for sae, indices in features_by_sae(sites).items():
+            features, self._columns = bench.saved.sae(sae).part(indices), {n: at for at, n in enumerate(indices)}
+        places = tuple(map(patching.target.where, self._places))
+        self.read = Slope(point, patching.donors, places, senders, basis, features)
 
     def of(self, site: Site, found: Array) -> Array:
         found = found[:, self._places.index(site.position)]
+        if isinstance(site.part, Feature):
+            return found[:, self._columns[site.part.index or 0]]
         if isinstance(edge := site.part, Edge):
             found = found[..., np.add(edge.units, self._offsets[edge.sender])].sum(-1)
         return found[:, site.units].sum(-1)

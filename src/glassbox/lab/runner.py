@@ -19,7 +19,7 @@ from glassbox.lab.metrics import MetricName
 from glassbox.lab.primitive import Params, Primitive, Result
 from glassbox.lab.primitives import PRIMITIVES
 from glassbox.lab.records import plain
-from glassbox.lab.saved import Saved
+from glassbox.lab.saved import Saved, saves
 from glassbox.lab.sweeps import Parts
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation, require_budget
 
@@ -63,6 +63,8 @@ class _Others:
         setting = replace(self._setting, backend=self.backend(alias))
         chosen = datasets.Chosen(dataset, entry["corruption"], is_new=False)
         params = entry["params"] | ({"name": "compared"} if entry["primitive"] == "direction" else {})
+        if entry["primitive"] == "sae":
+            params = {key: value for key, value in params.items() if key not in ("source", "site", "centre")}
         return perform(setting, chosen, self._saved, entry["primitive"], params)[0]
 
 
@@ -87,8 +89,8 @@ def run_experiment(setting: Setting, name: str, dataset: str | Json, given: Json
     with investigation.log.writing() as writer:
         if cost:
             require_budget(writer.entries)
-        if name == "direction":
-            Saved(investigation).require_new(given["name"])
+        if saved := saves(record):
+            Saved(investigation).require_new(saved)
         if chosen.is_new:
             datasets.store(investigation, writer, chosen.dataset)
         for path, data in files.items():

@@ -16,6 +16,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
+from glassbox.mcp import resources
 from glassbox.scientist.protocol import PROMPT_ARGUMENTS, prompt_text
 from glassbox.tools.call import call
 from glassbox.tools.lab import TOOLS, Lab
@@ -82,6 +83,9 @@ def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
         on_call_tool=call_tool,
         on_list_prompts=list_prompts,
         on_get_prompt=get_prompt,
+        on_list_resources=resources.list_resources,
+        on_list_resource_templates=resources.list_templates,
+        on_read_resource=resources.read_resource,
     )
 
 

@@ -56,6 +56,10 @@ def spelled(value: Any) -> str:
     return f"{value:.3f}" if abs(value) >= 0.001 or value == 0 else f"{value:.1e}"
 
 
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    return "none" if value is None else spelled(value) + (f" {spelled(interval)}" if interval else "")
+
+
 def _evidence(investigation: Investigation, id: str) -> Json:
     entries = {entry["id"]: entry for entry in investigation.entries(*_EVIDENCE)}
     if id not in entries:

@@ -1,11 +1,13 @@
-"""Paths into a record, such as `summary.clean` or `effects[9.9]`."""
+"""Reading a record: paths into it, such as `summary.clean` or `effects[9.9]`, and its numbers."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.schema import Json
 
+STAMP = ("backend", "precision", "grade", "fingerprint", "rows")
 _STEP = re.compile(r"""\.?([^.\[\]]+)|\[["']?([^\[\]]+?)["']?\]""")
 
 
@@ -37,6 +39,12 @@ def _child(value: Any, key: str, where: str) -> Any:
             f"It is a list of {len(value)}, counted from 0." if isinstance(value, list) else "It is a single value."
         )
     raise GlassboxError("not_found", f"{where} has no field '{key}'. {remedy}")
+
+
+def estimates_in(record: Json) -> dict[str, Json]:
+    """The effects or, where there are none, the summary's estimates."""
+    values, intervals = ("effects", "effect_intervals") if record["effects"] else ("summary", "intervals")
+    return {name: {"value": record[values][name], "interval": at} for name, at in record[intervals].items()}
 
 
 def numbers_in(value: Any) -> Iterator[float]:

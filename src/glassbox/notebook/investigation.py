@@ -87,19 +87,22 @@ class Investigation:
         return record
 
     def write(self, relative: str, data: bytes) -> Path:
-        """All of the file or none of it."""
-        path = self.folder / relative
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            return draft.replace(path)
-        except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise unwritable(path.parent, error) from None
+        return write_whole(self.folder / relative, data)
+
+
+def write_whole(path: Path, data: bytes) -> Path:
+    """All of the file or none of it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise unwritable(path.parent, error) from None
 
 
 def home_folder(given: str | os.PathLike[str] | None = None) -> Path:

@@ -108,11 +108,11 @@ class Writer:
         return entry
 
 
-def require_format(stored: Json, what: str) -> None:
-    if stored["format"] > FORMAT:
+def require_format(stored: Json, what: str, newest: int = FORMAT) -> None:
+    if stored["format"] > newest:
         raise GlassboxError(
             "unsupported",
-            f"{what} has format {stored['format']}, and this version reads up to {FORMAT}. Upgrade glassbox.",
+            f"{what} has format {stored['format']}, and this version reads up to {newest}. Upgrade glassbox.",
         )
 
 

@@ -5,13 +5,12 @@ The verdict is the last attempt's, never the best one's, and never the scientist
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds, behavior_rate
-from glassbox.notebook.claims import spelled
-from glassbox.notebook.investigation import Investigation, budget
+from glassbox.notebook.claims import spelled, with_interval
+from glassbox.notebook.investigation import Investigation
+from glassbox.report.blocks import Block, Item
 
 UNVERIFIED = "unverified"
 
@@ -23,6 +22,11 @@ _MEANING = {
     "failed": "This is a negative result.",
     UNVERIFIED: "No hypothesis was put to the test.",
 }
+_DIAGRAM = (
+    "The circuit by layer and token position. A site stands where patching it had most effect. Heavier boxes matter "
+    "more, and dashes mark what works against the answer. Lines are patched paths: q, k or v says which input of the "
+    "heads beyond it they reach, and a sender's share is of all those heads together"
+)
 _REQUIREMENTS = {
     "behavior": "the model prefers the answer on at least {threshold} of rows, and the empty circuit ({empty}) on less",
     "agreement": "the program matches the model on at least {threshold}, and beats a constant ({best_constant})",
@@ -31,25 +35,6 @@ _REQUIREMENTS = {
     "control": "p at most {threshold} against {sets} random sets, whose median ({median}) fails alone",
     "mechanism": "the model follows every step on at least {threshold} of pairs",
 }
-
-
-@dataclass(frozen=True)
-class Item:
-    text: str
-    cites: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Block:
-    """All of a block's text is plain text, whoever wrote it."""
-
-    kind: Literal["title", "heading", "subheading", "verdict", "text", "items", "code", "table", "plot"]
-    text: str = ""
-    id: str = ""
-    """The entry that a heading is the anchor of, or that a plot shows."""
-    items: Sequence[Item] = ()
-    rows: Sequence[Sequence[str]] = field(default=())
-    """A table's, the header first."""
 
 
 def verdict_of(investigation: Investigation) -> Json:
@@ -65,37 +50,50 @@ def verdict_of(investigation: Investigation) -> Json:
 
 
 def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
-    contents, model, models = investigation.log.read(), investigation.model(), investigation.models()
-    entries, last = contents.entries, verdict_of(investigation)
+    last, experiments = verdict_of(investigation), investigation.entries("experiment")
+    yield from opening(investigation, title)
+    if "id" in last:
+        yield from _steps(last, experiments)
+        yield from _circuit(last)
+        yield from _checks(last)
+    yield from findings(investigation)
+    yield from _main_figures(investigation, experiments)
+    if "id" in last:
+        yield from _attempts(investigation.entries("verification"))
+    yield from _limits(last, experiments)
+    yield from _method(investigation)
+    if experiments:
+        yield Block("heading", "Appendix: every experiment", id="experiments")
+        for entry in experiments:
+            yield from _experiment(entry)
 
-    def of(*kinds: str) -> list[Json]:
-        return [entry for entry in entries if entry["kind"] in kinds]
 
-    yield Block("title", title or model["question"] or f"Investigation {investigation.name}")
-    if title and model["question"]:
-        yield Block("text", model["question"])
-    yield Block("verdict", f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}.", id=last["verdict"])
+def opening(investigation: Investigation, title: str | None) -> Iterator[Block]:
+    """The question, the verdict with its scope, and the program."""
+    question, models, last = investigation.model()["question"], investigation.models(), verdict_of(investigation)
+    yield Block("title", title or question or f"Investigation {investigation.name}")
+    if title and question:
+        yield Block("text", question)
+    verdict = f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}."
+    yield Block("verdict", verdict, id=last["verdict"])
     yield Block("text", _MEANING[last["verdict"]])
-    scope = [
-        f"Weights: {_weights(models.pop(last.get('model')))}",
-        "The verdict is about these weights alone, and says nothing of a model that they were made from.",
-    ]
+    scope = [f"Weights: {_weights(models.pop(last.get('model')))}"]
     scope += [f"Also studied, as {alias or 'the first model'}: {_weights(each)}" for alias, each in models.items()]
     if "id" in last:
         scope.append(f"Attempt {last['attempt']}, on {last['rows']} unseen rows of the dataset {last['dataset']}.")
-    yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *contents.problems]])
-
-    if findings := of("finding"):
-        yield Block("heading", "Findings", id="findings")
-        yield Block("items", items=[Item(entry["text"], entry["cites"]) for entry in findings])
+    yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *investigation.log.read().problems]])
     if "id" in last:
-        yield from _hypothesis(last)
-        yield from _attempts(of("verification"))
-    if experiments := of("experiment"):
-        yield Block("heading", "Experiments")
-        for entry in experiments:
-            yield from _experiment(entry)
-    yield from _method(of("dataset"), of("model"), budget(entries))
+        links = {entry["id"]: entry["id"] for entry in investigation.entries("experiment", "verification")}
+        links |= {site.partition("@")[0]: "circuit" for site in last["circuit"]}
+        links |= {step: f"step-{number}" for number, step in enumerate(last["variables"], 1)}
+        yield Block("heading", "The algorithm", id="algorithm")
+        yield Block("code", last["predict"], links=links)
+
+
+def findings(investigation: Investigation) -> Iterator[Block]:
+    if entries := investigation.entries("finding"):
+        yield Block("heading", "Findings", id="findings")
+        yield Block("items", items=[Item(entry["text"], entry["cites"]) for entry in entries])
 
 
 def _weights(model: Json) -> str:
@@ -103,9 +101,7 @@ def _weights(model: Json) -> str:
 
 
 def _estimate(estimate: Json | None) -> str:
-    if not estimate or estimate["value"] is None:
-        return "none"
-    return spelled(estimate["value"]) + (f" {spelled(estimate['interval'])}" if estimate["interval"] else "")
+    return with_interval(estimate["value"], estimate["interval"]) if estimate else "none"
 
 
 def _setting(entry: Json) -> str:
@@ -113,38 +109,62 @@ def _setting(entry: Json) -> str:
     return f"{entry['rows']} rows of {entry['dataset']}, on {model} ({entry['backend']}, {entry['precision']})."
 
 
-def _hypothesis(record: Json) -> Iterator[Block]:
-    yield Block("heading", "The algorithm", id="algorithm")
-    yield Block("code", record["predict"])
-    if record["variables"]:
+def _steps(record: Json, experiments: Sequence[Json]) -> Iterator[Block]:
+    rows: list[list[str | Item]] = []
+    for number, (name, step) in enumerate(record["variables"].items(), 1):
+        tried = [e["id"] for e in experiments if e["primitive"] == "interchange" and e["params"]["step"] == name]
+        shares = (_estimate(step[part]) for part in ("changed", "unchanged", "control"))
+        sites = Item(", ".join(step["sites"]), link="circuit")
+        rows.append([Item(name, anchor=f"step-{number}"), sites, *shares, Item(step["status"], [*tried, record["id"]])])
+    if rows:
         yield Block("text", "Under interchange, the share of pairs on which the model follows each step:")
-        header = ["Step", "Sites", "Should change", "Should not", "Other sites", "Status"]
-        steps = [
-            [
-                name,
-                ", ".join(v["sites"]),
-                *(_estimate(v[part]) for part in ("changed", "unchanged", "control")),
-                v["status"],
-            ]
-            for name, v in record["variables"].items()
-        ]
-        yield Block("table", rows=[header, *steps])
+        yield Block("table", rows=[["Step", "Sites", "Should change", "Should not", "Other sites", "Status"], *rows])
 
-    yield Block("heading", "The circuit")
-    yield Block("text", f"{len(record['circuit'])} sites: {', '.join(record['circuit'])}.")
-    if members := record["members"]:
-        ranked = sorted(members, key=lambda name: -members[name]["value"])
-        rows = [[name, _estimate(members[name])] for name in ranked]
-        yield Block("table", rows=[["Site", "Share that the circuit loses without it"], *rows])
 
-    yield Block("heading", "The checks")
+def _circuit(record: Json) -> Iterator[Block]:
+    yield Block("heading", "The circuit", id="circuit")
+    yield Block("diagram", _DIAGRAM, id=record["id"])
+    members = record["members"] or {}
+    ranked = sorted(record["circuit"], key=lambda name: -members[name]["value"] if members else 0)
+    listed = ", ".join(f"{name} ({spelled(members[name]['value'])})" if members else name for name in ranked)
+    weighed = ", each with the share that the circuit loses without it" * bool(members)
+    yield Block("text", f"{len(ranked)} sites{weighed}: {listed}.")
+
+
+def _checks(record: Json) -> Iterator[Block]:
+    yield Block("heading", "The checks", id="checks")
     rows = [
         [name, _estimate(check), _requirement(name, check), "passed" if check["passed"] else "FAILED"]
         for name, check in record["checks"].items()
     ]
     yield Block("table", rows=[["Check", "Value [95% interval]", "Required", "Result"], *rows])
+    yield Block("plot", "The checks against their thresholds and controls", id=record["id"])
     yield Block("items", items=[Item(line) for line in _evidence(record)])
-    yield Block("plot", record["chart"]["title"], id=record["id"])
+
+
+def _main_figures(investigation: Investigation, experiments: Sequence[Json]) -> Iterator[Block]:
+    """The first map of every head, and the attention patterns. All plots stand in the appendix."""
+    records = [investigation.record(entry) for entry in experiments]
+    for record in [each for each in records if each["chart"].get("y") == "layer"][:1]:
+        yield Block("plot", record["chart"]["title"], id=record["id"])
+    for record in (each for each in records if "patterns" in each):
+        yield Block(
+            "attention", "Attention on the first row. Choose a head, and a token to attend from", id=record["id"]
+        )
+
+
+def _limits(last: Json, experiments: Sequence[Json]) -> Iterator[Block]:
+    lines = [Item("The verdict is about these weights alone, and says nothing of a model that they were made from.")]
+    if "id" in last:
+        lines.append(Item(f"It holds for prompts like those of {last['dataset']}, under {last['ablation']} ablation."))
+        lines.append(Item("Other circuits may do the task as well, and a site may have other jobs than this."))
+    lines.append(Item("The findings rest on working rows, which the scientist saw. Only the checks used sealed ones."))
+    if estimated := [entry["id"] for entry in experiments if entry["primitive"] == "attribution_patching"]:
+        lines.append(Item("These are gradient estimates, not exact interventions:", estimated))
+    if quantized := [entry["id"] for entry in experiments if entry["grade"] != "full"]:
+        lines.append(Item("These ran on quantized weights:", quantized))
+    yield Block("heading", "Limits", id="limits")
+    yield Block("items", items=lines)
 
 
 def _requirement(name: str, check: Json) -> str:
@@ -167,7 +187,7 @@ def _evidence(record: Json) -> Iterator[str]:
 
 
 def _attempts(attempts: Sequence[Json]) -> Iterator[Block]:
-    yield Block("heading", "Every attempt")
+    yield Block("heading", "Every attempt", id="attempts")
     for entry in attempts:
         failed = [f"{name} ({_estimate(check)})" for name, check in entry["checks"].items() if not check["passed"]]
         refuted = f" Refuted: {', '.join(entry['refuted'])}." if entry["refuted"] else ""
@@ -188,13 +208,19 @@ def _experiment(entry: Json) -> Iterator[Block]:
     yield Block("plot", entry["primitive"], id=entry["id"])
 
 
-def _method(datasets: Sequence[Json], loads: Sequence[Json], spent: Json) -> Iterator[Block]:
-    yield Block("heading", "Data and budget")
+def _method(investigation: Investigation) -> Iterator[Block]:
+    yield Block("heading", "Data, and how to replay it", id="replay")
     lines = [
         f"Dataset {each['name']}, from {each['origin']}: {each['working']} working rows, {each['sealed']} sealed, "
         f"{each['set_aside']} set aside. {' '.join(each['notes'])}".strip()
-        for each in datasets
+        for each in investigation.entries("dataset")
     ]
-    limits = [str(limit or "none") for limit in dict.fromkeys(load["budget"] for load in loads)]
-    lines.append(f"{spent['spent']} experiments and attempts were run. Budget: {', then '.join(limits)}.")
+    limits = [str(limit or "none") for limit in dict.fromkeys(m["budget"] for m in investigation.entries("model"))]
+    lines.append(
+        f"{investigation.budget()['spent']} experiments and attempts were run. Budget: {', then '.join(limits)}."
+    )
     yield Block("items", items=[Item(line) for line in lines])
+    yield Block(
+        "text", "With the investigation's folder, this runs everything again and names each number that differs:"
+    )
+    yield Block("shell", f"glassbox replay {investigation.name}")

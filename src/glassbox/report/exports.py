@@ -4,29 +4,37 @@ import csv
 import io
 from typing import Literal
 
+from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.notebook.fields import STAMP, estimates_in
 from glassbox.notebook.investigation import Investigation
-from glassbox.report.plots import plot, specification
+from glassbox.report.plots import specification
 
 Format = Literal["png", "svg", "pdf", "csv"]
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 def exported(investigation: Investigation, entry: Json, format: Format) -> str:
-    """The file's path within the investigation."""
-    drawn = plot(investigation, entry)
-    if format == "png":
-        return drawn
-    record = investigation.record(entry)
-    if format == "csv":
-        data = _csv(table_of(record))
-    else:
-        import vl_convert
-
-        convert = vl_convert.vegalite_to_svg if format == "svg" else vl_convert.vegalite_to_pdf
-        data = made.encode() if isinstance(made := convert(specification(record), allowed_base_urls=[]), str) else made
-    investigation.write(path := f"exports/{entry['id']}.{format}", data)
+    """The file's path within the investigation. A PNG is drawn only if it is missing."""
+    if entry["kind"] not in ("experiment", "verification"):
+        raise GlassboxError("not_found", f"{entry['id']} has no plot. Give the id of an experiment or a verification.")
+    path = f"{'plots' if format == 'png' else 'exports'}/{entry['id']}.{format}"
+    if format != "png" or not (investigation.folder / path).exists():
+        investigation.write(path, _rendered(investigation.record(entry), format))
     return path
+
+
+def _rendered(record: Json, format: Format) -> bytes:
+    if format == "csv":
+        return _csv(table_of(record))
+    import vl_convert
+
+    chart = specification(record)
+    if format == "svg":
+        return vl_convert.vegalite_to_svg(chart, allowed_base_urls=[]).encode()
+    if format == "pdf":
+        return vl_convert.vegalite_to_pdf(chart, allowed_base_urls=[])
+    return vl_convert.vegalite_to_png(chart, scale=2, allowed_base_urls=[])
 
 
 def table_of(record: Json) -> list[Json]:
@@ -43,12 +51,8 @@ def table_of(record: Json) -> list[Json]:
             for name, own in record["table"].items()
             for alias, each in own.items()
         ]
-    if "checks" in record:
-        estimates = record["checks"]
-    else:
-        values, intervals = ("effects", "effect_intervals") if record["effects"] else ("summary", "intervals")
-        estimates = {name: {"value": record[values][name], "interval": at} for name, at in record[intervals].items()}
-    stamp = {key: record[key] for key in ("backend", "precision", "grade", "fingerprint", "rows")}
+    estimates = record.get("checks") or estimates_in(record)
+    stamp = {key: record[key] for key in ("model", *STAMP)}
     return [{"name": name, **_spread(each), **stamp} for name, each in estimates.items()]
 
 

@@ -4,17 +4,28 @@ import re
 from collections.abc import Iterable
 
 from glassbox.core.text import printable
-from glassbox.report.contents import Block
+from glassbox.report.blocks import Block, Item
 
 _MARKUP = re.compile(r"[\\`*<>\[\]|~$&#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?=\s)")
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(map(_render, blocks)) + "\n"
+    return "\n\n".join(filter(None, map(_render, blocks))) + "\n"
 
 
 def _escaped(text: str) -> str:
     return _MARKUP.sub(lambda match: "\\" + match[0], printable(text.strip()))
+
+
+def _item(item: str | Item) -> str:
+    if isinstance(item, str):
+        return _escaped(item)
+    text = f"[{_escaped(item.text)}](#{item.link})" if item.link else _escaped(item.text)
+    return _anchor(item.anchor) + text + "".join(f" [{id}](#{id})" for id in item.cites)
+
+
+def _anchor(id: str) -> str:
+    return f'<a id="{id}"></a>' if id else ""
 
 
 def _render(block: Block) -> str:
@@ -23,22 +34,26 @@ def _render(block: Block) -> str:
         case "title":
             return f"# {text}"
         case "heading":
-            return f"## {text}"
+            return f"## {_anchor(block.id)}{text}"
         case "subheading":
-            return f'### <a id="{block.id}"></a>{text}'
+            return f"### {_anchor(block.id)}{text}"
         case "verdict":
             return f"**{text}**"
         case "text":
             return text
         case "items":
-            return "\n".join(
-                f"- {_escaped(item.text)}" + "".join(f" [{id}](#{id})" for id in item.cites) for item in block.items
-            )
+            return "\n".join(f"- {_item(item)}" for item in block.items)
+        case "shell":
+            return f"```sh\n{block.text}\n```"
         case "code":
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
             return f"{fence}python\n{block.text.strip()}\n{fence}"
         case "table":
-            header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in block.rows)
+            header, *rows = (f"| {' | '.join(map(_item, row))} |" for row in block.rows)
             return "\n".join([header, "|" + "---|" * len(block.rows[0]), *rows])
         case "plot":
             return f"![{text}](plots/{block.id}.png)"
+        case "diagram":
+            return f"![The circuit](plots/{block.id}-circuit.svg)\n\n{text}."
+        case "attention":
+            return ""  # It needs a browser.

@@ -1,22 +1,52 @@
 """Blocks as one HTML file that needs no network."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-import vl_convert
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+from pygments.lexers import PythonLexer
+from pygments.token import Comment, Keyword, String
 
 from glassbox.core.schema import Json
-from glassbox.report.contents import Block
+from glassbox.report.blocks import Block
+from glassbox.report.plots import specification
+
+_STYLES = {String.Doc: "remark", Comment: "remark", String: "string", Keyword: "keyword"}
+_WORD = re.compile(r"(\w+(?:[.:/]\w+)*)")
 
 
-def to_html(blocks: Sequence[Block], charts: Mapping[str, Json]) -> str:
-    """`charts` holds the specification of each plot, by its entry's id."""
-    environment = Environment(
-        loader=PackageLoader("glassbox.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+def template(package: str, name: str) -> Template:
+    """A package's template, which may build on the report's."""
+    loader = ChoiceLoader([PackageLoader(package), PackageLoader("glassbox.report")])
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True).get_template(name)
+
+
+def to_html(blocks: Sequence[Block], records: Mapping[str, Json], diagram: str) -> str:
+    import vl_convert
+
+    charts = {block.id: specification(records[block.id]) for block in blocks if block.kind == "plot"}
+    patterns = {block.id: records[block.id]["patterns"] for block in blocks if block.kind == "attention"}
+    vega = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;") if charts else ""
+    return template("glassbox.report", "report.html").render(
+        blocks=blocks,
+        charts=charts,
+        patterns=patterns,
+        diagram=Markup(diagram),
+        vega=Markup(vega.replace("</script", "<\\/script")),
+        highlighted=_highlighted,
     )
-    script = (
-        vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script")
-        if charts
-        else ""
-    )
-    return environment.get_template("report.html").render(blocks=blocks, charts=charts, script=script)
+
+
+def _highlighted(code: Block) -> Markup:
+    """With a link from each step, site and experiment that it names."""
+    parts = []
+    for kind, text in PythonLexer().get_tokens(code.text):
+        words = (
+            Markup('<a href="#{}">{}</a>').format(code.links[word], word) if word in code.links else word
+            for word in _WORD.split(text)
+        )
+        style = next((style for parent, style in _STYLES.items() if kind in parent), None)
+        linked = text if style == "string" or text[:1].isdigit() else Markup().join(words)
+        parts.append(Markup('<span class="{}">{}</span>').format(style, linked) if style else linked)
+    return Markup().join(parts)

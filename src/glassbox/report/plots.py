@@ -2,40 +2,83 @@
 
 from collections.abc import Callable
 
-from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
-from glassbox.notebook.investigation import Investigation
 
 _BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "#f7f7f7"
 _LONGEST_SIDE = 760
 """Of the plotting area. At twice the size, with its labels, a PNG stays within the 2,000 pixels that clients take."""
+_SIGNED = 0.03
 _GOLDEN = 0.618
 _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
 def specification(record: Json) -> Json:
-    chart = record["chart"]
+    chart = record if "checks" in record else record["chart"]
+    title, draw = (
+        (f"The checks: {record['verdict']}", _checks) if chart is record else (chart["title"], _DRAWERS[chart["kind"]])
+    )
     stamp = f"{record['id']} · {record['backend']} · {record['precision']} · {record['grade']} · {record['rows']} rows"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
-        "title": {"text": printable(chart["title"]), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
+        "title": {"text": printable(title), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
         "config": {"view": {"stroke": None}, "axis": {"labelLimit": 150, "titleFontWeight": "normal"}},
-        **_DRAWERS[chart["kind"]](chart),
+        **draw(chart),
     }
 
 
-def plot(investigation: Investigation, entry: Json) -> str:
-    """The entry's PNG, as a path within the investigation. One that is missing is drawn again from the record."""
-    if entry["kind"] not in ("experiment", "verification"):
-        raise GlassboxError("not_found", f"{entry['id']} has no plot. Give the id of an experiment or a verification.")
-    path = f"plots/{entry['id']}.png"
-    if not (investigation.folder / path).exists():
-        import vl_convert
+def _checks(attempt: Json) -> Json:
+    """Each check's value, the range in which it passes, and what its controls score."""
+    checks = {f"{name}: {'passed' if c['passed'] else 'FAILED'}": (name, c) for name, c in attempt["checks"].items()}
+    values = [{"check": k, "value": c["value"], **_bounds(c)} for k, (_, c) in checks.items() if c["value"] is not None]
+    controls = [
+        {"check": label, "control": what, "value": value}
+        for label, (name, check) in checks.items()
+        for what, value in {
+            "behavior": [("the empty circuit", check.get("empty"))],
+            "agreement": [("the best constant", check.get("best_constant"))],
+            "alone": [("a random set", share) for share in attempt["controls"]],
+            "ablated": [("a random direction", share) for share in attempt["controls_ablated"]],
+            "mechanism": [
+                ("other sites", v["control"]["value"]) for v in attempt["variables"].values() if v["control"]
+            ],
+        }.get(name, ())
+    ]
+    least = min(0, *(each["low"] for each in values))
+    ranges = [
+        {"check": label, "from": least, "to": c["threshold"]}
+        if name in ("ablated", "control")
+        else {"check": label, "from": c["threshold"], "to": c.get("upper_threshold", 1)}
+        for label, (name, c) in checks.items()
+    ]
+    title = "shaded: passes · dot: measured, with its 95% interval · crosses: controls"
 
-        drawn = vl_convert.vegalite_to_png(specification(investigation.record(entry)), scale=2, allowed_base_urls=[])
-        investigation.write(path, drawn)
-    return path
+    def x(field: str) -> Json:
+        return {"field": field, "type": "quantitative", "title": title}
+
+    return {
+        "width": 480,
+        "height": {"step": 30},
+        "encoding": {"y": {"field": "check", "type": "nominal", "scale": {"domain": list(checks)}, "title": None}},
+        "layer": [
+            {
+                "data": {"values": ranges},
+                "mark": {"type": "bar", "color": _BLUE, "opacity": 0.25},
+                "encoding": {"x": x("from"), "x2": {"field": "to"}, "tooltip": [_number("from"), _number("to")]},
+            },
+            {
+                "data": {"values": controls},
+                "mark": {"type": "point", "shape": "M-1-1L1 1M-1 1L1-1", "color": _ORANGE, "size": 40},
+                "encoding": {"x": x("value"), "tooltip": [{"field": "control"}, _number("value")]},
+            },
+            {"data": {"values": values}, "mark": "rule", "encoding": {"x": x("low"), "x2": {"field": "high"}}},
+            {
+                "data": {"values": values},
+                "mark": {"type": "circle", "color": _BLUE, "opacity": 1, "size": 90},
+                "encoding": {"x": x("value"), "tooltip": [*map(_number, ("value", "low", "high"))]},
+            },
+        ],
+    }
 
 
 def _bars(chart: Json) -> Json:
@@ -60,7 +103,9 @@ def _bars(chart: Json) -> Json:
 
 
 def _lines(chart: Json) -> Json:
-    values = [{"series": p["series"], "x": p["x"], "value": p["value"], **_bounds(p)} for p in chart["points"]]
+    values = [
+        {"series": printable(p["series"]), "x": p["x"], "value": p["value"], **_bounds(p)} for p in chart["points"]
+    ]
     several = len({point["series"] for point in values}) > 1
     series = {
         "field": "series",
@@ -115,6 +160,7 @@ def _heatmap(chart: Json) -> Json:
         "range": [_ORANGE, _PALE, _BLUE][not signed :],
         "interpolate": "lab",
     }
+    colour = {"field": "value", "type": "quantitative", "scale": scale, "title": chart["legend"]}
     angle = 0 if max(map(len, columns)) <= 4 else -45
 
     def axis(name: str, labels: list[str], title: str) -> Json:
@@ -124,11 +170,17 @@ def _heatmap(chart: Json) -> Json:
         "data": {"values": values},
         "width": min(_LONGEST_SIDE - 100, 28 * len(columns)),
         "height": min(_LONGEST_SIDE, 22 * len(rows)),
-        "mark": "rect",
+        "layer": [
+            {"mark": "rect", "encoding": {"color": colour}},
+            {
+                # The sign must not rest on the colour alone.
+                "transform": [{"filter": f"datum.value < {-_SIGNED * reach}"}],
+                "mark": {"type": "text", "text": "\u2212", "color": "black"},
+            },
+        ],
         "encoding": {
             "x": axis("column", columns, chart["x"]) | {"axis": {"labelAngle": angle, "labelOverlap": True}},
             "y": axis("row", rows, chart["y"]) | {"axis": {"labelOverlap": True}},
-            "color": {"field": "value", "type": "quantitative", "scale": scale, "title": chart["legend"]},
             "tooltip": [
                 {"field": "row", "title": chart["y"]},
                 {"field": "column", "title": chart["x"]},
@@ -208,7 +260,7 @@ def _graph(chart: Json) -> Json:
         "layer": [
             {
                 "data": {"values": edges},
-                "mark": {"type": "rule", "opacity": 0.65},
+                "mark": "rule",
                 "encoding": {
                     "x2": {"field": "x2"},
                     "y2": {"field": "y2"},
@@ -220,6 +272,7 @@ def _graph(chart: Json) -> Json:
                         "title": chart["legend"],
                     },
                     "strokeDash": {"field": "reads", "scale": dashes, "title": "read as"},
+                    "opacity": {"condition": {"test": "datum.value < 0", "value": 0.35}, "value": 0.75},
                     "tooltip": [{"field": "from"}, {"field": "to"}, {"field": "reads"}, _number("value")],
                 },
             },

@@ -9,11 +9,12 @@
 """
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
 from glassbox.scientist.circuits import Circuit, adopt, settle, shed
 from glassbox.scientist.desk import Desk
-from glassbox.scientist.request import Request, Say, open_case
+from glassbox.scientist.request import Request, open_case
 from glassbox.scientist.stages import UNEXPLAINED, Stage, find_stages
 from glassbox.scientist.survey import Survey, locate, places_of, survey
 from glassbox.scientist.theory import Theory, find_rules, find_theory

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.scientist.protocol import SERVER, investigate_text
-from glassbox.scientist.request import Case, Request, Say, open_case
+from glassbox.scientist.request import Case, Request, open_case
 from glassbox.tools.confined import VARIABLE
 from glassbox.tools.lab import Lab
 

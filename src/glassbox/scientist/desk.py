@@ -3,10 +3,11 @@
 What the notebook already holds is read back, not run again. So a scientist that was stopped simply starts over.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.tools.lab import Lab
 
@@ -14,7 +15,7 @@ _KEPT_FOR_VERIFYING = 1
 
 
 class Desk:
-    def __init__(self, lab: Lab, investigation: str, dataset: Json, say: Callable[[str], None]) -> None:
+    def __init__(self, lab: Lab, investigation: str, dataset: Json, say: Say) -> None:
         self.say = say
         self._lab, self._name, self._dataset = lab, investigation, dataset
         first = lab.notebook_read(investigation=investigation)
@@ -41,14 +42,20 @@ class Desk:
 
     def run(self, primitive: str, spare: int = 0, **params: Any) -> Json | None:
         """The reply, or None if the budget does not allow this experiment and `spare` more."""
-        for entry in self._recall("experiment"):
-            if entry["primitive"] == primitive and self.read(entry["id"], "params") == params:
-                return self._replayed(entry, "summary", "strongest", "notes")
+        if earlier := self.recalled(primitive, params):
+            return earlier
         if not self.affords(1 + spare):
             return None
         reply = self._lab.run_experiment(primitive, self._dataset, params, investigation=self._name)
         self._earlier.append({**reply, "kind": "experiment"})
         return self._spent(reply)
+
+    def recalled(self, primitive: str, params: Json | None = None) -> Json | None:
+        """The first such experiment that has run. Without `params`, any will do."""
+        for entry in self._recall("experiment"):
+            if entry["primitive"] == primitive and params in (None, self.read(entry["id"], "params")):
+                return self._replayed(entry, "summary", "intervals", "strongest", "notes")
+        return None
 
     def attempt(self, primitive: str, spare: int = 0, **params: Any) -> Json | None:
         """As `run`, for an experiment that these rows or this model may not allow."""
@@ -65,11 +72,8 @@ class Desk:
     def verify(self, predict: str, circuit: list[str], variables: dict[str, list[str]]) -> Json | None:
         for entry in self._recall("verification"):
             tested = {name: each["sites"] for name, each in self.read(entry["id"], "variables").items()}
-            if [self.read(entry["id"], "predict"), self.read(entry["id"], "circuit"), tested] == [
-                predict,
-                circuit,
-                variables,
-            ]:
+            claim = self.read(entry["id"], "predict"), self.read(entry["id"], "circuit"), tested
+            if claim == (predict, circuit, variables):
                 return self._replayed(entry, "verdict", "mechanism", "checks", "rows")
         if self._left == 0:
             return None

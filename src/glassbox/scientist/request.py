@@ -1,15 +1,14 @@
 """What the user asks of either scientist, and the start that they share: the model loaded and the rows named."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.tools.lab import Lab
-
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _SITES = {
     "1.2.q, 1.2.k, 1.2.v, mlp1.in": "that reader's own input",
     "0.1->1.2.q, embed->mlp1, 1.2->logits": "an edge: what one sender wrote, as one receiver reads it",
     "resid1:NAME, resid1:NAME+OTHER": "a saved direction, or the span of several",
+    "resid1:NAME.12, resid1:NAME.error, resid1:NAME.*": "a feature of a saved SAE, its error term, or all of those",
     "freq3/113": "one Fourier component of the embeddings of the numbers below 113",
     "SITE@end, SITE@3, SITE@-2, SITE@NAME, SITE@NAME+1": "at one position; without @, at all of them",
     "heads, mlps, attn, resid, neurons": "groups, which also take @",

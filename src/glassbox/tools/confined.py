@@ -16,18 +16,22 @@ _FIXED = "The user has loaded this model and set this budget. They cannot be cha
 
 def require_allowed(arguments: Json, is_served: bool) -> None:
     """Refuses the paths among a call's arguments that lie outside the roots, whether or not they exist."""
-    dataset, model = decoded(arguments.get("dataset")), arguments.get("model")
-    names = [arguments.get("folder"), dataset.get("path") if isinstance(dataset, dict) else None]
-    if any("\0" in name for name in (*names, model) if isinstance(name, str)):
+    names = [arguments.get("folder"), _inside(arguments, "dataset", "path")]
+    weights = [arguments.get("model"), _inside(arguments, "params", "source")]
+    if any("\0" in name for name in (*names, *weights) if isinstance(name, str)):
         raise GlassboxError("bad_file", "A path holds a null character. Remove it.")
     paths = [Path(name).expanduser() for name in names if isinstance(name, str)]
-    if isinstance(model, str):
-        places = Path(model).expanduser(), Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / model
+    for name in (name for name in weights if isinstance(name, str)):  # These may be names on the Hub instead.
+        places = Path(name).expanduser(), Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / name
         is_path = places[0].is_absolute() or ".." in places[0].parts
         paths += [place for place in places if os.path.lexists(place)][:1] or places[:is_path]
     if paths and (allowed := roots(is_served)) is not None:
         for path in paths:
             require_within(path, allowed)
+
+
+def _inside(arguments: Json, name: str, field: str) -> object:
+    return given.get(field) if isinstance(given := decoded(arguments.get(name)), dict) else None
 
 
 def confinement() -> str | None:
@@ -43,7 +47,7 @@ def confined_call(lab: Lab, only: str, name: str, arguments: Json) -> Json:
         return {"investigation": only, **overview["model"], "budget": overview["budget"], "note": _FIXED}
     if name == "verify_hypothesis" and arguments.get("backend"):
         raise GlassboxError("bad_argument", f"{_FIXED} Leave out backend.")
-    if isinstance(dataset := decoded(arguments.get("dataset")), dict) and "path" in dataset:
+    if _inside(arguments, "dataset", "path") is not None or _inside(arguments, "params", "source") is not None:
         raise GlassboxError("bad_argument", "No file can be read here. Use a stored dataset, rows or templates.")
     reply: Json = getattr(lab, name)(**arguments | {"investigation": only})
     # A folder's name may give the answer away, and no file can be opened anyway.

@@ -11,6 +11,7 @@ from pydantic import create_model
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json, Schema, parse
+from glassbox.tools.reply import Reply
 
 P = ParamSpec("P")
 _DEEPEST = 16
@@ -27,7 +28,7 @@ class Tool:
         return self.arguments.model_json_schema()
 
 
-def tool(method: Callable[P, Json]) -> Callable[P, Json]:
+def tool(method: Callable[P, Json]) -> Callable[P, Reply]:
     """The method's first parameter is the lab. The others are the tool's arguments, and its docstring is the help."""
     _, *parameters = inspect.signature(method).parameters.values()
     fields: dict[str, Any] = {p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters}
@@ -37,7 +38,7 @@ def tool(method: Callable[P, Json]) -> Callable[P, Json]:
     structured = {p.name for p in parameters if "dict" in str(p.annotation) or "list" in str(p.annotation)}
 
     @functools.wraps(method)
-    def checked(lab: Any, /, *args: Any, **kwargs: Any) -> Json:
+    def checked(lab: Any, /, *args: Any, **kwargs: Any) -> Reply:
         if len(args) > len(positional):
             raise GlassboxError(
                 "bad_argument", f"{name} takes at most {len(positional)} arguments without their names."
@@ -45,7 +46,7 @@ def tool(method: Callable[P, Json]) -> Callable[P, Json]:
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         given = {key: decoded(value) if key in structured else value for key, value in given.items()}
         _require_shallow(given, name)
-        return method(lab, **dict(parse(arguments, given, name)))
+        return Reply(method(lab, **dict(parse(arguments, given, name))))
 
     checked.tool = Tool(name, inspect.cleandoc(method.__doc__ or ""), arguments)  # type: ignore[attr-defined]
     return checked  # type: ignore[return-value]

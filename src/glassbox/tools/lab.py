@@ -16,8 +16,7 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.notebook.claims import check_claim
 from glassbox.notebook.investigation import Investigation, home_folder, require_budget
 from glassbox.report.exports import Format, exported
-from glassbox.report.plots import plot
-from glassbox.tools import replies
+from glassbox.tools import briefs
 from glassbox.tools.declare import tool, tools_of
 from glassbox.tools.jobs import Jobs
 from glassbox.tools.models import Models
@@ -124,7 +123,7 @@ class Lab:
             )
             entry = self._models.load(found, backend, source, alias, {"budget": budget, "question": question})
         name = model if isinstance(model, str) else entry["model"]
-        return {"investigation": found.name, **replies.model_brief(entry), "model": name, "budget": found.budget()}
+        return {"investigation": found.name, **briefs.model_brief(entry), "model": name, "budget": found.budget()}
 
     @tool
     def backend_capabilities(
@@ -139,7 +138,7 @@ class Lab:
 
         reply = capabilities(backend, primitive, TOOLS)
         if investigation and (first := Investigation(self._home, investigation).models().get(None)):
-            reply["model"] = replies.model_brief(first)
+            reply["model"] = briefs.model_brief(first)
         return reply
 
     @tool
@@ -167,7 +166,7 @@ class Lab:
                 require_budget(found.entries())
             with self._model_lock:
                 entry = runner.run_experiment(self._models.setting(found, model, progress), primitive, dataset, params)
-            return replies.brief(entry, "kind", "params") | _files(found, entry)
+            return briefs.brief(entry, "kind", "params") | _files(found, entry)
 
         return self._jobs.run((investigation, model, primitive, dataset, params), wait, work)
 
@@ -203,7 +202,7 @@ class Lab:
         found = Investigation(self._home, investigation)
         claim = check_claim(found, text, cites, finding=kind == "finding")
         with found.log.writing() as writer:
-            return replies.brief(writer.append(kind, {"text": claim.text, "cites": claim.cites}))
+            return briefs.brief(writer.append(kind, {"text": claim.text, "cites": claim.cites}))
 
     @tool
     def notebook_read(
@@ -219,7 +218,7 @@ class Lab:
         With id, that entry's record, or one field of it, per-row results included.
         """
         found = Investigation(self._home, investigation).require()
-        return replies.read(found, id, field, page)
+        return briefs.read(found, id, field, page)
 
     @tool
     def verify_hypothesis(
@@ -284,7 +283,7 @@ class Lab:
             with self._model_lock:
                 alias = self._models.add(found, backend, model) if backend else model
                 entry = verify(self._models.setting(found, alias, progress), dataset, hypothesis)
-            return replies.attempt(found, entry) | _files(found, entry)
+            return briefs.attempt(found, entry) | _files(found, entry)
 
         return self._jobs.run((investigation, model, backend, dataset, hypothesis), wait, work)
 
@@ -317,7 +316,7 @@ def _files(investigation: Investigation, entry: Json) -> Json:
     return {
         **exports,
         "record": str(investigation.folder / entry["record"]),
-        "plot": str(investigation.folder / plot(investigation, entry)),
+        "plot": str(investigation.folder / exported(investigation, entry, "png")),
         "budget": investigation.budget(),
     }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array
+from glassbox.core.plan import Array, Variant
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.core.stats import Estimate
@@ -49,8 +49,7 @@ class CircuitEvidence:
 def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generator: random.Random) -> CircuitEvidence:
     clean = bench.clean()
     ablate = Ablation(bench, clean, mode)
-    alone = ablate.around(circuit)
-    shown = behavior(bench, clean, [(), ablate.empty(circuit), alone, ablate.of(circuit)], "the circuit")
+    shown = behavior(bench, clean, _four_variants(ablate, circuit), "the circuit")
     empty, gap = shown.metric[EMPTY], shown.metric[MODEL] - shown.metric[EMPTY]
     if gap.mean() <= bench.least_gap():
         return CircuitEvidence(shown, ablate.served)
@@ -62,7 +61,7 @@ def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generato
     controls = stats.ratios(bench.measure(clean, variants, label="random controls") - empty, gap) if sets else []
     members = None
     if len(circuit) <= _MOST_MEMBERS:
-        without = bench.measure(clean, [ablate.of([site]) for site in circuit], alone, "each member")
+        without = bench.measure(clean, *ablate.around_all_but_one(circuit), "each member")
         members = dict(zip((s.name for s in circuit), stats.ratios(shown.metric[ALONE] - without, gap), strict=True))
     return CircuitEvidence(
         shown,
@@ -75,6 +74,10 @@ def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generato
         by_template=_by_template(bench, shown, gap),
         other_mode=_other_mode(bench, circuit, "resample" if mode == "mean" else "mean"),
     )
+
+
+def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:
+    return [(), ablate.empty(circuit), ablate.around(circuit), ablate.of(circuit)]
 
 
 def _by_template(bench: Bench, shown: Behavior, gap: Array) -> dict[str, Json]:
@@ -93,9 +96,7 @@ def _other_mode(bench: Bench, circuit: Sequence[Site], mode: Mode) -> Json | Non
     with suppress(GlassboxError):
         require_ablation(bench, mode, ablated_positions(circuit))
         clean = bench.clean()
-        ablate = Ablation(bench, clean, mode)
-        variants = [(), ablate.empty(circuit), ablate.around(circuit), ablate.of(circuit)]
-        values = bench.measure(clean, variants, label=f"{mode} ablation")
+        values = bench.measure(clean, _four_variants(Ablation(bench, clean, mode), circuit), label=f"{mode} ablation")
         if (gap := values[MODEL] - values[EMPTY]).mean() > bench.least_gap():
             alone, ablated = stats.ratios(values[ALONE:] - values[EMPTY], gap)
             return {"mode": mode, "rows": len(bench.rows), "alone": alone, "ablated": ablated}

@@ -100,6 +100,6 @@ def overall(variables: Sequence[Variable], threshold: float) -> Status:
 
 
 def _lies_in(site: Site, members: Mapping[Site, set[Position]]) -> bool:
-    """A direction lies in a circuit that holds its whole site, too."""
-    whole = [members.get(Site.of(site.point), set())] * (site.kind == "direction")
+    """A direction or a feature lies in a circuit that holds its whole site, too."""
+    whole = [members.get(Site.of(site.point), set())] * (site.kind in ("direction", "feature"))
     return all({None, site.position} & members.get(single, set()).union(*whole) for single in site.singles())

@@ -8,7 +8,6 @@ from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
 from glassbox.data.dataset import INLINE
-from glassbox.lab import charts
 from glassbox.lab.ablations import COMPONENTS, PARTS_AND_WHOLES, kinds_of
 from glassbox.lab.bench import Bench
 from glassbox.lab.programs.source import Program
@@ -77,20 +76,9 @@ def record_of(
                 **values,
             },
             "examples": [row.model_dump() for row in bench.rows],
-            "chart": _chart(bench, evidence, means),
         }
     )
     return record
-
-
-def _chart(bench: Bench, evidence: Evidence, means: dict[str, stats.Estimate]) -> Json:
-    measured = evidence.circuit
-    if measured.alone is None or measured.ablated is None:
-        return charts.bars("The circuit", bench.metric_name, means)
-    shares = {"circuit alone": measured.alone, "circuit ablated": measured.ablated}
-    for number, share in enumerate(sorted(measured.controls, reverse=True), 1):
-        shares[f"random set {number}"] = stats.Estimate(share, None)
-    return charts.bars("The circuit against random sets", f"share of {bench.metric_name}", shares)
 
 
 def _caveats(
@@ -152,6 +140,8 @@ def _left_on(bench: Bench, circuit: Sequence[Site]) -> Iterator[str]:
     kinds = kinds_of(circuit)
     if sites := dict.fromkeys(Site.of(s.point).at(s.position).name for s in circuit if s.kind == "direction"):
         yield f"Around the directions, only the rest of {', '.join(sites)} was ablated."
+    if "feature" in kinds:
+        yield "The SAE's error term was left on, and the random sets were of features that fire on these rows."
     for part, whole in PARTS_AND_WHOLES:
         if not {part, whole, "edge"} & set(kinds) and bench.architecture.points(whole):
             ablated = " and ".join(COMPONENTS[kind] for kind in kinds)

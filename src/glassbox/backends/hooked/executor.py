@@ -221,6 +221,8 @@ class Executor:
         senders = {sender for edit in plan.edits() if isinstance(edit, Reroute) for sender, _ in edit.senders}
         senders.update(sender for read in plan.reads if isinstance(read, Slope) for sender in read.senders)
         per_token += 2 * self._bytes(watch, plan) + 4 * architecture.width * sum(map(architecture.units, senders))
+        parts = [each.features for each in (*plan.edits(), *plan.reads) if isinstance(each, Edit | Slope)]
+        per_token += 24 * max((part.dictionary.size for part in parts if part), default=0)
         tokens = self._memory // per_token
         return min(tokens, _CPU_TOKENS) if self.anatomy.device.type == "cpu" else tokens
 

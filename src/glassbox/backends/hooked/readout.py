@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glassbox.backends.hooked.schedule import PADDING
 from glassbox.backends.hooked.taps import Taps
+from glassbox.backends.tensors import slope_terms
 from glassbox.core.architecture import QKV, Point
 from glassbox.core.plan import (
     Activations,
@@ -171,12 +172,10 @@ class _Slopes:
         if read.senders:
             return torch.cat([gradient @ self._change(read, sender).to(gradient).mT for sender in read.senders], -1)
         origin = Point("resid", point.layer) if point.kind in QKV else point
-        change = (taps.kept(origin, read.toward) - taps.kept(origin)).float()
-        change[taps.unaligned(read.toward)] = 0
-        if read.basis is not None:
-            basis = torch.from_numpy(read.basis).to(change)
-            change = change @ basis.T @ basis
-        return (gradient * change.unflatten(-1, (-1, gradient.shape[-1]))).sum(-1)
+        features = read.features and read.features.data()
+        terms = slope_terms(gradient, taps.kept(origin), taps.kept(origin, read.toward), read.basis, features)
+        terms[taps.unaligned(read.toward)] = 0
+        return terms
 
     def _gradient(self, point: Point) -> Tensor:
         gradient = self._gradients[point]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from glassbox.backends.hooked.anatomy import Anatomy
 from glassbox.backends.hooked.attention import Attending
 from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.hooked.traces import Scene
-from glassbox.backends.tensors import moved
+from glassbox.backends.tensors import Coder, moved
 from glassbox.core.architecture import EMBEDDING, QKV, Point
 from glassbox.core.plan import Array, Donors, Edit, Reroute
 
@@ -31,7 +32,7 @@ class Taps:
         self.seen: dict[Point, Tensor] = {}
         """The watched points' values, after their edits."""
         self._watch = set(watch)
-        self._changes: dict[tuple[Donors, Point], Tensor] = {}
+        self._changes: dict[tuple[Donors, Point, int | None], Tensor] = {}
         self._edits: dict[Point, list[_Placed]] = defaultdict(list)
         plan = scene.plan
         # What is resumed from the kept run has had the held edits already.
@@ -84,11 +85,11 @@ class Taps:
         if Point("pattern", layer) in self._watch:
             self.seen[Point("pattern", layer)] = call.pattern().transpose(1, 2)
 
-    def kept(self, point: Point, source: Donors | None = None) -> Tensor:
-        """For each slot, the value in the row's unedited run, or in its donors'."""
+    def kept(self, point: Point, source: Donors | None = None, slots: Array | EllipsisType = ...) -> Tensor:
+        """For each slot, or the marked ones, the value in the row's unedited run, or in its donors'."""
         stacked = self.scene.stack(source, point, self.batch.rows)
         positions = self.batch.at(source.aligned).clip(0) if source else self.batch.position
-        return stacked[np.arange(len(positions))[:, None], positions]
+        return stacked[np.indices(positions.shape)[0][slots], positions[slots]]
 
     def narrow(self, keep: Array) -> Callable[[Tensor], Tensor]:
         """Drop all slots but the marked ones. Returns the function that does the same to a tensor."""
@@ -98,13 +99,14 @@ class Taps:
             return value[np.arange(len(slots))[:, None], slots]
 
         self.seen = {point: pick(value) for point, value in self.seen.items()}
-        self._changes = {key: pick(value) for key, value in self._changes.items()}
+        self._changes.clear()
         return pick
 
-    def change(self, source: Donors, sender: Point, own: Tensor) -> Tensor:
-        """What a sender's units write in the donors, less what they write given `own`: `[line, slot, unit, d]`."""
-        change = self.anatomy.writes(sender, self.kept(sender, source)) - self.anatomy.writes(sender, own)
-        change[self.unaligned(source)] = 0
+    def change(self, source: Donors, sender: Point, own: Tensor, slots: Array | EllipsisType = ...) -> Tensor:
+        """What a sender's units write in the donors, less what they write given `own`: `[..., unit, d]`."""
+        theirs, ours = self.anatomy.writes(sender, torch.stack([self.kept(sender, source, slots), own]))
+        change = theirs - ours
+        change[self.unaligned(source)[slots]] = 0
         return change
 
     def unaligned(self, source: Donors) -> Tensor:
@@ -143,9 +145,12 @@ class Taps:
                 source = (
                     self._constant(edit.source, lines, slots, count).to(value).expand(len(lines), count, -1)[:, units]
                 )
-            by_unit[index] = moved(
-                by_unit[index], source, edit.operation == "add", edit.weight, edit.basis, edit.outside
-            )
+            own = by_unit[index]
+            if edit.features:
+                coder = Coder(edit.features.data(), value.device)
+                by_unit[index] = coder.moved(own, None if edit.source is None else source, edit.weight)
+            else:
+                by_unit[index] = moved(own, source, edit.operation == "add", edit.weight, edit.basis, edit.outside)
         return value
 
     def _constant(self, source: Array | None, lines: Array, slots: Array, count: int) -> Tensor:
@@ -172,9 +177,9 @@ class Taps:
             device = self.anatomy.sublayer(Point("attn", 0)).like.device
             total = torch.zeros(mine.sum(), len(reroutes), self.anatomy.architecture.width, device=device)
             for (source, sender), weights in chosen.items():
-                if (source, sender) not in self._changes:
-                    own = self.seen[sender] if sender in self.seen else self.kept(sender)
-                    self._changes[source, sender] = self.change(source, sender, own).to(device)
-                total += torch.from_numpy(weights).to(device) @ self._changes[source, sender][mine]
+                if (key := (source, sender, variant)) not in self._changes:
+                    own = self.seen[sender][mine] if sender in self.seen else self.kept(sender, None, mine)
+                    self._changes[key] = self.change(source, sender, own, mine).to(device)
+                total += torch.from_numpy(weights).to(device) @ self._changes[key]
             shifts.update({_Placed(reroute, variant): total[:, index] for index, reroute in enumerate(reroutes)})
         return shifts

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glassbox.backends.staged.kernel import Data
 from glassbox.core.architecture import Architecture, Point
+from glassbox.core.dictionary import Features
 from glassbox.core.plan import (
     Activations,
     Array,
@@ -90,7 +91,8 @@ class _JobWriter:
                 self._donors(self._own, read.point)
                 toward, places = self._donors(read.toward, read.point), [self._table(w) for w in read.places]
                 basis = None if read.basis is None else _tensor(read.basis)
-                return {"kind": "slope", "toward": toward, "places": places, "basis": basis, **common}
+                part = {"basis": basis, "features": self._features(read.features)}
+                return {"kind": "slope", "toward": toward, "places": places, **part, **common}
 
     def _output(self, read: Output) -> Data:
         entries = entries_of(read, self._rows)
@@ -133,7 +135,18 @@ class _JobWriter:
             "weight": float(edit.weight),
             "basis": None if edit.basis is None else _tensor(edit.basis),
             "outside": edit.outside,
+            "features": self._features(edit.features),
         }
+
+    def _features(self, features: Features | None) -> Data | None:
+        """Weights that many edits share are sent once."""
+        if features is None:
+            return None
+        data = features.data()
+        for array in data.values():
+            if isinstance(array, np.ndarray) and id(array) not in self._tables:
+                self._tables[id(array)] = _tensor(array)
+        return {name: self._tables[id(each)] if isinstance(each, np.ndarray) else each for name, each in data.items()}
 
     def _start(self, variant: Sequence[Edit | Reroute]) -> int:
         reroutes = [edit for edit in (*self._plan.held, *variant) if isinstance(edit, Reroute)]

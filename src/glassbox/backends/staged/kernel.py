@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassbox.backends.tensors import FrozenNorm, moved
+from glassbox.backends.tensors import Coder, FrozenNorm, moved, slope_terms
 
 Data = dict[str, Any]
 Point = tuple[str, int]
@@ -162,7 +162,12 @@ class Pass:
             by_unit, units = value.view(*marked.shape, count, -1), torch.tensor(edit["units"])
             source = source.to(value).view(-1, count, source.shape[-1] // count)[:, units]
             index = lines[:, None], slots[:, None], units
-            by_unit[index] = moved(by_unit[index], source, edit["add"], edit["weight"], edit["basis"], edit["outside"])
+            own = by_unit[index]
+            if edit["features"]:
+                coder = Coder(edit["features"], value.device)
+                by_unit[index] = coder.moved(own, None if edit["source"] is None else source, edit["weight"])
+            else:
+                by_unit[index] = moved(own, source, edit["add"], edit["weight"], edit["basis"], edit["outside"])
         return value
 
     def _shift(self, edit: Data, lines: Tensor, slots: Tensor) -> Tensor:
@@ -258,9 +263,8 @@ class Readout:
     def _slope(self, read: Data, gradient: Tensor) -> Tensor:
         sweep = self._pass
         theirs, aligned = sweep.donated(read["toward"], read["point"])
-        change = theirs - sweep.donated(self._job["own"], read["point"])[0]
-        if read["basis"] is not None:
-            change = change @ read["basis"].to(change).T @ read["basis"].to(change)
-        terms = (gradient.to(change) * change).unflatten(-1, (read["units"], -1)).sum(-1)
+        own = sweep.donated(self._job["own"], read["point"])[0]
+        gradient = gradient.to(own).unflatten(-1, (read["units"], -1))
+        terms = slope_terms(gradient, own, theirs, read["basis"], read["features"])
         places = torch.stack([sweep.inside & aligned & (True if w is None else sweep.at(w)) for w in read["places"]], 1)
         return places.to(terms) @ terms

@@ -22,8 +22,9 @@ class AblationParams(Params):
 
 def ablation(bench: Bench, params: AblationParams) -> Result:
     """Takes all the sites out together, on the clean prompts. summary.ablated is the metric's mean, and change is
-    ablated - clean, so negative means that the sites help. With keep, share is (ablated - empty) / (clean - empty),
-    as in verification. With each, a site's effect is the change in the metric when it alone is taken out."""
+    ablated - clean, so negative means that the sites help. left is ablated / clean, for a difference. With keep,
+    share is (ablated - empty) / (clean - empty), as in verification.
+    With each, a site's effect is the change in the metric when it alone is taken out."""
     sites = bench.sites(params.sites, params.positions)
     held = held_sites(bench, params.held)
     bench.require_sweep(len(sites) * params.each)
@@ -49,6 +50,8 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     values = dict(zip(variants, found, strict=True))
     means = {name: stats.mean(value) for name, value in values.items()}
     change = stats.mean(values["ablated"] - values["clean"])
+    if bench.metric_name in ("logit_diff", "prob_diff") and means["clean"].excludes_zero:
+        summary["left"] = stats.ratio(values["ablated"], values["clean"])
     if params.keep:
         bench.require_gap(values["clean"] - values["empty"], "the whole model and the empty circuit")
         summary["share"] = stats.ratio(values["ablated"] - values["empty"], values["clean"] - values["empty"])
@@ -57,8 +60,9 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     if not params.each:
         effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
         return Result(summary, charts.bars(f"Ablation ({params.mode})", bench.metric_name, means), effects, values)
-    before = variants["ablated" if params.keep else "clean"]
-    singly = bench.measure(clean, [(), *(ablate.of([site]) for site in sites)], before, "each site")
+    each, beneath = ablate.around_all_but_one(sites) if params.keep else ([ablate.of([site]) for site in sites], ())
+    first = ablate.around(sites) if params.keep and not beneath else ()
+    singly = bench.measure(clean, [first, *each], standing + beneath, "each site")
     effects = dict(zip((site.name for site in sites), stats.means(singly[1:] - singly[0]), strict=True))
     chart = charts.by_site(f"Ablation of each site ({params.mode})", f"change in {bench.metric_name}", sites, effects)
     return Result(summary, chart, effects, values)

@@ -8,7 +8,7 @@ from glassbox.core import stats
 from glassbox.core.architecture import Point
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Edit
-from glassbox.core.sites import Site
+from glassbox.core.sites import Feature, Site
 from glassbox.lab import charts
 from glassbox.lab.activations import in_chunks, require_readable
 from glassbox.lab.bench import Bench
@@ -20,6 +20,7 @@ class ExactParams(SweepParams):
     donor: str | None = Field(
         None, description="Patch from another model instead, on the clean prompts: its alias, or first."
     )
+    together: bool = Field(False, description="Patch all the sites at once, as one effect called together.")
 
 
 def activation_patching(bench: Bench, params: ExactParams) -> Result:
@@ -31,13 +32,14 @@ def activation_patching(bench: Bench, params: ExactParams) -> Result:
     if params.donor:
         return _between_models(bench, params, params.donor, sites)
     patching = Patching(bench, params, [site.position for site in sites])
-    variants = [patching.editor.of([site]) for site in sites]
+    variants = [patching.editor.of(sites)] if params.together else [patching.editor.of([site]) for site in sites]
+    sites = [replace(sites[0], name="together")] if params.together else sites
     return patching.result("Activation patching", sites, patching.changes(variants, "patching"))
 
 
 def _between_models(bench: Bench, params: ExactParams, alias: str, sites: list[Site]) -> Result:
-    unused = params.model_fields_set & {"direction", "held", "held_mode", "corruption"} | {bench.metric_name} & {"kl"}
-    if unused:
+    unused = params.model_fields_set & {"direction", "held", "held_mode", "corruption", "together"}
+    if unused := unused | {bench.metric_name} & {"kl"}:
         raise GlassboxError("bad_argument", f"With a donor, {min(unused)} does not apply. Leave it out.")
     require_readable(sites)
     bench.require_metric()
@@ -56,11 +58,7 @@ def _between_models(bench: Bench, params: ExactParams, alias: str, sites: list[S
         source = np.zeros((len(clean.sequences), longest, bench.architecture.numbers(point, longest)), np.float32)
         for rows, found in in_chunks(donor, clean.sequences, [point]):
             source[rows, : found[point].shape[1]] = found[point].reshape(*found[point].shape[:2], -1)
-        bases = [bench.saved.axes(site) if site.kind == "direction" else None for site in members]
-        variants = [
-            (Edit(point, source, site.units, clean.where(site.position), basis=basis),)
-            for site, basis in zip(members, bases, strict=True)
-        ]
+        variants = [(_narrowed(bench, Edit(point, source, s.units, clean.where(s.position)), s),) for s in members]
         changes.update(
             zip((s.name for s in members), bench.measure(clean, variants, label="patching") - own, strict=True)
         )
@@ -70,6 +68,12 @@ def _between_models(bench: Bench, params: ExactParams, alias: str, sites: list[S
     summary["donor_fingerprint"] = donor.backend.stamp.fingerprint
     chart = charts.by_site(f"Patching from {alias}", axis, sites, effects)
     return Result(summary, chart, effects, {"own": own, "donor": theirs, "change": changes})
+
+
+def _narrowed(bench: Bench, edit: Edit, site: Site) -> Edit:
+    if isinstance(site.part, Feature):
+        return replace(edit, features=bench.saved.sae(site.part.sae).part([site.part.index or 0]))
+    return replace(edit, basis=bench.saved.axes(site)) if site.kind == "direction" else edit
 
 
 PRIMITIVE = Primitive(activation_patching, ExactParams, needs=("edits",), example={"sites": "heads"})

@@ -7,6 +7,7 @@ from glassbox.core.schema import Json
 from glassbox.lab import charts
 from glassbox.lab.activations import counted, sizes
 from glassbox.lab.bench import Bench
+from glassbox.lab.features import promoted_tokens
 from glassbox.lab.primitive import Params, Positions, Primitive, Result, Sites
 
 _DESCRIBED = 16
@@ -15,14 +16,15 @@ _CONTEXT = 12
 
 
 class ActivationParams(Params):
-    sites: Sites = Field("resid", description="Streams, heads, MLPs, neurons or directions.")
+    sites: Sites = Field("resid", description="Streams, heads, MLPs, neurons, directions or features.")
     positions: Positions = None
 
 
 def activations(bench: Bench, params: ActivationParams) -> Result:
-    """Statistics on the clean prompts. A site's effect is its mean size: the value of a neuron or a direction, and the
-    norm of anything wider. Without a position, that is over all tokens but the first, whose activations are outsized.
-    The record's statistics has each site's spread, and top the tokens at which the strongest sites are largest."""
+    """Statistics on the clean prompts. A site's effect is its mean size: the value of a neuron, direction or feature,
+    and the norm of anything wider. Without a position, that is over all tokens but the first, whose activations are
+    outsized. The record's statistics has each site's spread, and top the tokens at which the strongest sites are
+    largest. For features among those, summary.tokens has the tokens that they promote and suppress."""
     sites = bench.sites(params.sites, params.positions)
     bench.require_positions(site.position for site in sites)
     clean = bench.clean()
@@ -37,7 +39,9 @@ def activations(bench: Bench, params: ActivationParams) -> Result:
         "top": {name: _top(bench, *found[name]) for name in strongest},
     }
     per_row = {"size": {name: values for name, values in zip(found, by_row, strict=True) if name in strongest}}
-    summary = {"largest_at": {name: details["top"][name][0]["token"] for name in strongest}}
+    summary: Json = {"largest_at": {name: details["top"][name][0]["token"] for name in strongest}}
+    if tokens := promoted_tokens(bench, [site for site in sites if site.name in strongest]):
+        summary["tokens"] = tokens
     return Result(summary, charts.by_site("Activations", "mean size", sites, effects), effects, per_row, details)
 
 

@@ -4,11 +4,11 @@ import numpy as np
 from pydantic import Field
 
 from glassbox.core.errors import GlassboxError
-from glassbox.core.schema import Json
 from glassbox.core.stats import Estimate
 from glassbox.lab import charts
 from glassbox.lab.bench import Bench
 from glassbox.lab.primitive import Params, Primitive, Result
+from glassbox.notebook.fields import STAMP, estimates_in
 
 _SHOWN = 8
 
@@ -33,17 +33,17 @@ def compare(bench: Bench, params: CompareParams) -> Result:
             "bad_argument", "The earlier experiment's metric, corruption and rows serve. Leave them out."
         )
     names = bench.others.names()
-    models = list(dict.fromkeys(params.models or names))
-    if len(models) < 2 or len(params.steps or models) != len(models):
+    models = list(params.models or names)
+    if len(set(models)) < max(2, len(models)) or len(params.steps or models) != len(models):
         raise GlassboxError(
-            "bad_argument", "Give two or more models, which load_model adds by alias, and a step for each."
+            "bad_argument", "Give two or more different models, which load_model adds by alias, and a step for each."
         )
     numbers = [re.findall(r"\d+", names.get(alias, alias))[-1:] for alias in models]
     steps = params.steps or [float(own[0]) for own in numbers if own]
     by_step = dict(zip(models, steps, strict=True)) if len(set(steps)) == len(models) > 2 or params.steps else {}
     models.sort(key=lambda alias: by_step.get(alias, 0))
 
-    found, stamps = {}, {}
+    found, stamps, used = {}, {}, {}
     for alias in models:
         try:
             record = bench.others.repeat(params.experiment, alias)
@@ -52,16 +52,19 @@ def compare(bench: Bench, params: CompareParams) -> Result:
                 raise
             bench.notes.append(f"{alias} is left out: {error.message}")
             continue
-        found[alias], stamps[alias] = _estimates(record), {key: record[key] for key in _STAMP}
+        found[alias] = {name: Estimate(**each) for name, each in estimates_in(record).items()}
+        stamps[alias] = {key: record[key] for key in STAMP}
         bench.notes += [f"{alias}: {note}" for note in record["notes"]]
         bench.notes += [f"{alias} is quantized, so its numbers are screening."] * (record["grade"] != "full")
         bench.metric_name, bench.corruption = record["metric"], record["corruption"]
-        used = set(record["per_row"]["row"])
-        bench.rows = [row for row in bench.dataset.working if row.row in used]
+        used[alias] = set(record["per_row"]["row"])
     shared = [name for name in next(iter(found.values()), ()) if all(name in own for own in found.values())]
     if len(found) < 2 or not shared:
         raise GlassboxError("bad_dataset", f"There is nothing to compare. {' '.join(bench.notes[-1:])}")
 
+    bench.rows = [row for row in bench.rows if all(row.row in own for own in used.values())]
+    if any(len(own) > len(bench.rows) for own in used.values()):
+        bench.notes.append("The models did not all use the same rows; the record's weights has each one's count.")
     table = {name: {alias: own[name] for alias, own in found.items()} for name in shared}
     (first, *_, last), spread = found, {n: np.ptp([each.value for each in own.values()]) for n, own in table.items()}
     effects = {name: Estimate(own[last].value - own[first].value, None) for name, own in table.items()}
@@ -74,15 +77,6 @@ def compare(bench: Bench, params: CompareParams) -> Result:
         chart = charts.bars(title, "value", {f"{n}, {alias}": each for n in shown for alias, each in table[n].items()})
     summary = {"models": list(found), "values": {n: [each.value for each in table[n].values()] for n in shown[:4]}}
     return Result(summary, chart, effects, details={"table": table, "steps": by_step, "weights": stamps})
-
-
-_STAMP = ("backend", "precision", "grade", "fingerprint", "rows")
-
-
-def _estimates(record: Json) -> dict[str, Estimate]:
-    """The effects or, where there are none, the summary."""
-    values, intervals = ("effects", "effect_intervals") if record["effects"] else ("summary", "intervals")
-    return {name: Estimate(record[values][name], at and tuple(at)) for name, at in record[intervals].items()}
 
 
 PRIMITIVE = Primitive(compare, CompareParams, needs=(), example={"experiment": "e2"})

@@ -30,7 +30,7 @@ _RANDOM_SEQUENCES, _RANDOM_LENGTH = 12, 16
 
 
 class SteeringParams(Params):
-    direction: str = Field(description="A saved direction's name.")
+    direction: str = Field(description="A saved direction's name, or a feature of an SAE, as NAME.123.")
     sites: Sites = Field(description="Where to steer, as resid6 or resid6@end. @end lasts through generation.")
     operation: Literal["add", "project_out"] = Field("add", description="project_out removes the direction.")
     strengths: list[float] | None = Field(

@@ -1,0 +1,1 @@
+"""Many investigations at once: the atlas of behaviors, and ladders of models."""

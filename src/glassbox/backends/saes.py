@@ -1,0 +1,172 @@
+"""Sparse autoencoders from the files of SAELens, sparsify and Gemma Scope, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from glassbox.backends.tensors import Coder
+from glassbox.core.architecture import EMBEDDING
+from glassbox.core.dictionary import Dictionary, Features, Norm
+from glassbox.core.errors import GlassboxError, listed
+from glassbox.core.plan import Array
+from glassbox.core.schema import Json
+
+_NORMS: dict[object, Norm] = {
+    **dict.fromkeys(("none", None, False), "none"),
+    "constant_norm_rescale": "rescale",
+    "layer_norm": "layer_norm",
+}
+_MODULES = {"": "resid", "mlp": "mlp", "attn": "attn", "attention": "attn", "self_attn": "attn"}
+_NUMBERS_AT_ONCE = 2**24
+
+
+def read_sae(source: str) -> tuple[Dictionary, str | None]:
+    """With the site that the files name, if they do. The dictionary's own point is still to be set."""
+    try:
+        for name, reader in _READERS.items():
+            if weights := _find(source, name):
+                dictionary, site = reader(weights, source)
+                return _checked(dictionary), site
+    except GlassboxError as error:
+        raise GlassboxError(error.code, f"The SAE '{source}' {error.message}") from None
+    except Exception as error:  # Each format's library has errors of its own.
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0][:200]
+        raise GlassboxError(
+            "bad_file", f"Cannot read the SAE '{source}': {cause}. Check it, or fetch it again."
+        ) from None
+    raise GlassboxError(
+        "bad_file",
+        f"'{source}' holds none of {listed(_READERS)}. Name the SAE's folder, or OWNER/REPOSITORY/FOLDER on the Hub.",
+    )
+
+
+def feature_values(features: Features, x: Array) -> Array:
+    """`[..., chosen]`."""
+    return _in_strips(features, x, Coder.values)
+
+
+def feature_writes(features: Features, x: Array) -> Array:
+    """`[..., d]`."""
+    return _in_strips(features, x, Coder.written)
+
+
+def _in_strips(features: Features, x: Array, method: Callable[[Coder, torch.Tensor], torch.Tensor]) -> Array:
+    coder, tokens = Coder(features.data(), "cpu"), torch.tensor(x).flatten(0, -2)
+    strips = tokens.split(max(1, _NUMBERS_AT_ONCE // features.dictionary.size))
+    return torch.cat([method(coder, strip) for strip in strips]).numpy().reshape(*x.shape[:-1], -1)
+
+
+def _find(source: str, name: str) -> Path | None:
+    if (path := Path(source).expanduser()).exists() or path.is_absolute() or source.startswith("."):
+        file = path if path.is_file() else path / name
+        return file if file.is_file() and (file.name == name or file.suffix == Path(name).suffix == ".npz") else None
+    parts = source.strip("/").split("/")
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), "/".join([*parts[2:], name])))
+    except EntryNotFoundError:
+        return None
+
+
+def _config(weights: Path, source: str) -> Json:
+    path = weights.with_name("cfg.json") if Path(source).expanduser().exists() else _find(source, "cfg.json")
+    if not (path and path.is_file()):
+        raise GlassboxError("bad_file", "has no cfg.json. Put it beside the weights.")
+    return dict(json.loads(path.read_bytes()))
+
+
+def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
+    config = _config(path, source)
+    config |= config.get("metadata") or {}
+    state = {name: each.double() for name, each in safetensors.torch.load_file(path).items()}
+    # Before version 6, a top-k SAE called itself standard.
+    activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+    kind = "topk" if activation == "topk" else config.get("architecture", "standard")
+    if kind not in ("standard", "jumprelu", "topk", "gated") or activation not in ("relu", "topk"):
+        raise _unsupported(f"is {kind}, with {activation}")
+    if (norm := config.get("normalize_activations")) not in _NORMS:
+        raise GlassboxError("unsupported", f"expects a scale that it does not hold ({norm}). Fold it in, with SAELens.")
+    if any((each != 1).any() for name, each in state.items() if name.endswith("scaling_factor")):
+        raise _unsupported("has fine-tuned scaling factors")
+
+    encoder, decoder = state["W_enc"].T, state["W_dec"]
+    if kind == "gated":
+        # The gate is open where the magnitude's own input is above a threshold.
+        gain, bias = state["r_mag"].exp(), state["b_mag"]
+        encoder, threshold = encoder * gain[:, None], bias - gain * state["b_gate"]
+    else:
+        bias, threshold = state["b_enc"], torch.zeros_like(state["b_enc"])
+    if kind == "jumprelu":
+        threshold = state["log_threshold"].exp() if "log_threshold" in state else state["threshold"]
+    if config.get("apply_b_dec_to_input", True):
+        bias = bias - encoder @ state["b_dec"]
+    if kind == "topk" and config.get("rescale_acts_by_decoder_norm"):
+        sizes = decoder.norm(dim=1)
+        encoder, bias, decoder = encoder * sizes[:, None], bias * sizes, decoder / sizes[:, None]
+    k = (config.get("k") or config["activation_fn_kwargs"]["k"]) if kind == "topk" else 0
+    centred = (config.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
+    dictionary = _dictionary(encoder, decoder, bias, threshold, state["b_dec"], k=k)
+    site = config.get("hook_name") or config.get("hook_point")
+    return replace(dictionary, norm="centre" if centred and _NORMS[norm] == "none" else _NORMS[norm]), site
+
+
+def _sparsify(path: Path, source: str) -> tuple[Dictionary, str | None]:
+    config, state = _config(path, source), {n: each.double() for n, each in safetensors.torch.load_file(path).items()}
+    if config.get("transcode") or config.get("skip_connection"):
+        raise _unsupported("is a transcoder, or has a skip connection")
+    if (activation := config.get("activation", "topk")) not in ("topk", "groupmax") or config.get("signed"):
+        raise _unsupported(f"has the activation {activation}{', signed' * bool(config.get('signed'))}")
+    encoder, offset = state["encoder.weight"], state["b_dec"]
+    bias = state["encoder.bias"] - encoder @ offset
+    dictionary = _dictionary(
+        encoder, state["W_dec"], bias, 0 * bias, offset, k=config["k"], grouped=activation != "topk"
+    )
+    # The folder is named after the module whose output it was trained on.
+    if not (module := re.fullmatch(r"(?:\w+\.)*?(?:layers|h)\.(\d+)\.?(\w*)", path.parent.name)):
+        return dictionary, None
+    kind = _MODULES.get(module[2])
+    return dictionary, kind and f"{kind}{int(module[1]) + (kind == 'resid')}"
+
+
+def _gemma_scope(path: Path, source: str) -> tuple[Dictionary, str | None]:
+    with np.load(path) as arrays:
+        state = {name: torch.from_numpy(arrays[name]) for name in ("W_enc", "W_dec", "b_enc", "threshold", "b_dec")}
+    if "transcoder" in source:
+        raise _unsupported("is a transcoder")
+    dictionary = _dictionary(state["W_enc"].T, state["W_dec"], state["b_enc"], state["threshold"], state["b_dec"])
+    if not (named := re.search(r"-(res|mlp)\b.*layer_(\d+)", source)):
+        return dictionary, None
+    return dictionary, f"mlp{named[2]}" if named[1] == "mlp" else f"resid{int(named[2]) + 1}"
+
+
+_READERS = {"sae_weights.safetensors": _sae_lens, "sae.safetensors": _sparsify, "params.npz": _gemma_scope}
+
+
+def _dictionary(*weights: torch.Tensor, **settings: Any) -> Dictionary:
+    arrays: list[Any] = [each.float().contiguous().numpy() for each in weights]
+    return Dictionary(EMBEDDING, *arrays, **settings)
+
+
+def _checked(sae: Dictionary) -> Dictionary:
+    arrays, size, width = (sae.encoder, sae.decoder, sae.bias, sae.threshold, sae.offset), sae.size, len(sae.offset)
+    if [each.shape for each in arrays] != [(size, width), (size, width), (size,), (size,), (width,)]:
+        raise GlassboxError("bad_file", "has weights whose shapes do not fit each other. Fetch it again.")
+    if type(sae.k) is not int or not 0 <= sae.k <= size or (sae.grouped and (not sae.k or size % sae.k)):
+        raise GlassboxError(
+            "bad_file", f"has k = {sae.k!r:.20}, which does not fit its {size} features. Mend cfg.json."
+        )
+    if not (size and all(np.isfinite(each).all() for each in arrays)):
+        raise GlassboxError("bad_file", "is empty, or holds NaN or infinity. Fetch it again.")
+    return sae
+
+
+def _unsupported(what: str) -> GlassboxError:
+    return GlassboxError("unsupported", f"{what}. Use a ReLU, JumpReLU, gated or top-k autoencoder.")
