@@ -17,12 +17,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from glassbox import Lab
 
@@ -36,6 +38,7 @@ WORK = {  # The model, the peers' method, the primitive and its parameters, and 
     "early": (GPT2, "heads", "activation_patching", {}, ("TransformerLens",)),
     "paths": (GPT2, "paths", "path_patching", {}, ("TransformerLens",)),
     "attribution": (GPT2, "attribution", "attribution_patching", {}, ("TransformerLens", "Nnsight")),
+    "whole": (GPT2, "heads", None, {}, ("TransformerLens",)),  # An investigation, against one sweep of 48 prompts
 }
 TOLERANCE = 1e-4
 ENOUGH = 4
@@ -51,7 +54,8 @@ def rows_of(work: str) -> list[dict]:
     fitting = [r for r in rows if len(r["prompt"]) == len(r["corrupt"]) == usual and len(r["answer"] + r["wrong"]) == 2]
     for row in fitting:
         row["corrupt"][1] = encode(" Bob")[0] if work == "early" else row["corrupt"][1]
-    return [row | {"answer": row["answer"][0], "wrong": row["wrong"][0]} for row in fitting]
+    rows = [row | {"answer": row["answer"][0], "wrong": row["wrong"][0]} for row in fitting]
+    return rows * 3 if work == "whole" else rows
 
 
 def ours(work: str, rows: list[dict], device: str, home: str) -> Callable[[], tuple[float, list]]:
@@ -84,14 +88,44 @@ def timed(work: Callable) -> tuple:
     return time.perf_counter() - started, result
 
 
+def investigation(device: str, home: str) -> tuple[float, list]:
+    """The whole command, with its start and the model's loading."""
+    command = [sys.executable, "-m", "glassbox", "investigate", GPT2, "--task", "ioi", "--json"]
+    environment = os.environ | {"GLASSBOX_HOME": home} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    seconds, reply = timed(lambda: subprocess.check_output(command, env=environment))
+    return (seconds, []) if json.loads(reply)["verdict"] == "verified" else sys.exit("It did not verify.")
+
+
+def best_rate(device: str) -> float:
+    """Of an MLP's matrix product, in operations a second, by the faster of torch's two kernels."""
+    x, weight = torch.randn(1280, 768, device=device), torch.randn(3072, 768, device=device)
+    kernels = [lambda: (x @ weight.T)[0, 0].item()]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
+        kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    return 2 * len(x) * weight.numel() / min(timed(kernel)[0] for kernel in kernels for _ in range(20))
+
+
+def heads_operations() -> int:
+    """In the matrix products of glassbox's head sweep. With little memory it packs no weights, so torch counts them."""
+    with tempfile.TemporaryDirectory() as home, Lab(home) as lab:
+        lab.load_model(GPT2, device="cpu", memory=0.6)
+        with FlopCounterMode(display=False) as counter:
+            lab.run_experiment("activation_patching", {"name": "pairs", "rows": rows_of("heads"), "holdout": 0})
+    return counter.get_total_flops()
+
+
 def measure(who: str, work: str, device: str) -> dict:
     with tempfile.TemporaryDirectory() as home:
         rows = rows_of(work)
-        once = ours(work, rows, device, home) if who == "glassbox" else theirs(who, work, rows, device)
+        if (who, work) == ("glassbox", "whole"):
+            once = partial(investigation, device, home)
+        else:
+            once = ours(work, rows, device, home) if who == "glassbox" else theirs(who, work, rows, device)
         runs = [once()]
         while len(runs) < 3 and sum(seconds for seconds, _ in runs) < ENOUGH:
             runs.append(once())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = max(resource.getrusage(each).ru_maxrss for each in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) * 1024
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
     return {"seconds": median(seconds for seconds, _ in runs), "effects": runs[0][1], "peak": peak, "rows": len(rows)}
 
@@ -113,15 +147,26 @@ def main() -> None:
     where = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"{platform.machine()}, {where}, torch {torch.__version__}")
     for work in options.work:
-        before, *peers, after = (apart(who, work, options.device) for who in ("glassbox", *WORK[work][-1], "glassbox"))
-        seconds = (before["seconds"] + after["seconds"]) / 2
-        print(f"{work}, {after['rows']} rows: glassbox {seconds:.2f} s, {after['peak'] / 1e9:.1f} GB", flush=True)
-        for name, peer in zip(WORK[work][-1], peers, strict=True):
-            difference = np.abs(np.subtract(peer["effects"], after["effects"])).max()
-            cost = f"{peer['seconds']:.2f} s, {peer['peak'] / 1e9:.1f} GB"
-            print(f"  {name} {cost}: {peer['seconds'] / seconds:.1f} times; apart by {difference:.0e}", flush=True)
-            if difference > TOLERANCE:
-                sys.exit("The results differ.")
+        own, peers = [apart("glassbox", work, options.device)], {}
+        for name in WORK[work][-1]:
+            peers[name] = apart(name, work, options.device)
+        own += [] if work == "whole" else [apart("glassbox", work, options.device)]
+        seconds = mean(each["seconds"] for each in own)
+        print(f"{work}, {own[0]['rows']} rows: glassbox {seconds:.2f} s, {own[0]['peak'] / 1e9:.1f} GB", flush=True)
+        if work == "heads":
+            rate = best_rate(options.device)
+            print(
+                f"  {heads_operations() / seconds / rate:.0%} of the best matrix-product rate, {rate / 1e9:.0f} GFLOP/s"
+            )
+        for name, peer in peers.items():
+            print(
+                f"  {name} {peer['seconds']:.2f} s, {peer['peak'] / 1e9:.1f} GB: {peer['seconds'] / seconds:.1f} times"
+            )
+            if work != "whole":
+                difference = np.abs(np.subtract(peer["effects"], own[0]["effects"])).max()
+                print(f"    The results are apart by {difference:.0e}.", flush=True)
+                if difference > TOLERANCE:
+                    sys.exit("That is too much.")
     return None
 
 

@@ -9,8 +9,10 @@ import transformers
 from support import zoo
 from support.bench import Session
 from support.oracle import Oracle
+from typer.testing import CliRunner
 
 from glassbox import Lab
+from glassbox.cli import app
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -65,6 +67,14 @@ def session(checkpoint, family, tmp_path_factory):
 @pytest.fixture
 def lab(tmp_path):
     return Lab(tmp_path / "home")
+
+
+@pytest.fixture
+def glassbox(tmp_path, monkeypatch):
+    """The command line, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GLASSBOX_HOME", raising=False)
+    return lambda *arguments, **more: CliRunner().invoke(app, list(arguments), **more)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ import torch
 from support import twins
 from support.bench import Session, close, pairs, refusal
 from support.oracle import Oracle
+from support.saes import Sae
 
 from glassbox import Lab
 
@@ -168,6 +169,16 @@ def test_a_direction_steers_the_logits_and_the_text(case):
     close(found["per_row"]["after"]["+0.5"], [oracle.logit_diff(r["prompt"], r, change) for r in ROWS], case.within)
     written = found["examples"][0]["ids"]["+0.5"]
     assert written == oracle.run(ROWS[0]["prompt"] + written[:1], change)[0][-2:].argmax(-1).tolist()
+
+
+def test_an_saes_features_are_patched(case, tmp_path):
+    oracle, sae, expected = case.oracle, Sae.random(case.session.loaded["width"], k=24), []
+    case.run("sae", name="s", source=sae.save(tmp_path / "layers.0"))
+    for row in ROWS:
+        change = sae.setting(torch.arange(48) < 8, sae.encode(oracle.run(row["corrupt"])[1]["resid1"]))
+        expected.append(oracle.logit_diff(row["prompt"], row, {"resid1": change}))
+    found = case.run("ablation", sites=[f"resid1:s.{n}" for n in range(8)], mode="resample")
+    close(found["per_row"]["ablated"], expected, case.within)
 
 
 def test_gradients_are_right_or_the_error_names_a_backend_that_has_them(case):

@@ -5,16 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
-
-from glassbox.cli import app
-
-
-@pytest.fixture
-def glassbox(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GLASSBOX_HOME", raising=False)
-    return lambda *arguments, **more: CliRunner().invoke(app, list(arguments), **more)
 
 
 def write_rows(rows):

@@ -37,7 +37,7 @@ def test_every_primitives_example_runs_and_is_drawn(lab, plant, source):
     if source != "manual":
         examples = {name: each["example"] for name, each in lab.backend_capabilities()["primitives"].items()}
     for name in PRIMITIVES:
-        if name not in ("interchange", "compare"):  # Those need a program for these rows, and a second model.
+        if name not in ("interchange", "compare", "sae"):  # Those need a program, a second model, or a file.
             reply = lab.run_experiment(name, session.dataset(rows), examples[name], investigation=session.name)
             assert Path(reply["plot"]).read_bytes().startswith(b"\x89PNG")
             assert len(json.dumps(reply)) < 6000

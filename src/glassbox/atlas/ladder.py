@@ -125,7 +125,7 @@ def _climb_rung(lab: Lab, job: _Job, say: Say) -> Json:
         lab.notebook_append(job.ladder.promise, kind="hypothesis", investigation=name)
         lab.notebook_append(f"The weights, as the ladder describes them: {rung.provenance}", investigation=name)
     for prediction, outcome in _judged(job, lab).items():
-        say(f"  {prediction} {'holds' if outcome.holds else 'fails'}: {outcome.measured}")
+        say(f"  {prediction} {outcome}")
     return {}
 
 
@@ -140,17 +140,25 @@ def _judged(job: _Job, lab: Lab | None) -> dict[str, Outcome]:
             asked = entry["primitive"], entry["params"], entry["dataset"], entry["model"]
             if asked == (primitive, params, dataset["name"], None):
                 return investigation.record(entry)
+        refused = f"{primitive} {json.dumps(params)} was refused: "
+        for note in (each for each in investigation.entries("note") if each["text"].startswith(refused)):
+            raise NoEstimate(note["id"], note["text"].removeprefix(refused))
         if lab is None:
             raise _Unfinished
-        reply = lab.run_experiment(primitive, dataset, params, investigation=investigation.name)
+        try:
+            reply = lab.run_experiment(primitive, dataset, params, investigation=investigation.name)
+        except GlassboxError as error:
+            if error.code != "bad_dataset" or primitive == "tokens":
+                raise
+            note = lab.notebook_append(refused + error.message, investigation=investigation.name)
+            raise NoEstimate(note["id"], error.message) from None
         return investigation.record(investigation.entry(reply["id"]))
 
     run("tokens", {})
-    subject, found = Subject(run, len(investigation.model()["architecture"]["layers"]), {}), {}
+    subject = Subject(run, len(investigation.model()["architecture"]["layers"]), {})
     for prediction in job.ladder.predictions:
         try:
-            found[prediction.name] = outcome = prediction.judge(subject)
+            subject.found[prediction.name] = prediction.judge(subject)
         except NoEstimate as reason:
-            found[prediction.name] = outcome = Outcome(False, str(reason), [reason.id])
-        subject.named[prediction.name] = outcome.sites
-    return found
+            subject.found[prediction.name] = Outcome(None, str(reason), [reason.id])
+    return subject.found

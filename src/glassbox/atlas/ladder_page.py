@@ -24,8 +24,7 @@ def _blocks(ladder: Ladder, folder: Path) -> Iterator[Block]:
             results.append([rung.name, *["not run"] * len(ladder.predictions)])
             weights.append([rung.name, rung.provenance, rung.backend, "not run", "", ""])
             continue
-        cells = (f"{'holds' if o.holds else 'FAILS'}: {o.measured} ({', '.join(o.cites)})" for o in found.values())
-        results.append([rung.name, *cells])
+        results.append([rung.name, *map(str, found.values())])
         investigation = Investigation(folder / RUNS, rung.name)
         model, experiments = investigation.model(), investigation.entries("experiment")
         described = investigation.entries("note")[0]["text"].partition(": ")[2]

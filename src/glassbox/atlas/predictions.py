@@ -18,20 +18,25 @@ Run = Callable[[str, Json], Json]
 class Subject:
     run: Run
     layers: int
-    named: dict[str, list[str]]
-    """The sites that earlier predictions found."""
+    found: dict[str, "Outcome"]
+    """Of the earlier predictions."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    holds: bool
+    holds: bool | None
+    """None where it could not be measured."""
     measured: str
     cites: list[str]
     sites: list[str] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        result = {True: "holds", False: "FAILS", None: "not measured"}[self.holds]
+        return f"{result}: {self.measured} ({', '.join(self.cites)})"
+
 
 class NoEstimate(Exception):
-    """The experiment lacks the number, as it does a share of a behavior that is not there."""
+    """An experiment was refused or lacks the number. There is no share of a behavior that is not there."""
 
     def __init__(self, id: str, reason: str) -> None:
         super().__init__(reason)
@@ -66,7 +71,9 @@ class Bound(_Prediction):
         return f"{self.field} of {self.primitive} is {' and '.join(bounds)}"
 
     def judge(self, subject: Subject) -> Outcome:
-        sites = {"sites": subject.named[self.sites_of]} if self.sites_of else {}
+        sites = {"sites": subject.found[self.sites_of].sites} if self.sites_of else {}
+        if self.sites_of and not sites["sites"]:
+            return Outcome(None, f"{self.sites_of} named no heads", subject.found[self.sites_of].cites)
         record = subject.run(self.primitive, self.params | sites)
         value, shown = _estimate(record, self.field)
         holds = (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
@@ -135,6 +142,6 @@ Prediction = Annotated[Bound | HandOff | FewHeads, Field(discriminator="kind")]
 def _estimate(record: Json, name: str) -> tuple[float, str]:
     intervals = record["effect_intervals"] | record["intervals"]
     if name not in intervals:
-        raise NoEstimate(record["id"], f"not measured: there is no '{name}', only {listed(intervals)}")
+        raise NoEstimate(record["id"], f"there is no '{name}', only {listed(intervals)}")
     value = (record["effects"] | record["summary"])[name]
     return value, with_interval(value, intervals[name])

@@ -23,9 +23,9 @@ _MEANING = {
     UNVERIFIED: "No hypothesis was put to the test.",
 }
 _DIAGRAM = (
-    "The circuit by layer and token position. A site stands where patching it had most effect. Heavier boxes matter "
-    "more, and dashes mark what works against the answer. Lines are patched paths: q, k or v says which input of the "
-    "heads beyond it they reach, and a sender's share is of all those heads together"
+    "The circuit by layer and token position. A site stands where patching it had most effect. The circuit loses more "
+    "without a heavy box, and gains without a dashed one. Lines are patched paths and direct effects, dashed where "
+    "they oppose the answer. q, k or v says which input a path reaches, of all the heads beyond it together"
 )
 _REQUIREMENTS = {
     "behavior": "the model prefers the answer on at least {threshold} of rows, and the empty circuit ({empty}) on less",

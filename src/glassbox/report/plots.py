@@ -46,7 +46,7 @@ def _checks(attempt: Json) -> Json:
     ]
     least = min(0, *(each["low"] for each in values))
     ranges = [
-        {"check": label, "from": least, "to": c["threshold"]}
+        {"check": label, "from": least if name == "ablated" else 0, "to": c["threshold"]}
         if name in ("ablated", "control")
         else {"check": label, "from": c["threshold"], "to": c.get("upper_threshold", 1)}
         for label, (name, c) in checks.items()

@@ -16,7 +16,7 @@ function showAttention(figure) {
     });
   }
 
-  choice.append(...Object.keys(heads).map(head => new Option(head)));
+  choice.append(...Object.keys(heads).map(head => new Option(head.split("@")[0], head)));
   choice.onchange = paint;
   figure.querySelector("p").append(...buttons);
   paint();

@@ -1,0 +1,111 @@
+"""The atlas: built, resumed and searched through each door."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+import transformers
+from mcp import Client, StdioServerParameters
+from mcp.shared.exceptions import MCPError
+
+from glassbox.backends.tokenizers import HubTokenizer
+from glassbox.core.architecture import Architecture
+from glassbox.data.dataset import build
+from glassbox.data.spec import DatasetSpec, tasks, with_task
+
+COMMITTED = Path(__file__).parents[2] / "atlas" / "atlas.json"
+STORED = json.loads(COMMITTED.read_bytes())["entries"]
+
+
+def found(result):
+    return [(entry["model"], entry["behavior"]) for entry in json.loads(result.stdout)["entries"]]
+
+
+def having(test):
+    kept = [(entry["model"], entry["behavior"]) for entry in STORED if test(entry)]
+    assert kept
+    return kept
+
+
+def test_negative_results_and_errors_are_entered_and_a_second_build_runs_only_what_is_missing(glassbox, checkpoint):
+    command = "atlas", "build", str(checkpoint("gpt2")), "./missing", "--task", "addition", "--json"
+    first = glassbox(*command)
+    assert first.exit_code == 1
+    entries = json.loads(first.stdout)["entries"]
+    assert [entry["verdict"] for entry in entries] == ["failed", "not run"]
+    assert "Cannot load" in entries[1]["caveats"][0]
+    notebook = Path("investigations", entries[0]["investigation"], "notebook.jsonl")
+    before, again = notebook.read_bytes(), glassbox(*command)
+    assert (notebook.read_bytes(), again.stdout) == (before, first.stdout)
+    assert ("in ./missing" in again.stderr, "failed" in again.stderr) == (True, False)
+    assert Path("investigations/atlas.html").exists()
+    assert "Did you mean 'ioi'" in glassbox("atlas", "build", "gpt2", "--task", "ioii").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "test"),
+    [
+        (["--site", "9.9"], lambda entry: "9.9" in entry["circuit"]),
+        (["--site", "L9H1"], lambda entry: "9.1" in entry["circuit"]),
+        (["Syntax", "--model", "pythia"], lambda entry: entry["area"] == "syntax" and entry["model"] != "gpt2"),
+        (["--verdict", "failed"], lambda entry: entry["verdict"] == "failed"),
+    ],
+)
+def test_search(glassbox, arguments, test):
+    assert found(glassbox("atlas", "search", "--index", str(COMMITTED), "--json", *arguments)) == having(test)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("[1", "is no atlas"), ('{"format": 1}', "entries"), ('{"format": 2}', "Upgrade")]
+)
+def test_a_bad_index_is_refused_and_kept(glassbox, text, cause):
+    Path("investigations").mkdir()
+    (path := Path("investigations/atlas.json")).write_text(text)
+    assert cause in glassbox("atlas", "build", "gpt2").stderr
+    assert path.read_text() == text
+
+
+def test_the_resource_which_a_blind_run_cannot_see(glassbox, monkeypatch):
+    async def talk(**more):
+        environment = {**os.environ, "GLASSBOX_HOME": str(COMMITTED.parent), **more}
+        async with Client(
+            StdioServerParameters(command=sys.executable, args=["-m", "glassbox.mcp"], env=environment)
+        ) as client:
+            listed = (await client.list_resources()).resources + (
+                await client.list_resource_templates()
+            ).resource_templates
+            try:
+                return len(listed), json.loads(
+                    (await client.read_resource("glassbox://atlas?site=9.9")).contents[0].text
+                )
+            except MCPError as error:
+                return len(listed), str(error)
+
+    count, reply = anyio.run(talk)
+    assert (count, [(e["model"], e["behavior"]) for e in reply["entries"]]) == (
+        2,
+        having(lambda e: "9.9" in e["circuit"]),
+    )
+    count, reply = anyio.run(lambda: talk(GLASSBOX_ONLY="one"))
+    assert (count, "blind" in reply) == (0, True)
+    monkeypatch.setenv("GLASSBOX_ONLY", "one")
+    assert "blind" in glassbox("atlas", "search", "--index", str(COMMITTED)).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_every_task_gives_enough_aligned_rows_with_each_tokenizer(model):
+    tokenizer = HubTokenizer(transformers.AutoTokenizer.from_pretrained(model))
+    for name in tasks():
+        made = build(with_task(DatasetSpec(name=name), name), tokenizer, Architecture((), 8, 60_000, 60_000, 64, False))
+        lined_up = [
+            row
+            for row in made.working
+            if row.corrupt and {len(ids) for ids in row.corrupt.values()} == {len(row.prompt)}
+        ]
+        assert (len(made.sealed) >= 50, len(lined_up) >= 40, made.set_aside) == (True, True, []), name

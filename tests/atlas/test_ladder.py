@@ -1,0 +1,108 @@
+"""Ladders, on a planted model and on a tiny hybrid in the place of the large one."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import to_gguf
+import transformers
+from support import twins, zoo
+from support.bench import close
+from support.oracle import Oracle
+
+from glassbox.atlas.ladder import read_ladder
+
+SHIPPED = Path(__file__).parents[2] / "ladder"
+LADDER = """
+format = 1
+question = "Does it <b>hold</b>?"
+dataset = {{ path = "rows.json" }}
+predictions = [
+  {{ name = "accurate", claim = "So.", kind = "bound", primitive = "baseline", field = "top1", at_least = 0.9 }},
+  {{ name = "moved", claim = "So.", kind = "hand_off", early = "0", at_least = 0.9 }},
+  {{ name = "few", claim = "So.", kind = "few_heads", count = {count}, at_least = 0.9 }},
+  {{ name="spare", claim="So.", kind="bound", primitive="ablation", sites_of="few", field="left", at_least = 0.7 }},
+]
+rungs = [
+  {{ name = "planted", model = "model", provenance = "Set by construction" }},
+  {{ name = "gone", model = "./nowhere", provenance = "Lost" }},
+  {{ name = "large", model = "./nowhere", provenance = "Too large", on_request = true }},
+]
+"""
+
+
+def cells(rung):
+    line = next(line for line in Path("LADDER.md").read_text("utf-8").splitlines() if line.startswith(f"| {rung} |"))
+    return line.strip("| ").split(" | ")[1:]
+
+
+@pytest.fixture
+def own(glassbox, plant):
+    model = plant("pointer")
+    shutil.copytree(model.folder, "model")
+    Path("rows.json").write_text(json.dumps(model.rows(32)))
+    Path("own.toml").write_text(LADDER.format(count=len(model.stages[-1])))
+    return model
+
+
+def test_a_ladder_of_ones_own(glassbox, own):
+    result = glassbox("ladder", "own.toml")
+    assert (result.exit_code, result.stdout.count("was not run")) == (1, 1)
+    accurate, moved, few, spare = cells("planted")
+    assert accurate.startswith("holds: 1.000")
+    assert moved.startswith("FAILS: hand-off at resid")  # The last layer has still to fetch the answer.
+    assert few.startswith("holds")
+    assert set(re.findall(r"\d\.\d\b", few)) == set(own.stages[-1])
+    assert spare.startswith("FAILS")  # Nothing backs those heads up.
+    assert cells("gone") == cells("large") == ["not run"] * 4
+
+    page = Path("LADDER.md").read_text("utf-8")
+    shutil.rmtree("model")
+    assert glassbox("ladder", "own.toml", "--rung", "planted").exit_code == 0
+    assert Path("LADDER.md").read_text("utf-8") == page
+    Path("own.toml").write_text(Path("own.toml").read_text().replace("0.7", "-9"))
+    assert "have changed since 'planted' ran" in glassbox("ladder", "own.toml").stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("format = 1", "format = 2", "Upgrade"),
+        ("format = 1", "format =", "as TOML"),
+        (", at_least = 0.7", "", "needs at_least or at_most"),
+        ('sites_of="few"', 'sites_of="moved"', "earlier prediction"),
+        ('"gone"', '"planted"', "one name"),
+        ('provenance = "Lost"', 'provenence = "Lost"', "Did you mean 'provenance'"),
+    ],
+)
+def test_a_bad_ladder(glassbox, old, new, cause):
+    Path("own.toml").write_text(LADDER.format(count=1).replace(old, new))
+    assert cause in glassbox("ladder", "own.toml").stderr
+
+
+def test_the_committed_page_is_that_of_the_committed_notebooks(glassbox):
+    shutil.copytree(SHIPPED, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.gguf", "*.md"))
+    assert glassbox("ladder", "ioi.toml").exit_code == 0
+    assert Path("LADDER.md").read_text("utf-8") == (SHIPPED / "LADDER.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_the_large_models_local_rungs_on_a_tiny_hybrid(glassbox):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    model = zoo.build("hybrid", vocab_size=len(tokenizer), **twins.EQUAL_HEAD_WIDTHS["hybrid"])
+    shutil.copy(SHIPPED / "ioi.toml", ".")
+    rungs = {rung.backend: rung for rung in read_ladder(Path("ioi.toml")).rungs if rung.on_request}
+    to_gguf.write(model, tokenizer, Path(rungs["local-gguf"].model))
+    for each in (model, tokenizer):
+        each.save_pretrained(rungs["local-4bit"].model)
+    for backend in ("local-gguf", "local-4bit"):
+        result = glassbox("ladder", "ioi.toml", "--rung", rungs[backend].name)
+        assert result.exit_code == 0, result.output
+        assert all(cell.startswith(("holds", "FAILS", "not measured")) for cell in cells(rungs[backend].name))
+    records = Path("runs", rungs["local-gguf"].name, "records")
+    tokens, baseline = (json.loads((records / f"e{n}.json").read_bytes())["per_row"] for n in (1, 2))
+    answer, wrong = (tokenizer.encode(tokens[side][0][0][0])[0] for side in ("answer", "wrong"))
+    expected = Oracle(rungs["local-4bit"].model).logit_diff(tokens["ids"][0], {"answer": answer, "wrong": wrong})
+    close(baseline["clean"][0], expected, 1e-3)
