@@ -2,8 +2,8 @@
 
     python run.py --extra gguf python demos/language.py FILE.gguf [NAME]
 
-Every prompt ends with a comma, so its last token says nothing of its language. The metric is log p(" mais") - log
-p(" but") on French prompts, and the reverse on English ones: steering that works makes it fall.
+Every prompt ends with a comma, so its last token says nothing of its language. The metric is log p(" et") - log
+p(" and") on French prompts, and the reverse on English ones: steering that works makes it fall.
 """
 
 import itertools
@@ -42,12 +42,12 @@ DEEDS = {
     "would like to come": "voudrait venir",
     "opens the door": "ouvre la porte",
 }
-NEXT = {"English": " but", "French": " mais"}
+NEXT = {"English": " and", "French": " et"}
 WORDS = {
     "English": [" the ", " and ", " is ", " he ", " she ", " to ", " but ", " of ", " I "],
     "French": [" le ", " la ", " et ", " il ", " elle ", " mais ", " est ", " de ", " qui ", " je "],
 }
-STRENGTHS = [0.25, 0.5, 1.0]
+STRENGTHS, HELD = [0.2, 0.35, 0.5], 0.9
 PROGRAM = f"""\
 def language(tokens, prompt):
     return "French" if prompt.split()[0] in {sorted({each.split()[0] for each in SUBJECTS.values()})} else "English"
@@ -98,22 +98,28 @@ def main(model: str, name: str = "language") -> None:
     )
     saved = run("direction", working, name="french", positive="French", negative="English")
 
-    # The layer and the strength are chosen on the working rows: the largest fall, beyond the control's, in both.
+    # Chosen on the working rows: the weakest strength that turns both languages, where it most beats the control.
     layers = sorted({max(1, round(depth * sixth / 6)) for sixth in range(1, 6)})
     sites = [f"resid{layer}" for layer in layers if f"resid{layer}" in saved["vectors"]]
-    english, french = (steer(working, own, sites, STRENGTHS, each=True, generate=0)["effects"] for own in NEXT)
+    english, french = (steer(working, own, sites, STRENGTHS, each=True, generate=0) for own in NEXT)
 
-    def gain(site: str, strength: float) -> float:
+    def merit(choice: tuple[str, float]) -> tuple[float, float]:
+        site, strength = choice
         sides = (english, f"{site} {strength:+g}"), (french, f"{site} {-strength:+g}")
-        return min(effects[f"control {key}"] - effects[key] for effects, key in sides)
+        turns = all(each["summary"]["before"] + each["effects"][key] < 0 for each, key in sides)
+        return turns / strength, min(each["effects"][f"control {key}"] - each["effects"][key] for each, key in sides)
 
-    site, strength = max(itertools.product(sites, STRENGTHS), key=lambda choice: gain(*choice))
-    unseen = dataset("held_out", slice(1, None, 2), 36, holdout=1)
-    verdict = lab.verify_hypothesis(
-        unseen, PROGRAM, [f"{site}:french@end"], variables={"language": [f"{site}:french@end"]}, investigation=name
-    )
+    site, strength = max(itertools.product(sites, STRENGTHS), key=merit)
+
+    # Until the last token holds the language, later layers fetch it again from the other tokens.
+    moved = run("activation_patching", working, sites=[f"resid{layer}@end" for layer in range(depth + 1)])
+    holder = next(name for name, share in moved["effects"].items() if share >= HELD)
+    find(f"The last token's stream restores {{.effects[{holder}]}} of the choice at {holder}.", moved)
+    circuit, unseen = [holder.replace("@", ":french@")], dataset("held_out", slice(1, None, 2), 36, holdout=1)
+    options = {"variables": {"language": circuit}, "ablation": "resample", "investigation": name}
+    verdict = lab.verify_hypothesis(unseen, PROGRAM, circuit, **options)
     failed = [check for check, outcome in verdict["checks"].items() if not outcome["passed"]]
-    print(f"{site}:french at the last token, on sealed rows: {verdict['verdict']}; failed: {failed or 'none'}")
+    print(f"{circuit[0]}, on sealed rows: {verdict['verdict']}; failed: {failed or 'none'}")
 
     unseen = dataset("held_out_steering", slice(1, None, 2), 16, holdout=0)
     for own, other in itertools.permutations(NEXT):

@@ -2,15 +2,22 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
-from support.bench import Session
+import typer
+from huggingface_hub.errors import EntryNotFoundError
+from support.bench import Session, pairs
+from support.saes import Sae
 
+from glassbox.cli import app
+from glassbox.core.schema import parse
 from glassbox.lab.primitives import PRIMITIVES
+from glassbox.tools.lab import TOOLS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "open_cases" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("[!.]*/README.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -21,6 +28,46 @@ def test_the_first_investigation(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GLASSBOX_HOME", str(tmp_path))
     exec(blocks("first-investigation.md", "python")[0], {})
     assert "The largest direct effect is head 9.9" in Path(capsys.readouterr().out.strip()).read_text("utf-8")
+
+
+def test_the_capability_table_is_the_generated_one(lab):
+    found = lab.backend_capabilities()
+    lines = [
+        f"| `{name}` | {each['about']} | {', '.join(f'`{p}`' for p in PRIMITIVES if p not in each['primitives'])} |"
+        for name, each in found["backends"].items()
+    ]
+    assert "\n".join(lines) in (ROOT / "docs/backends.md").read_text("utf-8"), "\n".join(["Paste this:", *lines])
+
+
+def test_every_task_is_listed(lab):
+    page = (ROOT / "docs/datasets.md").read_text("utf-8")
+    assert [task for task in lab.backend_capabilities()["tasks"] if f"`{task}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_parse(page):
+    """The manual's jobs and the scorecard run those that need a real model."""
+    for line in re.findall(r"^glassbox (.*)", page.read_text("utf-8"), re.M):
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        given = command.make_context("glassbox", words).params
+        if command.name == "tool":
+            parse(TOOLS[given["name"]].arguments, json.loads(given["arguments"]), given["name"])
+
+
+def test_the_sae_from_the_hub(gpt2, tmp_path, monkeypatch):
+    """The hub is a folder here."""
+    call = json.loads(blocks("features.md", "json")[0])
+    Sae.random(32, k=4).save(tmp_path / call["params"]["source"])
+
+    def download(repository, name):
+        if not (path := tmp_path / repository / name).exists():
+            raise EntryNotFoundError(name)
+        return path
+
+    monkeypatch.setattr("glassbox.backends.saes.hf_hub_download", download)
+    assert gpt2.run(call["primitive"], pairs(), **call["params"], site="resid1")["summary"]["features"] == 48
 
 
 def test_the_templates(gpt2):

@@ -1,6 +1,7 @@
 """What the commands share. Standard output carries the result alone; progress goes to standard error."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +31,9 @@ def stored(name: str) -> Investigation:
 
 
 def show(*lines: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's lacks most characters.
     for line in lines:
-        typer.echo(printable(line))
+        typer.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def finish(reply: Json, failed: bool = False) -> NoReturn:

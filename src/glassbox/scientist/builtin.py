@@ -103,12 +103,12 @@ def _verify(desk: Desk, circuit: Circuit, theory: Theory, account: list[Stage], 
     """Tries again only with another hypothesis, and only on enough rows to verify it."""
     sealed = dataset["sealed"]
     tried: list[object] = []
-    while len(tried) < _ATTEMPTS and (hypothesis := (circuit.sites, theory.source(account))) not in tried:
-        tried.append(hypothesis)
+    while len(tried) < _ATTEMPTS and (circuit.sites, source := theory.source(account)) not in tried:
+        tried.append((circuit.sites, source))
         desk.say("Verifying on sealed rows")
-        desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{theory.source(account)}")
+        desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{source}")
         try:
-            reply = desk.verify(theory.source(account), circuit.sites, theory.variables)
+            reply = desk.verify(source, circuit.sites, theory.variables)
         except GlassboxError as error:
             if error.code != "bad_program" or theory.guarded:
                 raise

@@ -166,20 +166,11 @@ class Executor:
         """Only the tokens after an opening whose trace is known."""
         if not openings:
             return
-        plan, traces = Plan(sequences, reads=()), {}
-        scene = Scene(plan, {row: trace for row, (_, trace) in openings.items()})
-
-        def take(taps: Taps, final: Tensor) -> None:
-            for line, row in enumerate(taps.batch.rows.tolist()):
-                (size, known), length = openings[row], len(sequences[row])
-                traces[row] = {p: torch.cat([known[p][:size], taps.seen[p][line, : length - size]]) for p in points}
-
+        scene = Scene(Plan(sequences, reads=()), {row: trace for row, (_, trace) in openings.items()})
         lines = ([Job(0, row, size, len(sequences[row]))] for row, (size, _) in openings.items())
-        for batch in batches_of(None, lines, self._batch_tokens(plan, points)):
-            with torch.no_grad():
-                self._run(scene, batch, points, None, take)
-            yield from traces.items()
-            traces.clear()
+        for row, rest in self._traces(scene, batches_of(None, lines, self._batch_tokens(scene.plan, points)), points):
+            size, known = openings[row]
+            yield row, {point: torch.cat([known[point][:size], rest[point]]) for point in points}
 
     def _record(
         self, sequences: Sequence[Tokens], chosen: Sequence[int], held: Variant, points: set[Point]
@@ -187,14 +178,20 @@ class Executor:
         if not chosen:
             return
         plan = Plan(sequences, reads=(), held=held)
-        scene = self._scene(plan, chosen, resumes=False)
+        batches = Schedule(plan, self.anatomy.architecture).whole(chosen, self._batch_tokens(plan, points))
+        for row, trace in self._traces(self._scene(plan, chosen, resumes=False), batches, points):
+            yield row, {point: value.clone() for point, value in trace.items()}
+
+    def _traces(self, scene: Scene, batches: Iterable[Batch], points: set[Point]) -> Iterator[tuple[int, Trace]]:
+        """Of each line's tokens, as views that hold the whole batch in memory."""
         traces: dict[int, Trace] = {}
 
         def take(taps: Taps, final: Tensor) -> None:
+            lengths = (taps.batch.variant != PADDING).sum(1)
             for line, row in enumerate(taps.batch.rows.tolist()):
-                traces[row] = {point: taps.seen[point][line, : len(sequences[row])].clone() for point in points}
+                traces[row] = {point: taps.seen[point][line, : lengths[line]] for point in points}
 
-        for batch in Schedule(plan, self.anatomy.architecture).whole(chosen, self._batch_tokens(plan, points)):
+        for batch in batches:
             with torch.no_grad():
                 self._run(scene, batch, points, None, take)
             yield from traces.items()
