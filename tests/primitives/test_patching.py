@@ -23,6 +23,14 @@ def patched(oracle, row, sites, target="corrupt", source="prompt"):
     return float(oracle.logit_diff(row[target], row, change) - oracle.logit_diff(row[target], row))
 
 
+def test_sites_patched_together(gpt2, checkpoint):
+    oracle, sites = Oracle(checkpoint("gpt2")), ["0.1", "1.2@end", "mlp1"]
+    found = gpt2.run("activation_patching", ROWS, sites=sites, together=True)
+    close(
+        found["effects"], {"together": np.mean([patched(oracle, r, sites) for r in ROWS]) / gaps(oracle, ROWS).mean()}
+    )
+
+
 def test_baseline(session, oracle):
     found = session.run("baseline", ROWS)
     close(found["per_row"]["clean"], [oracle.logit_diff(row["prompt"], row) for row in ROWS])

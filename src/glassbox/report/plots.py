@@ -106,14 +106,10 @@ def _lines(chart: Json) -> Json:
     values = [
         {"series": printable(p["series"]), "x": p["x"], "value": p["value"], **_bounds(p)} for p in chart["points"]
     ]
-    several = len({point["series"] for point in values}) > 1
-    series = {
-        "field": "series",
-        "type": "nominal",
-        "sort": None,
-        "title": None,
-        **({} if several else {"legend": None}),
-    }
+    names = list(dict.fromkeys(point["series"] for point in values))
+    series = {"field": "series", "type": "nominal", "scale": {"domain": names}, "title": None}
+    keyed = series | {"legend": {"symbolOpacity": 1} if len(names) > 1 else None}
+    dashes = {"condition": {"test": "indexof(datum.series, 'control') == 0", "value": [4, 3]}, "value": [1, 0]}
     scale = {"type": "log"} if chart["log_x"] else {"nice": False}
     whole = {"axis": {"tickMinStep": 1}} if all(float(point["x"]).is_integer() for point in values) else {}
     return {
@@ -122,7 +118,7 @@ def _lines(chart: Json) -> Json:
         "height": 260,
         "encoding": {
             "x": {"field": "x", "type": "quantitative", "title": chart["x"], "scale": scale, **whole},
-            "color": series,
+            "color": keyed,
         },
         "layer": [
             {
@@ -132,12 +128,12 @@ def _lines(chart: Json) -> Json:
                     "y2": {"field": "high"},
                 },
             },
-            {"mark": "line", "encoding": {"y": {"field": "value", "type": "quantitative"}}},
+            {"mark": "line", "encoding": {"y": {"field": "value", "type": "quantitative"}, "strokeDash": dashes}},
             {
                 "mark": {"type": "point", "filled": True, "opacity": 1, "size": 45},
                 "encoding": {
                     "y": {"field": "value", "type": "quantitative"},
-                    "shape": series,
+                    "shape": keyed,
                     "tooltip": [{"field": "series"}, {"field": "x"}, *map(_number, ("value", "low", "high"))],
                 },
             },
