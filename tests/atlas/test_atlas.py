@@ -10,6 +10,7 @@ import pytest
 import transformers
 from mcp import Client, StdioServerParameters
 from mcp.shared.exceptions import MCPError
+from support import zoo
 
 from glassbox.backends.tokenizers import HubTokenizer
 from glassbox.core.architecture import Architecture
@@ -30,17 +31,18 @@ def having(test):
     return kept
 
 
-def test_negative_results_and_errors_are_entered_and_a_second_build_runs_only_what_is_missing(glassbox, checkpoint):
-    command = "atlas", "build", str(checkpoint("gpt2")), "./missing", "--task", "addition", "--json"
+def test_negative_results_and_errors_are_entered_and_nothing_runs_twice_or_is_lost(glassbox):
+    zoo.save("gpt2", Path("model"))
+    command = "atlas", "build", "model/", "./missing", "--task", "ioi", "--json"
     first = glassbox(*command)
-    assert first.exit_code == 1
     entries = json.loads(first.stdout)["entries"]
-    assert [entry["verdict"] for entry in entries] == ["failed", "not run"]
+    assert (first.exit_code, [entry["verdict"] for entry in entries]) == (1, ["failed", "not run"])
     assert "Cannot load" in entries[1]["caveats"][0]
-    notebook = Path("investigations", entries[0]["investigation"], "notebook.jsonl")
-    before, again = notebook.read_bytes(), glassbox(*command)
-    assert (notebook.read_bytes(), again.stdout) == (before, first.stdout)
-    assert ("in ./missing" in again.stderr, "failed" in again.stderr) == (True, False)
+    assert glassbox(*command).stdout == first.stdout
+    assert Path("investigations", entries[0]["investigation"], "notebook.jsonl").read_text().count('"baseline"') == 1
+    zoo.save("gpt2", Path("model"), seed=1)
+    assert "is of other weights" in glassbox(*command).stdout
+    assert entries[0] in json.loads(glassbox("atlas", "search", "--json").stdout)["entries"]
     assert Path("investigations/atlas.html").exists()
     assert "Did you mean 'ioi'" in glassbox("atlas", "build", "gpt2", "--task", "ioii").stderr
 

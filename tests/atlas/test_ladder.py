@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import planted
 import pytest
 import to_gguf
 import transformers
@@ -59,11 +60,15 @@ def test_a_ladder_of_ones_own(glassbox, own):
     assert cells("gone") == cells("large") == ["not run"] * 4
 
     page = Path("LADDER.md").read_text("utf-8")
+    planted.TASKS["pointer"](Path("model"), 1)
+    assert "is of other weights" in glassbox("ladder", "own.toml", "--rung", "planted").stdout
     shutil.rmtree("model")
     assert glassbox("ladder", "own.toml", "--rung", "planted").exit_code == 0
     assert Path("LADDER.md").read_text("utf-8") == page
-    Path("own.toml").write_text(Path("own.toml").read_text().replace("0.7", "-9"))
-    assert "have changed since 'planted' ran" in glassbox("ladder", "own.toml").stderr
+    for name, old, new in (("own.toml", "0.7", "-9"), ("own.toml", '"model"', '"other"'), ("rows.json", "1", "2")):
+        Path(name).write_text((before := Path(name).read_text()).replace(old, new))
+        assert "have changed since 'planted' ran" in glassbox("ladder", "own.toml").stderr
+        Path(name).write_text(before)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +78,9 @@ def test_a_ladder_of_ones_own(glassbox, own):
         ("format = 1", "format =", "as TOML"),
         (", at_least = 0.7", "", "needs at_least or at_most"),
         ('sites_of="few"', 'sites_of="moved"', "earlier prediction"),
+        ('"baseline"', '"baselin"', "Did you mean 'baseline'"),
+        ("on_request = true", 'options = { backend = "ndif" }', "sets backend itself"),
+        ("on_request = true", "options = { revision = 2020-01-01 }", "cannot be"),
         ('"gone"', '"planted"', "one name"),
         ('provenance = "Lost"', 'provenence = "Lost"', "Did you mean 'provenance'"),
     ],

@@ -47,7 +47,7 @@ def test_every_task_is_listed(lab):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_parse(page):
     """The manual's jobs and the scorecard run those that need a real model."""
-    for line in re.findall(r"^glassbox (.*)", page.read_text("utf-8"), re.M):
+    for line in re.findall(r"^glassbox ((?:.|\n )*)", "".join(blocks(page, "sh")), re.M):
         command, words = typer.main.get_command(app), shlex.split(line, comments=True)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]

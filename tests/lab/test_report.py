@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from support.bench import pairs, refusal
+from support.bench import Session, pairs, refusal
 
 HOSTILE = "</script><img src=x onerror=alert(1)> [a](http://b) **c** `d` | $e$ \n# f {{ g }} 日本"
 
@@ -73,3 +73,23 @@ def test_users_text_stays_text(gpt2):
         links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
         assert all(re.fullmatch(r"#\w+|plots/e1\.png|data:,", link) for link in links)
     assert [tag for tag, _ in html.tags].count("script") == 2
+
+
+def test_the_diagram_shows_only_what_was_measured(lab, plant):
+    model = plant("pointer")
+    session, rows = Session(lab, model.folder), {"name": "rows", "rows": model.rows(200)}
+    sender, receiver = model.stages[0][0], model.stages[-1][0]
+    idle = next(head for head in model.heads[8:] if head not in model.circuit)
+
+    def titles(circuit):
+        id = session.verify("rows", model.program, circuit, rows=8)["id"]
+        folder = Path(lab.write_report(investigation=session.name)["report"]).parent
+        return re.findall("<title>(.*?)</title>", (folder / f"plots/{id}-circuit.svg").read_text("utf-8"))
+
+    joint = session.run("path_patching", rows, senders=[sender], receivers=[f"{receiver}.q", f"{idle}.q"])
+    session.run("activation_patching", rows, sites=[sender], positions=[1, 2, "2"])
+    assert not [title for title in titles([sender, idle]) if "into" in title or "at any" not in title]
+    aliases = [f"L{head.replace('.', 'H')}" for head in (sender, receiver, idle)]
+    assert f"{sender} into {receiver}.q, {idle}.q: share {joint['effects'][sender]:.3f} (e1)" in titles(aliases)
+    edges = [f"{early}->{late}.{kind}" for early in model.heads[:4] for late in model.heads[8:16] for kind in "qkv"]
+    assert not [title for title in titles(edges) if "share" in title]

@@ -18,10 +18,10 @@ def randomised(sae):
     return sae.requires_grad_(False)
 
 
-def check(gpt2, checkpoint, folder, site, coded):
+def check(gpt2, checkpoint, folder, site, coded, /, **options):
     """`coded` gives the library's features and reconstruction of a site's value."""
     rows, read = [{"prompt": PROMPT}], Oracle(checkpoint("gpt2")).run(PROMPT)[1][site]
-    assert gpt2.run("sae", rows, name="s", source=str(folder))["summary"]["site"] == site
+    assert gpt2.run("sae", rows, name="s", source=str(folder), **options)["summary"]["site"] == site
     found = gpt2.run("activations", rows, sites=f"{site}:s.*", positions=list(range(-6, 0)))["effects"]
     features, error = coded(read)
     assert 0 < (features > 0).float().mean() < 1
@@ -81,4 +81,4 @@ def test_sparsify(gpt2, checkpoint, tmp_path, activation, module, site):
         found = sae(x)
         return torch.zeros(len(x), 64).scatter(1, found.latent_indices, found.latent_acts), x - found.sae_out
 
-    check(gpt2, checkpoint, tmp_path / module, site, coded)
+    check(gpt2, checkpoint, tmp_path / module, site, coded, **({"site": site} if "attn" in module else {}))

@@ -147,11 +147,13 @@ def test_a_circuit_of_features_is_verified_and_other_features_are_not(lab, plant
         ({"sites": "resid2:s.1"}, "resid1:s.0 to resid1:s.47"),
         ({"sites": "resid1:t.1"}, "No SAE 't'"),
         ({"sites": "resid1:s.error", "keep": True}, "always stays on"),
+        ({"sites": ["mlp0", "mlp1:m.1"], "keep": True}, "whole MLPs or parts"),
         ({"sites": "0.1", "held": "resid1:s.1"}, "cannot be held"),
     ],
 )
 def test_bad_sites(gpt2, tmp_path, params, cause):
     gpt2.run("sae", ROWS, name="s", source=Sae.random(32).save(tmp_path / "s"), site="resid1")
+    gpt2.run("sae", ROWS, name="m", source=Sae.random(32).save(tmp_path / "study-res/scope-mlp/layer_1"))
     assert cause in refusal(gpt2.run, "ablation", ROWS, **params).message
 
 
@@ -163,7 +165,12 @@ def test_bad_files(gpt2, tmp_path, monkeypatch):
     assert "Give site" in load(unnamed)
     assert "reads 16 numbers" in load(Sae.random(16).save(tmp_path / "narrow"), site="resid1")
     assert "holds none of" in load(tmp_path / "missing")
-    for config, cause in (('{"k": 4, "transcode": true}', "transcoder"), ('{"k": 99}', "k = 99"), ("{", "Cannot read")):
+    for config, cause in (
+        ('{"k": 4, "transcode": true}', "transcoder"),
+        ('{"k": 99}', "k = 99"),
+        ('{"k": 0}', "k = 0"),
+        ("{", "Cannot read"),
+    ):
         Path(unnamed, "cfg.json").write_text(config)
         assert cause in load(unnamed, site="resid1")
     asked = {"primitive": "sae", "dataset": "rows0", "params": {"name": "s", "source": unnamed}}

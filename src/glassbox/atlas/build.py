@@ -1,5 +1,6 @@
 """Runs the built-in scientist over models and tasks, and enters every outcome in the index."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,23 +26,31 @@ def requests_for(models: Sequence[str], chosen: Sequence[str], backend: str, bud
     backend_entry(backend)
     if unknown := [task for task in chosen if task not in tasks()]:
         raise GlassboxError("bad_argument", f"There is no task '{unknown[0]}'. {suggest(unknown[0], tasks())}")
-    suffix = "" if backend == "local-full" else f"-{backend}"
     return [
-        Request(
-            model, backend, task, name=re.sub(r"\W+", "-", f"{model[-44:]}{suffix}-{task}").strip("-"), budget=budget
-        )
-        for model in dict.fromkeys(models)
+        Request(model, backend, task, name=f"{_name(model, backend)}-{task}", budget=budget)
+        for model in dict.fromkeys(Path(model).as_posix() if _is_local(model) else model for model in models)
         for task in dict.fromkeys(chosen or tasks())
     ]
 
 
+def _is_local(model: str) -> bool:
+    return Path(model).expanduser().exists()
+
+
+def _name(model: str, backend: str) -> str:
+    """Folders of many runs share their last names, so a path goes by its hash too."""
+    if _is_local(model):
+        model = f"{Path(model).resolve().name}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+    return re.sub(r"[^\w.]+", "-", model[-48:] + f"-{backend}" * (backend != "local-full")).strip("-.")
+
+
 def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Progress, say: Say) -> list[Entry]:
-    """The requests' entries. One that the index holds is skipped, and one that was stopped goes on."""
+    """The requests' entries. Nothing runs twice, but a local model is opened again, in case it has changed."""
     path = home / index.INDEX
     entries = {entry.key: entry for entry in index.read(path)}
 
     def is_done(request: Request) -> bool:
-        entry = entries.get(_key(request))
+        entry = None if _is_local(request.model) else entries.get(_key(request))
         return entry is not None and entry.verdict != NOT_RUN and entry.budget >= request.budget
 
     for request, outcome in spread(_investigate, [r for r in requests if not is_done(r)], home, ray, progress, say):

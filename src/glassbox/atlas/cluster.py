@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +25,8 @@ def spread(
 ) -> Iterator[tuple[Job, Json]]:
     """Each job with its result, or with its `error`, as it ends. `ray` is the cluster's address."""
     if ray and jobs:
-        yield from _on_cluster(work, jobs, home.resolve(), ray, progress)
+        with redirect_stdout(sys.stderr):  # Ray prints there when a node dies.
+            yield from _on_cluster(work, jobs, home.resolve(), ray, progress)
         return
     with Lab(home, progress=progress) as lab:
         yield from ((job, _outcome(work, lab, job, say)) for job in jobs)

@@ -64,7 +64,7 @@ class Query(Schema):
 def read(path: Path) -> list[Entry]:
     if confinement():
         raise GlassboxError("unsupported", "A blind run cannot see the atlas. Unset GLASSBOX_ONLY.")
-    if not path.exists():
+    if not path.is_file():
         return []
     try:
         stored = json.loads(path.read_bytes())
@@ -75,9 +75,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def add(path: Path, entry: Entry) -> list[Entry]:
-    """In the place of any earlier one. Returns all the entries."""
+    """In the place of any earlier one, though an error never replaces a result. Returns all the entries."""
     with FileLock(path.with_name(".atlas.lock")):
-        entries = sorted({each.key: each for each in (*read(path), entry)}.values(), key=lambda each: each.key)
+        ranked = sorted([*read(path), entry], key=lambda each: each.verdict != NOT_RUN)
+        entries = sorted({each.key: each for each in ranked}.values(), key=lambda each: each.key)
         write_whole(path, (_Index(format=FORMAT, entries=entries).model_dump_json(indent=1) + "\n").encode())
     return entries
 

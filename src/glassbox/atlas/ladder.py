@@ -4,6 +4,7 @@ Each rung is an investigation in `runs/`, beside the ladder's file. The predicti
 experiment, so they cannot be changed to fit.
 """
 
+import hashlib
 import json
 import tomllib
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from glassbox.atlas.cluster import spread
 from glassbox.atlas.predictions import Bound, FewHeads, NoEstimate, Outcome, Prediction, Subject
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json, Schema, parse
+from glassbox.lab.runner import checked
 from glassbox.notebook.investigation import Investigation
 from glassbox.notebook.log import require_format
 from glassbox.tools.lab import Lab
@@ -31,14 +33,20 @@ class Rung(Schema):
     model: str = Field(description="A name on the Hub, or a path from the ladder's folder.")
     backend: str = "local-full"
     provenance: str = Field(description="Who made the weights, and what was done to them since.")
-    options: Json = Field({}, description="More arguments of load_model.")
+    options: dict[str, JsonValue] = Field({}, description="More arguments of load_model.")
     on_request: bool = Field(False, description="Run it only when it is named.")
+
+    @model_validator(mode="after")
+    def _own_options(self) -> Self:
+        if taken := self.options.keys() & {"model", "backend", "investigation", "question", "alias"}:
+            raise ValueError(f"The ladder sets {min(taken)} itself. Take it out of options")
+        return self
 
 
 class Ladder(Schema):
     format: int
     question: str
-    dataset: Json = Field(description="As in run_experiment. A path starts from the ladder's folder.")
+    dataset: dict[str, JsonValue] = Field(description="As in run_experiment. A path starts from the ladder's folder.")
     predictions: list[Prediction] = Field(min_length=1)
     rungs: list[Rung] = Field(min_length=1)
 
@@ -53,10 +61,6 @@ class Ladder(Schema):
                 raise ValueError(f"sites_of in {each.name} must name an earlier prediction of the kind few_heads")
         return self
 
-    @property
-    def promise(self) -> str:
-        return json.dumps(self.model_dump(include={"dataset", "predictions"}, exclude_defaults=True), sort_keys=True)
-
 
 @dataclass(frozen=True)
 class _Job:
@@ -67,6 +71,19 @@ class _Job:
     @property
     def investigation(self) -> Investigation:
         return Investigation(self.folder / RUNS, self.rung.name)
+
+    @property
+    def dataset(self) -> Json:
+        given: Json = {"name": "ladder", "holdout": 0, **self.ladder.dataset}
+        return given | ({"path": str(self.folder / str(given["path"]))} if "path" in given else {})
+
+    @property
+    def promise(self) -> str:
+        """All that the rung's results depend on."""
+        fixed = self.ladder.model_dump(include={"dataset", "predictions"}, exclude_defaults=True)
+        if (rows := Path(self.dataset.get("path", ""))).is_file():
+            fixed["rows"] = hashlib.sha256(rows.read_bytes()).hexdigest()
+        return json.dumps(fixed | self.rung.model_dump(exclude={"name", "on_request"}), sort_keys=True)
 
 
 class _Unfinished(Exception):
@@ -91,7 +108,9 @@ def climb(
     if unknown := [name for name in names if name not in rungs]:
         raise GlassboxError("bad_argument", f"There is no rung '{unknown[0]}'. {suggest(unknown[0], rungs)}")
     chosen = [rung for rung in ladder.rungs if (rung.name in names if names else not rung.on_request)]
-    jobs = [_Job(ladder, rung, folder.resolve()) for rung in chosen if outcomes(ladder, rung, folder) is None]
+    # A local model is opened even so, in case it has changed.
+    due = [rung for rung in chosen if outcomes(ladder, rung, folder) is None or (folder / rung.model).exists()]
+    jobs = [_Job(ladder, rung, folder.resolve()) for rung in due]
     ended = spread(_climb_rung, jobs, folder / RUNS, ray, progress, say)
     return {job.rung.name: result["error"] for job, result in ended if "error" in result}
 
@@ -107,11 +126,11 @@ def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome] | N
 
 def _is_promised(job: _Job) -> bool:
     promises = job.investigation.entries("hypothesis")
-    if promises and promises[0]["text"] != job.ladder.promise:
+    if promises and promises[0]["text"] != job.promise:
         raise GlassboxError(
             "bad_argument",
-            f"The predictions or the dataset have changed since '{job.rung.name}' ran. Restore them, or move the "
-            "ladder to a folder of its own.",
+            f"The predictions, the dataset or the rung have changed since '{job.rung.name}' ran. Restore them, or "
+            f"move {RUNS}/{job.rung.name} away to start it anew.",
         )
     return bool(promises)
 
@@ -120,10 +139,10 @@ def _climb_rung(lab: Lab, job: _Job, say: Say) -> Json:
     rung, name = job.rung, job.rung.name
     say(f"Running {name}")
     model = str(job.folder / rung.model) if (job.folder / rung.model).exists() else rung.model
-    lab.load_model(model, investigation=name, backend=rung.backend, question=job.ladder.question, **rung.options)
+    options: Json = rung.options
+    lab.load_model(model, investigation=name, backend=rung.backend, question=job.ladder.question, **options)
     if not _is_promised(job):
-        lab.notebook_append(job.ladder.promise, kind="hypothesis", investigation=name)
-        lab.notebook_append(f"The weights, as the ladder describes them: {rung.provenance}", investigation=name)
+        lab.notebook_append(job.promise, kind="hypothesis", investigation=name)
     for prediction, outcome in _judged(job, lab).items():
         say(f"  {prediction} {outcome}")
     return {}
@@ -131,14 +150,13 @@ def _climb_rung(lab: Lab, job: _Job, say: Say) -> Json:
 
 def _judged(job: _Job, lab: Lab | None) -> dict[str, Outcome]:
     """With a lab, what the notebook lacks is run."""
-    investigation, dataset = job.investigation, {"name": "ladder", "holdout": 0, **job.ladder.dataset}
-    if "path" in dataset:
-        dataset["path"] = str(job.folder / dataset["path"])
+    investigation, dataset = job.investigation, job.dataset
 
     def run(primitive: str, params: Json) -> Json:
+        stored = checked(primitive, params)[1].model_dump(mode="json", exclude_unset=True)
         for entry in investigation.entries("experiment"):
             asked = entry["primitive"], entry["params"], entry["dataset"], entry["model"]
-            if asked == (primitive, params, dataset["name"], None):
+            if asked == (primitive, stored, dataset["name"], None):
                 return investigation.record(entry)
         refused = f"{primitive} {json.dumps(params)} was refused: "
         for note in (each for each in investigation.entries("note") if each["text"].startswith(refused)):

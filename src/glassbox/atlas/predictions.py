@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from glassbox.core.errors import listed
 from glassbox.core.schema import Json, Schema
+from glassbox.lab.runner import checked
 from glassbox.notebook.claims import with_interval
 
 Run = Callable[[str, Json], Json]
@@ -46,7 +47,7 @@ class NoEstimate(Exception):
 class _Prediction(Schema):
     name: str = Field(pattern=r"^\w+$", description="Letters and digits, as P1.")
     claim: str = Field(description="The prediction, in words.")
-    params: Json = Field({}, description="Of its experiments, such as the corruption.")
+    params: dict[str, JsonValue] = Field({}, description="Of its experiments, such as the corruption.")
 
 
 class Bound(_Prediction):
@@ -63,6 +64,7 @@ class Bound(_Prediction):
     def _can_fail(self) -> Self:
         if self.at_least is None and self.at_most is None:
             raise ValueError("A bound needs at_least or at_most")
+        checked(self.primitive, self.params | ({"sites": "heads"} if self.sites_of else {}))
         return self
 
     @property
@@ -140,7 +142,8 @@ Prediction = Annotated[Bound | HandOff | FewHeads, Field(discriminator="kind")]
 
 
 def _estimate(record: Json, name: str) -> tuple[float, str]:
-    intervals = record["effect_intervals"] | record["intervals"]
+    plain = {key: None for key, value in record["summary"].items() if isinstance(value, int | float)}
+    intervals = plain | record["effect_intervals"] | record["intervals"]
     if name not in intervals:
         raise NoEstimate(record["id"], f"there is no '{name}', only {listed(intervals)}")
     value = (record["effects"] | record["summary"])[name]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,6 @@ _NORMS: dict[object, Norm] = {
     "constant_norm_rescale": "rescale",
     "layer_norm": "layer_norm",
 }
-_MODULES = {"": "resid", "mlp": "mlp", "attn": "attn", "attention": "attn", "self_attn": "attn"}
 _NUMBERS_AT_ONCE = 2**24
 
 
@@ -92,6 +92,8 @@ def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
     kind = "topk" if activation == "topk" else config.get("architecture", "standard")
     if kind not in ("standard", "jumprelu", "topk", "gated") or activation not in ("relu", "topk"):
         raise _unsupported(f"is {kind}, with {activation}")
+    if config.get("is_transcoder") or config.get("hook_name_out") or state.keys() & {"W_skip", "b_dec_out"}:
+        raise _unsupported("is a transcoder")
     if (norm := config.get("normalize_activations")) not in _NORMS:
         raise GlassboxError("unsupported", f"expects a scale that it does not hold ({norm}). Fold it in, with SAELens.")
     if any((each != 1).any() for name, each in state.items() if name.endswith("scaling_factor")):
@@ -111,7 +113,7 @@ def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
     if kind == "topk" and config.get("rescale_acts_by_decoder_norm"):
         sizes = decoder.norm(dim=1)
         encoder, bias, decoder = encoder * sizes[:, None], bias * sizes, decoder / sizes[:, None]
-    k = (config.get("k") or config["activation_fn_kwargs"]["k"]) if kind == "topk" else 0
+    k = _k(config.get("activation_fn_kwargs") or config) if kind == "topk" else 0
     centred = (config.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
     dictionary = _dictionary(encoder, decoder, bias, threshold, state["b_dec"], k=k)
     site = config.get("hook_name") or config.get("hook_point")
@@ -127,27 +129,36 @@ def _sparsify(path: Path, source: str) -> tuple[Dictionary, str | None]:
     encoder, offset = state["encoder.weight"], state["b_dec"]
     bias = state["encoder.bias"] - encoder @ offset
     dictionary = _dictionary(
-        encoder, state["W_dec"], bias, 0 * bias, offset, k=config["k"], grouped=activation != "topk"
+        encoder, state["W_dec"], bias, 0 * bias, offset, k=_k(config), grouped=activation != "topk"
     )
-    # The folder is named after the module whose output it was trained on.
-    if not (module := re.fullmatch(r"(?:\w+\.)*?(?:layers|h)\.(\d+)\.?(\w*)", path.parent.name)):
-        return dictionary, None
-    kind = _MODULES.get(module[2])
-    return dictionary, kind and f"{kind}{int(module[1]) + (kind == 'resid')}"
+    # The folder is named after a module. A sublayer's output is not its site where a norm or a multiplier follows it.
+    block = re.fullmatch(r"(?:\w+\.)*?(?:layers|h)\.(\d+)", path.parent.name)
+    return dictionary, block and f"resid{int(block[1]) + 1}"
 
 
 def _gemma_scope(path: Path, source: str) -> tuple[Dictionary, str | None]:
+    if not zipfile.is_zipfile(path):
+        raise GlassboxError("bad_file", "is no npz archive. Fetch it again.")
     with np.load(path) as arrays:
         state = {name: torch.from_numpy(arrays[name]) for name in ("W_enc", "W_dec", "b_enc", "threshold", "b_dec")}
-    if "transcoder" in source:
+    named = re.search(
+        r"-(res|mlp|transcoders)(?:-canonical)?/(?:snapshots/\w+/)?layer_(\d+)(?:/|$)", Path(source).as_posix()
+    )
+    if named and named[1] == "transcoders":
         raise _unsupported("is a transcoder")
     dictionary = _dictionary(state["W_enc"].T, state["W_dec"], state["b_enc"], state["threshold"], state["b_dec"])
-    if not (named := re.search(r"-(res|mlp)\b.*layer_(\d+)", source)):
+    if not named:
         return dictionary, None
     return dictionary, f"mlp{named[2]}" if named[1] == "mlp" else f"resid{int(named[2]) + 1}"
 
 
 _READERS = {"sae_weights.safetensors": _sae_lens, "sae.safetensors": _sparsify, "params.npz": _gemma_scope}
+
+
+def _k(config: Json) -> int:
+    if type(k := config["k"]) is not int or k < 1:
+        raise GlassboxError("bad_file", f"has k = {k!r:.20}. Mend cfg.json.")
+    return k
 
 
 def _dictionary(*weights: torch.Tensor, **settings: Any) -> Dictionary:
@@ -159,10 +170,8 @@ def _checked(sae: Dictionary) -> Dictionary:
     arrays, size, width = (sae.encoder, sae.decoder, sae.bias, sae.threshold, sae.offset), sae.size, len(sae.offset)
     if [each.shape for each in arrays] != [(size, width), (size, width), (size,), (size,), (width,)]:
         raise GlassboxError("bad_file", "has weights whose shapes do not fit each other. Fetch it again.")
-    if type(sae.k) is not int or not 0 <= sae.k <= size or (sae.grouped and (not sae.k or size % sae.k)):
-        raise GlassboxError(
-            "bad_file", f"has k = {sae.k!r:.20}, which does not fit its {size} features. Mend cfg.json."
-        )
+    if sae.k > size or (sae.grouped and size % sae.k):
+        raise GlassboxError("bad_file", f"has k = {sae.k}, which does not fit its {size} features. Mend cfg.json.")
     if not (size and all(np.isfinite(each).all() for each in arrays)):
         raise GlassboxError("bad_file", "is empty, or holds NaN or infinity. Fetch it again.")
     return sae

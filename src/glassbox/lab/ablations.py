@@ -8,7 +8,7 @@ from glassbox.core.architecture import Kind
 from glassbox.core.dictionary import ERROR
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Donors
-from glassbox.core.sites import Edge, Feature, Position, Site, SiteKind, Wave
+from glassbox.core.sites import Edge, Feature, Position, Site, SiteKind, Span, Wave
 from glassbox.core.tokenizer import Tokens
 from glassbox.lab.bench import Bench
 from glassbox.lab.edits import Editor
@@ -72,6 +72,10 @@ def kinds_of(circuit: Sequence[Site]) -> list[SiteKind]:
     for one, other in rivals:
         if one in kinds and other in kinds:
             raise GlassboxError("bad_site", f"A circuit lists {COMPONENTS[one]} or {COMPONENTS[other]}, not both.")
+    for site in circuit:
+        if isinstance(site.part, Span | Feature) and site.point.kind in kinds:
+            wholes = COMPONENTS[site.point.kind]
+            raise GlassboxError("bad_site", f"A circuit lists whole {wholes} or parts such as '{site.name}', not both.")
     if len({site.part.period for site in circuit if isinstance(site.part, Wave)}) > 1:
         raise GlassboxError("bad_site", "A circuit's frequencies have different periods. Give them all the same one.")
     return kinds

@@ -119,10 +119,11 @@ class Bench:
                 self.saved.basis(site.point, [site.part])
             sites += self.saved.features(site) if site.kind == "feature" else [site]
         if positions is None:
-            return sites
+            return _distinct(sites)
         asked = [positions] if isinstance(positions, str | int) else positions
         places = self.each_position() if asked == ["each"] else [parse_position(position) for position in asked]
-        return [each for site in sites for each in ([site.at(p) for p in places] if site.position is None else [site])]
+        sites = [each for site in sites for each in ([site.at(p) for p in places] if site.position is None else [site])]
+        return _distinct(sites)
 
     def each_position(self) -> list[int | str]:
         """Indices where all prompts are equally long; else the named positions; else indices from the end."""
@@ -202,3 +203,7 @@ class Bench:
             )
         if not estimate.excludes_zero:
             self.notes.append(f"The gap between {between} is within its own noise, so shares of it mean little.")
+
+
+def _distinct(sites: Iterable[Site]) -> list[Site]:
+    return list({site.name: site for site in sites}.values())

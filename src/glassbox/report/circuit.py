@@ -1,22 +1,31 @@
 """What the records say of a circuit's shape: where each site acts, and which paths join them. Draws nothing."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from statistics import fmean
 
+from pydantic import TypeAdapter
+
+from glassbox.core.architecture import Architecture
+from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.core.spelling import parse_sites
 from glassbox.notebook.claims import spelled
 
 ANYWHERE, OUTPUT = "any", "logits"
-_INTERVENTIONS = ("attribution_patching", "activation_patching", "ablation")
 _MOST_SITES = 80
 _CONCENTRATED = 0.3
-"""A site acts at a position that holds this share of its effect at all of them."""
+"""A site acts at a position that holds this share of its effect at all that were tried."""
 _NOTABLE = 0.02
 _WRITES = 0.05
 """Of the logit difference."""
+_INPUT = re.compile(r"\.([qkv]|in)$")
+
+Namer = Callable[[str], str]
+"""A site in its usual spelling, without its position."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +34,26 @@ class Node:
     position: str
     share: float | None
     """What the circuit loses without it."""
+    about: str
     evidence: str
 
 
 @dataclass(frozen=True)
 class Paths:
-    """From some senders, each with its effect, to one input of all the receivers together."""
+    """From some senders, each with its effect if that is known, to all of the inputs together."""
 
-    senders: dict[str, float]
-    receivers: tuple[str, ...]
-    reads: str
+    senders: dict[str, float | None]
+    inputs: tuple[str, ...]
     evidence: str
     measure: str = "share"
+
+    @property
+    def receivers(self) -> list[str]:
+        return list(dict.fromkeys(map(_component, self.inputs)))
+
+    @property
+    def reads(self) -> str:
+        return "".join(sorted({found[1] for name in self.inputs if (found := _INPUT.search(name))} - {"in"}))
 
 
 @dataclass(frozen=True)
@@ -48,81 +65,84 @@ class Circuit:
     left_out: int
 
 
-def circuit_of(attempt: Json, records: Iterable[Json]) -> Circuit:
-    alike = [
-        r for r in records if "primitive" in r and (r["dataset"], r["model"]) == (attempt["dataset"], attempt["model"])
-    ]
+def circuit_of(attempt: Json, records: Iterable[Json], shape: Json) -> Circuit:
+    """`shape` is the model's stored architecture."""
+    setting, id = (attempt["dataset"], attempt["model"]), attempt["id"]
+    alike = [record for record in records if "primitive" in record and (record["dataset"], record["model"]) == setting]
+    named = cache(partial(_usual, TypeAdapter(Architecture).validate_python(shape)))
     shares = {site: estimate["value"] for site, estimate in (attempt["members"] or {}).items()}
     sites = sorted(attempt["circuit"], key=lambda site: -abs(shares.get(site, 0)))[:_MOST_SITES]
-    placed = _placed_effects(alike)
+    placed, edges = _placed(alike, named), []
     nodes: dict[str, Node] = {}
     for site in sites:
-        stem, _, position = site.partition("@")
-        for name in map(_component, stem.split("->")):
-            where, evidence = (position, attempt["id"]) if position else _acts_at(name, placed, attempt["id"])
-            key = name if nodes.get(name, Node(name, where, None, "")).position == where else f"{name}@{where}"
-            nodes.setdefault(key, Node(key, where, None if "->" in stem else shares.get(site), evidence))
-    edges = [_edge(site, shares.get(site, 0), attempt["id"]) for site in sites if "->" in site]
+        (stem, _, position), share = site.partition("@"), shares.get(site)
+        ends = list(map(named, stem.split("->")))
+        if len(ends) > 1:
+            edges.append(Paths({ends[0]: share}, (ends[1],), id))
+            share = None
+        for name in map(_component, ends):
+            where, evidence = (position, id) if position else placed.get(name, (ANYWHERE, id))
+            lost = "" if share is None else f". The circuit loses {spelled(share)} without it ({id})"
+            key = name if name not in nodes or nodes[name].position == where else f"{name}@{where}"
+            nodes.setdefault(key, Node(key, where, share, f"{name} at {where} ({evidence}){lost}", evidence))
+    # A path's number is of all its receivers, so it is drawn only if they all are.
     paths = [
-        Paths(senders, receivers, each.reads, each.evidence, each.measure)
-        for each in edges or _measured_paths(alike)
+        replace(each, senders=senders)
+        for each in edges or _measured_paths(alike, named)
         if (senders := {name: effect for name, effect in each.senders.items() if name in nodes})
-        and (receivers := tuple(name for name in each.receivers if name in nodes or name == OUTPUT))
+        and set(each.receivers) <= {*nodes, OUTPUT}
     ]
     if any(OUTPUT in each.receivers for each in paths):
-        nodes[OUTPUT] = Node(OUTPUT, "end", None, attempt["id"])
+        nodes[OUTPUT] = Node(OUTPUT, "end", None, "The logits", id)
     positions = _in_order({node.position for node in nodes.values()}, attempt["examples"], alike)
     return Circuit(list(nodes.values()), paths, positions, len(attempt["circuit"]) - len(sites))
 
 
-def described(node: Node) -> str:
-    lost = "" if node.share is None else f": the circuit loses {spelled(node.share)} without it"
-    return f"{node.name.partition('@')[0]} at {node.position}{lost} ({node.evidence})"
+def _usual(architecture: Architecture, name: str) -> str:
+    stem = name.partition("@")[0].strip()
+    try:
+        singles = [single for site in parse_sites(stem, architecture) for single in site.singles()]
+    except GlassboxError:  # Some effects are of no site, as the biases'.
+        return stem
+    return singles[0].name if len(singles) == 1 and stem not in ("embed", OUTPUT) else stem
 
 
 def _component(name: str) -> str:
-    return re.sub(r"\.([qkv]|in)$", "", name.partition("@")[0].strip())
+    return _INPUT.sub("", name)
 
 
-def _placed_effects(records: Sequence[Json]) -> dict[str, tuple[Counter[str], str]]:
-    """For each site, the size of its effects by position, and the first experiment that measured them."""
-    found: dict[str, tuple[Counter[str], str]] = {}
-    for record in (each for each in records if each["primitive"] in _INTERVENTIONS):
+def _placed(records: Sequence[Json], named: Namer) -> dict[str, tuple[str, str]]:
+    """The position of each site that has one, and the experiment in which its effect there was largest."""
+    found: dict[str, dict[str, list[tuple[float, str]]]] = defaultdict(lambda: defaultdict(list))
+    for record in (r for r in records if r["primitive"] in ("attribution_patching", "activation_patching", "ablation")):
+        whole = abs(record["summary"]["clean"]) or 1 if record["primitive"] == "ablation" else 1
         for site, effect in record["effects"].items():
-            stem, _, position = site.partition("@")
-            if position:
-                found.setdefault(stem, (Counter(), record["id"]))[0][position] += abs(effect)
-    return found
+            if position := site.partition("@")[2]:
+                found[named(site.partition("@")[0])][position].append((abs(effect) / whole, record["id"]))
+    placed = {}
+    for name, by_position in found.items():
+        sizes = {position: sum(size for size, _ in own) for position, own in by_position.items()}
+        largest, id = max(by_position[best := max(sizes, key=sizes.__getitem__)])
+        # One position that was tried says nothing of the others.
+        if len(sizes) > 1 and largest >= _NOTABLE / 2 and sizes[best] > _CONCENTRATED * sum(sizes.values()):
+            placed[name] = best, id
+    return placed
 
 
-def _acts_at(name: str, placed: dict[str, tuple[Counter[str], str]], otherwise: str) -> tuple[str, str]:
-    sizes, evidence = placed.get(name, (Counter(), otherwise))
-    if len(sizes) < 2:  # One position that was tried says nothing of the others.
-        return ANYWHERE, otherwise
-    ((position, size),) = sizes.most_common(1)
-    return position if size > _CONCENTRATED * sizes.total() else ANYWHERE, evidence
+def _measured_paths(records: Sequence[Json], named: Namer) -> Iterator[Paths]:
+    def senders(record: Json, least: float) -> dict[str, float | None]:
+        return {named(site): effect for site, effect in record["effects"].items() if abs(effect) >= least}
 
-
-def _edge(site: str, effect: float, evidence: str) -> Paths:
-    sender, receiver = site.partition("@")[0].split("->")
-    return Paths({_component(sender): effect}, (_component(receiver),), _input([receiver]), evidence)
-
-
-def _input(receivers: Sequence[str]) -> str:
-    return "".join(sorted({found[1] for name in receivers if (found := re.search(r"\.([qkv])(@|$)", name))}))
-
-
-def _measured_paths(records: Sequence[Json]) -> Iterator[Paths]:
-    for record in records:
-        if record["primitive"] == "path_patching":
-            asked = record["params"].get("receivers", OUTPUT)
-            asked = [asked] if isinstance(asked, str) else asked
-            senders = {_component(site): x for site, x in record["effects"].items() if abs(x) >= _NOTABLE}
-            yield Paths(senders, tuple(dict.fromkeys(map(_component, asked))), _input(asked), record["id"])
-    for record in [r for r in records if r["primitive"] == "logit_attribution" and not r["params"].get("held")][:1]:
-        least = _WRITES * abs(record["summary"]["total"])
-        senders = {_component(site): x for site, x in record["effects"].items() if abs(x) >= least}
-        yield Paths(senders, (OUTPUT,), "", record["id"], "direct effect")
+    unheld = [record for record in records if not record["params"].get("held")]
+    for record in (each for each in unheld if each["primitive"] == "path_patching"):
+        asked = record["params"].get("receivers", OUTPUT)
+        yield Paths(
+            senders(record, _NOTABLE), tuple(map(named, [asked] if isinstance(asked, str) else asked)), record["id"]
+        )
+    for record in [each for each in unheld if each["primitive"] == "logit_attribution"][:1]:
+        yield Paths(
+            senders(record, _WRITES * abs(record["summary"]["total"])), (OUTPUT,), record["id"], "direct effect"
+        )
 
 
 def _in_order(positions: set[str], examples: Sequence[Json], records: Sequence[Json]) -> dict[str, str]:

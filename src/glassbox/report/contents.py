@@ -23,9 +23,10 @@ _MEANING = {
     UNVERIFIED: "No hypothesis was put to the test.",
 }
 _DIAGRAM = (
-    "The circuit by layer and token position. A site stands where patching it had most effect. The circuit loses more "
-    "without a heavy box, and gains without a dashed one. Lines are patched paths and direct effects, dashed where "
-    "they oppose the answer. q, k or v says which input a path reaches, of all the heads beyond it together"
+    "The circuit by layer and token position. A site stands where patching it, exactly or by estimate, had most effect "
+    "among the positions tried. The circuit loses more without a heavy box, and gains without a dashed one. Lines are "
+    "patched paths and direct effects, dashed where they oppose the answer. q, k or v says which input a path reaches, "
+    "of all the heads beyond it together"
 )
 _REQUIREMENTS = {
     "behavior": "the model prefers the answer on at least {threshold} of rows, and the empty circuit ({empty}) on less",

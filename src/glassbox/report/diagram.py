@@ -7,7 +7,7 @@ from itertools import accumulate
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
 from glassbox.notebook.claims import spelled
-from glassbox.report.circuit import OUTPUT, Circuit, Node, described
+from glassbox.report.circuit import OUTPUT, Circuit, Node
 from glassbox.report.page import template
 
 Point = tuple[float, float]
@@ -43,7 +43,7 @@ def to_svg(circuit: Circuit) -> str:
     largest = max(abs(node.share or 0) for node in circuit.nodes) or 1
     boxes = [
         {"at": at[node.name], "label": _label(node), "width": max(step - 8, 8 + _CHARACTER * len(_label(node)))}
-        | {"about": printable(described(node)), "evidence": node.evidence}
+        | {"about": printable(node.about), "evidence": node.evidence}
         | {"weight": abs(node.share or 0) / largest, "opposes": (node.share or 0) < 0}
         for node in circuit.nodes
     ]
@@ -88,13 +88,12 @@ def _wires(circuit: Circuit, at: dict[str, Point]) -> Json:
             meeting = min(x for x, _ in ends) - 26 - beside, max(y for _, y in ends) + 21
             junctions.append({"at": meeting, "near": ends, "reads": paths.reads, "evidence": paths.evidence})
             wires += [{"curve": _curve(meeting, end), "weight": 0, "opposes": False, "about": ""} for end in ends]
-        largest = max(1, *map(abs, paths.senders.values()))
-        into = f"{', '.join(paths.receivers)}{f' ({paths.reads})' * bool(paths.reads)}"
-        wires += [
-            {"curve": _curve(at[name], meeting), "weight": abs(effect) / largest, "opposes": effect < 0}
-            | {"about": printable(f"{name} into {into}: {paths.measure} {spelled(effect)} ({paths.evidence})")}
-            for name, effect in paths.senders.items()
-        ]
+        largest = max(1, *(abs(effect or 0) for effect in paths.senders.values()))
+        for name, effect in paths.senders.items():
+            measured = "" if effect is None else f": {paths.measure} {spelled(effect)}"
+            about = printable(f"{name} into {', '.join(paths.inputs)}{measured} ({paths.evidence})")
+            size = (effect or 0) / largest
+            wires.append({"curve": _curve(at[name], meeting), "weight": abs(size), "opposes": size < 0, "about": about})
     return {"wires": wires, "junctions": junctions}
 
 

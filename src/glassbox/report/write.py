@@ -20,7 +20,7 @@ def write_reports(investigation: Investigation, title: str | None) -> None:
         if block.kind == "plot":
             exported(investigation, entries[block.id], "png")
         elif block.kind == "diagram":
-            diagram = to_svg(circuit_of(records[block.id], records.values()))
+            diagram = to_svg(circuit_of(records[block.id], records.values(), investigation.model()["architecture"]))
             investigation.write(f"plots/{block.id}-circuit.svg", diagram.encode())
     investigation.write(MARKDOWN, to_markdown(contents).encode())
     investigation.write(HTML, to_html(contents, records, diagram).encode())

@@ -75,7 +75,10 @@ def _loaded(bench: Bench, params: SaeParams, source: str) -> Dictionary:
     dictionary, named = read_sae(source)
     if not (name := params.site or named):
         raise GlassboxError("bad_argument", "The SAE's files do not say what it reads. Give site, as resid8.")
-    site, *others = bench.sites(str(name))
+    try:
+        site, *others = bench.sites(str(name))
+    except GlassboxError as error:
+        raise GlassboxError("bad_site", f"Give site, to say what the SAE reads. {error.message}") from None
     if others or site.kind not in IN_STREAM or site.position is not None:
         raise GlassboxError(
             "bad_site", f"An SAE cannot read '{name}'. Use one of a stream, an attention layer or an MLP."
