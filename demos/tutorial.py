@@ -1,12 +1,13 @@
 """Makes the tutorial video, the README's loop and its picture, all from a real run. Needs Chromium and ffmpeg.
 
-    python run.py --extra peers python demos/tutorial.py
+    python run.py --extra test --extra peers python demos/tutorial.py
 
 The commands run in an empty folder. Their output is shown as it came, though faster.
 """
 
 import base64
 import html
+import io
 import json
 import os
 import shlex
@@ -17,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 MEDIA = Path(__file__).resolve().parents[1] / "docs" / "media"
@@ -120,6 +122,16 @@ def shoot(film: Film, report: Page, folder: Path, lines: list[str], minutes: flo
         [*lines, *typed(folder, "list")], "For your own behavior, give --data FILE in the place of --task.", 6
     )
     return loop[:5]
+
+
+def portray(report: Page) -> None:
+    """The report's opening and its circuit, side by side."""
+    report.set_viewport_size({"width": 920, "height": 800})
+    picture = Image.new("RGB", (1840, 800))
+    for left, selector in ((0, "h1"), (920, "#circuit")):
+        report.eval_on_selector(selector, "each => { each.scrollIntoView(); scrollBy(0, -16); }")
+        picture.paste(Image.open(io.BytesIO(report.screenshot())), (left, 0))
+    picture.quantize(128).save(MEDIA / "report.png", optimize=True)
 
 
 def main() -> None:
