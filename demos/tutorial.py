@@ -145,14 +145,7 @@ def main() -> None:
             film = Film(browser.new_page(viewport={"width": WIDTH, "height": HEIGHT}), folder)
             report = browser.new_page(viewport={"width": WIDTH * 6 // 5, "height": (HEIGHT - CAPTION) * 6 // 5})
             loop = shoot(film, report, folder, lines, minutes)
-            report.set_viewport_size({"width": 1500, "height": 900})
-            report.add_style_tag(content="body { max-width: none; height: 860px; columns: 2; column-fill: auto; }")
-            report.add_style_tag(
-                content="#circuit { break-before: column; margin: 0 } pre { max-height: 27rem; overflow: hidden }"
-            )
-            report.add_style_tag(content="pre + p, pre + p + div { display: none }")
-            report.evaluate("scrollTo(0, 0)")
-            report.screenshot(path=MEDIA / "report.png")
+            portray(report)
         encode(
             film.frames, MEDIA / "tutorial.mp4", "-r", "5", "-crf", "30", "-tune", "stillimage", "-pix_fmt", "yuv420p"
         )
