@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json, Schema, parse
@@ -32,7 +32,7 @@ class Entry(BaseModel):
     investigation: str | None = None
     fingerprint: str | None = None
     precision: str | None = None
-    accuracy: float | None = None
+    accuracy: FiniteFloat | None = None
     """The share of working rows on which the model prefers the answer."""
     mechanism: str = "untested"
     circuit: list[str] = []

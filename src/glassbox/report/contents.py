@@ -128,8 +128,8 @@ def _circuit(record: Json) -> Iterator[Block]:
     members = record["members"] or {}
     ranked = sorted(record["circuit"], key=lambda name: -members[name]["value"] if members else 0)
     listed = ", ".join(f"{name} ({spelled(members[name]['value'])})" if members else name for name in ranked)
-    weighed = ", each with the share that the circuit loses without it" * bool(members)
-    yield Block("text", f"{len(ranked)} sites{weighed}: {listed}.")
+    weighed = ", with the share that the circuit loses without each" * bool(members)
+    yield Block("text", f"{len(ranked)} site{'s' * (len(ranked) > 1)}{weighed}: {listed}.")
 
 
 def _checks(record: Json) -> Iterator[Block]:

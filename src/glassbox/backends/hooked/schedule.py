@@ -83,8 +83,6 @@ class Schedule:
         self._lengths = np.array([len(row) for row in plan.rows])
         self._inside = np.arange(plan.longest) < self._lengths[:, None]
         self._differences: dict[tuple[Donors, bool], Array] = {}
-        self.unedited = len(plan.variants)
-        """The index of one more variant, without edits. It stands in wherever a variant changes nothing."""
 
     @cached_property
     def scored(self) -> Array:
@@ -116,7 +114,10 @@ class Schedule:
 
     @cached_property
     def _entries(self) -> list[tuple[Point, Array]]:
-        """For each variant, the point to resume at and each row's first position to compute."""
+        """For each variant, the point to resume at and each row's first position to compute.
+
+        One more variant has no edits, and stands in wherever another changes nothing.
+        """
         first_scored = self._first(self.scored)
         slopes = {read.toward for read in self._plan.reads if isinstance(read, Slope)}
         if slopes:
