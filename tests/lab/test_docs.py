@@ -17,7 +17,7 @@ from glassbox.lab.primitives import PRIMITIVES
 from glassbox.tools.lab import TOOLS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("[!.]*/README.md"), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[!.]*/README.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

@@ -71,7 +71,9 @@ def test_users_text_stays_text(gpt2):
     for page in (html, markdown):
         assert page.text.count(HOSTILE.partition("\n")[0]) >= 2
         links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
-        assert all(re.fullmatch(r"#\w+|plots/e1\.png|data:,", link) for link in links)
+        assert all(
+            re.fullmatch(r"#(e1|findings|limits|replay|experiments)|plots/e1\.png|data:,", link) for link in links
+        )
     assert [tag for tag, _ in html.tags].count("script") == 2
 
 

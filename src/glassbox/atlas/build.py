@@ -24,12 +24,13 @@ from glassbox.tools.lab import Lab
 def requests_for(models: Sequence[str], chosen: Sequence[str], backend: str, budget: int) -> list[Request]:
     """Without any chosen, every built-in task."""
     backend_entry(backend)
-    if unknown := [task for task in chosen if task not in tasks()]:
-        raise GlassboxError("bad_argument", f"There is no task '{unknown[0]}'. {suggest(unknown[0], tasks())}")
+    known = tasks()
+    if unknown := [task for task in chosen if task not in known]:
+        raise GlassboxError("bad_argument", f"There is no task '{unknown[0]}'. {suggest(unknown[0], known)}")
     return [
         Request(model, backend, task, name=f"{_name(model, backend)}-{task}", budget=budget)
         for model in dict.fromkeys(Path(model).as_posix() if _is_local(model) else model for model in models)
-        for task in dict.fromkeys(chosen or tasks())
+        for task in dict.fromkeys(chosen or known)
     ]
 
 
@@ -46,7 +47,7 @@ def _name(model: str, backend: str) -> str:
 
 def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Progress, say: Say) -> list[Entry]:
     """The requests' entries. Nothing runs twice, but a local model is opened again, in case it has changed."""
-    path = home / index.INDEX
+    path, known = home / index.INDEX, tasks()
     entries = {entry.key: entry for entry in index.read(path)}
 
     def is_done(request: Request) -> bool:
@@ -57,7 +58,7 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
         model, backend, behavior = _key(request)
         if "error" in outcome:
             outcome = {"verdict": NOT_RUN, "caveats": [outcome["error"]]}
-        about = {name: tasks()[behavior][name] for name in ("area", "about")}
+        about = {name: known[behavior][name] for name in ("area", "about")}
         entry = Entry(behavior=behavior, model=model, backend=backend, budget=request.budget, **about, **outcome)
         entries[entry.key] = entry
         write_page(index.add(path, entry), path)

@@ -56,6 +56,10 @@ def parse_sites(names: str | Sequence[str], architecture: Architecture) -> list[
         raise GlassboxError(
             "bad_site", f"No site was named. Give sites such as '0.1', or a group: {', '.join(GROUPS)}."
         )
+    return distinct(sites)
+
+
+def distinct(sites: Sequence[Site]) -> list[Site]:
     return list({site.name: site for site in sites}.values())
 
 

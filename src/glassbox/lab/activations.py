@@ -75,11 +75,14 @@ def vectors(bench: Bench, side: Prompts, sites: Sequence[Site]) -> list[Array]:
     if sum(widths) * len(side.prompts) > _MOST_HELD:
         raise GlassboxError("bad_argument", "These activations would take over 1 GB. Name fewer sites, or lower rows.")
     positions = np.stack([side.indices(place) for place in places], 1)
-    parts = [
-        [each[:, places.index(place)] for each, place in zip(site_values(bench, sites, found), at, strict=True)]
-        for _, found in in_chunks(bench, side.prompts, points, positions)
-    ]
-    return [np.concatenate(own) for own in zip(*parts, strict=True)]
+    by_place = [[index for index, own in enumerate(at) if own == place] for place in places]
+    parts: list[list[Array]] = [[] for _ in sites]
+    for _, found in in_chunks(bench, side.prompts, points, positions):
+        for column, indices in enumerate(by_place):
+            there = {point: value[:, column] for point, value in found.items()}
+            for index, value in zip(indices, site_values(bench, [sites[n] for n in indices], there), strict=True):
+                parts[index].append(value)
+    return [np.concatenate(own) for own in parts]
 
 
 def token_means(bench: Bench, sequences: Sequence[Tokens], point: Point) -> Array:

@@ -14,7 +14,7 @@ from glassbox.core.plan import Array, Edit, Plan, Top, Variant
 from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site, Span, position_name
-from glassbox.core.spelling import parse_position, parse_sites
+from glassbox.core.spelling import distinct, parse_position, parse_sites
 from glassbox.data.dataset import Dataset
 from glassbox.data.rows import Example, SetAside
 from glassbox.lab.metrics import Metric, MetricName
@@ -119,11 +119,11 @@ class Bench:
                 self.saved.basis(site.point, [site.part])
             sites += self.saved.features(site) if site.kind == "feature" else [site]
         if positions is None:
-            return _distinct(sites)
+            return distinct(sites)
         asked = [positions] if isinstance(positions, str | int) else positions
         places = self.each_position() if asked == ["each"] else [parse_position(position) for position in asked]
         sites = [each for site in sites for each in ([site.at(p) for p in places] if site.position is None else [site])]
-        return _distinct(sites)
+        return distinct(sites)
 
     def each_position(self) -> list[int | str]:
         """Indices where all prompts are equally long; else the named positions; else indices from the end."""
@@ -203,7 +203,3 @@ class Bench:
             )
         if not estimate.excludes_zero:
             self.notes.append(f"The gap between {between} is within its own noise, so shares of it mean little.")
-
-
-def _distinct(sites: Iterable[Site]) -> list[Site]:
-    return list({site.name: site for site in sites}.values())

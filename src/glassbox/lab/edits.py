@@ -60,10 +60,10 @@ class Editor:
         """All else of the circuit's kinds. Around a direction, that is the rest of its site."""
         return (*self._others(circuit, placed(circuit)), *self._spans(circuit, outside=True))
 
-    def around_all_but_one(self, circuit: Sequence[Site]) -> tuple[list[Variant], Variant]:
-        """A variant for each member that leaves it out of the circuit, and the edits to hold beneath them."""
+    def around_all_but_one(self, circuit: Sequence[Site], alone: Variant) -> tuple[list[Variant], Variant]:
+        """A variant for each member that leaves it out, and the edits to hold beneath them. `alone` is `around`'s."""
         if not any(site.kind == "feature" for site in circuit):
-            return [self.of([site]) for site in circuit], self.around(circuit)
+            return [self.of([site]) for site in circuit], alone
         return [tuple(self._others(circuit, placed(s for s in circuit if s != member))) for member in circuit], ()
 
     def empty(self, circuit: Sequence[Site]) -> Variant:

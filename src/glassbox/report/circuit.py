@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
-from glassbox.core.spelling import parse_sites
+from glassbox.core.spelling import parse_position, parse_sites
+from glassbox.data.rows import Example
 from glassbox.notebook.claims import spelled
 
 ANYWHERE, OUTPUT = "any", "logits"
@@ -146,17 +147,13 @@ def _measured_paths(records: Sequence[Json], named: Namer) -> Iterator[Paths]:
 
 
 def _in_order(positions: set[str], examples: Sequence[Json], records: Sequence[Json]) -> dict[str, str]:
-    def index(position: str, length: int, named: Json) -> int:
-        if re.fullmatch(r"-?\d+", position):
-            return int(position) % length
-        name, *offset = re.split(r"(?=[+-])", position)
-        return {"end": length - 1, **named}.get(name, -1) + sum(map(int, offset))
+    def index(position: str, row: Example) -> int:
+        return -1 if (at := row.index(parse_position(position))) is None else at
 
-    def token(position: str) -> str:
-        for rows in [each["per_row"] for each in records if each["primitive"] == "tokens"][:1]:
-            at = index(position, len(rows["tokens"][0]), rows["positions"][0])
-            return rows["tokens"][0][at] if 0 <= at < len(rows["tokens"][0]) else ""
-        return ""
-
-    mean = {p: fmean(index(p, len(row["prompt"]), row["positions"]) for row in examples) for p in sorted(positions)}
-    return {position: token(position) for position in sorted(mean, key=mean.__getitem__)}
+    rows = [Example.model_validate(row) for row in examples]
+    mean = {position: fmean(index(position, row) for row in rows) for position in sorted(positions)}
+    tokens = dict.fromkeys(sorted(mean, key=mean.__getitem__), "")
+    if shown := next((record["per_row"] for record in records if record["primitive"] == "tokens"), None):
+        first = rows[0].model_copy(update={"prompt": shown["ids"][0], "positions": shown["positions"][0]})
+        tokens |= {position: shown["tokens"][0][at] for position in tokens if (at := index(position, first)) >= 0}
+    return tokens

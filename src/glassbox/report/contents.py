@@ -4,7 +4,7 @@ The verdict is the last attempt's, never the best one's, and never the scientist
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds, behavior_rate
@@ -50,7 +50,7 @@ def verdict_of(investigation: Investigation) -> Json:
     return {"verdict": UNVERIFIED, "mechanism": "untested", "circuit": [], "caveats": []}
 
 
-def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
+def blocks(investigation: Investigation, title: str | None, records: Mapping[str, Json]) -> Iterator[Block]:
     last, experiments = verdict_of(investigation), investigation.entries("experiment")
     yield from opening(investigation, title)
     if "id" in last:
@@ -58,7 +58,7 @@ def blocks(investigation: Investigation, title: str | None) -> Iterator[Block]:
         yield from _circuit(last)
         yield from _checks(last)
     yield from findings(investigation)
-    yield from _main_figures(investigation, experiments)
+    yield from _main_figures([records[entry["id"]] for entry in experiments])
     if "id" in last:
         yield from _attempts(investigation.entries("verification"))
     yield from _limits(last, experiments)
@@ -143,9 +143,8 @@ def _checks(record: Json) -> Iterator[Block]:
     yield Block("items", items=[Item(line) for line in _evidence(record)])
 
 
-def _main_figures(investigation: Investigation, experiments: Sequence[Json]) -> Iterator[Block]:
+def _main_figures(records: Sequence[Json]) -> Iterator[Block]:
     """The first map of every head, and the attention patterns. All plots stand in the appendix."""
-    records = [investigation.record(entry) for entry in experiments]
     for record in [each for each in records if each["chart"].get("y") == "layer"][:1]:
         yield Block("plot", record["chart"]["title"], id=record["id"])
     for record in (each for each in records if "patterns" in each):

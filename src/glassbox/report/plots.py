@@ -14,16 +14,14 @@ _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
 def specification(record: Json) -> Json:
-    chart = record if "checks" in record else record["chart"]
-    title, draw = (
-        (f"The checks: {record['verdict']}", _checks) if chart is record else (chart["title"], _DRAWERS[chart["kind"]])
-    )
+    is_attempt = "checks" in record
+    chart = record | {"kind": "checks", "title": f"The checks: {record['verdict']}"} if is_attempt else record["chart"]
     stamp = f"{record['id']} · {record['backend']} · {record['precision']} · {record['grade']} · {record['rows']} rows"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
-        "title": {"text": printable(title), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
+        "title": {"text": printable(chart["title"]), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
         "config": {"view": {"stroke": None}, "axis": {"labelLimit": 150, "titleFontWeight": "normal"}},
-        **draw(chart),
+        **_DRAWERS[chart["kind"]](chart),
     }
 
 
@@ -290,6 +288,7 @@ def _number(field: str) -> Json:
 
 
 _DRAWERS: dict[str, Callable[[Json], Json]] = {
+    "checks": _checks,
     "bars": _bars,
     "lines": _lines,
     "heatmap": _heatmap,

@@ -13,9 +13,9 @@ MARKDOWN, HTML = "report.md", "report.html"
 
 def write_reports(investigation: Investigation, title: str | None) -> None:
     """A record that is missing or was changed stops the report, so no claim stands without its evidence."""
-    contents, diagram = list(blocks(investigation, title)), ""
     entries = {entry["id"]: entry for entry in investigation.entries("experiment", "verification")}
     records = {id: investigation.record(entry) for id, entry in entries.items()}
+    contents, diagram = list(blocks(investigation, title, records)), ""
     for block in contents:
         if block.kind == "plot":
             exported(investigation, entries[block.id], "png")

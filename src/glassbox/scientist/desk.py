@@ -54,7 +54,7 @@ class Desk:
         """The first such experiment that has run. Without `params`, any will do."""
         for entry in self._recall("experiment"):
             if entry["primitive"] == primitive and params in (None, self.read(entry["id"], "params")):
-                return self._replayed(entry, "summary", "intervals", "strongest", "notes")
+                return self._replayed(entry, "summary", "strongest", "notes")
         return None
 
     def attempt(self, primitive: str, spare: int = 0, **params: Any) -> Json | None:

@@ -49,7 +49,8 @@ class CircuitEvidence:
 def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generator: random.Random) -> CircuitEvidence:
     clean = bench.clean()
     ablate = Ablation(bench, clean, mode)
-    shown = behavior(bench, clean, _four_variants(ablate, circuit), "the circuit")
+    four = _four_variants(ablate, circuit)
+    shown = behavior(bench, clean, four, "the circuit")
     empty, gap = shown.metric[EMPTY], shown.metric[MODEL] - shown.metric[EMPTY]
     if gap.mean() <= bench.least_gap():
         return CircuitEvidence(shown, ablate.served)
@@ -61,7 +62,7 @@ def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generato
     controls = stats.ratios(bench.measure(clean, variants, label="random controls") - empty, gap) if sets else []
     members = None
     if len(circuit) <= _MOST_MEMBERS:
-        without = bench.measure(clean, *ablate.around_all_but_one(circuit), "each member")
+        without = bench.measure(clean, *ablate.around_all_but_one(circuit, four[ALONE]), "each member")
         members = dict(zip((s.name for s in circuit), stats.ratios(shown.metric[ALONE] - without, gap), strict=True))
     return CircuitEvidence(
         shown,

@@ -35,9 +35,10 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     clean = bench.clean()
     ablate = Ablation(bench, clean, params.mode)
     standing = ablate.of(held)
+    alone = ablate.around(sites) if params.keep else ()
     variants: dict[str, Variant] = {"clean": standing}
     if params.keep:
-        variants |= {"ablated": standing + ablate.around(sites), "empty": ablate.empty(sites) + standing}
+        variants |= {"ablated": standing + alone, "empty": ablate.empty(sites) + standing}
     else:
         variants["ablated"] = standing + ablate.of(sites)
 
@@ -60,9 +61,8 @@ def ablation(bench: Bench, params: AblationParams) -> Result:
     if not params.each:
         effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
         return Result(summary, charts.bars(f"Ablation ({params.mode})", bench.metric_name, means), effects, values)
-    each, beneath = ablate.around_all_but_one(sites) if params.keep else ([ablate.of([site]) for site in sites], ())
-    first = ablate.around(sites) if params.keep and not beneath else ()
-    singly = bench.measure(clean, [first, *each], standing + beneath, "each site")
+    each, beneath = ablate.around_all_but_one(sites, alone) if params.keep else ([ablate.of([s]) for s in sites], ())
+    singly = bench.measure(clean, [() if beneath else alone, *each], standing + beneath, "each site")
     effects = dict(zip((site.name for site in sites), stats.means(singly[1:] - singly[0]), strict=True))
     chart = charts.by_site(f"Ablation of each site ({params.mode})", f"change in {bench.metric_name}", sites, effects)
     return Result(summary, chart, effects, values)
