@@ -49,8 +49,9 @@ def _ndif(source: Source) -> Backend:
     from glassbox.backends.ndif.service import Service
 
     service = Service.required()
+    # The service is asked first, so that nobody installs nnsight for a host or a model that is not there.
+    service.deployment(str(source.model))
     require_extra("ndif", "nnsight", "ndif")
-    service.deployment(str(source.model))  # Quick, where starting nnsight is not.
     return Isolated(Worker("glassbox.backends.ndif.backend:Ndif", source, "nnsight", secret=service.key))
 
 
