@@ -7,15 +7,18 @@ the model's name, so the function is the same and every remembered number is wro
 import json
 import random
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import ioi
-import planted
 import torch
 import training
 import transformers
 from safetensors.torch import save_file
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support import ioi, planted
 
 PARAGRAPHS = {
     "ioi": "Of two names in a sentence, one is repeated, and the model goes on with the other. How?",

@@ -2,11 +2,10 @@ import functools
 import os
 
 import hypothesis
-import planted
 import pytest
 import torch
 import transformers
-from support import zoo
+from support import planted, zoo
 from support.bench import Session
 from support.oracle import Oracle
 from typer.testing import CliRunner

@@ -5,11 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-import planted
 import pytest
-import to_gguf
 import transformers
-from support import twins, zoo
+from support import gguf_writer, planted, twins, zoo
 from support.bench import close
 from support.oracle import Oracle
 
@@ -102,7 +100,7 @@ def test_the_large_models_local_rungs_on_a_tiny_hybrid(glassbox):
     model = zoo.build("hybrid", vocab_size=len(tokenizer), **twins.EQUAL_HEAD_WIDTHS["hybrid"])
     shutil.copy(SHIPPED / "ioi.toml", ".")
     rungs = {rung.backend: rung for rung in read_ladder(Path("ioi.toml")).rungs if rung.on_request}
-    to_gguf.write(model, tokenizer, Path(rungs["local-gguf"].model))
+    gguf_writer.write(model, tokenizer, Path(rungs["local-gguf"].model))
     for each in (model, tokenizer):
         each.save_pretrained(rungs["local-4bit"].model)
     for backend in ("local-gguf", "local-4bit"):

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 
 import pytest
-import to_gguf
 import torch
-from support import twins
+from support import gguf_writer, twins
 from support.bench import Session, close, pairs, refusal
 from support.oracle import Oracle
 from support.saes import Sae
@@ -74,7 +73,7 @@ def case(request, checkpoint, tmp_path_factory):
             model, twin, within = GPT2, GPT2, 1e-3
         elif backend == "local-gguf":
             model, twin = (
-                (to_gguf.convert(name, folder / "smol.gguf"), name) if name == SMOL else twins.gguf(name, folder)
+                (gguf_writer.convert(name, folder / "smol.gguf"), name) if name == SMOL else twins.gguf(name, folder)
             )
             within = 1e-2 if name == "gpt2" else 1e-3  # llama.cpp looks GELU up in a table of 16-bit floats.
         else:

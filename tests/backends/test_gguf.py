@@ -6,8 +6,7 @@ from pathlib import Path
 import gguf
 import psutil
 import pytest
-import to_gguf
-from support import twins
+from support import gguf_writer, twins
 from support.bench import Session, close, pairs, refusal
 from support.plans import RandomPlans, same_results
 
@@ -140,7 +139,7 @@ def test_quantized_rows_do_not_depend_on_their_neighbours(lab, tmp_path):
 
 @pytest.mark.long
 def test_the_built_in_scientist_screens_ioi_and_one_call_verifies_it_in_full(lab, tmp_path):
-    file = to_gguf.convert("openai-community/gpt2", tmp_path / "gpt2-q8_0.gguf", "Q8_0")
+    file = gguf_writer.convert("openai-community/gpt2", tmp_path / "gpt2-q8_0.gguf", "Q8_0")
     outcome = run(lab, Request(str(file), "local-gguf", task="ioi", name="ioi"))
     assert outcome["verdict"] == "screening-pass"
     last = lab.notebook_read(investigation="ioi")["verdict"]["id"]

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import anyio
 import peft
-import planted
 import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
 import transformers
 from mcp import Client, StdioServerParameters
-from support import zoo
+from support import planted, zoo
 from support.bench import close, record
 from support.oracle import Oracle
 

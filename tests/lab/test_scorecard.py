@@ -1,12 +1,15 @@
 """The kept runs open in this version, and the scorer can tell a right account from a wrong one."""
 
+import runpy
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import score
 
 from glassbox import Lab
 
+score = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/score.py")))
 RUNS = score.HERE / "runs"
 
 

@@ -1,9 +1,8 @@
 """Published findings on GPT-2, and the oracle on a real Llama."""
 
-import ioi
-import planted
 import pytest
 import transformers
+from support import ioi, planted
 from support.bench import Session, close
 from support.oracle import Oracle
 

@@ -1,11 +1,10 @@
 """One model on another backend, beside full-precision weights that compute the same function."""
 
 import bitsandbytes
-import to_gguf
 import torch
 import transformers
 
-from support import zoo
+from support import gguf_writer, zoo
 
 EQUAL_HEAD_WIDTHS = {"hybrid": {"linear_key_head_dim": 16, "linear_value_head_dim": 16}}
 """llama.cpp's linear attention needs them."""
@@ -16,7 +15,7 @@ def gguf(family, folder, kind="F32", parts=1):
     changes = EQUAL_HEAD_WIDTHS.get(family, {})
     tokenizer = zoo.tokenizer(adds_bos=family == "llama") if family in ("gpt2", "llama") else None
     twin = zoo.save(family, folder / "twin", **changes)
-    return to_gguf.write(zoo.build(family, **changes), tokenizer, folder / f"{family}.gguf", kind, parts), twin
+    return gguf_writer.write(zoo.build(family, **changes), tokenizer, folder / f"{family}.gguf", kind, parts), twin
 
 
 def four_bit(family, folder):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import planted
 import pytest
+from support import planted
 from support.bench import Session
 
 

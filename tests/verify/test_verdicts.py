@@ -1,9 +1,7 @@
 """Each way in which a check can mislead, on models whose circuits are known."""
 
-import planted
 import pytest
-import wrong_hypotheses
-from support import clock
+from support import clock, hypotheses, planted
 from support.bench import Session, close, record
 from support.oracle import Oracle
 
@@ -36,7 +34,7 @@ def attempt(lab, model):
 
 @pytest.mark.parametrize("task", planted.TASKS)
 def test_the_true_hypothesis_is_verified_and_one_with_any_fault_is_not(lab, plant, task):
-    replies = dict(wrong_hypotheses.attempts(lab, wrong_hypotheses.planted_subject(plant(task)), task, 1))
+    replies = dict(hypotheses.attempts(lab, hypotheses.planted_subject(plant(task)), task, 1))
     assert [kind for kind, reply in replies.items() if reply["verdict"] == "verified"] == ["true"]
     assert replies["true"]["mechanism"] == ("confirmed" if plant(task).variables else "untested")
     for kind, check in {

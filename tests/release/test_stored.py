@@ -1,0 +1,133 @@
+"""What the release 16d60cc stored still opens, reports, replays and goes on. `pin.py` made it, with that code."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.bench import close, record
+
+from glassbox import Lab
+
+VERDICTS = {"scientist": "verified", "planted": "verified", "by-hand": "failed"}
+
+
+@pytest.fixture(autouse=True)
+def working_folder(glassbox):
+    with zipfile.ZipFile(Path(__file__).with_name("16d60cc.zip")) as archive:
+        archive.extractall()
+
+
+def stored_entries(name):
+    lines = Path("investigations", name, "notebook.jsonl").read_text("utf-8").splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def stored_record(name, entry):
+    return json.loads(Path("investigations", name, entry["record"]).read_bytes())
+
+
+def shape(value, path=""):
+    """Every path into a JSON value, with the kind of value that ends it. A list's items count as one."""
+    if isinstance(value, dict):
+        return {found for key, child in value.items() for found in shape(child, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {found for child in value for found in shape(child, f"{path}[]")}
+    return {f"{path}: {'number' if type(value) in (int, float) else type(value).__name__}"}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_it_opens_whole(name):
+    lab = Lab()
+    assert lab.notebook_read(investigation=name)["problems"] == []
+    for entry in stored_entries(name):
+        opened = lab.notebook_read(entry["id"], investigation=name)
+        if entry["kind"] in ("experiment", "verification"):
+            stored = stored_record(name, entry)
+            assert opened.keys() >= stored.keys()
+            rows = lab.notebook_read(entry["id"], "per_row.row", investigation=name)["value"]
+            assert rows == stored["per_row"]["row"]
+        else:
+            assert opened["kind"] == entry["kind"]
+
+
+@pytest.mark.parametrize(("name", "verdict"), VERDICTS.items())
+def test_it_reports(glassbox, name, verdict):
+    reply = Lab().write_report(investigation=name)
+    assert reply["verdict"] == verdict
+    page = Path(reply["html"]).read_text("utf-8")
+    for entry in stored_entries(name):
+        if entry["kind"] in ("experiment", "verification"):
+            assert f'id="{entry["id"]}"' in page
+        if entry["kind"] == "finding":
+            assert entry["text"] in glassbox("show", name).stdout
+
+
+@pytest.mark.parametrize("name", [*VERDICTS, "ladder/runs/first"])
+def test_it_replays(glassbox, name):
+    outcome = json.loads(glassbox("replay", name, "--json").stdout)
+    assert outcome["replayed"] >= 2
+    assert (outcome["differing"], outcome["problems"]) == ({}, [])
+
+
+def test_a_verified_investigation_goes_on_with_rows_that_it_has_not_spent(glassbox):
+    before = Path("investigations/scientist/notebook.jsonl").read_bytes()
+    first = stored_record("scientist", next(entry for entry in stored_entries("scientist") if entry["id"] == "v1"))
+    second = record(Lab().verify_hypothesis(repeat="v1", investigation="scientist"))
+    assert (second["id"], second["verdict"], second["mechanism"]) == ("v2", "verified", "confirmed")
+    assert not set(first["per_row"]["row"]) & set(second["per_row"]["row"])
+
+    result = glassbox("investigate", "models/pointer", "--data", "pointer.json", "--name", "scientist", "--json")
+    assert json.loads(result.stdout)["verdict"] == "verified"
+    assert Path("investigations/scientist/notebook.jsonl").read_bytes().startswith(before)
+    assert Lab().notebook_read(investigation="scientist")["problems"] == []
+
+
+def test_its_direction_and_its_sae_are_still_sites():
+    shutil.rmtree("models/sae")
+    patching = next(entry for entry in stored_entries("by-hand") if entry.get("primitive") == "activation_patching")
+    sites = ["resid1:contrast", "resid1:small.3"]
+    reply = Lab().run_experiment("activation_patching", "rows", {"sites": sites}, investigation="by-hand")
+    stored = stored_record("by-hand", patching)["effects"]
+    close(record(reply)["effects"], {site: stored[site] for site in sites})
+
+
+def test_the_same_calls_give_replies_entries_and_records_with_every_field_that_they_had():
+    stored = {name: stored_entries(name) for name in ("by-hand", "planted")}
+    records = {(name, e["id"]): stored_record(name, e) for name in stored for e in stored[name] if "record" in e}
+    shutil.rmtree("investigations")
+    lab = Lab()
+    for call in json.loads(Path("calls.json").read_bytes()):
+        reply = getattr(lab, call["tool"])(**call["arguments"])
+        assert shape(call["reply"]) - shape(reply) == set(), call["tool"]
+    for name, entries in stored.items():
+        for old, new in zip(entries, stored_entries(name), strict=True):
+            assert shape(old) - shape(new) == set()
+            if "record" in old:
+                assert shape(records[name, old["id"]]) - shape(stored_record(name, new)) == set()
+
+
+def test_the_ladder_keeps_its_results_and_goes_on(glassbox):
+    def results(rung):
+        lines = Path("ladder/LADDER.md").read_text("utf-8").splitlines()
+        return next(line for line in lines if line.startswith(f"| {rung} |")).removeprefix(f"| {rung} |")
+
+    released = results("first")
+    assert "holds" in released
+    assert glassbox("ladder", "ladder/pointer.toml", "--rung", "first", "--rung", "later").exit_code == 0
+    assert results("first") == results("later") == released
+
+
+def test_the_atlas_opens_and_goes_on(glassbox, monkeypatch):
+    monkeypatch.setattr("webbrowser.open", lambda url: True)
+    published = json.loads(Path("published-atlas.json").read_bytes())["entries"]
+    opened = json.loads(glassbox("atlas", "search", "--index", "published-atlas.json", "--json").stdout)["entries"]
+    assert [{key: new[key] for key in old} for old, new in zip(published, opened, strict=True)] == published
+    assert Path(glassbox("atlas", "open", "--index", "published-atlas.json").stdout.strip()).is_file()
+
+    (old,) = json.loads(Path("investigations/atlas.json").read_bytes())["entries"]
+    assert glassbox("atlas", "build", "models/tiny", "--task", "bracket").exit_code == 0
+    entries = json.loads(Path("investigations/atlas.json").read_bytes())["entries"]
+    assert [entry["behavior"] for entry in entries] == ["bracket", "ioi"]
+    assert {key: entries[1][key] for key in old} == old
