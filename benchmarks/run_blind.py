@@ -18,7 +18,7 @@ from pathlib import Path
 
 import cases
 import score
-from PIL import Image
+from archive import keep
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
@@ -49,14 +49,6 @@ def set_up(case: cases.Case, home: Path) -> None:
     print(f"Continue the investigation '{NAME}', on its stored dataset. {case.paragraph}")
 
 
-def keep(investigation: Path, kept: Path) -> None:
-    """Without the HTML report, which write_report makes again, and with the plots in fewer colours."""
-    shutil.rmtree(kept, ignore_errors=True)
-    shutil.copytree(investigation, kept, ignore=shutil.ignore_patterns(".*", "*.html"))
-    for plot in kept.glob("plots/*.png"):
-        Image.open(plot).convert("RGB").reduce(2).quantize(48).save(plot, optimize=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=ALL, help="as addition, induction-3, ioi-disguised or pointer-5")
@@ -74,10 +66,10 @@ def main() -> None:
             started = time.perf_counter()
             investigate(case, home, options.scientist)
             seconds = round(time.perf_counter() - started)
-        keep(home / NAME, kept := HERE / "runs" / run)
         label = options.keep or LABELS[options.scientist]
         about = {"format": 1, "case": name, "task": case.task, "scientist": label, "seconds": seconds}
-        (kept / "run.json").write_text(json.dumps(about | {"truth": case.truth}))
+        (home / NAME / "run.json").write_text(json.dumps(about | {"truth": case.truth}))
+        keep(home / NAME, HERE / "runs" / run)
         score.write()
 
 

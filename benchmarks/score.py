@@ -1,10 +1,11 @@
-"""Scores the investigations in benchmarks/runs against their truth, and writes SCORECARD.md. Reads only their files.
+"""Scores the investigations in benchmarks/runs against their truth, and writes SCORECARD.md. Reads only their archives.
 
 python run.py python benchmarks/score.py
 """
 
 import json
 import re
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -12,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+ARCHIVE = ".records.zip"
 ROLES = {
     "previous token": r"prev(ious)?[- ]token",
     "duplicate token": r"duplicate[- ]token",
@@ -44,8 +46,11 @@ text alone. They are not Claude Code runs. The paths in the replies named the ta
 
 class Run:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.about = folder, json.loads((folder / "run.json").read_text())
-        self.entries = [json.loads(line) for line in (folder / "notebook.jsonl").read_text("utf-8").splitlines()]
+        self.folder = folder
+        with zipfile.ZipFile(folder.parent / f"{folder.name}{ARCHIVE}") as archive:
+            self.files = {name: archive.read(name) for name in archive.namelist()}
+        self.about = json.loads(self.files["run.json"])
+        self.entries = [json.loads(line) for line in self.files["notebook.jsonl"].splitlines()]
         self.classes: dict[str, list[str]] = self.about["truth"]["classes"]
         self.true = [site for own in self.classes.values() for site in own]
         self.attempt = (self.records("verification") or [{}])[-1]
@@ -53,7 +58,7 @@ class Run:
         self.findings = [entry for entry in self.entries if entry["kind"] == "finding"]
 
     def records(self, kind: str) -> list[dict]:
-        return [json.loads((self.folder / e["record"]).read_bytes()) for e in self.entries if e["kind"] == kind]
+        return [json.loads(self.files[entry["record"]]) for entry in self.entries if entry["kind"] == kind]
 
     def status(self, *parts: tuple[str, Callable[[dict], object]]) -> str:
         """Each part is a primitive, and a test of its record."""
@@ -200,8 +205,12 @@ def details(run: Run) -> Iterator[str]:
         yield f"Caveats: {' '.join(caveats)}\n"
 
 
+def kept_runs() -> list[Path]:
+    return sorted(path.with_name(path.name.removesuffix(ARCHIVE)) for path in HERE.glob(f"runs/*{ARCHIVE}"))
+
+
 def scorecard() -> str:
-    runs = [Run(path.parent) for path in sorted(HERE.glob("runs/*/run.json"))]
+    runs = [Run(folder) for folder in kept_runs()]
     runs.sort(key=lambda run: run.about["scientist"])
     return "\n".join([METHOD, table(list(map(headline, runs))), *(part for run in runs for part in details(run))])
 

@@ -12,7 +12,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "benchmarks"))
 
-from run_blind import WORK, glassbox, keep  # noqa: E402
+from archive import keep  # noqa: E402
+from run_blind import WORK, glassbox  # noqa: E402
 
 NOUNS = "key cabinet door table book letter picture car road window lamp bag chair map wall bridge"
 PLACES = ("to", "near", "behind", "beside")

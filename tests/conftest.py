@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 from support import planted, zoo
-from support.bench import Session
 from support.oracle import Oracle
+from support.session import Session
 from typer.testing import CliRunner
 
 from glassbox import Lab

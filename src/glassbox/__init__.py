@@ -1,4 +1,4 @@
-"""An autonomous interpretability lab. `Lab` and `GlassboxError` are the whole public interface."""
+"""glassbox is an autonomous interpretability lab. `Lab` and `GlassboxError` are the whole public interface."""
 
 from glassbox.core.errors import GlassboxError
 from glassbox.tools.lab import Lab

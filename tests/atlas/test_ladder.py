@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import transformers
 from support import gguf_writer, planted, twins, zoo
-from support.bench import close
 from support.oracle import Oracle
+from support.session import close
 
 from glassbox.atlas.ladder import read_ladder
 

@@ -14,9 +14,9 @@ from functools import cache
 import pytest
 import torch
 from support import gguf_writer, twins
-from support.bench import Session, close, pairs, refusal
 from support.oracle import Oracle
 from support.saes import Sae
+from support.session import Session, close, pairs, refusal
 
 from glassbox import Lab
 

@@ -7,13 +7,13 @@ import gguf
 import psutil
 import pytest
 from support import gguf_writer, twins
-from support.bench import Session, close, pairs, refusal
 from support.plans import RandomPlans, same_results
+from support.session import Session, close, pairs, refusal
 
 from glassbox import Lab
 from glassbox.backends.gguf.library import Library
-from glassbox.backends.protocol import Source
-from glassbox.backends.table import BACKENDS
+from glassbox.backends.load import open_backend
+from glassbox.backends.protocol import ModelSource
 from glassbox.scientist.builtin import run
 from glassbox.scientist.request import Request
 
@@ -32,9 +32,9 @@ def file(tmp_path_factory):
 @pytest.mark.parametrize("name", ["llama", "hybrid"])
 def test_random_plans_equal_local_fulls(tmp_path, name):
     file, twin = twins.gguf(name, tmp_path)
-    staged, hooked = (BACKENDS[b].open(Source(str(m))) for b, m in (("local-gguf", file), ("local-full", twin)))
+    portable, hooked = (open_backend(b, ModelSource(str(m))) for b, m in (("local-gguf", file), ("local-full", twin)))
     for seed in range(40):
-        same_results(staged, hooked, RandomPlans(seed, staged.architecture, gradients=False).plan(), 1e-3)
+        same_results(portable, hooked, RandomPlans(seed, portable.architecture, gradients=False).plan(), 1e-3)
 
 
 def test_any_part_of_a_split_file_opens_it_and_a_missing_one_is_named(lab, file, tmp_path):
@@ -140,7 +140,7 @@ def test_quantized_rows_do_not_depend_on_their_neighbours(lab, tmp_path):
 @pytest.mark.long
 def test_the_built_in_scientist_screens_ioi_and_one_call_verifies_it_in_full(lab, tmp_path):
     file = gguf_writer.convert("openai-community/gpt2", tmp_path / "gpt2-q8_0.gguf", "Q8_0")
-    outcome = run(lab, Request(str(file), "local-gguf", task="ioi", name="ioi"))
+    outcome = run(lab, Request(str(file), "local-gguf", task="ioi", name="ioi")).dump()
     assert outcome["verdict"] == "screening-pass"
     last = lab.notebook_read(investigation="ioi")["verdict"]["id"]
     again = lab.verify_hypothesis(repeat=last, model="openai-community/gpt2", backend="local-full", investigation="ioi")

@@ -11,8 +11,8 @@ import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 from support import zoo
-from support.bench import Session, close, refusal
 from support.plans import RandomPlans, same_results
+from support.session import Session, close, refusal
 
 GPT2 = "openai-community/gpt2"
 PROMPTS = {"name": "pairs", "path": str(Path(__file__).parents[1] / "reference" / "ioi-16.jsonl"), "holdout": 0}
@@ -115,19 +115,19 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     monkeypatch.setenv("NNSIGHT_CONFIG", str(Path(ndif.__file__).with_name("nnsight.yaml")))
     import nnsight
 
-    from glassbox.backends.hooked.opening import checked_executor
-    from glassbox.backends.ndif.backend import weightless_anatomy, wiring_of
+    from glassbox.backends.hooked.load import checked_executor
+    from glassbox.backends.ndif.backend import weightless_adapter, wiring_of
     from glassbox.backends.ndif.host import RemoteHost
-    from glassbox.backends.staged.executor import StagedExecutor
-    from glassbox.backends.staged.kernel import carry_out
+    from glassbox.backends.portable.executor import PortableExecutor
+    from glassbox.backends.portable.kernel import run_job
 
     hooked, _ = checked_executor(zoo.build(family), 2**28)
-    anatomy, model = weightless_anatomy(zoo.build(family)), zoo.build(family)
+    adapter, model = weightless_adapter(zoo.build(family)), zoo.build(family)
     model.set_attn_implementation("eager")
-    host = RemoteHost(nnsight.NNsight(model), wiring_of(anatomy))
-    staged = StagedExecutor(anatomy.architecture, lambda job, _: carry_out(job, host), 64, resumes=False)
+    host = RemoteHost(nnsight.NNsight(model), wiring_of(adapter))
+    staged = PortableExecutor(adapter.architecture, lambda job, _: run_job(job, host), 64, resumes=False)
     offered = replace(
-        hooked.anatomy.architecture, withdrawn=hooked.anatomy.architecture.withdrawn | dict.fromkeys("qkv", "")
+        hooked.adapter.architecture, withdrawn=hooked.adapter.architecture.withdrawn | dict.fromkeys("qkv", "")
     )
     for seed in range(12):
         same_results(staged, hooked, RandomPlans(seed, offered).plan())

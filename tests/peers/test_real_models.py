@@ -3,8 +3,8 @@
 import pytest
 import transformers
 from support import ioi, planted
-from support.bench import Session, close
 from support.oracle import Oracle
+from support.session import Session, close
 
 from glassbox import Lab
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from support.bench import close
 from support.oracle import Oracle
+from support.session import close
 
 pytestmark = pytest.mark.slow
 PROMPT = [5, 17, 99, 230, 41, 7]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.bench import Session, close, pairs
+from support.session import Session, close, pairs
 
 from glassbox import Lab
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from release.public_names import ROOT, public_names
 from support import planted, zoo
-from support.bench import pairs
 from support.saes import Sae
+from support.session import pairs
 from typer.testing import CliRunner
 
 from glassbox import Lab

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.bench import close, record
+from support.session import close, record
 
 from glassbox import Lab
 

@@ -2,22 +2,22 @@
 
 import numpy as np
 
-from glassbox.core.architecture import EMBEDDING, QKV, Point
+from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
 from glassbox.core.plan import (
     Activations,
-    Direct,
+    DirectLogitAttribution,
     Divergence,
-    Donors,
-    Edit,
+    GradientAttribution,
+    Intervention,
     Objective,
+    PathPatch,
     Plan,
-    Reroute,
     Scores,
-    Slope,
+    SourceRuns,
     Top,
 )
 from support import zoo
-from support.bench import close
+from support.session import close
 
 
 def same_results(one, other, plan, within=1e-4):
@@ -48,7 +48,7 @@ class RandomPlans:
             groups.append(tuple(row[:shared] + self.tokens(length - shared) for _ in range(self.pick([1, 1, 3]))))
             aligned[number, : len(row)] = np.arange(len(row)) + (length - len(row)) * (np.arange(len(row)) >= shared)
         aligned[self.draw.random(self.shape) < self.pick([0, 0, 0.2])] = -1
-        return Donors([group[:1] for group in groups] if held else groups, range(len(groups)), aligned, held)
+        return SourceRuns([group[:1] for group in groups] if held else groups, range(len(groups)), aligned, held)
 
     def where(self):
         last = np.arange(self.shape[1]) == self.lengths[:, None] - 1
@@ -60,7 +60,7 @@ class RandomPlans:
 
     def edit(self):
         kind = self.pick(["resid", "head", "head", "attn", "neuron", "mlp", "mlp_in", *QKV])
-        point, width = self.pick(self.architecture.points(kind) or [EMBEDDING]), self.architecture.width
+        point, width = self.pick(self.architecture.points(kind) or [EMBEDDING]), self.architecture.d_model
         common = {"units": self.units(point), "where": self.where()}
         if point.kind in (*QKV, "mlp_in"):
             return self.reroute(point, **common)
@@ -69,8 +69,10 @@ class RandomPlans:
         if point.kind in ("head", "neuron") or self.draw.random() < 0.5:
             source, weight = self.pick([None, *self.donors]), self.pick([1, 1, 0.4])
             # In a stream of zeros, the norms would blow rounding up into a signal.
-            return Edit(point, source, weight=0.4 if source is None and point.kind == "resid" else weight, **common)
-        return Edit(
+            return Intervention(
+                point, source, weight=0.4 if source is None and point.kind == "resid" else weight, **common
+            )
+        return Intervention(
             point,
             self.pick([self.draw.normal(size=width), self.draw.normal(size=(*self.shape, width)), *self.donors]),
             operation=self.pick(["add", "replace"]),
@@ -83,27 +85,33 @@ class RandomPlans:
         writers = [EMBEDDING, *self.architecture.points("head", "mlp")]
         feeding = [sender for sender in writers if self.architecture.feeds(sender, point)]
         senders = {self.pick(feeding) for _ in range(3)}
-        return Reroute(point, self.pick(self.donors), tuple((s, self.units(s)) for s in sorted(senders)), **common)
+        return PathPatch(point, self.pick(self.donors), tuple((s, self.units(s)) for s in sorted(senders)), **common)
 
     def plan(self):
         held = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
         if held:
-            self.donors.append(self.random_donors((Edit(Point("head", 0), None, (1,)),)))
+            self.donors.append(self.random_donors((Intervention(HookPoint("head", 0), None, (1,)),)))
         variants = [tuple(self.edit() for _ in range(self.draw.integers(4))) for _ in range(self.draw.integers(1, 6))]
         rows = np.arange(len(self.rows)).repeat(2)
         positions = self.pick([self.lengths[rows] - 1, self.draw.integers(self.lengths[rows])])
         scores = Scores(rows, positions, np.array(self.tokens(len(rows))), normalized=self.pick([False, True]))
         own = np.where(np.arange(self.shape[1]) < self.lengths[:, None], np.arange(self.shape[1]), -1)
-        reads = [scores, Divergence(rows, positions, Donors([(r,) for r in self.rows], range(len(self.rows)), own))]
+        reads = [scores, Divergence(rows, positions, SourceRuns([(r,) for r in self.rows], range(len(self.rows)), own))]
         match self.pick(self.kinds):
             case "activations":
                 reads.append(Activations(self.pick(self.architecture.points("resid", "head", "pattern", "mlp"))))
             case "direct":
                 along = Scores(rows, self.lengths[rows] - 1, scores.tokens)
                 point = self.pick(self.architecture.points("resid", "head", "neuron", "mlp"))
-                reads.append(Direct(point, along, self.draw.normal(size=len(rows))))
+                reads.append(DirectLogitAttribution(point, along, self.draw.normal(size=len(rows))))
             case "slopes":
                 point = self.pick(self.architecture.points("resid", "head", "mlp"))
                 objective = Objective(scores, self.draw.normal(size=(len(variants), len(rows))))
-                return Plan(self.rows, [Slope(point, self.donors[0], (None, self.where()))], variants, held, objective)
+                return Plan(
+                    self.rows,
+                    [GradientAttribution(point, self.donors[0], (None, self.where()))],
+                    variants,
+                    held,
+                    objective,
+                )
         return Plan(self.rows, [*reads, Top(rows, positions)], variants, held)

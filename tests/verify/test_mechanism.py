@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import planted
-from support.bench import Session
+from support.session import Session
 
 
 @pytest.fixture

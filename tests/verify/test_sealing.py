@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.bench import Session, record, refusal
+from support.session import Session, record, refusal
 
 TEMPLATES = {
     "name": "drawn",

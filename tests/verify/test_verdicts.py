@@ -2,8 +2,8 @@
 
 import pytest
 from support import clock, hypotheses, planted
-from support.bench import Session, close, record
 from support.oracle import Oracle
+from support.session import Session, close, record
 
 from glassbox.core.thresholds import Thresholds
 

@@ -1,1 +1,1 @@
-"""Many investigations at once: the atlas of behaviors, and ladders of models."""
+"""Runs many investigations at once: the atlas of behaviors, and ladders of models."""

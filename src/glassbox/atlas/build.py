@@ -6,27 +6,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glassbox.atlas import index
-from glassbox.atlas.cluster import spread
-from glassbox.atlas.index import NOT_RUN, Entry
+from glassbox.atlas.cluster import Failure, spread
+from glassbox.atlas.index import NOT_RUN, AtlasEntry
 from glassbox.atlas.page import write_page
-from glassbox.backends.table import backend_entry
+from glassbox.backends.registry import backend_info
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json
-from glassbox.core.thresholds import behavior_rate
 from glassbox.data.spec import tasks
+from glassbox.records.primitives import BaselineRecord
 from glassbox.scientist import builtin
-from glassbox.scientist.desk import Desk
+from glassbox.scientist.client import LabClient
 from glassbox.scientist.request import Request
 from glassbox.tools.lab import Lab
 
 
 def requests_for(models: Sequence[str], chosen: Sequence[str], backend: str, budget: int) -> list[Request]:
-    """Without any chosen, every built-in task."""
-    backend_entry(backend)
+    """Return a request for each model and chosen task. If none is chosen, that is every built-in task."""
+    backend_info(backend)
     known = tasks()
-    if unknown := [task for task in chosen if task not in known]:
-        raise GlassboxError("bad_argument", f"There is no task '{unknown[0]}'. {suggest(unknown[0], known)}")
+    for task in chosen:
+        if task not in known:
+            raise GlassboxError("bad_argument", f"There is no task '{task}'. {suggest(task, known)}")
     return [
         Request(model, backend, task, name=f"{_name(model, backend)}-{task}", budget=budget)
         for model in dict.fromkeys(Path(model).as_posix() if _is_local(model) else model for model in models)
@@ -39,30 +40,30 @@ def _is_local(model: str) -> bool:
 
 
 def _name(model: str, backend: str) -> str:
-    """Folders of many runs share their last names, so a path goes by its hash too."""
+    """Name a model's investigations. Folders of many runs share their last names, so a path goes by its hash too."""
     if _is_local(model):
         model = f"{Path(model).resolve().name}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
-    return re.sub(r"[^\w.]+", "-", model[-48:] + f"-{backend}" * (backend != "local-full")).strip("-.")
+    suffix = "" if backend == "local-full" else f"-{backend}"
+    return re.sub(r"[^\w.]+", "-", model[-48:] + suffix).strip("-.")
 
 
-def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Progress, say: Say) -> list[Entry]:
-    """The requests' entries. Nothing runs twice, but a local model is opened again, in case it has changed."""
-    path, known = home / index.INDEX, tasks()
+def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Progress, say: Say) -> list[AtlasEntry]:
+    """Return the requests' entries. Nothing runs twice, but a local model is opened again, in case it has changed."""
+    path = home / index.INDEX
     entries = {entry.key: entry for entry in index.read(path)}
 
-    def is_done(request: Request) -> bool:
-        entry = None if _is_local(request.model) else entries.get(_key(request))
-        return entry is not None and entry.verdict != NOT_RUN and entry.budget >= request.budget
+    def is_due(request: Request) -> bool:
+        entry = entries.get(_key(request))
+        return _is_local(request.model) or entry is None or entry.verdict == NOT_RUN or entry.budget < request.budget
 
-    for request, outcome in spread(_investigate, [r for r in requests if not is_done(r)], home, ray, progress, say):
-        model, backend, behavior = _key(request)
-        if "error" in outcome:
-            outcome = {"verdict": NOT_RUN, "caveats": [outcome["error"]]}
-        about = {name: known[behavior][name] for name in ("area", "about")}
-        entry = Entry(behavior=behavior, model=model, backend=backend, budget=request.budget, **about, **outcome)
+    for request, result in spread(_investigate, list(filter(is_due, requests)), home, ray, progress, say):
+        if isinstance(result, Failure):
+            entry = AtlasEntry(**_subject(request), verdict=NOT_RUN, caveats=[result.message])
+        else:
+            entry = result
         entries[entry.key] = entry
         write_page(index.add(path, entry), path)
-        say(f"{model}, {behavior}: {entry.verdict}")
+        say(f"{entry.model}, {entry.behavior}: {entry.verdict}")
     return [entries[_key(request)] for request in requests]
 
 
@@ -70,15 +71,36 @@ def _key(request: Request) -> tuple[str, str, str]:
     return request.model, request.backend, request.task or ""
 
 
-def _investigate(lab: Lab, request: Request, say: Say) -> Json:
-    say(f"Investigating {request.task} in {request.model}")
-    report = builtin.run(lab, request)
-    overview = lab.notebook_read(investigation=report["investigation"])
-    desk = Desk(lab, report["investigation"], {"name": request.task}, say)
-    baseline, attempt = desk.recalled("baseline"), overview["verdict"]
+def _subject(request: Request) -> Json:
+    """Return the fields of an entry that are known before it has run."""
+    model, backend, behavior = _key(request)
+    task = tasks()[behavior]
     return {
-        **{name: report[name] for name in ("investigation", "verdict", "mechanism", "circuit", "caveats")},
-        **{name: overview["model"][name] for name in ("fingerprint", "precision")},
-        **{name: desk.read(attempt["id"], name) for name in ("checks", "predict") if attempt},
-        "accuracy": baseline and behavior_rate(baseline["summary"]),
+        "behavior": behavior,
+        "area": task.area,
+        "about": task.about,
+        "model": model,
+        "backend": backend,
+        "budget": request.budget,
     }
+
+
+def _investigate(lab: Lab, request: Request, say: Say) -> AtlasEntry:
+    say(f"Investigating {request.task} in {request.model}")
+    outcome = builtin.run(lab, request)
+    client = LabClient(lab, outcome.investigation, {"name": request.task}, say)
+    baseline = client.recalled(BaselineRecord)
+    attempts = client.attempts()
+    return AtlasEntry(
+        **_subject(request),
+        investigation=outcome.investigation,
+        verdict=outcome.report.verdict,
+        mechanism=outcome.report.mechanism,
+        circuit=outcome.report.circuit,
+        caveats=outcome.report.caveats,
+        fingerprint=client.model.fingerprint,
+        precision=client.model.precision,
+        accuracy=baseline.summary.behavior_rate if baseline else None,
+        checks=attempts[-1].checks.by_name() if attempts else {},
+        predict=attempts[-1].predict if attempts else None,
+    )

@@ -1,4 +1,4 @@
-"""`atlas.json`: one entry for each behavior on each model, and how to search them."""
+"""Reads, writes and searches `atlas.json`, which has one entry for each behavior on each model."""
 
 import json
 import re
@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, SerializeAsAny
 
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.schema import Json, Schema, parse
-from glassbox.notebook.investigation import write_whole
-from glassbox.notebook.log import require_format
+from glassbox.core.schema import Schema, parse
+from glassbox.core.site_names import without_input
+from glassbox.notebook.folder import write_whole
+from glassbox.records.base import require_format
+from glassbox.records.verification import Check
 from glassbox.tools.confined import confinement
 
 FORMAT = 1
@@ -20,7 +22,7 @@ NOT_RUN = "not run"
 VERDICTS = ("verified", "screening-pass", "relaxed-pass", "partial", "failed", "unverified", NOT_RUN)
 
 
-class Entry(BaseModel):
+class AtlasEntry(BaseModel):
     behavior: str
     area: str
     about: str
@@ -33,10 +35,10 @@ class Entry(BaseModel):
     fingerprint: str | None = None
     precision: str | None = None
     accuracy: FiniteFloat | None = None
-    """The share of working rows on which the model prefers the answer."""
+    """The model prefers the answer on this share of working rows."""
     mechanism: str = "untested"
     circuit: list[str] = []
-    checks: dict[str, Json] = {}
+    checks: dict[str, SerializeAsAny[Check]] = {}
     predict: str | None = None
 
     @property
@@ -45,13 +47,13 @@ class Entry(BaseModel):
 
     @property
     def sites(self) -> set[str]:
-        """Without their positions, and an edge by its two ends."""
+        """Return the circuit's sites without their positions, and an edge as its two ends."""
         return {_stem(end) for site in self.circuit for end in site.split("->")}
 
 
 class _Index(BaseModel):
     format: int
-    entries: list[Entry]
+    entries: list[AtlasEntry]
 
 
 class Query(Schema):
@@ -61,7 +63,7 @@ class Query(Schema):
     site: str = Field("", description="A member of the circuit, as 9.9.")
 
 
-def read(path: Path) -> list[Entry]:
+def read(path: Path) -> list[AtlasEntry]:
     if confinement():
         raise GlassboxError("unsupported", "A blind run cannot see the atlas. Unset GLASSBOX_ONLY.")
     if not path.is_file():
@@ -74,16 +76,19 @@ def read(path: Path) -> list[Entry]:
     return parse(_Index, stored, f"'{path}'", "damaged").entries
 
 
-def add(path: Path, entry: Entry) -> list[Entry]:
-    """In the place of any earlier one, though an error never replaces a result. Returns all the entries."""
+def add(path: Path, entry: AtlasEntry) -> list[AtlasEntry]:
+    """Enter a result in place of any earlier one, though an error never replaces a result. Return all the entries."""
     with FileLock(path.with_name(".atlas.lock")):
-        ranked = sorted([*read(path), entry], key=lambda each: each.verdict != NOT_RUN)
-        entries = sorted({each.key: each for each in ranked}.values(), key=lambda each: each.key)
+        by_key = {stored.key: stored for stored in read(path)}
+        earlier = by_key.get(entry.key)
+        if earlier is None or earlier.verdict == NOT_RUN or entry.verdict != NOT_RUN:
+            by_key[entry.key] = entry
+        entries = [by_key[key] for key in sorted(by_key)]
         write_whole(path, (_Index(format=FORMAT, entries=entries).model_dump_json(indent=1) + "\n").encode())
     return entries
 
 
-def search(entries: Iterable[Entry], query: Query) -> list[Entry]:
+def search(entries: Iterable[AtlasEntry], query: Query) -> list[AtlasEntry]:
     if query.verdict not in ("", *VERDICTS):
         raise GlassboxError("bad_argument", f"Unknown verdict '{query.verdict}'. {suggest(query.verdict, VERDICTS)}")
     return [
@@ -97,5 +102,5 @@ def search(entries: Iterable[Entry], query: Query) -> list[Entry]:
 
 
 def _stem(site: str) -> str:
-    plain = re.sub(r"\.([qkv]|in)$", "", site.partition("@")[0].strip())
+    plain = without_input(site.partition("@")[0].strip())
     return re.sub(r"^L(\d+)H(\d+)$", r"\1.\2", plain, flags=re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""A ladder: predictions that are fixed beforehand, tried on one model after another.
+"""A ladder tries predictions that are fixed beforehand on one model after another.
 
 Each rung is an investigation in `runs/`, beside the ladder's file. The predictions enter its notebook before any
 experiment, so they cannot be changed to fit.
@@ -9,27 +9,33 @@ import json
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from glassbox.atlas.cluster import spread
+from glassbox.atlas.cluster import Failure, spread
 from glassbox.atlas.predictions import Bound, FewHeads, NoEstimate, Outcome, Prediction, Subject
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json, Schema, parse
-from glassbox.lab.runner import checked
+from glassbox.experiments.runner import primitive_named
+from glassbox.notebook.folder import ARCHIVE_SUFFIX
 from glassbox.notebook.investigation import Investigation
-from glassbox.notebook.log import require_format
+from glassbox.records.base import require_format
+from glassbox.records.entries import ExperimentEntry, NoteEntry
+from glassbox.records.experiment import ExperimentRecord
 from glassbox.tools.lab import Lab
+from glassbox.tools.replies import ExperimentReply
+from glassbox.tools.reply_dict import typed
 
 FORMAT = 1
 RUNS = "runs"
 
 
 class Rung(Schema):
-    name: str = Field(description="Also its investigation's.")
+    name: str = Field(description="The rung's name, which is also its investigation's.")
     model: str = Field(description="A name on the Hub, or a path from the ladder's folder.")
     backend: str = "local-full"
     provenance: str = Field(description="Who made the weights, and what was done to them since.")
@@ -38,7 +44,8 @@ class Rung(Schema):
 
     @model_validator(mode="after")
     def _own_options(self) -> Self:
-        if taken := self.options.keys() & {"model", "backend", "investigation", "question", "alias"}:
+        taken = self.options.keys() & {"model", "backend", "investigation", "question", "alias"}
+        if taken:
             raise ValueError(f"The ladder sets {min(taken)} itself. Take it out of options")
         return self
 
@@ -52,18 +59,18 @@ class Ladder(Schema):
 
     @model_validator(mode="after")
     def _names(self) -> Self:
-        for names in ([each.name for each in self.predictions], [rung.name.lower() for rung in self.rungs]):
+        for names in ([prediction.name for prediction in self.predictions], [rung.name.lower() for rung in self.rungs]):
             if len(set(names)) < len(names):
                 raise ValueError("Two predictions or two rungs have one name. Rename one")
-        for number, each in enumerate(self.predictions):
+        for number, prediction in enumerate(self.predictions):
             earlier = [other.name for other in self.predictions[:number] if isinstance(other, FewHeads)]
-            if isinstance(each, Bound) and each.sites_of not in (None, *earlier):
-                raise ValueError(f"sites_of in {each.name} must name an earlier prediction of the kind few_heads")
+            if isinstance(prediction, Bound) and prediction.sites_of not in (None, *earlier):
+                raise ValueError(f"sites_of in {prediction.name} must name an earlier prediction of the kind few_heads")
         return self
 
 
 @dataclass(frozen=True)
-class _Job:
+class _RungRun:
     ladder: Ladder
     rung: Rung
     folder: Path
@@ -78,10 +85,11 @@ class _Job:
         return given | ({"path": str(self.folder / str(given["path"]))} if "path" in given else {})
 
     @property
-    def promise(self) -> str:
-        """All that the rung's results depend on."""
+    def registration(self) -> str:
+        """Return all that the rung's results depend on, as it is entered in the notebook."""
         fixed = self.ladder.model_dump(include={"dataset", "predictions"}, exclude_defaults=True)
-        if (rows := Path(self.dataset.get("path", ""))).is_file():
+        rows = Path(self.dataset.get("path", ""))
+        if rows.is_file():
             fixed["rows"] = hashlib.sha256(rows.read_bytes()).hexdigest()
         return json.dumps(fixed | self.rung.model_dump(exclude={"name", "on_request"}), sort_keys=True)
 
@@ -103,80 +111,85 @@ def read_ladder(path: Path) -> Ladder:
 def climb(
     ladder: Ladder, folder: Path, names: Sequence[str], ray: str | None, progress: Progress, say: Say
 ) -> dict[str, str]:
-    """Runs what the named rungs, or all usual ones, still lack. Returns the errors, by rung."""
-    rungs = {rung.name: rung for rung in ladder.rungs}
-    if unknown := [name for name in names if name not in rungs]:
-        raise GlassboxError("bad_argument", f"There is no rung '{unknown[0]}'. {suggest(unknown[0], rungs)}")
+    """Run what the named rungs, or all the usual ones, still lack. Return the errors, by rung."""
+    known = [rung.name for rung in ladder.rungs]
+    for name in names:
+        if name not in known:
+            raise GlassboxError("bad_argument", f"There is no rung '{name}'. {suggest(name, known)}")
     chosen = [rung for rung in ladder.rungs if (rung.name in names if names else not rung.on_request)]
     # A local model is opened even so, in case it has changed.
     due = [rung for rung in chosen if outcomes(ladder, rung, folder) is None or (folder / rung.model).exists()]
-    jobs = [_Job(ladder, rung, folder.resolve()) for rung in due]
-    ended = spread(_climb_rung, jobs, folder / RUNS, ray, progress, say)
-    return {job.rung.name: result["error"] for job, result in ended if "error" in result}
+    runs = [_RungRun(ladder, rung, folder.resolve()) for rung in due]
+    ended = spread(_climb_rung, runs, folder / RUNS, ray, progress, say)
+    return {run.rung.name: result.message for run, result in ended if isinstance(result, Failure)}
 
 
 def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome] | None:
-    """From the rung's notebook alone. None unless it is complete."""
-    job = _Job(ladder, rung, folder)
+    """Judge the predictions from the rung's notebook alone. Return None unless it is complete."""
+    run = _RungRun(ladder, rung, folder)
     try:
-        return _judged(job, None) if _is_promised(job) else None
+        return _judged(run, None) if _is_registered(run) else None
     except _Unfinished:
         return None
 
 
-def _is_promised(job: _Job) -> bool:
-    promises = job.investigation.entries("hypothesis")
-    if promises and promises[0]["text"] != job.promise:
+def _is_registered(run: _RungRun) -> bool:
+    """Say whether the notebook has the predictions. Refuse it if they have changed since."""
+    hypotheses = [note for note in run.investigation.entries(NoteEntry) if note.kind == "hypothesis"]
+    if hypotheses and hypotheses[0].text != run.registration:
+        name = run.rung.name
         raise GlassboxError(
             "bad_argument",
-            f"The predictions, the dataset or the rung have changed since '{job.rung.name}' ran. Restore them, or "
-            f"move {RUNS}/{job.rung.name} away to start it anew.",
+            f"The predictions, the dataset or the rung have changed since '{name}' ran. Restore them, or move "
+            f"{RUNS}/{name} and any {RUNS}/{name}{ARCHIVE_SUFFIX} away to start it anew.",
         )
-    return bool(promises)
+    return bool(hypotheses)
 
 
-def _climb_rung(lab: Lab, job: _Job, say: Say) -> Json:
-    rung, name = job.rung, job.rung.name
-    say(f"Running {name}")
-    model = str(job.folder / rung.model) if (job.folder / rung.model).exists() else rung.model
+def _climb_rung(lab: Lab, run: _RungRun, say: Say) -> None:
+    rung = run.rung
+    say(f"Running {rung.name}")
+    model = str(run.folder / rung.model) if (run.folder / rung.model).exists() else rung.model
     options: Json = rung.options
-    lab.load_model(model, investigation=name, backend=rung.backend, question=job.ladder.question, **options)
-    if not _is_promised(job):
-        lab.notebook_append(job.promise, kind="hypothesis", investigation=name)
-    for prediction, outcome in _judged(job, lab).items():
+    lab.load_model(model, investigation=rung.name, backend=rung.backend, question=run.ladder.question, **options)
+    if not _is_registered(run):
+        lab.notebook_append(run.registration, kind="hypothesis", investigation=rung.name)
+    for prediction, outcome in _judged(run, lab).items():
         say(f"  {prediction} {outcome}")
-    return {}
 
 
-def _judged(job: _Job, lab: Lab | None) -> dict[str, Outcome]:
-    """With a lab, what the notebook lacks is run."""
-    investigation, dataset = job.investigation, job.dataset
-
-    def run(primitive: str, params: Json) -> Json:
-        stored = checked(primitive, params)[1].model_dump(mode="json", exclude_unset=True)
-        for entry in investigation.entries("experiment"):
-            asked = entry["primitive"], entry["params"], entry["dataset"], entry["model"]
-            if asked == (primitive, stored, dataset["name"], None):
-                return investigation.record(entry)
-        refused = f"{primitive} {json.dumps(params)} was refused: "
-        for note in (each for each in investigation.entries("note") if each["text"].startswith(refused)):
-            raise NoEstimate(note["id"], note["text"].removeprefix(refused))
-        if lab is None:
-            raise _Unfinished
+def _judged(run: _RungRun, lab: Lab | None) -> dict[str, Outcome]:
+    """Judge each prediction. With a lab, what the notebook lacks is run."""
+    experiment = partial(_experiment, run, lab)
+    experiment("tokens", {})
+    subject = Subject(experiment, run.investigation.model().architecture, outcomes={})
+    for prediction in run.ladder.predictions:
         try:
-            reply = lab.run_experiment(primitive, dataset, params, investigation=investigation.name)
-        except GlassboxError as error:
-            if error.code != "bad_dataset" or primitive == "tokens":
-                raise
-            note = lab.notebook_append(refused + error.message, investigation=investigation.name)
-            raise NoEstimate(note["id"], error.message) from None
-        return investigation.record(investigation.entry(reply["id"]))
-
-    run("tokens", {})
-    subject = Subject(run, len(investigation.model()["architecture"]["layers"]), {})
-    for prediction in job.ladder.predictions:
-        try:
-            subject.found[prediction.name] = prediction.judge(subject)
+            subject.outcomes[prediction.name] = prediction.judge(subject)
         except NoEstimate as reason:
-            subject.found[prediction.name] = Outcome(None, str(reason), [reason.id])
-    return subject.found
+            subject.outcomes[prediction.name] = Outcome(None, str(reason), [reason.id])
+    return subject.outcomes
+
+
+def _experiment(run: _RungRun, lab: Lab | None, primitive: str, params: Json) -> ExperimentRecord:
+    """Return an experiment's record, from the notebook if it is there. A refusal is kept there too, as a note."""
+    investigation, dataset = run.investigation, run.dataset
+    as_stored = primitive_named(primitive).parse(params).model_dump(mode="json", exclude_unset=True)
+    for entry in investigation.entries(ExperimentEntry):
+        if (entry.primitive, entry.params, entry.dataset, entry.model) == (primitive, as_stored, dataset["name"], None):
+            return investigation.record(entry)
+    refused = f"{primitive} {json.dumps(params)} was refused: "
+    for note in investigation.entries(NoteEntry):
+        if note.kind == "note" and note.text.startswith(refused):
+            raise NoEstimate(note.id, note.text.removeprefix(refused))
+    if lab is None:
+        raise _Unfinished
+    try:
+        reply = typed(lab.run_experiment(primitive, dataset, params, investigation=investigation.name))
+    except GlassboxError as error:
+        if error.code != "bad_dataset" or primitive == "tokens":
+            raise
+        refusal = typed(lab.notebook_append(refused + error.message, investigation=investigation.name))
+        raise NoEstimate(refusal.entry.id, error.message) from None
+    assert isinstance(reply, ExperimentReply)
+    return reply.record

@@ -1,4 +1,4 @@
-"""What a ladder can predict of a model, and how each prediction is measured."""
+"""Declares what a ladder can predict of a model, and how each prediction is measured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,27 +6,33 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from glassbox.core.architecture import Architecture
 from glassbox.core.errors import listed
+from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json, Schema
-from glassbox.lab.runner import checked
-from glassbox.notebook.claims import with_interval
+from glassbox.core.sites import every_component
+from glassbox.core.text import with_interval
+from glassbox.experiments.runner import primitive_named
+from glassbox.records.experiment import ExperimentRecord
 
-Run = Callable[[str, Json], Json]
-"""A primitive and its parameters, to the experiment's record."""
+Run = Callable[[str, Json], ExperimentRecord]
+"""This gives the record of a primitive with some parameters."""
 
 
 @dataclass(frozen=True)
 class Subject:
+    """This is the model that a prediction is judged on."""
+
     run: Run
-    layers: int
-    found: dict[str, "Outcome"]
-    """Of the earlier predictions."""
+    architecture: Architecture
+    outcomes: dict[str, "Outcome"]
+    """These are the outcomes of the earlier predictions."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     holds: bool | None
-    """None where it could not be measured."""
+    """This is None where it could not be measured."""
     measured: str
     cites: list[str]
     sites: list[str] = field(default_factory=list)
@@ -47,7 +53,7 @@ class NoEstimate(Exception):
 class _Prediction(Schema):
     name: str = Field(pattern=r"^\w+$", description="Letters and digits, as P1.")
     claim: str = Field(description="The prediction, in words.")
-    params: dict[str, JsonValue] = Field({}, description="Of its experiments, such as the corruption.")
+    params: dict[str, JsonValue] = Field({}, description="The parameters of its experiments, such as the corruption.")
 
 
 class Bound(_Prediction):
@@ -64,26 +70,31 @@ class Bound(_Prediction):
     def _can_fail(self) -> Self:
         if self.at_least is None and self.at_most is None:
             raise ValueError("A bound needs at_least or at_most")
-        checked(self.primitive, self.params | ({"sites": "heads"} if self.sites_of else {}))
+        primitive_named(self.primitive).parse(self.params | ({"sites": "heads"} if self.sites_of else {}))
         return self
 
     @property
     def test(self) -> str:
-        bounds = [f"at {end} {x}" for end, x in (("least", self.at_least), ("most", self.at_most)) if x is not None]
+        limits = {"at least": self.at_least, "at most": self.at_most}
+        bounds = [f"{words} {limit}" for words, limit in limits.items() if limit is not None]
         return f"{self.field} of {self.primitive} is {' and '.join(bounds)}"
 
     def judge(self, subject: Subject) -> Outcome:
-        sites = {"sites": subject.found[self.sites_of].sites} if self.sites_of else {}
-        if self.sites_of and not sites["sites"]:
-            return Outcome(None, f"{self.sites_of} named no heads", subject.found[self.sites_of].cites)
-        record = subject.run(self.primitive, self.params | sites)
-        value, shown = _estimate(record, self.field)
-        holds = (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
-        return Outcome(holds, shown, [record["id"]])
+        params: Json = dict(self.params)
+        if self.sites_of:
+            earlier = subject.outcomes[self.sites_of]
+            if not earlier.sites:
+                return Outcome(None, f"{self.sites_of} named no heads", earlier.cites)
+            params["sites"] = earlier.sites
+        record = subject.run(self.primitive, params)
+        estimate = _estimate(record, self.field)
+        is_above = self.at_least is None or estimate.value >= self.at_least
+        is_below = self.at_most is None or estimate.value <= self.at_most
+        return Outcome(is_above and is_below, _text(estimate), [record.id])
 
 
 class HandOff(_Prediction):
-    """Patching the stream works at one position early, and at another late."""
+    """Patching the residual stream works at one position early, and at another late."""
 
     kind: Literal["hand_off"]
     early: str
@@ -93,22 +104,26 @@ class HandOff(_Prediction):
     @property
     def test(self) -> str:
         return (
-            f"the stream restores at least {self.at_least} at {self.early} after a quarter of the layers, and at "
-            f"{self.late} before the last layer. The hand-off is the first stream from which {self.late} restores more"
+            f"the residual stream restores at least {self.at_least} at {self.early} after a quarter of the layers, and "
+            f"at {self.late} before the last layer. The hand-off is the first layer from which {self.late} "
+            "restores more"
         )
 
     def judge(self, subject: Subject) -> Outcome:
-        streams = [f"resid{layer}" for layer in range(subject.layers + 1)]
+        n_layers = subject.architecture.n_layers
+        sites = [f"resid{layer}" for layer in range(n_layers + 1)]
         record = subject.run(
-            "activation_patching", self.params | {"sites": streams, "positions": [self.early, self.late]}
+            "activation_patching", self.params | {"sites": sites, "positions": [self.early, self.late]}
         )
-        early, late = ([_estimate(record, f"{s}@{at}") for s in streams] for at in (self.early, self.late))
-        (first, shown_first), (last, shown_last) = early[max(1, subject.layers // 4)], late[subject.layers - 1]
-        behind = [layer for layer in range(len(streams)) if late[layer][0] <= early[layer][0]]
-        layer = max(behind, default=-1) + 1
-        where = f"hand-off at {streams[layer]}" if layer < len(streams) else "no hand-off"
-        measured = f"{where}; early {shown_first}, late {shown_last}"
-        return Outcome(min(first, last) >= self.at_least, measured, [record["id"]])
+        at_early = [_estimate(record, f"{site}@{self.early}") for site in sites]
+        at_late = [_estimate(record, f"{site}@{self.late}") for site in sites]
+        first = at_early[max(1, n_layers // 4)]
+        last = at_late[n_layers - 1]
+        not_yet = [layer for layer in range(len(sites)) if at_late[layer].value <= at_early[layer].value]
+        hand_off = max(not_yet, default=-1) + 1
+        where = f"hand-off at {sites[hand_off]}" if hand_off < len(sites) else "no hand-off"
+        measured = f"{where}; early {_text(first)}, late {_text(last)}"
+        return Outcome(min(first.value, last.value) >= self.at_least, measured, [record.id])
 
 
 class FewHeads(_Prediction):
@@ -127,24 +142,28 @@ class FewHeads(_Prediction):
 
     def judge(self, subject: Subject) -> Outcome:
         direct = subject.run("logit_attribution", {"sites": "heads"})
-        effects = {site: effect for site, effect in direct["effects"].items() if site[0].isdigit()}
-        heads = sorted(effects, key=lambda head: -effects[head])[: self.count]
-        patched = subject.run(
-            "activation_patching", self.params | {"sites": [f"{h}@end" for h in heads], "together": True}
-        )
-        share, shown = _estimate(patched, "together")
-        are_late = all(int(head.partition(".")[0]) >= subject.layers / 2 for head in heads)
-        measured = f"{', '.join(heads)} restore {shown}"
-        return Outcome(are_late and share >= self.at_least, measured, [direct["id"], patched["id"]], heads)
+        ranked = sorted(every_component(subject.architecture, "head"), key=lambda head: -direct.effects[head.name])
+        heads = ranked[: self.count]
+        at_end = [head.at(-1).name for head in heads]
+        patched = subject.run("activation_patching", self.params | {"sites": at_end, "together": True})
+        restored = _estimate(patched, "together")
+        are_late = all(head.layer >= subject.architecture.n_layers / 2 for head in heads)
+        names = [head.name for head in heads]
+        measured = f"{', '.join(names)} restore {_text(restored)}"
+        return Outcome(are_late and restored.value >= self.at_least, measured, [direct.id, patched.id], names)
 
 
 Prediction = Annotated[Bound | HandOff | FewHeads, Field(discriminator="kind")]
 
 
-def _estimate(record: Json, name: str) -> tuple[float, str]:
-    plain = {key: None for key, value in record["summary"].items() if isinstance(value, int | float)}
-    intervals = plain | record["effect_intervals"] | record["intervals"]
-    if name not in intervals:
-        raise NoEstimate(record["id"], f"there is no '{name}', only {listed(intervals)}")
-    value = (record["effects"] | record["summary"])[name]
-    return value, with_interval(value, intervals[name])
+def _estimate(record: ExperimentRecord, name: str) -> Estimate:
+    """Return an effect or a number of the summary, with its interval if it has one."""
+    numbers = {key: Estimate(value, None) for key, value in record.summary if isinstance(value, int | float)}
+    estimates = numbers | record.effect_estimates() | record.summary_estimates()
+    if name not in estimates:
+        raise NoEstimate(record.id, f"there is no '{name}', only {listed(estimates)}")
+    return estimates[name]
+
+
+def _text(estimate: Estimate) -> str:
+    return with_interval(estimate.value, estimate.interval)

@@ -1,1 +1,4 @@
-"""Everything that runs a model. The only layer that imports a model runtime, and only once one is opened."""
+"""Holds everything that runs a model.
+
+No other layer imports a model runtime, and this one does only once one is opened.
+"""

@@ -1,4 +1,4 @@
-"""Models that are already on this machine. Reads their configuration files, and contacts nothing."""
+"""Lists the models that are already on this machine. It reads their configuration files, and contacts nothing."""
 
 import json
 import os
@@ -20,21 +20,24 @@ _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth")
 
 
 def local_models(folder: Path) -> list[Json]:
-    """Language models in the Hugging Face cache, in `folder` down to two levels, and in `$GLASSBOX_GGUF_DIR`."""
+    """List language models in the Hugging Face cache, in `folder` down to two levels, and in `$GLASSBOX_GGUF_DIR`."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    found = {}
+    models = {}
     for config in sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/config.json")):
         name = config.parents[2].name.removeprefix("models--").replace("--", "/")
-        if details := _describe(config):
-            found[name] = {"model": name, "where": "cache", **details}
+        details = _describe(config)
+        if details:
+            models[name] = {"model": name, "where": "cache", **details}
     for config in _configs_under(folder):
-        if details := _describe(config):
-            found[str(config.parent)] = {"model": str(config.parent), "where": "folder", **details}
+        details = _describe(config)
+        if details:
+            models[str(config.parent)] = {"model": str(config.parent), "where": "folder", **details}
     files = [file for depth in range(3) for file in sorted(folder.glob(f"{'[!.]*/' * depth}*.gguf"))]
-    if collection := os.environ.get("GLASSBOX_GGUF_DIR"):
+    collection = os.environ.get("GLASSBOX_GGUF_DIR")
+    if collection:
         files += sorted(Path(collection).expanduser().rglob("*.gguf"))
-    return [*found.values(), *described([*files, *sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/*.gguf"))])]
+    return [*models.values(), *described([*files, *sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/*.gguf"))])]
 
 
 def _configs_under(folder: Path) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""Which device a model runs on, and how much memory there is to work in."""
+"""Chooses which device a model runs on, and how much memory there is to work in."""
 
 import shutil
 import subprocess
@@ -12,7 +12,7 @@ _GIB = 2**30
 
 
 def choose_devices(asked: str) -> list[str]:
-    """Those that a model may be spread over."""
+    """List the devices that a model may be spread over."""
     if asked == "auto":
         return [name for name in free_memory() if name != "cpu"] or ["cpu"]
     try:
@@ -26,14 +26,14 @@ def choose_devices(asked: str) -> list[str]:
 
 
 def free_memory() -> dict[str, int]:
-    """In bytes, by device. Apple's GPU shares the processor's memory."""
+    """Return each device's free bytes. Apple's GPU shares the processor's memory."""
     cards = {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())}
     shared = int(psutil.virtual_memory().available)
     return {**cards, **({"mps": shared} if torch.mps.is_available() else {}), "cpu": shared}
 
 
 def unused_gpu(device: torch.device) -> str | None:
-    """A line for a user whose GPU stands idle."""
+    """Return a line for a user whose GPU stands idle."""
     if device.type != "cpu":
         return None
     if torch.cuda.is_available() or torch.mps.is_available():
@@ -47,7 +47,8 @@ def unused_gpu(device: torch.device) -> str | None:
 
 
 def _has_nvidia_card() -> bool:
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program:
         return False
     try:
         listing = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=10, stdin=subprocess.DEVNULL)
@@ -57,7 +58,7 @@ def _has_nvidia_card() -> bool:
 
 
 def working_memory(device: torch.device, weights: int) -> int:
-    """Bytes for kept activations, and as many again for a batch.
+    """Return the bytes for cached activations. A batch may take as many again.
 
     On the CPU, memory is shared with the user's other work, so take no more than the model's size calls for.
     """

@@ -1,4 +1,4 @@
-"""A backend in a process of its own, so that a library that crashes, hangs or prints cannot harm the lab.
+"""Runs a backend in a process of its own, so that a library that crashes, hangs or prints cannot harm the lab.
 
 Run as a module, this is that process. The two ends exchange pickles over its standard streams.
 """
@@ -12,15 +12,15 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import IO, Any
 
-from glassbox.backends.protocol import Source
+from glassbox.backends.protocol import ModelSource
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Plan, Weights
-from glassbox.core.progress import Report, unheard
+from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer, Tokens
 
 _DESCRIPTION = ("stamp", "architecture", "offers", "device", "epsilon", "notes")
@@ -28,19 +28,21 @@ _TOKENIZER = ("bos", "eos", "adds_bos", "has_text")
 
 
 class Worker:
-    def __init__(self, opener: str, source: Source, what: str, secret: str = "") -> None:
+    def __init__(self, opener: str, source: ModelSource, what: str, secret: str = "") -> None:
         """`opener` names a function from a source to a backend, as module:name. `secret` is cut from every message."""
-        self._opening, self._what, self._secret = (opener, source), what, secret
+        self._first_message, self._what, self._secret = (opener, source), what, secret
         self._process: subprocess.Popen[bytes] | None = None
         self._log: deque[bytes] = deque(maxlen=200)
         self.description = self._start()
 
-    def call(self, name: str, *arguments: Any, report: Report = unheard) -> Any:
-        """After a crash or a cancellation, the next call starts the process again."""
-        if self._process is None and (again := self._start())["stamp"] != self.description["stamp"]:
-            self._stop()
-            raise GlassboxError("bad_model", f"The weights have changed, to {again['stamp']}. Call load_model again.")
-        return self._exchange((name, arguments), report)
+    def call(self, name: str, *arguments: Any, progress: PlanProgress = unwatched) -> Any:
+        """Call a method of the backend. After a crash or a cancellation, the next call starts the process again."""
+        if self._process is None:
+            stamp = self._start()["stamp"]
+            if stamp != self.description["stamp"]:
+                self._stop()
+                raise GlassboxError("bad_model", f"The weights have changed, to {stamp}. Call load_model again.")
+        return self._exchange((name, arguments), progress)
 
     def _start(self) -> dict[str, Any]:
         pipe = subprocess.PIPE
@@ -52,7 +54,7 @@ class Worker:
         self._listener.start()
         self._end = weakref.finalize(self, _end, process)
         try:
-            return self._exchange(self._opening, unheard)
+            return self._exchange(self._first_message, unwatched)
         except GlassboxError:
             self._stop()
             raise
@@ -61,12 +63,12 @@ class Worker:
         self._end()
         self._process = None
 
-    def _exchange(self, message: object, report: Report) -> Any:
+    def _exchange(self, message: object, progress: PlanProgress) -> Any:
         assert self._process and self._process.stdin and self._process.stdout
         try:
             _send(self._process.stdin, message)
             while (reply := pickle.load(self._process.stdout))[0] == "progress":
-                report(*reply[1:])
+                progress(*reply[1:])
         except (EOFError, pickle.UnpicklingError, BrokenPipeError):
             raise self._crash() from None
         except BaseException:
@@ -91,7 +93,7 @@ class Worker:
 
 
 class Isolated:
-    """The lab's end: a backend that hands everything on."""
+    """This is the lab's end, a backend that hands every call to the worker."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -100,8 +102,8 @@ class Isolated:
             worker.description[name] for name in _DESCRIPTION
         )
 
-    def run(self, plan: Plan, report: Report = unheard) -> list[Array]:
-        return self._worker.call("run", plan, report=report)
+    def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
+        return self._worker.call("run", plan, progress=progress)
 
     def weights(self, wanted: Weights) -> Array:
         return self._worker.call("weights", wanted)
@@ -153,15 +155,16 @@ def _serve() -> None:
     os.dup2(2, 1)
     backend: Any = None
 
-    def opened(opener: str, source: Source) -> dict[str, Any]:
+    def opened(opener: str, source: ModelSource) -> dict[str, Any]:
         nonlocal backend
         module, name = opener.split(":")
         backend = getattr(importlib.import_module(module), name)(source)
         return {n: getattr(backend, n) for n in _DESCRIPTION} | {n: getattr(backend.tokenizer, n) for n in _TOKENIZER}
 
     def called(name: str, arguments: tuple[Any, ...]) -> Any:
-        more: list[Callable[..., None]] = [lambda *state: _send(replies, ("progress", *state))] * (name == "run")
-        return attrgetter(name)(backend)(*arguments, *more)
+        if name == "run":
+            return backend.run(*arguments, lambda *state: _send(replies, ("progress", *state)))
+        return attrgetter(name)(backend)(*arguments)
 
     while True:
         try:

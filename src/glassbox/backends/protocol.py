@@ -1,31 +1,31 @@
-"""What the lab knows of a backend: it describes its weights and carries out plans."""
+"""Declares what a backend is: something that describes its weights and carries out plans."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from glassbox.core.architecture import Architecture, Kind
-from glassbox.core.progress import Report
+from glassbox.core.progress import PlanProgress
 from glassbox.core.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # numpy would slow the server's start.
     from glassbox.core.plan import Array, Plan, Weights
 
 Precision = Literal["float32", "bfloat16", "float16"]
-Need = Literal["activations", "edits", "gradients", "patterns", "weights", "head inputs"]
-"""What a plan can ask of a backend."""
+Need = Literal["activations", "interventions", "gradients", "patterns", "weights", "head inputs"]
+"""A plan can ask these things of a backend."""
 
 
 @runtime_checkable
 class InMemory(Protocol):
-    """A model that a Python caller hands over."""
+    """A Python caller may hand over such a model."""
 
     def state_dict(self) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Source:
-    """What to open, and how. A model in memory stays on its device and in its precision."""
+class ModelSource:
+    """This says what to open, and how. A model in memory stays on its device and in its precision."""
 
     model: str | InMemory
     device: str = "auto"
@@ -38,12 +38,12 @@ class Source:
     timeout: float = 900
     memory: float | None = None
     withdrawn: dict[Kind, str] | None = field(default=None, compare=False)
-    """What the check at load withdrew when these weights were opened before."""
+    """The check at load withdrew these kinds when these weights were opened before."""
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """Which weights gave a number, and how exactly. Every record carries one."""
+    """A stamp says which weights gave a number, and how exactly. Every record carries one."""
 
     backend: str
     precision: str
@@ -58,14 +58,14 @@ class Backend(Protocol):
     offers: frozenset[Need]
     device: str
     epsilon: float
-    """The relative rounding error of an activation."""
+    """This is the relative rounding error of an activation."""
     notes: list[str]
-    """What the user should hear at load."""
+    """The user should hear these at load."""
 
-    def run(self, plan: "Plan", report: Report = ...) -> list["Array"]:
-        """One array for each of the plan's reads. `report` hears the share done, and may raise to cancel."""
+    def run(self, plan: "Plan", progress: PlanProgress = ...) -> list["Array"]:
+        """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""
 
     def weights(self, wanted: "Weights") -> "Array": ...
 
     def is_intact(self) -> bool:
-        """Whether the weights are still those that were stamped."""
+        """Say whether the weights are still those that were stamped."""

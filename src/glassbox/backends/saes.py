@@ -1,4 +1,4 @@
-"""Sparse autoencoders from the files of SAELens, sparsify and Gemma Scope, in a folder or on the Hugging Face Hub."""
+"""Reads sparse autoencoders from the files of SAELens, sparsify and Gemma Scope, in a folder or on the Hub."""
 
 import json
 import re
@@ -14,11 +14,11 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from glassbox.backends.tensors import Coder
+from glassbox.backends.tensors import SaeFormulas
 from glassbox.core.architecture import EMBEDDING
-from glassbox.core.dictionary import Dictionary, Features, Norm
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.plan import Array
+from glassbox.core.sae import Norm, Sae, SaeFeatures
 from glassbox.core.schema import Json
 
 _NORMS: dict[object, Norm] = {
@@ -29,11 +29,12 @@ _NORMS: dict[object, Norm] = {
 _NUMBERS_AT_ONCE = 2**24
 
 
-def read_sae(source: str) -> tuple[Dictionary, str | None]:
-    """With the site that the files name, if they do. The dictionary's own point is still to be set."""
+def read_sae(source: str) -> tuple[Sae, str | None]:
+    """Return an SAE, and the site that its files name, if any. The SAE's hook point is still to be set."""
     try:
         for name, reader in _READERS.items():
-            if weights := _find(source, name):
+            weights = _find(source, name)
+            if weights:
                 dictionary, site = reader(weights, source)
                 return _checked(dictionary), site
     except GlassboxError as error:
@@ -49,24 +50,25 @@ def read_sae(source: str) -> tuple[Dictionary, str | None]:
     )
 
 
-def feature_values(features: Features, x: Array) -> Array:
-    """`[..., chosen]`."""
-    return _in_strips(features, x, Coder.values)
+def feature_values(features: SaeFeatures, x: Array) -> Array:
+    """Return the chosen features' activations, as `[..., chosen]`."""
+    return _in_strips(features, x, SaeFormulas.values)
 
 
-def feature_writes(features: Features, x: Array) -> Array:
-    """`[..., d]`."""
-    return _in_strips(features, x, Coder.written)
+def feature_writes(features: SaeFeatures, x: Array) -> Array:
+    """Return what the chosen features write together, as `[..., d_model]`."""
+    return _in_strips(features, x, SaeFormulas.written)
 
 
-def _in_strips(features: Features, x: Array, method: Callable[[Coder, torch.Tensor], torch.Tensor]) -> Array:
-    coder, tokens = Coder(features.data(), "cpu"), torch.tensor(x).flatten(0, -2)
-    strips = tokens.split(max(1, _NUMBERS_AT_ONCE // features.dictionary.size))
+def _in_strips(features: SaeFeatures, x: Array, method: Callable[[SaeFormulas, torch.Tensor], torch.Tensor]) -> Array:
+    coder, tokens = SaeFormulas(features.data(), "cpu"), torch.tensor(x).flatten(0, -2)
+    strips = tokens.split(max(1, _NUMBERS_AT_ONCE // features.sae.size))
     return torch.cat([method(coder, strip) for strip in strips]).numpy().reshape(*x.shape[:-1], -1)
 
 
 def _find(source: str, name: str) -> Path | None:
-    if (path := Path(source).expanduser()).exists() or path.is_absolute() or source.startswith("."):
+    path = Path(source).expanduser()
+    if path.exists() or path.is_absolute() or source.startswith("."):
         file = path if path.is_file() else path / name
         return file if file.is_file() and (file.name == name or file.suffix == Path(name).suffix == ".npz") else None
     parts = source.strip("/").split("/")
@@ -83,10 +85,10 @@ def _config(weights: Path, source: str) -> Json:
     return dict(json.loads(path.read_bytes()))
 
 
-def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
+def _sae_lens(path: Path, source: str) -> tuple[Sae, str | None]:
     config = _config(path, source)
     config |= config.get("metadata") or {}
-    state = {name: each.double() for name, each in safetensors.torch.load_file(path).items()}
+    state = {name: tensor.double() for name, tensor in safetensors.torch.load_file(path).items()}
     # Before version 6, a top-k SAE called itself standard.
     activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
     kind = "topk" if activation == "topk" else config.get("architecture", "standard")
@@ -94,9 +96,10 @@ def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
         raise _unsupported(f"is {kind}, with {activation}")
     if config.get("is_transcoder") or config.get("hook_name_out") or state.keys() & {"W_skip", "b_dec_out"}:
         raise _unsupported("is a transcoder")
-    if (norm := config.get("normalize_activations")) not in _NORMS:
+    norm = config.get("normalize_activations")
+    if norm not in _NORMS:
         raise GlassboxError("unsupported", f"expects a scale that it does not hold ({norm}). Fold it in, with SAELens.")
-    if any((each != 1).any() for name, each in state.items() if name.endswith("scaling_factor")):
+    if any((tensor != 1).any() for name, tensor in state.items() if name.endswith("scaling_factor")):
         raise _unsupported("has fine-tuned scaling factors")
 
     encoder, decoder = state["W_enc"].T, state["W_dec"]
@@ -120,12 +123,16 @@ def _sae_lens(path: Path, source: str) -> tuple[Dictionary, str | None]:
     return replace(dictionary, norm="centre" if centred and _NORMS[norm] == "none" else _NORMS[norm]), site
 
 
-def _sparsify(path: Path, source: str) -> tuple[Dictionary, str | None]:
-    config, state = _config(path, source), {n: each.double() for n, each in safetensors.torch.load_file(path).items()}
+def _sparsify(path: Path, source: str) -> tuple[Sae, str | None]:
+    config, state = (
+        _config(path, source),
+        {n: tensor.double() for n, tensor in safetensors.torch.load_file(path).items()},
+    )
     if config.get("transcode") or config.get("skip_connection"):
         raise _unsupported("is a transcoder, or has a skip connection")
-    if (activation := config.get("activation", "topk")) not in ("topk", "groupmax") or config.get("signed"):
-        raise _unsupported(f"has the activation {activation}{', signed' * bool(config.get('signed'))}")
+    activation = config.get("activation", "topk")
+    if activation not in ("topk", "groupmax") or config.get("signed"):
+        raise _unsupported(f"has the activation {activation}{', signed' if config.get('signed') else ''}")
     encoder, offset = state["encoder.weight"], state["b_dec"]
     bias = state["encoder.bias"] - encoder @ offset
     dictionary = _dictionary(
@@ -136,7 +143,7 @@ def _sparsify(path: Path, source: str) -> tuple[Dictionary, str | None]:
     return dictionary, block and f"resid{int(block[1]) + 1}"
 
 
-def _gemma_scope(path: Path, source: str) -> tuple[Dictionary, str | None]:
+def _gemma_scope(path: Path, source: str) -> tuple[Sae, str | None]:
     if not zipfile.is_zipfile(path):
         raise GlassboxError("bad_file", "is no npz archive. Fetch it again.")
     with np.load(path) as arrays:
@@ -156,23 +163,24 @@ _READERS = {"sae_weights.safetensors": _sae_lens, "sae.safetensors": _sparsify, 
 
 
 def _k(config: Json) -> int:
-    if type(k := config["k"]) is not int or k < 1:
+    k = config["k"]
+    if type(k) is not int or k < 1:
         raise GlassboxError("bad_file", f"has k = {k!r:.20}. Mend cfg.json.")
     return k
 
 
-def _dictionary(*weights: torch.Tensor, **settings: Any) -> Dictionary:
-    arrays: list[Any] = [each.float().contiguous().numpy() for each in weights]
-    return Dictionary(EMBEDDING, *arrays, **settings)
+def _dictionary(*weights: torch.Tensor, **settings: Any) -> Sae:
+    arrays: list[Any] = [tensor.float().contiguous().numpy() for tensor in weights]
+    return Sae(EMBEDDING, *arrays, **settings)
 
 
-def _checked(sae: Dictionary) -> Dictionary:
+def _checked(sae: Sae) -> Sae:
     arrays, size, width = (sae.encoder, sae.decoder, sae.bias, sae.threshold, sae.offset), sae.size, len(sae.offset)
-    if [each.shape for each in arrays] != [(size, width), (size, width), (size,), (size,), (width,)]:
+    if [tensor.shape for tensor in arrays] != [(size, width), (size, width), (size,), (size,), (width,)]:
         raise GlassboxError("bad_file", "has weights whose shapes do not fit each other. Fetch it again.")
     if sae.k > size or (sae.grouped and size % sae.k):
         raise GlassboxError("bad_file", f"has k = {sae.k}, which does not fit its {size} features. Mend cfg.json.")
-    if not (size and all(np.isfinite(each).all() for each in arrays)):
+    if not (size and all(np.isfinite(tensor).all() for tensor in arrays)):
         raise GlassboxError("bad_file", "is empty, or holds NaN or infinity. Fetch it again.")
     return sae
 

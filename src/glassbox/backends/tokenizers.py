@@ -1,4 +1,4 @@
-"""The tokenizer protocol, over a transformers tokenizer or over none."""
+"""Implements the tokenizer protocol, over a transformers tokenizer or over none."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ def rendered(
     options: Mapping[str, object],
     render: Callable[..., object],
 ) -> str:
-    """A last message by the assistant is a prefill, which the model continues."""
+    """Render a chat. A last message by the assistant is a prefill, which the model continues."""
     if not template:
         raise GlassboxError("bad_dataset", "This model has no chat template. Give the prompts as text.")
     for name in options:
@@ -59,7 +59,7 @@ class HubTokenizer:
 
 
 class NumberTokenizer:
-    """For a model without a tokenizer: a token's text is its id, and a text is ids with spaces between."""
+    """Serves a model without a tokenizer. A token's text is its id, and a text is ids with spaces between."""
 
     bos: int | None = None
     eos: int | None = None

@@ -1,8 +1,8 @@
-"""The command line."""
+"""Assembles the command line."""
 
 import typer
 
-from glassbox.cli import many, shelf, work
+from glassbox.cli import atlas, browse, run
 
 
 def _group(about: str) -> typer.Typer:
@@ -12,14 +12,14 @@ def _group(about: str) -> typer.Typer:
 
 
 app = _group("Find the algorithm behind a model's behavior, and check it on unseen inputs.")
-for command in (work.investigate, work.tool, work.replay, many.ladder, work.doctor, shelf.install):
+for command in (run.investigate, run.tool, run.replay, atlas.ladder, run.doctor, browse.install):
     app.command()(command)
-app.command("list")(shelf.list_investigations)
-app.command("show")(shelf.show_investigation)
-app.command("open")(shelf.open_report)
+app.command("list")(browse.list_investigations)
+app.command("show")(browse.show_investigation)
+app.command("open")(browse.open_report)
 
-atlas = _group("Many small circuits for each model, searchable.\n\nExample: glassbox atlas build gpt2")
-atlas.command("build")(many.build_atlas)
-atlas.command("search")(many.search_atlas)
-atlas.command("open")(many.open_atlas)
-app.add_typer(atlas, name="atlas")
+atlas_group = _group("Many small circuits for each model, searchable.\n\nExample: glassbox atlas build gpt2")
+atlas_group.command("build")(atlas.build_atlas)
+atlas_group.command("search")(atlas.search_atlas)
+atlas_group.command("open")(atlas.open_atlas)
+app.add_typer(atlas_group, name="atlas")

@@ -1,4 +1,4 @@
-"""What the commands share. Standard output carries the result alone; progress goes to standard error."""
+"""Holds what the commands share. Standard output carries the result alone, and progress goes to standard error."""
 
 import json
 import sys
@@ -15,19 +15,22 @@ from rich.progress import Progress as Bars
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
-from glassbox.notebook.investigation import Investigation, home_folder
+from glassbox.notebook.folder import ARCHIVE_SUFFIX, NOTEBOOK, home_folder, is_packed
+from glassbox.notebook.investigation import Investigation
 from glassbox.tools.call import error_reply
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
-Stored = Annotated[str, typer.Argument(help="An investigation's name, or the path of its folder.")]
+Stored = Annotated[str, typer.Argument(help="An investigation's name, or the path of its folder or archive.")]
 Backend = Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")]
 Budget = Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")]
 
 
 def stored(name: str) -> Investigation:
-    folder = Path(name).resolve()
-    place = (folder.parent, folder.name) if (folder / "notebook.jsonl").is_file() else (home_folder(), name)
-    return Investigation(*place).require()
+    """Find an investigation by the path of its folder or its archive, or else by its name."""
+    folder = Path(name.removesuffix(ARCHIVE_SUFFIX)).resolve()
+    if (folder / NOTEBOOK).is_file() or is_packed(folder):
+        return Investigation(folder.parent, folder.name)
+    return Investigation(home_folder(), name).require()
 
 
 def show(*lines: str) -> None:
@@ -43,7 +46,7 @@ def finish(reply: Json, failed: bool = False) -> NoReturn:
 
 @contextmanager
 def working(as_json: bool = False) -> Iterator[tuple[Progress, Say]]:
-    """A progress bar and a way to say lines above it. An error or Ctrl-C ends the command with one line."""
+    """Give a progress bar, and a way to say lines above it. An error or Ctrl-C ends the command with one line."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = TextColumn("  {task.description}", markup=False), BarColumn(), TimeRemainingColumn()
     try:

@@ -1,1 +1,1 @@
-"""The vocabulary that every other layer shares. Nothing here imports a model runtime."""
+"""Holds the vocabulary that every other layer shares. Nothing here imports a model runtime."""

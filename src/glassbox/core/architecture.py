@@ -1,101 +1,118 @@
-"""The points of a forward pass, and which of them a model has. Knows no family of models."""
+"""Names the hook points of a forward pass, and says which of them a model has. It knows no family of models."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
+
+from pydantic import Field
 
 Kind = Literal["resid", "q", "k", "v", "keys", "values", "pattern", "head", "attn", "mlp_in", "neuron", "mlp"]
-"""In the order that a block computes them. `q`, `k`, `v` and `mlp_in` are one reader's own view of the stream."""
+"""The kinds of hook point stand in the order in which a block computes them.
+
+`q`, `k`, `v` and `mlp_in` are the residual stream as one head or MLP reads it, before its norm. `keys` and `values` are
+the projections, and `head` is what TransformerLens calls z.
+"""
 
 _ORDER: tuple[Kind, ...] = get_args(Kind)
 QKV: tuple[Kind, ...] = ("q", "k", "v")
 
 
-class Point(NamedTuple):
-    """A tensor of the forward pass. Its axes are always `row pos unit d`, where a unit is a head or a neuron."""
+class HookPoint(NamedTuple):
+    """A hook point is a tensor of the forward pass. Its axes are `[row, pos, unit, d]`; a unit is a head or neuron."""
 
     kind: Kind
     layer: int
 
     @property
     def order(self) -> tuple[int, int]:
+        """Sort by this to follow the forward pass."""
         return self.layer, _ORDER.index(self.kind)
 
 
-EMBEDDING = Point("resid", 0)
+EMBEDDING = HookPoint("resid", 0)
 
 
 @dataclass(frozen=True)
 class Layer:
-    heads: int
-    kv_heads: int
-    head_width: int
+    """This is the shape of one block. The aliases are the keys under which a notebook stores it."""
+
+    n_heads: Annotated[int, Field(alias="heads")]
+    n_kv_heads: Annotated[int, Field(alias="kv_heads")]
+    d_head: Annotated[int, Field(alias="head_width")]
     has_mlp: bool
-    neurons: int
-    """0 where the MLP is one site, as in a mixture of experts."""
+    d_mlp: Annotated[int, Field(alias="neurons")]
+    """This is 0 where the MLP has no single layer of neurons, as in a mixture of experts."""
     recurrent: bool = False
-    """Linear attention: its heads carry a state along the prompt, and have no pattern."""
+    """The heads of linear attention carry a state along the prompt, and have no pattern."""
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """This is the shape of a model. The aliases are the keys under which a notebook stores it."""
+
     layers: tuple[Layer, ...]
-    width: int
-    vocabulary: int
-    outputs: int
-    """How many tokens it can say. A research model may read more, such as an equals sign."""
-    context: int
+    d_model: Annotated[int, Field(alias="width")]
+    d_vocab: Annotated[int, Field(alias="vocabulary")]
+    d_vocab_out: Annotated[int, Field(alias="outputs")]
+    """The model can say this many tokens. A research model may read more, such as an equals sign."""
+    n_ctx: Annotated[int, Field(alias="context")]
     parallel: bool
-    """Whether an MLP reads the stream beside its block's attention, not after it."""
+    """In a parallel block, the MLP reads the residual stream beside attention instead of after it."""
     soft_cap: float | None = None
-    """The bound that the logits are squashed under, if any."""
+    """The logits are squashed under this bound, if there is one."""
     withdrawn: dict[Kind, str] = field(default_factory=dict)
-    """Kinds of point that failed the check at load, each with the reason."""
+    """These kinds of hook point failed the check at load, each for the reason given."""
 
     @property
-    def depth(self) -> int:
+    def n_layers(self) -> int:
         return len(self.layers)
 
     @property
-    def final(self) -> Point:
-        """The stream before the final norm."""
-        return Point("resid", self.depth)
+    def final(self) -> HookPoint:
+        """Return the residual stream before the final norm."""
+        return HookPoint("resid", self.n_layers)
 
     @property
-    def operations(self) -> int:
-        """Roughly, of one token's pass through the blocks, as if every MLP were gated."""
-        inner = (4 * layer.heads * layer.head_width + 3 * layer.neurons for layer in self.layers)
-        return 2 * self.width * sum(inner)
+    def flops_per_token(self) -> int:
+        """Estimate the cost of one token's pass through the blocks, as if every MLP were gated."""
+        inner_widths = (4 * layer.n_heads * layer.d_head + 3 * layer.d_mlp for layer in self.layers)
+        return 2 * self.d_model * sum(inner_widths)
 
-    def units(self, point: Point) -> int:
-        """How many heads or neurons the point has: 1 if it is undivided, 0 if the model lacks it."""
-        if point.kind in self.withdrawn or not 0 <= point.layer < self.depth + (point.kind == "resid"):
+    def units(self, point: HookPoint) -> int:
+        """Count the heads or neurons of a hook point: 1 if it is undivided, and 0 if the model lacks it."""
+        last_layer = self.n_layers if point.kind == "resid" else self.n_layers - 1
+        if point.kind in self.withdrawn or not 0 <= point.layer <= last_layer:
             return 0
         if point.kind in ("resid", "attn"):
             return 1
         layer = self.layers[point.layer]
         match point.kind:
             case "head":
-                return layer.heads
+                return layer.n_heads
             case "neuron":
-                return layer.neurons
+                return layer.d_mlp
             case "mlp" | "mlp_in":
                 return int(layer.has_mlp)
             case _:
-                return 0 if layer.recurrent else layer.heads
+                return 0 if layer.recurrent else layer.n_heads
 
-    def numbers(self, point: Point, length: int) -> int:
-        """How many numbers the point holds for each token of a prompt of this length."""
-        if point.kind in ("head", "q", "k", "v", "keys", "values"):
-            return self.layers[point.layer].heads * self.layers[point.layer].head_width
-        return {"neuron": self.units(point), "pattern": self.units(point) * length}.get(point.kind, self.width)
+    def numbers_per_token(self, point: HookPoint, length: int) -> int:
+        """Count the numbers that a hook point holds for each token of a prompt of this length."""
+        if point.kind in ("head", "keys", "values", *QKV):
+            layer = self.layers[point.layer]
+            return layer.n_heads * layer.d_head
+        if point.kind == "neuron":
+            return self.units(point)
+        if point.kind == "pattern":
+            return self.units(point) * length
+        return self.d_model
 
-    def points(self, *kinds: Kind) -> list[Point]:
-        """Every point of these kinds that the model has, in forward order."""
-        every = (Point(kind, layer) for layer in range(self.depth + 1) for kind in _ORDER if kind in kinds)
-        return [point for point in every if self.units(point)]
+    def points(self, *kinds: Kind) -> list[HookPoint]:
+        """List the model's hook points of these kinds, in the order of the forward pass."""
+        possible = (HookPoint(kind, layer) for layer in range(self.n_layers + 1) for kind in _ORDER if kind in kinds)
+        return [point for point in possible if self.units(point)]
 
-    def feeds(self, sender: Point, receiver: Point) -> bool:
-        """Whether the stream holds what `sender` writes by the time that `receiver` reads it."""
+    def feeds(self, sender: HookPoint, receiver: HookPoint) -> bool:
+        """Say whether the residual stream holds what `sender` writes by the time that `receiver` reads it."""
         if sender.kind == "resid":
             return sender.layer <= receiver.layer
         if sender.layer == receiver.layer:

@@ -1,4 +1,4 @@
-"""The one error that glassbox raises on purpose."""
+"""Defines the one error that glassbox raises on purpose, and helps to word its remedy."""
 
 import difflib
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ Code = Literal[
 
 
 class GlassboxError(Exception):
-    """A refusal: `code` is for programs, and `message` is one line that names the cause and the remedy."""
+    """A call was refused. `code` is for programs, and `message` is one line that names the cause and the remedy."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(code, message)
@@ -40,8 +40,12 @@ class GlassboxError(Exception):
         return self.message
 
 
+class BackendLacks(GlassboxError):
+    """The backend lacks something that a call needs, such as gradients. No change of arguments would help."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
-    """The remedy for an unknown name: its nearest spelling, and what there is to choose from."""
+    """Return the remedy for an unknown name: its nearest spelling, and what there is to choose from."""
     names = list(options)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
@@ -49,7 +53,7 @@ def suggest(word: str, options: Iterable[str]) -> str:
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
-    """Items joined by commas, cut short so that a message stays readable."""
+    """Join items with commas, and cut the list short so that a message stays readable."""
     names = [str(item) for item in items]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

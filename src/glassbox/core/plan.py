@@ -1,7 +1,7 @@
-"""A plan: what to run, as plain data. A primitive writes one and a backend carries it out.
+"""A plan says what to run, as plain data. A primitive writes one, and a backend carries it out.
 
-Every *variant* (a set of edits) runs on every *row* (a sequence of token ids), and every *read* is taken of each.
-A plan holds no callback and no tensor of a runtime, so it can be sent to wherever the model is.
+Every *variant* (a set of interventions) runs on every *row* (a sequence of token ids), and every *read* is taken of
+each such run. A plan holds no callback and no tensor of a runtime, so it can be sent to wherever the model is.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,79 +11,108 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from glassbox.core.architecture import QKV, Point
-from glassbox.core.dictionary import Features
+from glassbox.core.architecture import QKV, Architecture, HookPoint
+from glassbox.core.sae import SaeFeatures
 from glassbox.core.tokenizer import Tokens
 
 Array = NDArray[Any]
 
 Where = Array | None
-"""Booleans `[row, pos]` that mark positions, or None for all of them."""
+"""Booleans `[row, pos]` mark some positions, and None means all of them."""
+
+
+# What a plan changes
 
 
 @dataclass(frozen=True, eq=False)
-class Donors:
-    """Activations from other sequences. Each row draws on the mean over one group, which is often a group of one."""
+class SourceRuns:
+    """Source runs are the forward passes from which patched activations are taken.
+
+    Each row draws on the mean over one group of sequences. For patching, that group is the row's counterfactual
+    prompt alone. For mean ablation, it is many prompts.
+    """
 
     groups: Sequence[tuple[Tokens, ...]]
     """The sequences of one group are equally long."""
     group_of: Sequence[int]
+    """This gives the index of each row's group."""
     aligned: Array
-    """`[row, pos]`: the donor's position that answers to this one, or -1 to leave it alone."""
+    """`[row, pos]` gives the source's position that answers to each of the row's, or -1 to leave that one alone."""
     held: "Variant" = ()
-    """Edits under which the donors themselves run. Their rows are the groups, which then hold one sequence each."""
+    """The sources themselves run under these interventions. Each group must then hold one sequence."""
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class Intervention:
     """Move an activation x towards a source s: `x + weight * P(s - x)` to replace, `x + weight * P(s)` to add.
 
     P projects on `basis`, or is the identity. So zero ablation, patching, interpolation, steering and projecting a
-    direction out are all this one edit. With `features` it is `x + weight * (F(s) - F(x))`, where F is what they write,
-    and nothing for the source None.
+    direction out are all this one intervention. With `features` it is `x + weight * (F(s) - F(x))`, where F is what
+    they write, and nothing for the source None. `backends/tensors.py` has the arithmetic.
     """
 
-    point: Point
-    source: Donors | Array | None
-    """Other sequences; a constant `[d]`, or `[row, pos, d]`; or None for zero."""
+    point: HookPoint
+    source: SourceRuns | Array | None
+    """The source is other runs; a constant `[d]` or `[row, pos, d]`; or None for zero."""
     units: tuple[int, ...] | None = None
+    """Only these heads or neurons change, and None means all."""
     where: Where = None
     operation: Literal["replace", "add"] = "replace"
     weight: float = 1.0
     basis: Array | None = None
-    """Orthonormal rows `[k, d]`."""
+    """Its rows `[k, d]` are orthonormal."""
     outside: bool = False
-    """Project on all that is orthogonal to the basis instead."""
-    origin: Point | None = None
-    """Where the donors are read, if not at the edited point."""
-    features: Features | None = None
+    """If so, P projects on the orthogonal complement of the basis."""
+    origin: HookPoint | None = None
+    """The source runs are read here, if not at `point`."""
+    features: SaeFeatures | None = None
 
     @property
-    def read_at(self) -> Point:
-        return self.origin or (Point("resid", self.point.layer) if self.point.kind in QKV else self.point)
+    def read_at(self) -> HookPoint:
+        """Return the hook point at which the source runs are read."""
+        return self.origin or (HookPoint("resid", self.point.layer) if self.point.kind in QKV else self.point)
+
+    def formula(self, architecture: Architecture) -> dict[str, Any]:
+        """Return the keyword arguments of `tensors.intervene`, as plain data."""
+        is_divided = self.point.kind in ("head", "neuron")
+        return {
+            "n_units": architecture.units(self.point) if is_divided else 1,
+            "units": list(self.units) if is_divided and self.units is not None else None,
+            "add": self.operation == "add",
+            "weight": float(self.weight),
+            "basis": self.basis,
+            "outside": self.outside,
+            "features": self.features.data() if self.features else None,
+        }
 
 
-Sender = tuple[Point, tuple[int, ...]]
-"""Heads or an undivided point, as writers to the stream. `resid0` stands for the embedding."""
+Sender = tuple[HookPoint, tuple[int, ...]]
+"""A sender writes to the residual stream. It is some heads or an undivided point; `resid0` is the embedding."""
 
 
 @dataclass(frozen=True, eq=False)
-class Reroute:
-    """One receiver sees what some senders write in the donors, in place of what they write here. Nothing else does."""
+class PathPatch:
+    """One receiver sees what some senders write in the source runs, in place of what they write in this run.
 
-    point: Point
-    source: Donors
+    No other part of the model sees the change directly.
+    """
+
+    point: HookPoint
+    source: SourceRuns
     senders: tuple[Sender, ...]
     units: tuple[int, ...] | None = None
     where: Where = None
 
 
-Variant = tuple[Edit | Reroute, ...]
+Variant = tuple[Intervention | PathPatch, ...]
+
+
+# What a plan reads
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Chosen tokens' log-probabilities, `[variant, slot]`. A slot is one entry of the three arrays."""
+    """Read chosen tokens' log-probabilities, as `[variant, entry]`. The three arrays have one item for each entry."""
 
     rows: Array
     positions: Array
@@ -94,7 +123,7 @@ class Scores:
 
 @dataclass(frozen=True, eq=False)
 class Top:
-    """The likeliest next tokens, `[variant, slot, k]`, with the fields `token` and `logprob`."""
+    """Read the likeliest next tokens, as `[variant, entry, k]` with the fields `token` and `logprob`."""
 
     rows: Array
     positions: Array
@@ -103,61 +132,61 @@ class Top:
 
 @dataclass(frozen=True, eq=False)
 class Divergence:
-    """KL(the donor's next token || this run's), `[variant, slot]`."""
+    """Read KL(the reference run's next token || this run's), as `[variant, entry]`."""
 
     rows: Array
     positions: Array
-    reference: Donors
+    reference: SourceRuns
 
 
 @dataclass(frozen=True, eq=False)
 class Activations:
-    """A point's value, `[variant, row, pos, unit, d]`. A pattern's last axis is the key's position."""
+    """Read a hook point's value, as `[variant, row, pos, unit, d]`. A pattern's last axis is the key's position."""
 
-    point: Point
+    point: HookPoint
     positions: Array | None = None
-    """`[row, n]` to take only those."""
+    """With `[row, n]`, only those positions are returned."""
 
 
 @dataclass(frozen=True, eq=False)
-class Direct:
-    """What each unit of a point writes along a weighted sum of logits, under the final norm's actual scale.
+class DirectLogitAttribution:
+    """Read what each unit of a hook point writes along a weighted sum of logits, under the final norm's actual scale.
 
-    `[variant, row, unit + 1]`. The last entry is the constant: the sublayer's bias, or at the final stream the
-    biases of the final norm and the unembedding.
+    The result is `[variant, row, unit + 1]`. Its last item is the constant: the sublayer's bias or, at the final
+    residual stream, the biases of the final norm and the unembedding.
     """
 
-    point: Point
+    point: HookPoint
     along: Scores
-    """Each row's slots lie at one position."""
+    """All entries of one row lie at one position."""
     weights: Array
 
 
 @dataclass(frozen=True, eq=False)
-class Slope:
-    """The objective's gradient at a point, times the change from the row's own activation to the donor's.
+class GradientAttribution:
+    """Read the objective's gradient at a hook point, times the change from the row's activation to the source's.
 
-    `[variant, row, place, unit]`, summed over the positions of each place. With `senders`, the point is a receiver,
-    the change is each sender's own, and there is one more axis with an entry for each of the senders' units.
+    The result is `[variant, row, mask, unit]`, summed over the positions of each mask. With `senders`, the hook point
+    is a receiver, the change is in what each sender writes, and one more axis runs over the senders' units.
     """
 
-    point: Point
-    toward: Donors
-    places: tuple[Where, ...] = (None,)
-    senders: tuple[Point, ...] = ()
+    point: HookPoint
+    toward: SourceRuns
+    masks: tuple[Where, ...] = (None,)
+    senders: tuple[HookPoint, ...] = ()
     basis: Array | None = None
-    """Orthonormal rows `[k, d]`, to count only the change within their span."""
-    features: Features | None = None
-    """To count the change in what each of these writes. They are then the units."""
+    """With orthonormal rows `[k, d]`, only the change within their span counts."""
+    features: SaeFeatures | None = None
+    """With features, the change is in what each of them writes, and they are the units."""
 
 
 Output = Scores | Top | Divergence
-Read = Output | Activations | Direct | Slope
+Read = Output | Activations | DirectLogitAttribution | GradientAttribution
 
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """What gradients are taken of: a read, summed with weights `[variant, slot]`."""
+    """Gradients are taken of this read, summed with the weights `[variant, entry]`."""
 
     read: Scores | Divergence
     weights: Array
@@ -165,11 +194,13 @@ class Objective:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Run every variant on every row, and return one array for each read."""
+
     rows: Sequence[Tokens]
     reads: Sequence[Read]
     variants: Sequence[Variant] = ((),)
     held: Variant = ()
-    """Edits that stand in every variant, beneath its own."""
+    """These interventions stand in every variant, and are made before the variant's."""
     objective: Objective | None = None
 
     @property
@@ -178,15 +209,15 @@ class Plan:
 
     @property
     def outputs(self) -> list[Output]:
-        """The reads of the model's output, the objective's included."""
-        reads = [*self.reads, *([self.objective.read] if self.objective else [])]
+        """List the reads of the model's output, the objective's included."""
+        reads = [*self.reads, self.objective.read] if self.objective else self.reads
         return [read for read in reads if isinstance(read, Output)]
 
     @property
     def looks_inside(self) -> bool:
         return not all(isinstance(read, Output) for read in self.reads)
 
-    def edits(self) -> Iterator[Edit | Reroute]:
+    def interventions(self) -> Iterator[Intervention | PathPatch]:
         yield from self.held
         for variant in self.variants:
             yield from variant
@@ -194,12 +225,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Weights:
-    """A linear map of the model, without its bias. Norms' gains and centring are folded in, and their scale left out.
+    """Ask for a linear map of the model, without its bias. Norms' gains and centring are folded in; their scale is not.
 
-    embedding                `[token, d]`, less the mean over these tokens
-    unembedding              `[token, d]`
-    q, k, v                  `[head, d, head width]`, before any rotation; one for each query head
-    head, neuron             `[unit, unit width, d]`: what each unit writes to the stream
+    embedding      `[token, d_model]`, less the mean over these tokens
+    unembedding    `[token, d_model]`
+    q, k, v        `[head, d_model, d_head]`, before any rotation; one for each query head
+    head, neuron   `[unit, unit width, d_model]`: what each unit writes to the residual stream
     """
 
     kind: Literal["embedding", "unembedding", "q", "k", "v", "head", "neuron"]
@@ -210,8 +241,10 @@ class Weights:
 TOP_FIELDS = np.dtype([("token", np.int64), ("logprob", np.float64)])
 
 
-def typed(numbers: Array, read: Read) -> Array:
-    """A read's float32 numbers in the type that it promises. `Top` comes as pairs of a token and its score."""
+def as_result(numbers: Array, read: Read) -> Array:
+    """Give a read's float32 numbers the type that it promises. `Top` arrives as pairs of a token and its score."""
     if isinstance(read, Top):
         return np.rec.fromarrays([numbers[..., 0], numbers[..., 1]], dtype=TOP_FIELDS).view(np.ndarray)
-    return numbers.astype(np.float64) if isinstance(read, Scores | Divergence | Direct) else numbers
+    if isinstance(read, Scores | Divergence | DirectLogitAttribution):
+        return numbers.astype(np.float64)
+    return numbers

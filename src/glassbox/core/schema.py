@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 class Schema(BaseModel):
-    """A set of arguments in which an unknown name is an error that suggests the right one."""
+    """In a schema's arguments, an unknown name is an error that suggests the right one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -39,7 +39,7 @@ def parse(schema: type[S], given: Any, where: str, code: Code = "bad_argument") 
 
 def _explain(schema: type[BaseModel], error: ValidationError) -> str:
     # A union fails once for each of its branches. The deepest failure is the branch that the caller meant.
-    problem = max(error.errors(), key=lambda each: len(each["loc"]))
+    problem = max(error.errors(), key=lambda failure: len(failure["loc"]))
     if not problem["loc"]:
         return f"{problem['msg'].removeprefix('Value error, ')}."
     name = str(problem["loc"][0])

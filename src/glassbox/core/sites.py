@@ -1,133 +1,323 @@
-"""A site: a place in a model that can be read or changed. Knows nothing of rows or tensors."""
+"""A site is a part of a model that can be read or intervened on. Each kind of site is a class.
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+    Site
+    ├── Component          whole units of one hook point
+    │   ├── ResidualStream, Head, AttentionLayer, Mlp, Neuron
+    │   └── HeadInput, MlpInput
+    ├── Edge               what one sender wrote, as one receiver reads it
+    ├── Subspace           the span of saved directions
+    ├── FourierComponent   one frequency of the numbers' embeddings
+    └── SaeFeature         what one feature of a saved SAE writes
 
-from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Kind, Point
-from glassbox.core.dictionary import ERROR
+These classes are plain data, and say where each kind may be used. What needs a model, such as a kind's peers and
+interventions, is in `experiments/kinds/`. `site_names.py` parses their names.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import ClassVar, Self
+
+from glassbox.core.architecture import EMBEDDING, QKV, Architecture, HookPoint, Kind
+from glassbox.core.errors import GlassboxError
 
 Position = int | str | None
-"""An index into the prompt (negative from its end), a named position, or None for every position."""
-
-SiteKind = Kind | Literal["edge", "direction", "frequency", "feature"]
-
-_CANONICAL: dict[Kind, str] = {
-    "head": "{layer}.{unit}",
-    "neuron": "mlp{layer}.{unit}",
-    "mlp_in": "mlp{layer}.in",
-    **{kind: "{layer}.{unit}." + kind for kind in QKV},
-}
+"""A position is an index into the prompt (negative from its end), a name, or None for every position."""
 
 
-@dataclass(frozen=True)
-class Edge:
-    """Of a receiver's input, only what one sender wrote."""
-
-    sender: Point
-    units: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Span:
-    """Of a point's value, only what lies in the span of some saved directions."""
-
-    names: tuple[str, ...]
-    seed: int | None = None
-    """For a control: a random subspace of the same rank."""
-
-
-@dataclass(frozen=True)
-class Wave:
-    """Of the embeddings of the numbers below `period`, only one Fourier component."""
-
-    frequency: int
-    period: int
-
-
-@dataclass(frozen=True)
-class Feature:
-    """Of a point's value, only what one feature of a saved SAE writes."""
-
-    sae: str
-    index: int | None
-    """Or `ERROR`. None is a group of all of them, until the SAE's size is known."""
+ERROR = -1
+"""This index stands for an SAE's error term, which is what its features leave unexplained."""
+EVERY_FEATURE = -2
+"""This index stands for all of an SAE's features and its error term, as in `resid8:NAME.*`."""
 
 
 @dataclass(frozen=True)
 class Site:
-    point: Point
+    """This holds what all kinds of site share. Two sites are equal however they were spelled."""
+
+    point: HookPoint
     units: tuple[int, ...]
-    """The heads or neurons meant; (0,) at an undivided point."""
+    """These are the heads or neurons meant, or (0,) at an undivided hook point."""
+    _: KW_ONLY
     position: Position = None
-    part: Edge | Span | Wave | Feature | None = None
     name: str = field(default="", compare=False)
-    """As the caller spelled it."""
+    """The name stays as the caller spelled it."""
 
-    @classmethod
-    def of(cls, point: Point, unit: int = 0) -> "Site":
-        spelling = _CANONICAL.get(point.kind, point.kind + "{layer}")
-        return cls(point, (unit,), name=spelling.format(layer=point.layer, unit=unit))
-
-    @classmethod
-    def edge(cls, sender: "Site", receiver: "Site") -> "Site":
-        start = "embed" if sender.point == EMBEDDING else sender.stem
-        end = "logits" if receiver.point.kind == "resid" else receiver.stem.removesuffix(".in")
-        return cls(receiver.point, receiver.units, part=Edge(sender.point, sender.units), name=f"{start}->{end}")
-
-    @classmethod
-    def wave(cls, frequency: int, period: int) -> "Site":
-        return cls(EMBEDDING, (0,), part=Wave(frequency, period), name=f"freq{frequency}/{period}")
-
-    @classmethod
-    def feature(cls, point: Point, sae: str, index: int) -> "Site":
-        name = f"{cls.of(point).name}:{sae}.{'error' if index == ERROR else index}"
-        return cls(point, (0,), part=Feature(sae, index), name=name)
-
-    @property
-    def kind(self) -> SiteKind:
-        match self.part:
-            case Edge():
-                return "edge"
-            case Span():
-                return "direction"
-            case Wave():
-                return "frequency"
-            case Feature():
-                return "feature"
-        return self.point.kind
+    plural: ClassVar[str]
+    """Messages call sites of the kind by this word."""
+    has_activation: ClassVar[bool] = True
+    """The site has a value that can be read back."""
+    is_residual_vector: ClassVar[bool] = False
+    """The site's value is a vector of the residual stream, so it can be steered and can hold a direction."""
+    can_be_held: ClassVar[bool] = True
+    """This is false where an intervention adds a difference, which would count twice beneath another."""
 
     @property
     def stem(self) -> str:
-        """The name without its position."""
+        """Return the name without its position."""
         return self.name.partition("@")[0]
 
-    def at(self, position: Position) -> "Site":
+    @property
+    def layer(self) -> int:
+        return self.point.layer
+
+    @property
+    def family(self) -> Hashable:
+        """Sites of one family are alike enough to be each other's random controls."""
+        return self.plural
+
+    def at(self, position: Position) -> Self:
         suffix = "" if position is None else f"@{position_name(position)}"
         return replace(self, position=position, name=self.stem + suffix)
 
     def singles(self) -> list["Site"]:
-        """One site for each head or neuron that this one covers, under its usual name and without a position."""
-        if isinstance(part := self.part, Edge):
-            senders = [Site.of(part.sender, unit) for unit in part.units]
-            return [Site.edge(sender, Site.of(self.point, unit)) for sender in senders for unit in self.units]
-        return [self.at(None)] if part else [Site.of(self.point, unit) for unit in self.units]
+        """Split the site into one for each head or neuron, each under its usual name and without a position."""
+        return [self.at(None)]
+
+    def as_sender(self) -> "Site":
+        """Return the site as the start of an edge, or refuse it."""
+        raise GlassboxError("bad_site", f"'{self.name}' cannot send. Name a head, an attention layer, an MLP or embed.")
+
+    def as_receiver(self, architecture: Architecture) -> "Site":
+        """Return the site as the end of an edge, or refuse it."""
+        raise GlassboxError(
+            "bad_site",
+            f"'{self.name}' cannot receive. Name a head's input, as 1.2.q, 1.2.k or 1.2.v, an MLP or logits.",
+        )
+
+
+class Component(Site):
+    """A component is some whole units of one hook point."""
+
+    spelling: ClassVar[str]
+
+    @property
+    def family(self) -> Hashable:
+        return self.point.kind
+
+    def singles(self) -> list[Site]:
+        return [component(self.point, unit) for unit in self.units]
+
+
+class ResidualStream(Component):
+    """The residual stream is taken where it enters a block.
+
+    The first is the embedding, and the last feeds the logits.
+    """
+
+    plural = "residual streams"
+    spelling = "resid{layer}"
+    is_residual_vector = True
+
+    def as_sender(self) -> Site:
+        return self if self.point == EMBEDDING else super().as_sender()
+
+    def as_receiver(self, architecture: Architecture) -> Site:
+        return self if self.point == architecture.final else super().as_receiver(architecture)
+
+
+class Head(Component):
+    """An attention head is its slice of the input to the output projection."""
+
+    plural = "heads"
+    spelling = "{layer}.{unit}"
+
+    def as_sender(self) -> Site:
+        return self
+
+
+class AttentionLayer(Component):
+    """An attention layer is what all its heads and its bias add to the residual stream."""
+
+    plural = "attention layers"
+    spelling = "attn{layer}"
+    is_residual_vector = True
+
+    def as_sender(self) -> Site:
+        return self
+
+
+class Mlp(Component):
+    """An MLP is what it adds to the residual stream. As a receiver, it stands for its input."""
+
+    plural = "MLPs"
+    spelling = "mlp{layer}"
+    is_residual_vector = True
+
+    def as_sender(self) -> Site:
+        return self
+
+    def as_receiver(self, architecture: Architecture) -> Site:
+        point = HookPoint("mlp_in", self.layer)
+        require_units(self.stem, point, architecture)
+        return MlpInput(point, self.units, position=self.position, name=self.name)
+
+
+class Neuron(Component):
+    """A neuron is one entry of the input to an MLP's output projection."""
+
+    plural = "neurons"
+    spelling = "mlp{layer}.{unit}"
+
+
+class HeadInput(Component):
+    """A head's input is the residual stream as its query, key or value alone reads it."""
+
+    plural = "heads' inputs"
+    spelling = "{layer}.{unit}.{kind}"
+    has_activation = False
+
+    def as_receiver(self, architecture: Architecture) -> Site:
+        return self
+
+
+class MlpInput(Component):
+    """An MLP's input is the residual stream as that MLP alone reads it."""
+
+    plural = "MLPs' inputs"
+    spelling = "mlp{layer}.in"
+    has_activation = False
+
+    def as_receiver(self, architecture: Architecture) -> Site:
+        return self
+
+
+COMPONENT_CLASSES: dict[Kind, type[Component]] = {
+    "resid": ResidualStream,
+    "head": Head,
+    "attn": AttentionLayer,
+    "mlp": Mlp,
+    "neuron": Neuron,
+    "mlp_in": MlpInput,
+    **dict.fromkeys(QKV, HeadInput),
+}
+
+
+def component(point: HookPoint, unit: int = 0) -> Component:
+    """Return one unit of a hook point, under its usual name."""
+    kind = COMPONENT_CLASSES[point.kind]
+    return kind(point, (unit,), name=kind.spelling.format(layer=point.layer, unit=unit, kind=point.kind))
+
+
+@dataclass(frozen=True)
+class Edge(Site):
+    """An edge is the part of a receiver's input that one sender wrote. Its `point` and `units` are the receiver's."""
+
+    sender: Site
+
+    plural = "edges"
+    has_activation = False
+    can_be_held = False
+
+    @classmethod
+    def between(cls, sender: Site, receiver: Site) -> "Edge":
+        start = "embed" if sender.point == EMBEDDING else sender.stem
+        end = "logits" if isinstance(receiver, ResidualStream) else receiver.stem.removesuffix(".in")
+        sender = sender if sender.position is None else sender.at(None)
+        return cls(receiver.point, receiver.units, sender, name=f"{start}->{end}")
+
+    def singles(self) -> list[Site]:
+        receivers = [component(self.point, unit) for unit in self.units]
+        return [Edge.between(sender, receiver) for sender in self.sender.singles() for receiver in receivers]
+
+
+@dataclass(frozen=True)
+class Subspace(Site):
+    """A subspace is the part of a hook point's value that lies in the span of some saved directions."""
+
+    directions: tuple[str, ...]
+    seed: int | None = None
+    """With a seed, the site is a control: a random subspace of the same rank."""
+
+    plural = "directions"
+
+    @property
+    def family(self) -> Hashable:
+        return self.plural, self.directions, self.seed
+
+
+@dataclass(frozen=True)
+class FourierComponent(Site):
+    """A Fourier component is one frequency of the embeddings of the numbers below `period`."""
+
+    frequency: int
+    period: int
+
+    plural = "frequencies"
+    has_activation = False
+    can_be_held = False
+
+    @classmethod
+    def of(cls, frequency: int, period: int) -> "FourierComponent":
+        return cls(EMBEDDING, (0,), frequency, period, name=f"freq{frequency}/{period}")
+
+
+@dataclass(frozen=True)
+class SaeFeature(Site):
+    """A feature is the part of a hook point's value that one latent of a saved SAE writes."""
+
+    sae: str
+    index: int
+    """This is the latent's index, or `ERROR`, or `EVERY_FEATURE` until the SAE's size is known."""
+
+    plural = "features"
+    can_be_held = False
+
+    @classmethod
+    def of(cls, point: HookPoint, sae: str, index: int) -> "SaeFeature":
+        name = f"{component(point).name}:{sae}.{'error' if index == ERROR else index}"
+        return cls(point, (0,), sae, index, name=name)
+
+    @property
+    def family(self) -> Hashable:
+        return self.plural, self.sae
 
 
 def position_name(position: Position) -> str:
-    return "all" if position is None else "end" if position == -1 else str(position)
+    if position is None:
+        return "all"
+    return "end" if position == -1 else str(position)
 
 
-def every_site(architecture: Architecture, *kinds: Kind) -> list[Site]:
+def require_units(name: str, point: HookPoint, architecture: Architecture) -> int:
+    """Count the units of the hook point that a site names, or say why the model has none."""
+    count = architecture.units(point)
+    if count:
+        return count
+    last = architecture.n_layers if point.kind == "resid" else architecture.n_layers - 1
+    if point.layer > last:
+        raise GlassboxError("bad_site", f"No site '{name}': its layer must be from 0 to {last} in this model.")
+    reason = architecture.withdrawn.get(point.kind, f"layer {point.layer} has no such part")
+    remedy = "the residual stream"
+    if point.kind in ("head", "neuron", *QKV):
+        remedy = "the whole sublayer or the residual stream"
+    raise GlassboxError("bad_site", f"'{name}' is not offered: {reason}. Use {remedy} instead.")
+
+
+def positions_by_single(sites: Iterable[Site]) -> dict[Site, set[Position]]:
+    """Map each single site that these cover to its positions, so that one which is named twice counts once."""
+    positions: dict[Site, set[Position]] = {}
+    for site in sites:
+        for single in site.singles():
+            positions.setdefault(single, set()).add(site.position)
+    return positions
+
+
+def every_component(architecture: Architecture, *kinds: Kind) -> list[Site]:
     points = architecture.points(*kinds)
-    return [Site.of(point, unit) for point in points for unit in range(architecture.units(point))]
+    return [component(point, unit) for point in points for unit in range(architecture.units(point))]
 
 
-def every_edge(architecture: Architecture) -> list[Site]:
-    """From the embedding, heads and MLPs to each query, key, value and MLP after them, and to the logits."""
-    senders = [Site.of(EMBEDDING), *every_site(architecture, "head", "mlp")]
-    receivers = [*every_site(architecture, *QKV, "mlp_in"), Site.of(architecture.final)]
-    return [Site.edge(s, r) for r in receivers for s in senders if architecture.feeds(s.point, r.point)]
+def every_edge(architecture: Architecture) -> list[Edge]:
+    """List the edges from the embedding, heads and MLPs to each later query, key, value and MLP, and to the logits."""
+    senders = [component(EMBEDDING), *every_component(architecture, "head", "mlp")]
+    receivers = [*every_component(architecture, *QKV, "mlp_in"), component(architecture.final)]
+    return [
+        Edge.between(sender, receiver)
+        for receiver in receivers
+        for sender in senders
+        if architecture.feeds(sender.point, receiver.point)
+    ]
 
 
-def every_wave(period: int) -> list[Site]:
-    return [Site.wave(frequency, period) for frequency in range(1, period // 2 + 1)]
+def every_frequency(period: int) -> list[FourierComponent]:
+    return [FourierComponent.of(frequency, period) for frequency in range(1, period // 2 + 1)]

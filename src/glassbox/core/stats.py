@@ -1,35 +1,20 @@
-"""Estimates with 95% intervals. The row is the unit of sampling, and always the last axis."""
+"""Computes estimates with 95% intervals. The row is the unit of sampling, and always the last axis."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri, stdtrit
 
+from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
-from glassbox.core.schema import Json
 
 _UPPER_TAIL = 0.975
 _RESAMPLES = 1000
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: tuple[float, float] | None
-    """None for a single row, which says nothing of the spread."""
-
-    @property
-    def excludes_zero(self) -> bool:
-        return self.interval is not None and self.interval[0] * self.interval[1] > 0
-
-    def json(self) -> Json:
-        return {"value": self.value, "interval": self.interval}
-
-
 def means(samples: Array) -> list[Estimate]:
-    """Student's interval for each line of `[line, row]`."""
+    """Return the mean of each series in `[series, row]`, with Student's interval."""
     return _around(samples.mean(axis=-1, dtype=np.float64), samples)
 
 
@@ -38,7 +23,10 @@ def mean(sample: ArrayLike) -> Estimate:
 
 
 def ratios(numerators: Array, denominator: Array) -> list[Estimate]:
-    """Ratios of paired means, for each line of `[line, row]`. The delta method counts the denominator's noise too."""
+    """Return the ratio of paired means for each series in `[series, row]`.
+
+    The delta method counts both sides' noise.
+    """
     values = numerators.mean(axis=-1, dtype=np.float64) / denominator.mean()
     return _around(values, (numerators - values[:, None] * denominator) / denominator.mean())
 
@@ -47,13 +35,13 @@ def ratio(numerator: Array, denominator: Array) -> Estimate:
     return ratios(numerator[None], denominator)[0]
 
 
-def explained(left: Array, total: Array) -> Estimate:
-    """R squared, from each row's squared residual and squared deviation."""
-    return ratio(total - left, total)
+def explained(residual: Array, total: Array) -> Estimate:
+    """Return R squared, from each row's squared residual and squared deviation."""
+    return ratio(total - residual, total)
 
 
 def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
-    """The percentile interval of a function of the rows' indices, for what has no formula."""
+    """Return a function of the rows' indices with its percentile interval, for what has no formula."""
     value = float(statistic(np.arange(count)))
     if count < 2:
         return Estimate(value, None)
@@ -63,8 +51,10 @@ def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
 
 
 def proportion(hits: ArrayLike) -> Estimate:
-    """Wilson's interval, which stays honest at 0 and 1. A row may count in part, which only widens it."""
-    count, share, z = np.size(hits), float(np.mean(np.asarray(hits))), float(ndtri(_UPPER_TAIL))
+    """Return a share with Wilson's interval, which holds at 0 and 1 too. A row may count in part, which widens it."""
+    count = np.size(hits)
+    share = float(np.mean(np.asarray(hits)))
+    z = float(ndtri(_UPPER_TAIL))
     centre = (share + z * z / (2 * count)) / (1 + z * z / count)
     half = z * (share * (1 - share) / count + z * z / (4 * count * count)) ** 0.5 / (1 + z * z / count)
     return Estimate(share, (max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))))

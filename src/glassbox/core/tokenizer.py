@@ -1,4 +1,4 @@
-"""What the lab needs of a tokenizer, whichever backend supplies it."""
+"""Declares what the lab needs of a tokenizer, whichever backend supplies it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -8,28 +8,28 @@ Tokens = tuple[int, ...]
 
 class Tokenizer(Protocol):
     bos: int | None
-    """The id that opens a sequence. 0 is an id like any other."""
+    """This id opens a sequence. 0 is an id like any other."""
 
     eos: int | None
 
     adds_bos: bool
-    """Whether the tokenizer puts it before a text by itself."""
+    """If so, the tokenizer puts BOS before a text by itself."""
 
     has_text: bool
-    """False where a token's only spelling is its id."""
+    """This is false where a token's only spelling is its id."""
 
     def encode(self, text: str) -> Tokens:
-        """The text's ids, with no special token added."""
+        """Return the text's ids, with no special token added."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def piece(self, token: int) -> str:
-        """One token as it reads in the middle of a text, with its leading space."""
+        """Return one token as it reads in the middle of a text, with its leading space."""
 
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
-        """A chat as the model's template writes it, up to where the model speaks."""
+        """Return a chat as the model's template writes it, up to where the model speaks."""
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens open both sequences."""
+    """Count the tokens with which both sequences start."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,4 +1,4 @@
-"""What the user allows. It comes from the environment alone, so no tool call can widen it."""
+"""Reads what the user allows. That comes from the environment alone, so no tool call can widen it."""
 
 import os
 from pathlib import Path
@@ -7,13 +7,17 @@ from glassbox.core.errors import GlassboxError, listed
 
 
 def trusts_checkpoints() -> bool:
-    """Whether code that a checkpoint ships may run, and any pickle be opened."""
+    """Say whether code that a checkpoint ships may run, and any pickle be opened."""
     return os.environ.get("GLASSBOX_TRUST_CODE") == "1"
 
 
 def roots(by_default: bool) -> list[Path] | None:
-    """The folders that may be read, or None for any. `by_default` limits them even if the user has named none."""
-    if named := os.environ.get("GLASSBOX_ROOTS"):
+    """Return the folders that may be read, or None for any.
+
+    `by_default` limits them even if the user has named none.
+    """
+    named = os.environ.get("GLASSBOX_ROOTS")
+    if named:
         folders = named.split(os.pathsep)
     elif by_default:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -1,1 +1,1 @@
-"""Rows: read from files or drawn from templates, tokenized, and split. Knows no model but its tokenizer."""
+"""Reads rows from files or draws them from templates, tokenizes them, and holds some out. It runs no model."""

@@ -1,4 +1,4 @@
-"""Records with their authors' column names to rows. A doubt is asked about, never guessed."""
+"""Turns records with their authors' column names into rows. A doubt is asked about, never guessed."""
 
 import json
 import re
@@ -36,14 +36,16 @@ def names_prompt(cells: Iterable[str], chosen: Mapping[str, str]) -> bool:
 
 
 def to_rows(table: Table, chosen: Mapping[str, str], numbers: Numbers | None, mark: Mapping[str, str]) -> list[Row]:
-    """Also adds to the table's notes what was renamed and what was left out."""
+    """Return the rows, and add to the table's notes what was renamed and what was left out."""
     if not table.records:
         raise GlassboxError("bad_dataset", "The dataset has no rows. Give at least one, with a prompt.")
     names = list(dict.fromkeys(name for record in table.records for name in record))
     columns, marked = _match(names, chosen), {position: _column(names, name, "mark") for position, name in mark.items()}
-    if renamed := [f"'{name}' as {field}" for field, name in columns.items() if _plain(name) != field]:
+    renamed = [f"'{name}' as {field}" for field, name in columns.items() if _plain(name) != field]
+    if renamed:
         table.notes.append(f"Read {listed(renamed)}.")
-    if unused := [f"'{name}'" for name in names if name not in (*columns.values(), *marked.values())]:
+    unused = [f"'{name}'" for name in names if name not in (*columns.values(), *marked.values())]
+    if unused:
         table.notes.append(f"Not used: {listed(unused)}. Name a column in columns to use it.")
     records = [{field: record.get(name) for field, name in columns.items()} for record in table.records]
     if not table.typed:
@@ -58,8 +60,9 @@ def to_rows(table: Table, chosen: Mapping[str, str], numbers: Numbers | None, ma
 
 
 def _column(names: Sequence[str], name: str, option: str) -> str:
-    if found := [name] if name in names else [each for each in names if _plain(each) == _plain(name)]:
-        return found[0]
+    matching = [name] if name in names else [column for column in names if _plain(column) == _plain(name)]
+    if matching:
+        return matching[0]
     raise GlassboxError("bad_dataset", f"{option}: there is no column '{name}'. {suggest(name, names)}")
 
 
@@ -71,14 +74,15 @@ def _match(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
         columns[field] = _column(names, name, "columns")
     for field, known in _KNOWN.items():
         free = [name for name in names if _plain(name) in known.split() and name not in columns.values()]
-        found = [name for name in free if _plain(name) == field] or free
-        if field not in columns and len(found) > 1:
+        matching = [name for name in free if _plain(name) == field] or free
+        if field not in columns and len(matching) > 1:
             raise GlassboxError(
                 "bad_dataset",
-                f"Each of {listed(found)} could be the {field}. Choose with columns: {json.dumps({field: found[0]})}.",
+                f"Each of {listed(matching)} could be the {field}. "
+                f"Choose with columns: {json.dumps({field: matching[0]})}.",
             )
-        if field not in columns and found:
-            columns[field] = found[0]
+        if field not in columns and matching:
+            columns[field] = matching[0]
     if "prompt" not in columns:
         raise GlassboxError(
             "bad_dataset",

@@ -1,4 +1,4 @@
-"""A dataset as an investigation stores it: its rows, their ids, and which of them are sealed."""
+"""Builds a dataset as an investigation stores it: its rows, their ids, and which of them are held out (`sealed`)."""
 
 from collections.abc import Container, Iterable
 from itertools import islice
@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.columns import names_prompt, to_rows
 from glassbox.data.encode import Encoder, without_bos
@@ -24,14 +23,14 @@ INLINE = "inline rows"
 
 class Dataset(BaseModel):
     spec: DatasetSpec
-    """Without the path or the inline rows: `rows` is the lab's own copy."""
+    """This lacks the path and the inline rows, since `rows` is the lab's own copy."""
     origin: str
     rows: list[Row]
     bos: int | None
     working: list[Example]
     sealed: list[Example]
     sealed_groups: list[str] = []
-    """Where the split is by groups, those that belong to verification."""
+    """Where the split is by groups, these are held out."""
     set_aside: list[SetAside]
     notes: list[str]
 
@@ -54,24 +53,29 @@ class Dataset(BaseModel):
         return chosen or next(iter(self.corruptions), None)
 
     def key(self, prompt: Tokens) -> Tokens:
-        """What makes two prompts the same. A BOS token does not make a prompt new."""
+        """Return what makes two prompts the same. A BOS token does not make a prompt new."""
         return without_bos(prompt, self.bos)
 
     def keys(self, examples: Iterable[Example]) -> set[Tokens]:
-        """Every prompt that running these rows shows to the model."""
+        """Return every prompt that running these rows shows to the model."""
         return {self.key(prompt) for example in examples for prompt in (example.prompt, *example.corrupt.values())}
 
     def unseen(self, seen: Container[Tokens]) -> list[Example]:
-        """The sealed rows that nothing has used, each prompt once."""
-        return list({key: each for each in self.sealed if (key := self.key(each.prompt)) not in seen}.values())
+        """Return the held-out rows that nothing has used, each prompt once."""
+        by_prompt = {self.key(example.prompt): example for example in self.sealed}
+        return [example for prompt, example in by_prompt.items() if prompt not in seen]
 
     def draw(self, count: int, seen: Container[Tokens], seed: str, encoder: Encoder) -> list[Example]:
-        """Up to `count` more rows that nothing has used. Only templates can give any."""
+        """Draw up to `count` more rows that nothing has used. Only templates can give any."""
         if not self.spec.templates or count <= 0:
             return []
         rows = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MOST_ROWS), len(self.rows))
         examples = (example for number, row in rows for example in encoder.examples([row], number))
-        fresh = (each for each in examples if self.key(each.prompt) not in seen and self.is_in_sealed_groups(each))
+        fresh = (
+            example
+            for example in examples
+            if self.key(example.prompt) not in seen and self.is_in_sealed_groups(example)
+        )
         return self.with_pairs(list(islice(fresh, count)))
 
     def with_pairs(self, examples: list[Example]) -> list[Example]:
@@ -83,20 +87,9 @@ class Dataset(BaseModel):
     def encoder(self, tokenizer: Tokenizer, architecture: Architecture) -> Encoder:
         return Encoder(tokenizer, architecture, self.spec)
 
-    def overview(self) -> Json:
-        return {
-            "name": self.name,
-            "origin": self.origin,
-            "working": len(self.working),
-            "sealed": len(self.sealed),
-            "set_aside": len(self.set_aside),
-            "draws_fresh_rows": bool(self.spec.templates),
-            "corruptions": self.corruptions,
-            "corruption": self.corruption(None),
-            "positions": list(dict.fromkeys(name for row in self.rows for name in row.positions)),
-            "candidates": self.spec.candidates,
-            "notes": self.notes,
-        }
+    @property
+    def position_names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.positions))
 
 
 def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
@@ -128,12 +121,13 @@ def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, li
         drawer = Drawer(spec, tokenizer)
         rows, size = [], 0
         for row in islice(drawer.rows(str(spec.seed)), spec.count):
-            if (size := size + len(repr(row))) > MOST_BYTES:
+            size += len(repr(row))
+            if size > MOST_BYTES:
                 raise GlassboxError(
                     "bad_dataset", f"The templates expand to over {MOST_BYTES // 10**6} MB. Lower count."
                 )
             rows.append(row)
-        short = [f"The templates give only {len(rows)} distinct prompts."] * (len(rows) < spec.count)
+        short = [f"The templates give only {len(rows)} distinct prompts."] if len(rows) < spec.count else []
         return rows, "templates", drawer.notes + short
     if spec.path is None:
         table, origin = Table(spec.rows or [], typed=True), INLINE
@@ -146,7 +140,7 @@ def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, li
 
 
 def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:
-    """Chooses the sealed groups, and sets aside the rows that have a foot on each side."""
+    """Choose the held-out groups, and set aside the rows that belong to both sides."""
     dataset.sealed_groups = sealed_groups(examples, dataset.spec.holdout, dataset.spec.split_by)
     kept, sealed = [], set(dataset.sealed_groups)
     for example in examples:
@@ -154,7 +148,7 @@ def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:
         if groups <= sealed or groups.isdisjoint(sealed):
             kept.append(example)
         else:
-            dataset.set_aside.append(SetAside(row=example.row, reason="it is of both a sealed and a working group"))
+            dataset.set_aside.append(SetAside(row=example.row, reason="it is of both a held-out and a working group"))
     return kept
 
 
@@ -172,4 +166,4 @@ def _seal(dataset: Dataset, examples: list[Example]) -> None:
         stripped += len(corrupt) < len(example.corrupt)
         dataset.working.append(example.model_copy(update={"corrupt": corrupt}))
     if stripped:
-        dataset.notes.append(f"{stripped} rows lost a corrupt prompt, because it is a sealed row's prompt.")
+        dataset.notes.append(f"{stripped} rows lost a corrupt prompt, because it is a held-out row's prompt.")

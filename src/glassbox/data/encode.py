@@ -1,4 +1,4 @@
-"""Rows to token ids. What can be mended is mended and counted; any other row is set aside with the reason."""
+"""Turns rows into token ids. What can be mended is mended and counted; any other row is set aside with the reason."""
 
 import re
 from bisect import bisect_left
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
+from glassbox.core.text import counted
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Answer, Example, Prompt, Row, SetAside
 from glassbox.data.spec import DatasetSpec
@@ -17,7 +18,7 @@ _SPACED_SCRIPTS_END = 0x0E00
 
 
 class _Unusable(Exception):
-    """Why one row cannot be used."""
+    """This says why one row cannot be used."""
 
 
 class Encoder:
@@ -32,7 +33,7 @@ class Encoder:
 
     @property
     def notes(self) -> list[str]:
-        return [f"In {count} row{'s' * (count > 1)}, {remark}." for remark, count in sorted(self._counts.items())]
+        return [f"In {counted(count, 'row')}, {remark}." for remark, count in sorted(self._counts.items())]
 
     def examples(self, rows: Iterable[Row], first: int = 0) -> list[Example]:
         examples = []
@@ -59,8 +60,9 @@ class Encoder:
             raise _Unusable("the same tokens are both its answer and its wrong answer")
         corrupt = {name: self._prompt(prompt, moved)[1] for name, prompt in row.corruptions.items()}
         longest = max(map(len, (ids, *corrupt.values()))) + max(map(len, answers + wrongs), default=1) - 1
-        if longest > self._architecture.context:
-            raise _Unusable(f"it is longer than the model's context of {self._architecture.context} tokens")
+        if longest > self._architecture.n_ctx:
+            raise _Unusable(f"it is longer than the model's context of {self._architecture.n_ctx} tokens")
+        indices = {name: self._find(name, marker, ids) for name, marker in row.positions.items()}
         return Example(
             row=number,
             text=text,
@@ -69,16 +71,17 @@ class Encoder:
             answers=answers,
             wrongs=wrongs,
             label=row.label,
-            positions={name: at for name, place in row.positions.items() if (at := self._find(name, place, ids)) >= 0},
+            positions={name: index for name, index in indices.items() if index >= 0},
             template=f"{len(ids)} tokens" if row.template is None else str(row.template),
         )
 
     def _as_chat(self, prompt: Prompt) -> Prompt:
-        """With the dataset's system prompt and prefill, unless the row has its own."""
+        """Add the dataset's system prompt and prefill, unless the row has its own."""
         system, prefill = self._spec.system, self._spec.prefill
         if isinstance(prompt, str) and (system is not None or prefill is not None):
             prompt = [{"role": "user", "content": prompt}]
-        if not (messages := [message for message in prompt if isinstance(message, dict)]):
+        messages = [message for message in prompt if isinstance(message, dict)]
+        if not messages:
             return prompt
         if system and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -87,7 +90,7 @@ class Encoder:
         return messages
 
     def _trailing_spaces(self, row: Row) -> str:
-        """The spaces that end the prompt but belong to the answer's first token."""
+        """Return the spaces that end the prompt but belong to the answer's first token."""
         answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
         if not (isinstance(row.prompt, str) and row.prompt.endswith(" ") and row.prompt.strip()):
             return ""
@@ -119,27 +122,29 @@ class Encoder:
             raise _Unusable("a prompt is empty")
         wanted = wanted if self._bos is None else self._bos
         if wanted is not None and bos is not None:
-            ids = (bos,) * wanted + without_bos(ids, bos)
+            ids = without_bos(ids, bos)
+            if wanted:
+                ids = (bos, *ids)
         return text, self._known(ids)
 
     def _answers(self, row: Row, text: str, moved: str, given: Answer | None) -> tuple[Tokens, ...]:
-        found: list[Tokens] = []
+        encoded: list[Tokens] = []
         for answer in given if isinstance(given, list) else [] if given is None else [given]:
             if isinstance(answer, int):
-                found.append((answer,))
+                encoded.append((answer,))
             elif not answer:
                 raise _Unusable("an answer is empty")
             elif not self.tokenizer.has_text or (isinstance(row.prompt, list) and isinstance(row.prompt[0], int)):
-                found.append(self.tokenizer.encode(answer))
+                encoded.append(self.tokenizer.encode(answer))
             else:
-                found.append(self._suffix(text, moved + answer.removeprefix(moved)))
+                encoded.append(self._suffix(text, moved + answer.removeprefix(moved)))
         # A member that continues another is already counted in it.
-        sayable = min(self._architecture.vocabulary, self._architecture.outputs)
-        distinct = dict.fromkeys(self._known(ids, sayable) for ids in found)
+        sayable = min(self._architecture.d_vocab, self._architecture.d_vocab_out)
+        distinct = dict.fromkeys(self._known(ids, sayable) for ids in encoded)
         return tuple(ids for ids in distinct if not any(ids[:n] in distinct for n in range(1, len(ids))))
 
     def _suffix(self, text: str, answer: str) -> Tokens:
-        """The answer's ids are those that follow the prompt's when the two are tokenized together."""
+        """Return the answer's ids, which follow the prompt's when the two are tokenized together."""
         if self._mend and _lacks_space(text, answer):
             self._remarks.add("a missing space was put before an answer (set mend to false to keep it as written)")
             answer = " " + answer
@@ -153,22 +158,22 @@ class Encoder:
         return apart
 
     def _known(self, ids: Tokens, size: int = 0) -> Tokens:
-        size = size or self._architecture.vocabulary
+        size = size or self._architecture.d_vocab
         if not all(0 <= token < size for token in ids):
             raise _Unusable(f"a token id is outside the vocabulary, 0 to {size - 1}")
         return ids
 
-    def _find(self, name: str, place: str | int, ids: Tokens) -> int:
-        """The index of a named position, or -1. A text stands for its last token."""
+    def _find(self, name: str, marker: str | int, ids: Tokens) -> int:
+        """Return the index of a named position, or -1. A text stands for its last token."""
         if not name.isidentifier() or name.lower() == "end":
             raise GlassboxError(
                 "bad_dataset", f"A position cannot be called '{name}'. Use letters and digits, not 'end'."
             )
-        if isinstance(place, int):
-            if -len(ids) <= place < len(ids):
-                return place % len(ids)
-        elif place := place.strip():
-            text, pattern = self.tokenizer.decode(ids), re.escape(place)
+        if isinstance(marker, int):
+            if -len(ids) <= marker < len(ids):
+                return marker % len(ids)
+        elif marker.strip():
+            text, pattern = self.tokenizer.decode(ids), re.escape(marker.strip())
             matches = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", text)) or list(re.finditer(pattern, text))
             if len(matches) > 1:
                 self._remarks.add(f"the text of position {name} occurs more than once, and the last was taken")
@@ -186,7 +191,7 @@ def without_bos(ids: Tokens, bos: int | None) -> Tokens:
 
 
 def _lacks_space(text: str, answer: str) -> bool:
-    """Whether running text would have a space here. It has none in '17' + '33', or in '2+2=' + '4'."""
+    """Say whether running text would have a space here. It has none in '17' + '33', or in '2+2=' + '4'."""
     last, start = text[-1], answer[0]
     if max(ord(last), ord(start)) >= _SPACED_SCRIPTS_END:
         return False

@@ -1,4 +1,7 @@
-"""Files to plain records, as people save them. Knows the file formats, and nothing of what the columns mean."""
+"""Reads files, as people save them, into plain records.
+
+It knows the file formats, and nothing of what the columns mean.
+"""
 
 import codecs
 import csv
@@ -33,12 +36,12 @@ IsHeader = Callable[[Sequence[str]], bool]
 class Table:
     records: list[Json]
     typed: bool
-    """False where every cell is text, as in CSV."""
+    """This is false where every cell is text, as in CSV."""
     notes: list[str] = field(default_factory=list)
 
 
 def read_table(path: Path, is_header: IsHeader) -> Table:
-    """`is_header` says whether some cells are column names, so that title lines above them can be passed over."""
+    """Read a file. `is_header` tells column names from other cells, so that title lines can be passed over."""
     notes: list[str] = []
     data = _bytes(path)
     if (data.startswith(b"PAR1") and data.endswith(b"PAR1")) or path.suffix.lower() == ".parquet":
@@ -48,9 +51,9 @@ def read_table(path: Path, is_header: IsHeader) -> Table:
             _records(path, enumerate(sheet_lines(path, is_header, notes), 1), "Name every column."), False, notes
         )
     text = _FENCE.sub(r"\1", _text(path, data, notes))
-    opening = text.lstrip()[:1]
+    first_character = text.lstrip()[:1]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (
-        opening in ("{", "[") and path.suffix.lower() != ".csv"
+        first_character in ("{", "[") and path.suffix.lower() != ".csv"
     ):
         return Table(_json_records(path, text), True, notes)
     return Table(_csv_records(path, text, is_header, notes), False, notes)
@@ -84,7 +87,7 @@ def _text(path: Path, data: bytes, notes: list[str]) -> str:
 
 
 def _json_records(path: Path, text: str) -> list[Json]:
-    """JSON Lines, a list, or an object that holds one list of rows, whatever the file is called."""
+    """Read JSON Lines, a list, or an object that holds one list of rows, whatever the file is called."""
     values: list[Any] = []
     decoder, at = json.JSONDecoder(), 0
     try:
@@ -98,7 +101,9 @@ def _json_records(path: Path, text: str) -> list[Json]:
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
     elif len(values) == 1 and isinstance(values[0], dict):
-        lists = [each for each in values[0].values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        lists = [
+            child for child in values[0].values() if isinstance(child, list) and child and isinstance(child[0], dict)
+        ]
         if len(lists) == 1 and "role" not in lists[0][0]:
             values = lists[0]
     for number, value in enumerate(values):
@@ -122,14 +127,15 @@ def _csv_records(path: Path, text: str, is_header: IsHeader, notes: list[str]) -
 
 
 def _records(path: Path, lines: Iterable[tuple[int, list[str]]], remedy: str) -> list[Json]:
-    """From numbered lines of cells. `remedy` is for a line that is wider than the header."""
+    """Make records from numbered lines of cells. `remedy` is for a line that is wider than the header."""
     records, header = [], None
     for number, cells in lines:
         if not any(cell.strip() for cell in cells):
             continue
         if header is None:
             header = [cell.strip() for cell in cells]
-            if twice := [name for name in header if name and header.count(name) > 1]:
+            twice = [name for name in header if name and header.count(name) > 1]
+            if twice:
                 raise refusal(path, f"two columns are called '{twice[0]}'. Rename one.")
         elif any(cell.strip() for cell in cells[len(header) :]):
             raise refusal(path, f"line {number} has {len(cells)} cells, but the header has {len(header)}. {remedy}")
@@ -139,7 +145,7 @@ def _records(path: Path, lines: Iterable[tuple[int, list[str]]], remedy: str) ->
 
 
 def _layout(text: str, is_header: IsHeader) -> tuple[str, int, bool]:
-    """The separator, how many lines stand above the header, and whether the header has spaces after its separators.
+    """Find the separator, the number of lines above the header, and whether spaces follow its separators.
 
     The header is the widest line that names a prompt column.
     """

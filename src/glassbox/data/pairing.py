@@ -1,4 +1,4 @@
-"""Corrupt prompts for rows that have none, made from other rows. Sealed and working rows are paired apart."""
+"""Makes corrupt prompts from other rows, for rows that have none. Held-out and working rows are paired apart."""
 
 import random
 from collections import defaultdict
@@ -17,7 +17,7 @@ def corruption_name(pair: str) -> str:
 
 
 def paired(examples: Sequence[Example], pair: str, seed: int) -> list[Example]:
-    """`pair` is "rows", for another prompt as long, or a position, whose token then comes from another row.
+    """Pair the rows. `pair` is "rows", for another prompt as long, or a position whose token comes from another row.
 
     The other row has another answer or label, and if possible the row's wrong answer and its template.
     """
@@ -48,6 +48,7 @@ def _differs(one: Example, other: Example) -> bool:
 def _corrupt(example: Example, other: Example, pair: str) -> Tokens:
     if pair == ROWS:
         return other.prompt
-    if (at := example.positions.get(pair)) is None:
+    at = example.positions.get(pair)
+    if at is None:
         return example.prompt
     return (*example.prompt[:at], other.prompt[other.positions[pair]], *example.prompt[at + 1 :])

@@ -1,4 +1,4 @@
-"""A row as its author wrote it, and as the model will see it."""
+"""Declares a row as its author wrote it, and as the model will see it."""
 
 import re
 
@@ -13,11 +13,11 @@ Answer = StrictStr | StrictInt | list[StrictStr | StrictInt]
 Label = StrictStr | bool | int | float
 
 DEFAULT_CORRUPTION = "corrupt"
-"""The name of a row's corruption where it has just one."""
+"""A row's corruption has this name where it has just one."""
 
 
 def label_text(label: Label) -> str:
-    """So that a label from a CSV file, which is text, equals the one that a caller gives as a number or a truth."""
+    """Spell a label so that one from a CSV file, which is text, equals one that is given as a number or a boolean."""
     text = str(int(label) if isinstance(label, float) and label.is_integer() else label)
     return text.lower() if text.lower() in ("true", "false") else text
 
@@ -39,7 +39,10 @@ class Row(Schema):
 
 
 class Example(BaseModel):
-    """A tokenized row. These ids are stored, so a template that inserts today's date cannot change them later."""
+    """An example is a tokenized row.
+
+    Its ids are stored, so a template that inserts today's date cannot change them later.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -54,12 +57,22 @@ class Example(BaseModel):
     template: str
 
     def index(self, position: int | str) -> int | None:
-        """A position as an index into the prompt, if the row has it."""
-        if isinstance(position, str):
-            name, *offset = re.split(r"(?=[+-])", position)
-            at = {"end": len(self.prompt) - 1, **self.positions}.get(name)
-            return at if at is not None and 0 <= (at := at + sum(map(int, offset))) < len(self.prompt) else None
-        return position % len(self.prompt) if -len(self.prompt) <= position < len(self.prompt) else None
+        """Return a position as an index into the prompt, or None if the row lacks it."""
+        length = len(self.prompt)
+        if isinstance(position, int):
+            return position % length if -length <= position < length else None
+        name, *offsets = re.split(r"(?=[+-])", position)
+        named = {"end": length - 1, **self.positions}
+        if name not in named:
+            return None
+        index = named[name] + sum(map(int, offsets))
+        return index if 0 <= index < length else None
+
+    def index_of(self, position: int | str) -> int:
+        """Return the index of a position that the row is known to have."""
+        index = self.index(position)
+        assert index is not None, f"rows without the position {position} must be dropped first"
+        return index
 
 
 class SetAside(BaseModel):

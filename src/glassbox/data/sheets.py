@@ -1,4 +1,4 @@
-"""The formats that are not text: Parquet, and the first sheet of a workbook that has a prompt column."""
+"""Reads the formats that are not text: Parquet, and the first sheet of a workbook that has a prompt column."""
 
 import zipfile
 from collections.abc import Callable, Sequence
@@ -24,9 +24,10 @@ def parquet_records(path: Path) -> list[Json]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if file.metadata.num_rows > _MOST_LINES or sum(each.total_byte_size for each in groups) > _MOST_UNPACKED:
+            if file.metadata.num_rows > _MOST_LINES or sum(group.total_byte_size for group in groups) > _MOST_UNPACKED:
                 raise refusal(path, "it holds over a million rows or 1 GB. Use a sample of its rows.")
-            if twice := [name for name in file.schema_arrow.names if file.schema_arrow.names.count(name) > 1]:
+            twice = [name for name in file.schema_arrow.names if file.schema_arrow.names.count(name) > 1]
+            if twice:
                 raise refusal(path, f"two columns are called '{twice[0]}'. Rename one.")
             return [_plain(record) for record in file.read().to_pylist(maps_as_pydicts="strict")]
     except (pyarrow.ArrowException, OSError, KeyError) as error:
@@ -34,9 +35,13 @@ def parquet_records(path: Path) -> list[Json]:
 
 
 def _plain(value: Any) -> Any:
-    """Parquet gives every row every field of an object, and pandas stores a column with gaps as floats."""
+    """Undo Parquet's padding.
+
+    It gives every row every field of an object, and pandas stores a column with gaps as floats.
+    """
     if isinstance(value, dict):
-        return {key: child for key, each in value.items() if (child := _plain(each)) is not None}
+        children = {key: _plain(child) for key, child in value.items()}
+        return {key: child for key, child in children.items() if child is not None}
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, float):
@@ -45,7 +50,7 @@ def _plain(value: Any) -> Any:
 
 
 def sheet_lines(path: Path, is_header: Callable[[Sequence[str]], bool], notes: list[str]) -> list[list[str]]:
-    """Cells as the text that they show, from the header on."""
+    """Return the cells as the text that they show, from the header on."""
     import openpyxl
 
     try:
@@ -65,11 +70,12 @@ def sheet_lines(path: Path, is_header: Callable[[Sequence[str]], bool], notes: l
             path, f"it is not a whole xlsx workbook ({str(error)[:100]}). Save it again, or as CSV."
         ) from None
     headers = {
-        name: max(found, key=lambda at: sum(bool(cell.text) for cell in lines[at]))
+        name: max(candidates, key=lambda at: sum(bool(cell.text) for cell in lines[at]))
         for name, lines in sheets.items()
-        if (found := [at for at, line in enumerate(lines[:30]) if is_header([cell.text for cell in line])])
+        if (candidates := [at for at, line in enumerate(lines[:30]) if is_header([cell.text for cell in line])])
     }
-    if not (name := next(iter(headers or sheets), None)):
+    name = next(iter(headers or sheets), None)
+    if not name:
         raise refusal(path, "it has no sheet of cells. Save the rows as CSV.")
     if len(sheets) > 1:
         notes.append(f"Of {len(sheets)} sheets, only '{name}' was read.")

@@ -1,10 +1,9 @@
-"""How a caller describes a dataset, and the built-in tasks, which are such descriptions kept as files."""
+"""Declares how a caller describes a dataset, and the built-in tasks, which are such descriptions kept as files."""
 
-import json
 from importlib.resources import files
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
@@ -23,9 +22,9 @@ class DatasetSpec(Recipe):
     task: str | None = Field(None, description="A built-in task, to be stored under this name with these options.")
     count: int = Field(128, ge=1, le=MOST_ROWS, description="How many rows to draw from templates.")
     seed: int = Field(0, description="Of the draw.")
-    holdout: float = Field(0.5, ge=0, le=1, description="The share of rows sealed for verification.")
+    holdout: float = Field(0.5, ge=0, le=1, description="The share of rows held out (sealed) for verification.")
     split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
-        [], description="Seal whole groups: template, answer, or positions such as S1 and IO, for the tokens there."
+        [], description="Hold out whole groups: template, answer, or positions such as S1 and IO, for the tokens there."
     )
     corruption: str | None = Field(None, description="Which corruption serves by default; the first, if not given.")
     candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
@@ -54,17 +53,27 @@ class DatasetSpec(Recipe):
         return [source for source in ("path", "rows", "templates", "task") if source in self.model_fields_set]
 
 
-def tasks() -> dict[str, Json]:
-    """Each has an `area`, `about`, a `question`, and the `dataset` options that make it."""
-    entries = sorted((files("glassbox.data") / "tasks").iterdir(), key=lambda entry: entry.name)
-    return {e.name.removesuffix(".json"): json.loads(e.read_text("utf-8")) for e in entries if e.name.endswith(".json")}
+class Task(BaseModel):
+    """A built-in task is a dataset's description, with what it is about."""
+
+    area: str
+    about: str
+    question: str
+    dataset: Json
+
+
+def tasks() -> dict[str, Task]:
+    paths = sorted((files("glassbox.data") / "tasks").iterdir(), key=lambda path: path.name)
+    return {
+        path.name.removesuffix(".json"): Task.model_validate_json(path.read_bytes())
+        for path in paths
+        if path.name.endswith(".json")
+    }
 
 
 def with_task(spec: DatasetSpec, task: str) -> DatasetSpec:
-    """A task's description, under the caller's name and options."""
+    """Return a task's description, under the caller's name and options."""
     known = tasks()
     if task not in known:
         raise GlassboxError("bad_dataset", f"There is no built-in task '{task}'. {suggest(task, known)}")
-    return DatasetSpec.model_validate(
-        {**known[task]["dataset"], **spec.model_dump(exclude_unset=True, exclude={"task"})}
-    )
+    return DatasetSpec.model_validate({**known[task].dataset, **spec.model_dump(exclude_unset=True, exclude={"task"})})

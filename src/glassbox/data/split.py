@@ -1,4 +1,4 @@
-"""Which rows are sealed for verification. Decided by hashes of the prompts, so the same rows split the same way."""
+"""Decides which rows are held out. It goes by hashes of the prompts, so the same rows split the same way."""
 
 import hashlib
 from collections import defaultdict
@@ -17,12 +17,12 @@ _LARGEST_FAMILY = 0.1
 
 
 def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Tokens], Tokens]) -> set[int]:
-    """Rows with the same prompt stay together, and so do rows that are each other's corrupt halves.
+    """Choose the held-out rows. Rows with one prompt stay together, and so do each other's corrupt halves.
 
     Each template gives its share, so that both sides see all of them.
     """
     by_prompt: dict[Tokens, list[Example]] = defaultdict(list)
-    for example in sorted(examples, key=lambda each: _hash(key(each.prompt))):
+    for example in sorted(examples, key=lambda example: _hash(key(example.prompt))):
         by_prompt[key(example.prompt)].append(example)
     number = {prompt: index for index, prompt in enumerate(by_prompt)}
     links = [
@@ -47,15 +47,15 @@ def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Toke
 
 
 def groups_of(example: Example, split_by: Sequence[str]) -> set[str]:
-    """A token is one group wherever it stands, so a name that is sealed in one part is sealed in all."""
+    """Return a row's groups. A token is one group wherever it stands, so a held-out name is held out everywhere."""
     groups = set()
     for name in split_by:
         if name == "template":
             groups.add(f"template {example.template}")
         elif name == "answer" and example.answers:
             groups.update(" ".join(map(str, answer)) for answer in example.answers)
-        elif name.isidentifier() and (at := example.index(name)) is not None:
-            groups.add(str(example.prompt[at]))
+        elif name.isidentifier() and example.index(name) is not None:
+            groups.add(str(example.prompt[example.index_of(name)]))
         else:
             remedy = suggest(name, ["template", "answer", "end", *example.positions])
             raise GlassboxError("bad_dataset", f"split_by: row {example.row} has no '{name}'. {remedy}")

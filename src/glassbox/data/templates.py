@@ -1,4 +1,4 @@
-"""Rows drawn from templates.
+"""Draws rows from templates.
 
 A template holds placeholders, such as `{IO}`. Each names a position, and is filled by a *variable*: a slot's name with
 an optional number. `name1` and `name2` are two different values of the slot `name`. A corruption fills some
@@ -24,7 +24,7 @@ Texts = StrictStr | list[StrictStr]
 
 _MOST_CHARACTERS = 100_000
 _PATIENCE = 2000
-"""Repeats in a row after which the templates count as used up."""
+"""The templates count as used up after this many repeats in a row."""
 
 
 class Template(Schema):
@@ -81,10 +81,10 @@ class Drawer:
         for variable in sorted({reference.partition(".")[0] for reference in references}):
             self._variables[self._slot(variable)].append(variable)
         spaced = {self._slot(recipe.fill.get(name, name)) for before, name in pieces if name and before.endswith(" ")}
-        self._values = {slot: self._fitting(slot, " " * (slot in spaced), tokenizer) for slot in self._variables}
+        self._values = {slot: self._fitting(slot, " " if slot in spaced else "", tokenizer) for slot in self._variables}
 
     def rows(self, seed: str) -> Iterator[Row]:
-        """Distinct rows, with the templates and the swaps in turn, until they are used up."""
+        """Yield distinct rows, with the templates and the swaps in turn, until they are used up."""
         generator, repeats = random.Random(seed), 0
         drawn: set[str] = set()
         for turn in count():
@@ -112,7 +112,8 @@ class Drawer:
             positions: dict[str, str | int] = {}
             for before, name in _pieces(text):
                 result += before
-                if name := trade.get(name, name):
+                name = trade.get(name, name)
+                if name:
                     result += _lookup(bound, change.get(name) or recipe.fill.get(name, name))
                     if len(result) > _MOST_CHARACTERS:
                         raise GlassboxError("bad_dataset", "A template expands to over 100,000 characters. Shorten it.")
@@ -147,7 +148,7 @@ class Drawer:
         return slot
 
     def _fitting(self, slot: str, space: str, tokenizer: Tokenizer) -> list[Value]:
-        """The slot's values that have its most common token count, so that any two line up."""
+        """Return the slot's values that have its most common token count, so that any two line up."""
         values = list({repr(value): value for value in self._recipe.slots[slot]}.values())
         sizes = [
             frozenset(len(tokenizer.encode(f"{space}{text}")) for text in (v.values() if isinstance(v, dict) else [v]))
@@ -156,7 +157,8 @@ class Drawer:
         tally = Counter(sizes)
         usual = min(tally, key=lambda size: (-tally[size], sorted(size)), default=None)
         kept = [value for value, size in zip(values, sizes, strict=True) if size == usual]
-        if dropped := [value for value, size in zip(values, sizes, strict=True) if size != usual]:
+        dropped = [value for value, size in zip(values, sizes, strict=True) if size != usual]
+        if dropped:
             self.notes.append(f"Slot {slot}: left out for a token count unlike the others': {listed(dropped)}.")
         if len(kept) < len(self._variables[slot]):
             raise GlassboxError(
@@ -178,7 +180,7 @@ def _texts(template: Template) -> Iterator[str]:
 
 
 def _pieces(text: str) -> list[tuple[str, str]]:
-    """Each stretch of plain text, with the placeholder that follows it. Nothing in braces is ever evaluated."""
+    """Yield each stretch of plain text, with the placeholder that follows it. Nothing in braces is ever evaluated."""
     try:
         parts = list(Formatter().parse(text))
         if not any(name == "" or style or conversion for _, name, style, conversion in parts):

@@ -1,1 +1,1 @@
-"""The MCP server on stdio: `python -m glassbox.mcp`."""
+"""Serves the lab over MCP on standard input and output, as `python -m glassbox.mcp`."""

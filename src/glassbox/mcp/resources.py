@@ -1,4 +1,4 @@
-"""The atlas as an MCP resource. A blind run is shown none."""
+"""Offers the atlas as an MCP resource. A blind run is shown none."""
 
 import json
 from urllib.parse import parse_qsl
@@ -9,7 +9,7 @@ from mcp.shared.exceptions import MCPError
 from glassbox.atlas import index
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import parse
-from glassbox.notebook.investigation import home_folder
+from glassbox.notebook.folder import home_folder
 from glassbox.tools.confined import confinement
 
 _URI, _TYPE = "glassbox://atlas", "application/json"
@@ -34,8 +34,8 @@ async def read_resource(context: object, params: types.ReadResourceRequestParams
         if uri != _URI:
             raise GlassboxError("not_found", f"Unknown resource '{uri}'. The only one is {_URI}.")
         entries = index.read(home_folder() / index.INDEX)
-        found = index.search(entries, parse(index.Query, dict(parse_qsl(query)), _URI))
+        matching = index.search(entries, parse(index.Query, dict(parse_qsl(query)), _URI))
     except GlassboxError as error:
         raise MCPError(types.INVALID_PARAMS, error.message) from None
-    text = json.dumps({"entries": [entry.model_dump(include=_BRIEF) for entry in found]})
+    text = json.dumps({"entries": [entry.model_dump(include=_BRIEF) for entry in matching]})
     return types.ReadResourceResult(contents=[types.TextResourceContents(uri=params.uri, text=text, mime_type=_TYPE)])

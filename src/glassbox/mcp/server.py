@@ -1,4 +1,4 @@
-"""The nine tools on the SDK's low-level server, because the high-level one drops a misspelled argument in silence."""
+"""Serves the nine tools on the SDK's low-level server, since the high-level one ignores a misspelled argument."""
 
 import base64
 import json
@@ -26,7 +26,7 @@ _READ_ONLY = ("list_models", "backend_capabilities", "get_plot", "notebook_read"
 
 
 class _Reporter:
-    """One request's progress. The protocol wants a number that only rises, so this counts batches."""
+    """Sends one request's progress. The protocol wants a number that only rises, so this counts batches."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._count = context, 0

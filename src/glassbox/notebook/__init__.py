@@ -1,1 +1,1 @@
-"""What an investigation keeps on disk. Knows nothing of models, or of what a record means."""
+"""Keeps an investigation on the disk, and checks the claims that enter it. It knows nothing of models."""

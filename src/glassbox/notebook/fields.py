@@ -1,50 +1,52 @@
-"""Reading a record: paths into it, such as `summary.clean` or `effects[9.9]`, and its numbers."""
+"""Follows paths into a record's JSON, such as `summary.clean` or `effects[9.9]`, as agents and claims write them."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.schema import Json
 
-STAMP = ("backend", "precision", "grade", "fingerprint", "rows")
 _STEP = re.compile(r"""\.?([^.\[\]]+)|\[["']?([^\[\]]+?)["']?\]""")
 
 
 def follow(record: Any, path: str) -> Any:
-    value, at = record, 0
-    while at < len(path):
-        step = _STEP.match(path, at)
+    value = record
+    consumed = 0
+    while consumed < len(path):
+        step = _STEP.match(path, consumed)
         if step is None:
             raise GlassboxError("bad_argument", f"'{path}' is not a field. Write it as summary.clean or effects[0.1].")
-        key, rest = step[1] or step[2], path[at:].removeprefix(".")
-        # A site's name has dots of its own.
-        names = [n for n in value if f"{rest}.".startswith((f"{n}.", f"{n}["))] if isinstance(value, dict) else []
-        if name := max(names, key=len, default=None):
-            value, at = value[name], len(path) - len(rest) + len(name)
+        rest = path[consumed:].removeprefix(".")
+        key = _longest_key(value, rest)
+        if key:
+            value = value[key]
+            consumed = len(path) - len(rest) + len(key)
         else:
-            value, at = _child(value, key, path[:at] or "The record"), step.end()
+            value = _child(value, step[1] or step[2], path[:consumed] or "The record")
+            consumed = step.end()
     return value
 
 
-def _child(value: Any, key: str, where: str) -> Any:
-    if isinstance(value, dict) and key in value:
-        return value[key]
-    if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
-        return value[int(key)]
+def _longest_key(value: Any, rest: str) -> str | None:
+    """Return the key with which the rest of a path starts. A site's name has dots of its own, so take the longest."""
+    if not isinstance(value, dict):
+        return None
+    keys: list[str] = [key for key in value if f"{rest}.".startswith((f"{key}.", f"{key}["))]
+    return max(keys, key=len, default=None)
+
+
+def _child(value: Any, key: str, parent: str) -> Any:
     if isinstance(value, dict):
+        if key in value:
+            return value[key]
         remedy = suggest(key, value)
+    elif isinstance(value, list):
+        if re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
+            return value[int(key)]
+        remedy = f"It is a list of {len(value)}, counted from 0."
     else:
-        remedy = (
-            f"It is a list of {len(value)}, counted from 0." if isinstance(value, list) else "It is a single value."
-        )
-    raise GlassboxError("not_found", f"{where} has no field '{key}'. {remedy}")
-
-
-def estimates_in(record: Json) -> dict[str, Json]:
-    """The effects or, where there are none, the summary's estimates."""
-    values, intervals = ("effects", "effect_intervals") if record["effects"] else ("summary", "intervals")
-    return {name: {"value": record[values][name], "interval": at} for name, at in record[intervals].items()}
+        remedy = "It is a single value."
+    raise GlassboxError("not_found", f"{parent} has no field '{key}'. {remedy}")
 
 
 def numbers_in(value: Any) -> Iterator[float]:

@@ -1,130 +1,199 @@
-"""An investigation's folder, which holds all of its state: the log, and one file for each large entry."""
+"""An investigation is a folder that holds all of its state: the notebook, and one file for each large entry."""
 
 import hashlib
 import json
-import os
 import re
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, overload
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
-from glassbox.notebook.log import FORMAT, Log, Writer, require_format, unwritable
+from glassbox.notebook.folder import ARCHIVE_SUFFIX, NOTEBOOK, is_packed, read_file, unpack, write_whole
+from glassbox.notebook.log import Log, LogWriter, parse_log
+from glassbox.records.base import FORMAT, from_stored, require_format
+from glassbox.records.entries import (
+    ENTRY_TYPES,
+    Budget,
+    DatasetEntry,
+    Entry,
+    ExperimentEntry,
+    FiledEntry,
+    ModelEntry,
+    ResultEntry,
+    VerificationEntry,
+)
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import record_type
+from glassbox.records.verification import VerificationRecord
 
 FIRST_MODEL = "first"
-"""What a call may name the model that has no alias."""
+"""A call names the model that has no alias by this word."""
+
 _NAME = re.compile(r"\w([\w.-]{0,78}\w)?")
-_RECORD = re.compile(r"(records|datasets)/[a-z]\d+\.json")
+_RECORD_PATH = re.compile(r"(records|datasets)/[a-z]\d+\.json")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+E = TypeVar("E", bound=Entry)
+F = TypeVar("F", bound=FiledEntry)
+
+
+@dataclass(frozen=True)
+class Notebook:
+    """This is the notebook as it was read at one moment."""
+
+    entries: list[Entry]
+    problems: list[str]
+    is_torn: bool
 
 
 class Investigation:
+    """Reads and writes one investigation. It caches nothing, since other processes may write to it too."""
+
     def __init__(self, home: Path, name: str) -> None:
         if not _NAME.fullmatch(name) or _WINDOWS_DEVICE.fullmatch(name):
             raise GlassboxError(
                 "bad_argument",
                 f"An investigation cannot be called {name[:80]!r}. Use letters and digits, with - _ or . between them.",
             )
-        self.name, self.folder = name, home / name
-        self.log = Log(self.folder / "notebook.jsonl")
+        self.name = name
+        self.folder = home / name
+        self.log = Log(self.folder / NOTEBOOK)
 
     def require(self) -> "Investigation":
-        if not self.log.path.exists():
+        if not (self.log.path.exists() or is_packed(self.folder)):
             others = suggest(self.name, investigations(self.folder.parent))
             raise GlassboxError(
                 "not_found", f"There is no investigation '{self.name}'; load_model starts one. {others}"
             )
         return self
 
-    def entries(self, *kinds: str) -> list[Json]:
-        return [entry for entry in self.log.read().entries if not kinds or entry["kind"] in kinds]
+    # The notebook
 
-    def entry(self, id: str) -> Json:
-        entries = {entry["id"]: entry for entry in self.entries()}
-        if id not in entries:
-            raise GlassboxError("not_found", f"Investigation '{self.name}' has no entry '{id}'. {suggest(id, entries)}")
-        return entries[id]
+    def notebook(self) -> Notebook:
+        contents = parse_log(self.read(NOTEBOOK))
+        entries, problems = _typed_entries(contents.entries)
+        return Notebook(entries, contents.problems + problems, contents.is_torn)
 
-    def models(self) -> dict[str | None, Json]:
-        """The last load_model of each alias. The first model has none."""
-        return {entry["alias"]: entry for entry in self.entries("model")}
+    def entries(self, kind: type[E]) -> list[E]:
+        return [entry for entry in self.notebook().entries if isinstance(entry, kind)]
 
-    def model(self, alias: str | None = None) -> Json:
-        if alias in (models := self.models()):
+    def results(self) -> list[ResultEntry]:
+        """List the experiments and verification attempts, in the order in which they ran."""
+        return [entry for entry in self.notebook().entries if isinstance(entry, ResultEntry)]
+
+    def entry(self, id: str) -> Entry:
+        by_id = {entry.id: entry for entry in self.entries(Entry)}
+        if id not in by_id:
+            raise GlassboxError("not_found", f"Investigation '{self.name}' has no entry '{id}'. {suggest(id, by_id)}")
+        return by_id[id]
+
+    def models(self) -> dict[str | None, ModelEntry]:
+        """Return the last load_model of each alias. The first model has none."""
+        return {entry.alias: entry for entry in self.entries(ModelEntry)}
+
+    def model(self, alias: str | None = None) -> ModelEntry:
+        models = self.models()
+        if alias in models:
             return models[alias]
         if models and alias:
             remedy = suggest(alias, filter(None, models))
             raise GlassboxError("no_model", f"No model has the alias '{alias}'; load_model gives one. {remedy}")
         raise GlassboxError("no_model", f"Investigation '{self.name}' has no model yet. Call load_model on it first.")
 
-    def budget(self) -> Json:
-        return budget(self.entries())
+    def budget(self) -> Budget:
+        return Budget.after(self.entries(Entry))
 
-    def commit(self, writer: Writer, kind: str, body: Json, record: Json) -> Json:
-        """Store a record, and then the entry that points to it, so that a crash leaves no entry without its record."""
-        id = writer.next_id(kind)
-        data = json.dumps({"format": FORMAT, "id": id, **record}, allow_nan=False).encode()
-        self.write(path := f"{'datasets' if kind == 'dataset' else 'records'}/{id}.json", data)
-        return writer.append(kind, {**body, "record": path, "sha256": hashlib.sha256(data).hexdigest()})
+    def require_budget(self) -> None:
+        budget = self.budget()
+        if budget.left == 0:
+            raise GlassboxError(
+                "budget_spent",
+                f"The budget of {budget.limit} is spent. Call write_report. The user can raise it, with load_model.",
+            )
 
-    def record(self, entry: Json) -> Json:
-        """Everything that is stored of an entry."""
-        if "record" not in entry:
-            return entry
-        path = self.folder / entry["record"]
-        try:
-            # A notebook may come from anyone.
-            data = path.read_bytes() if _RECORD.fullmatch(entry["record"]) else b""
-        except OSError:
-            data = b""
-        if hashlib.sha256(data).hexdigest() != entry["sha256"]:
+    @contextmanager
+    def writing(self) -> Iterator["NotebookWriter"]:
+        """Lock the notebook. What is read inside the block stays true until the block ends."""
+        with self.log.locked():
+            if is_packed(self.folder):
+                unpack(self.folder)
+            with self.log.writing() as log:
+                yield NotebookWriter(self, log)
+
+    # The files
+
+    @overload
+    def record(self, entry: ExperimentEntry) -> ExperimentRecord: ...
+    @overload
+    def record(self, entry: VerificationEntry) -> VerificationRecord: ...
+    def record(self, entry: ResultEntry) -> ExperimentRecord | VerificationRecord:
+        """Return an entry's whole record, in its narrowest type."""
+        stored = self.stored_json(entry)
+        origin = f"'{self.folder / entry.record}'"
+        if isinstance(entry, VerificationEntry):
+            return from_stored(VerificationRecord, stored, origin)
+        return from_stored(record_type(stored), stored, origin)
+
+    def stored_json(self, entry: FiledEntry) -> Json:
+        """Return the file that an entry points to, once its hash has been checked."""
+        path = self.folder / entry.record
+        data = b""
+        # A notebook may come from anyone, so it may point to these files alone.
+        if _RECORD_PATH.fullmatch(entry.record):
+            with suppress(OSError):
+                data = self.read(entry.record)
+        if hashlib.sha256(data).hexdigest() != entry.sha256:
             raise GlassboxError(
                 "damaged", f"'{path}' is missing or was changed after it was recorded. Restore it, or run that again."
             )
-        record: Json = json.loads(data)
-        require_format(record, f"'{path}'")
-        return record
+        stored: Json = json.loads(data)
+        require_format(stored, f"'{path}'")
+        return stored
+
+    def read(self, relative: str) -> bytes:
+        return read_file(self.folder, relative)
 
     def write(self, relative: str, data: bytes) -> Path:
         return write_whole(self.folder / relative, data)
 
 
-def write_whole(path: Path, data: bytes) -> Path:
-    """All of the file or none of it."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        return draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise unwritable(path.parent, error) from None
+class NotebookWriter:
+    """Adds entries to an investigation whose notebook is locked."""
 
+    def __init__(self, investigation: Investigation, log: LogWriter) -> None:
+        self._investigation = investigation
+        self._log = log
 
-def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("GLASSBOX_HOME") or "investigations").expanduser()
+    def append(self, entry: E) -> E:
+        """Return the entry as it was stored, with its id."""
+        return type(entry).model_validate(self._log.append(entry.kind, entry.body()))
+
+    def commit(self, entry: F, contents: Json) -> F:
+        """Store a file, and then the entry that points to it, so that a crash leaves no entry without its file."""
+        id = self._log.next_id(entry.kind)
+        header = {"format": FORMAT, "id": id}
+        # The header's keys come first, and its values stand.
+        data = json.dumps(header | contents | header, allow_nan=False).encode()
+        path = f"{'datasets' if isinstance(entry, DatasetEntry) else 'records'}/{id}.json"
+        self._investigation.write(path, data)
+        return self.append(entry.model_copy(update={"record": path, "sha256": hashlib.sha256(data).hexdigest()}))
 
 
 def investigations(home: Path) -> list[str]:
-    return sorted(name for path in home.glob("*/notebook.jsonl") if _NAME.fullmatch(name := path.parent.name))
+    names = {path.parent.name for path in home.glob(f"*/{NOTEBOOK}")}
+    names |= {path.name.removesuffix(ARCHIVE_SUFFIX) for path in home.glob(f"*{ARCHIVE_SUFFIX}")}
+    return sorted(filter(_NAME.fullmatch, names))
 
 
-def budget(entries: Iterable[Json]) -> Json:
-    """How many experiments and verification attempts are allowed, spent and left. None means no limit."""
-    limit, spent = None, 0
-    for entry in entries:
-        limit = entry["budget"] if entry["kind"] == "model" else limit
-        spent += entry.get("cost", 0)
-    return {"limit": limit, "spent": spent, "left": None if limit is None else max(0, limit - spent)}
-
-
-def require_budget(entries: Iterable[Json]) -> None:
-    if (state := budget(entries))["left"] == 0:
-        raise GlassboxError(
-            "budget_spent",
-            f"The budget of {state['limit']} is spent. Call write_report. The user can raise it, with load_model.",
-        )
+def _typed_entries(lines: Iterable[Json]) -> tuple[list[Entry], list[str]]:
+    """Return the entries that have their kind's fields, and a problem for each one that does not."""
+    entries, problems = [], []
+    for line in lines:
+        try:
+            entries.append(from_stored(ENTRY_TYPES.get(str(line["kind"]), Entry), line, f"Entry {line['id']}"))
+        except GlassboxError as error:
+            problems.append(f"{error.message} It is left out; restore the notebook from a copy.")
+    return entries, problems

@@ -1,4 +1,4 @@
-"""`notebook.jsonl`: an append-only log, one JSON object a line, each holding the hash of the one before."""
+"""Reads and writes `notebook.jsonl`, an append-only log. A line is a JSON object with the hash of the one before."""
 
 import hashlib
 import json
@@ -12,14 +12,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.notebook.folder import unwritable
+from glassbox.records.base import FORMAT, require_format
 
-FORMAT = 1
-"""Of notebook entries, records and stored datasets."""
-
-_PREFIXES = {"experiment": "e", "verification": "v", "dataset": "d", "model": "m", "report": "r"}
-_WRITTEN_BY_SCIENTIST = "n"
+_ID_PREFIXES = {"experiment": "e", "verification": "v", "dataset": "d", "model": "m"}
+_NOTE_PREFIX = "n"
 _ID = re.compile(r"[a-z][0-9]{1,18}")
 
 
@@ -27,10 +25,34 @@ _ID = re.compile(r"[a-z][0-9]{1,18}")
 class Contents:
     entries: list[Json] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """Lines that are damaged or were changed. All other lines are still read."""
-    whole: int = 0
-    """How many of the file's bytes are complete lines."""
+    """These name the lines that are damaged or were changed. All other lines are still read."""
+    whole_bytes: int = 0
+    """This many of the file's bytes are complete lines."""
     is_torn: bool = False
+
+
+def parse_log(data: bytes) -> Contents:
+    """Parse a log and check its chain of hashes.
+
+    A line that is being written has no newline yet, and is passed over.
+    """
+    *lines, tail = data.split(b"\n")
+    if _entry(tail):
+        lines.append(tail)
+        tail = b""
+    contents = Contents(whole_bytes=len(data) - len(tail), is_torn=bool(tail))
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        entry = _entry(line)
+        if entry is None:
+            contents.problems.append(f"Line {number} of the notebook is damaged. Restore it from a copy.")
+            continue
+        require_format(entry, f"Line {number} of the notebook")
+        if entry.get("hash") != _hash(entry) or entry.get("previous") != _last_hash(contents.entries):
+            contents.problems.append(f"Entry {entry['id']} was changed, or one before it was removed.")
+        contents.entries.append(entry)
+    return contents
 
 
 class Log:
@@ -39,42 +61,34 @@ class Log:
         self._lock = FileLock(path.with_name(".lock"))
 
     def read(self) -> Contents:
-        """Needs no lock: a line that is being written has no newline yet, and is passed over."""
-        data = self.path.read_bytes() if self.path.exists() else b""
-        *lines, tail = data.split(b"\n")
-        if _entry(tail):
-            lines, tail = [*lines, tail], b""
-        contents = Contents(whole=len(data) - len(tail), is_torn=bool(tail))
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            if (entry := _entry(line)) is None:
-                contents.problems.append(f"Line {number} of the notebook is damaged. Restore it from a copy.")
-                continue
-            require_format(entry, f"Line {number} of the notebook")
-            if entry.get("hash") != _hash(entry) or entry.get("previous") != _last_hash(contents.entries):
-                contents.problems.append(f"Entry {entry['id']} was changed, or one before it was removed.")
-            contents.entries.append(entry)
-        return contents
+        return parse_log(self.path.read_bytes() if self.path.exists() else b"")
 
     @contextmanager
-    def writing(self) -> Iterator["Writer"]:
-        """Holds the lock from the choice of an id until its line is on the disk."""
+    def locked(self) -> Iterator[None]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self._lock:
-                yield Writer(self.path, self.read())
+                yield
         except OSError as error:
             raise unwritable(self.path.parent, error) from None
 
+    @contextmanager
+    def writing(self) -> Iterator["LogWriter"]:
+        """Hold the lock from the choice of an id until its line is on the disk."""
+        with self.locked():
+            yield LogWriter(self.path, self.read())
 
-class Writer:
+
+class LogWriter:
     def __init__(self, path: Path, contents: Contents) -> None:
-        self._path, self._whole, self.entries = path, contents.whole, contents.entries
+        self.entries = contents.entries
+        self._path = path
+        self._whole_bytes = contents.whole_bytes
 
     def next_id(self, kind: str) -> str:
-        prefix = _PREFIXES.get(kind, _WRITTEN_BY_SCIENTIST)
-        return f"{prefix}{1 + max((int(e['id'][1:]) for e in self.entries if e['id'][0] == prefix), default=0)}"
+        prefix = _ID_PREFIXES.get(kind, _NOTE_PREFIX)
+        taken = [int(entry["id"][1:]) for entry in self.entries if entry["id"][0] == prefix]
+        return f"{prefix}{max(taken, default=0) + 1}"
 
     def append(self, kind: str, body: Json) -> Json:
         entry = {
@@ -85,42 +99,33 @@ class Writer:
             **body,
             "previous": _last_hash(self.entries),
         }
+        # The hash must be of the entry as a reader will parse it.
         entry = json.loads(json.dumps(entry, allow_nan=False))
         entry["hash"] = _hash(entry)
-        with self._path.open("a+b", buffering=0) as file:
-            file.seek(max(0, self._whole - 1))
-            last = file.read(1) if self._whole else b"\n"
-            if torn := file.read():
-                # A writer died in the middle of this line. It was never acknowledged, but keep its bytes.
-                with self._path.with_suffix(".torn").open("ab") as kept:
-                    kept.write(torn + b"\n")
-                file.truncate(self._whole)
-            try:
-                line = memoryview(b"\n" * (last != b"\n") + json.dumps(entry).encode() + b"\n")
-                while line:
-                    line = line[file.write(line) :]
-                os.fsync(file.fileno())
-            except OSError:
-                file.truncate(self._whole)  # The caller hears that it failed, so it must not stand.
-                raise
-            self._whole = os.fstat(file.fileno()).st_size
+        self._write_line(json.dumps(entry).encode() + b"\n")
         self.entries.append(entry)
         return entry
 
-
-def require_format(stored: Json, what: str, newest: int = FORMAT) -> None:
-    if stored["format"] > newest:
-        raise GlassboxError(
-            "unsupported",
-            f"{what} has format {stored['format']}, and this version reads up to {newest}. Upgrade glassbox.",
-        )
-
-
-def unwritable(folder: Path, error: OSError) -> GlassboxError:
-    return GlassboxError(
-        "bad_file",
-        f"Cannot write in '{folder}': {error.strerror}. Free some space, or set GLASSBOX_HOME to another folder.",
-    )
+    def _write_line(self, line: bytes) -> None:
+        with self._path.open("a+b", buffering=0) as file:
+            file.seek(max(0, self._whole_bytes - 1))
+            if self._whole_bytes and file.read(1) != b"\n":
+                line = b"\n" + line
+            torn = file.read()
+            if torn:
+                # A writer died in the middle of this line. It was never acknowledged, but keep its bytes.
+                with self._path.with_suffix(".torn").open("ab") as kept:
+                    kept.write(torn + b"\n")
+                file.truncate(self._whole_bytes)
+            try:
+                unwritten = memoryview(line)
+                while unwritten:
+                    unwritten = unwritten[file.write(unwritten) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(self._whole_bytes)  # The caller hears that it failed, so it must not stand.
+                raise
+            self._whole_bytes = os.fstat(file.fileno()).st_size
 
 
 def _entry(line: bytes) -> Json | None:

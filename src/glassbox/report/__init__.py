@@ -1,1 +1,1 @@
-"""Plots and reports. They are made from records alone, so they need no model."""
+"""Draws plots and writes reports. They are made from records alone, so they need no model."""

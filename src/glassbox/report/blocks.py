@@ -1,4 +1,4 @@
-"""What a document is made of. All of a block's text is plain text, whoever wrote it."""
+"""Declares what a document is made of. All of a block's text is plain text, whoever wrote it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Item:
     cites: Sequence[str] = ()
     anchor: str = ""
     link: str = ""
-    """The anchor that its text leads to."""
+    """Its text leads to this anchor."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Block:
     kind: Prose | Figure
     text: str = ""
     id: str = ""
-    """A heading's anchor, or the entry that a figure shows."""
+    """This is a heading's anchor, or the entry that a figure shows."""
     items: Sequence[Item] = ()
     rows: Sequence[Sequence[str | Item]] = ()
-    """A table's, the header first."""
+    """These are a table's rows, with the header first."""
     links: Mapping[str, str] = field(default_factory=dict)
-    """Words of a program, with the anchors that they lead to."""
+    """These words of a program lead to these anchors."""

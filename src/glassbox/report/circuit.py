@@ -1,32 +1,39 @@
-"""What the records say of a circuit's shape: where each site acts, and which paths join them. Draws nothing."""
+"""Reads a circuit's shape from the records: where each site acts, and which paths join them. It draws nothing."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean
+from typing import NamedTuple
 
-from pydantic import TypeAdapter
-
-from glassbox.core.architecture import Architecture
+from glassbox.core.architecture import QKV, Architecture
 from glassbox.core.errors import GlassboxError
-from glassbox.core.schema import Json
-from glassbox.core.spelling import parse_position, parse_sites
+from glassbox.core.site_names import parse_position, parse_sites, without_input
+from glassbox.core.text import format_number
 from glassbox.data.rows import Example
-from glassbox.notebook.claims import spelled
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import (
+    AblationRecord,
+    ActivationPatchingRecord,
+    AttributionPatchingRecord,
+    LogitAttributionRecord,
+    PathPatchingRecord,
+    TokensRecord,
+)
+from glassbox.records.verification import VerificationRecord
 
-ANYWHERE, OUTPUT = "any", "logits"
+ANYWHERE = "any"
+OUTPUT = "logits"
 _MOST_SITES = 80
 _CONCENTRATED = 0.3
 """A site acts at a position that holds this share of its effect at all that were tried."""
 _NOTABLE = 0.02
 _WRITES = 0.05
-"""Of the logit difference."""
-_INPUT = re.compile(r"\.([qkv]|in)$")
+"""A site is joined to the logits if it writes this share of the logit difference."""
 
-Namer = Callable[[str], str]
-"""A site in its usual spelling, without its position."""
+UsualName = Callable[[str], str]
+"""This gives a site in its usual spelling, without its position."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,14 @@ class Node:
     name: str
     position: str
     share: float | None
-    """What the circuit loses without it."""
+    """The circuit loses this much faithfulness without it."""
     about: str
     evidence: str
 
 
 @dataclass(frozen=True)
 class Paths:
-    """From some senders, each with its effect if that is known, to all of the inputs together."""
+    """These lead from some senders, each with its effect if that is known, to all of the inputs together."""
 
     senders: dict[str, float | None]
     inputs: tuple[str, ...]
@@ -50,11 +57,12 @@ class Paths:
 
     @property
     def receivers(self) -> list[str]:
-        return list(dict.fromkeys(map(_component, self.inputs)))
+        return list(dict.fromkeys(map(without_input, self.inputs)))
 
     @property
     def reads(self) -> str:
-        return "".join(sorted({found[1] for name in self.inputs if (found := _INPUT.search(name))} - {"in"}))
+        """Return the letters of the heads' inputs that the paths reach, as "kq"."""
+        return "".join(sorted({name.rpartition(".")[2] for name in self.inputs}.intersection(QKV)))
 
 
 @dataclass(frozen=True)
@@ -62,98 +70,131 @@ class Circuit:
     nodes: list[Node]
     paths: list[Paths]
     positions: dict[str, str]
-    """In the order of the prompts, each with an example of its token."""
+    """These stand in the order of the prompts, each with an example of its token."""
     left_out: int
 
 
-def circuit_of(attempt: Json, records: Iterable[Json], shape: Json) -> Circuit:
-    """`shape` is the model's stored architecture."""
-    setting, id = (attempt["dataset"], attempt["model"]), attempt["id"]
-    alike = [record for record in records if "primitive" in record and (record["dataset"], record["model"]) == setting]
-    named = cache(partial(_usual, TypeAdapter(Architecture).validate_python(shape)))
-    shares = {site: estimate["value"] for site, estimate in (attempt["members"] or {}).items()}
-    sites = sorted(attempt["circuit"], key=lambda site: -abs(shares.get(site, 0)))[:_MOST_SITES]
-    placed, edges = _placed(alike, named), []
+class _Location(NamedTuple):
+    position: str
+    evidence: str
+
+
+def circuit_of(
+    attempt: VerificationRecord, experiments: Sequence[ExperimentRecord], architecture: Architecture
+) -> Circuit:
+    """Return an attempt's circuit. Only experiments on the same dataset and model say anything of it."""
+    experiments = [other for other in experiments if (other.dataset, other.model) == (attempt.dataset, attempt.model)]
+    usual = cache(partial(_usual_name, architecture))
+    shares = {site: estimate.value for site, estimate in (attempt.members or {}).items()}
+    sites = sorted(attempt.circuit, key=lambda site: -abs(shares.get(site, 0)))[:_MOST_SITES]
+    locations = _locations(experiments, usual)
+
     nodes: dict[str, Node] = {}
+    edges = []
     for site in sites:
-        (stem, _, position), share = site.partition("@"), shares.get(site)
-        ends = list(map(named, stem.split("->")))
+        stem, _, position = site.partition("@")
+        share = shares.get(site)
+        ends = list(map(usual, stem.split("->")))
         if len(ends) > 1:
-            edges.append(Paths({ends[0]: share}, (ends[1],), id))
+            edges.append(Paths({ends[0]: share}, (ends[1],), attempt.id))
             share = None
-        for name in map(_component, ends):
-            where, evidence = (position, id) if position else placed.get(name, (ANYWHERE, id))
-            lost = "" if share is None else f". The circuit loses {spelled(share)} without it ({id})"
-            key = name if name not in nodes or nodes[name].position == where else f"{name}@{where}"
-            nodes.setdefault(key, Node(key, where, share, f"{name} at {where} ({evidence}){lost}", evidence))
-    # A path's number is of all its receivers, so it is drawn only if they all are.
-    paths = [
-        replace(each, senders=senders)
-        for each in edges or _measured_paths(alike, named)
-        if (senders := {name: effect for name, effect in each.senders.items() if name in nodes})
-        and set(each.receivers) <= {*nodes, OUTPUT}
-    ]
-    if any(OUTPUT in each.receivers for each in paths):
-        nodes[OUTPUT] = Node(OUTPUT, "end", None, "The logits", id)
-    positions = _in_order({node.position for node in nodes.values()}, attempt["examples"], alike)
-    return Circuit(list(nodes.values()), paths, positions, len(attempt["circuit"]) - len(sites))
+        for name in map(without_input, ends):
+            stated = _Location(position or ANYWHERE, attempt.id)
+            location = stated if position else locations.get(name, stated)
+            _add_node(nodes, name, location, share, attempt.id)
+
+    paths = _between(nodes, edges or list(_measured_paths(experiments, usual)))
+    if any(OUTPUT in path.receivers for path in paths):
+        nodes[OUTPUT] = Node(OUTPUT, "end", None, "The logits", attempt.id)
+    positions = _in_order({node.position for node in nodes.values()}, attempt.examples, experiments)
+    return Circuit(list(nodes.values()), paths, positions, len(attempt.circuit) - len(sites))
 
 
-def _usual(architecture: Architecture, name: str) -> str:
+def _add_node(nodes: dict[str, Node], name: str, location: _Location, share: float | None, attempt_id: str) -> None:
+    """Add a site's node. One that is already there at another position gets a second."""
+    about = f"{name} at {location.position} ({location.evidence})"
+    if share is not None:
+        about += f". The circuit loses {format_number(share)} without it ({attempt_id})"
+    if name in nodes and nodes[name].position != location.position:
+        name = f"{name}@{location.position}"
+    nodes.setdefault(name, Node(name, location.position, share, about, location.evidence))
+
+
+def _between(nodes: dict[str, Node], paths: list[Paths]) -> list[Paths]:
+    """Keep the paths between the nodes. A path's number is of all its receivers, so it is kept only if they all are."""
+    kept = []
+    for path in paths:
+        senders = {name: effect for name, effect in path.senders.items() if name in nodes}
+        if senders and set(path.receivers) <= {*nodes, OUTPUT}:
+            kept.append(replace(path, senders=senders))
+    return kept
+
+
+def _usual_name(architecture: Architecture, name: str) -> str:
     stem = name.partition("@")[0].strip()
     try:
         singles = [single for site in parse_sites(stem, architecture) for single in site.singles()]
-    except GlassboxError:  # Some effects are of no site, as the biases'.
+    except GlassboxError:  # Some effects are of no site, as the biases' are.
         return stem
     return singles[0].name if len(singles) == 1 and stem not in ("embed", OUTPUT) else stem
 
 
-def _component(name: str) -> str:
-    return _INPUT.sub("", name)
+def _locations(experiments: Sequence[ExperimentRecord], usual: UsualName) -> dict[str, _Location]:
+    """Return the position of each site that has one, and the experiment in which its effect there was largest."""
+    effects: dict[str, dict[str, list[tuple[float, str]]]] = defaultdict(lambda: defaultdict(list))
+    for experiment in experiments:
+        if isinstance(experiment, AblationRecord):
+            scale = abs(experiment.summary.clean) or 1  # Its effects are in the metric's units, and not shares.
+        elif isinstance(experiment, ActivationPatchingRecord | AttributionPatchingRecord):
+            scale = 1
+        else:
+            continue
+        for site, effect in experiment.effects.items():
+            stem, _, position = site.partition("@")
+            if position:
+                effects[usual(stem)][position].append((abs(effect) / scale, experiment.id))
 
-
-def _placed(records: Sequence[Json], named: Namer) -> dict[str, tuple[str, str]]:
-    """The position of each site that has one, and the experiment in which its effect there was largest."""
-    found: dict[str, dict[str, list[tuple[float, str]]]] = defaultdict(lambda: defaultdict(list))
-    for record in (r for r in records if r["primitive"] in ("attribution_patching", "activation_patching", "ablation")):
-        whole = abs(record["summary"]["clean"]) or 1 if record["primitive"] == "ablation" else 1
-        for site, effect in record["effects"].items():
-            if position := site.partition("@")[2]:
-                found[named(site.partition("@")[0])][position].append((abs(effect) / whole, record["id"]))
-    placed = {}
-    for name, by_position in found.items():
-        sizes = {position: sum(size for size, _ in own) for position, own in by_position.items()}
-        largest, id = max(by_position[best := max(sizes, key=sizes.__getitem__)])
+    locations = {}
+    for name, by_position in effects.items():
+        totals = {position: sum(size for size, _ in measured) for position, measured in by_position.items()}
+        best = max(totals, key=totals.__getitem__)
+        largest, evidence = max(by_position[best])
         # One position that was tried says nothing of the others.
-        if len(sizes) > 1 and largest >= _NOTABLE / 2 and sizes[best] > _CONCENTRATED * sum(sizes.values()):
-            placed[name] = best, id
-    return placed
+        if len(totals) > 1 and largest >= _NOTABLE / 2 and totals[best] > _CONCENTRATED * sum(totals.values()):
+            locations[name] = _Location(best, evidence)
+    return locations
 
 
-def _measured_paths(records: Sequence[Json], named: Namer) -> Iterator[Paths]:
-    def senders(record: Json, least: float) -> dict[str, float | None]:
-        return {named(site): effect for site, effect in record["effects"].items() if abs(effect) >= least}
+def _measured_paths(experiments: Sequence[ExperimentRecord], usual: UsualName) -> Iterator[Paths]:
+    def senders(experiment: ExperimentRecord, least: float) -> dict[str, float | None]:
+        return {usual(site): effect for site, effect in experiment.effects.items() if abs(effect) >= least}
 
-    unheld = [record for record in records if not record["params"].get("held")]
-    for record in (each for each in unheld if each["primitive"] == "path_patching"):
-        asked = record["params"].get("receivers", OUTPUT)
-        yield Paths(
-            senders(record, _NOTABLE), tuple(map(named, [asked] if isinstance(asked, str) else asked)), record["id"]
-        )
-    for record in [each for each in unheld if each["primitive"] == "logit_attribution"][:1]:
-        yield Paths(
-            senders(record, _WRITES * abs(record["summary"]["total"])), (OUTPUT,), record["id"], "direct effect"
-        )
+    of_whole_model = [experiment for experiment in experiments if not experiment.held]
+    for experiment in of_whole_model:
+        if isinstance(experiment, PathPatchingRecord):
+            yield Paths(senders(experiment, _NOTABLE), tuple(map(usual, experiment.receivers)), experiment.id)
+    for experiment in of_whole_model:
+        if isinstance(experiment, LogitAttributionRecord):
+            writers = senders(experiment, _WRITES * abs(experiment.summary.total))
+            yield Paths(writers, (OUTPUT,), experiment.id, "direct effect")
+            break
 
 
-def _in_order(positions: set[str], examples: Sequence[Json], records: Sequence[Json]) -> dict[str, str]:
+def _in_order(
+    positions: set[str], examples: Sequence[Example], experiments: Sequence[ExperimentRecord]
+) -> dict[str, str]:
+    """Sort positions by their mean index, and give each its token in the first row that was tokenized."""
+
     def index(position: str, row: Example) -> int:
-        return -1 if (at := row.index(parse_position(position))) is None else at
+        in_row = row.index(parse_position(position))
+        return -1 if in_row is None else in_row
 
-    rows = [Example.model_validate(row) for row in examples]
-    mean = {position: fmean(index(position, row) for row in rows) for position in sorted(positions)}
-    tokens = dict.fromkeys(sorted(mean, key=mean.__getitem__), "")
-    if shown := next((record["per_row"] for record in records if record["primitive"] == "tokens"), None):
-        first = rows[0].model_copy(update={"prompt": shown["ids"][0], "positions": shown["positions"][0]})
-        tokens |= {position: shown["tokens"][0][at] for position in tokens if (at := index(position, first)) >= 0}
+    ordered = sorted(sorted(positions), key=lambda position: fmean(index(position, row) for row in examples))
+    tokens = dict.fromkeys(ordered, "")
+    tokenized = next((experiment.per_row for experiment in experiments if isinstance(experiment, TokensRecord)), None)
+    if tokenized:
+        first = examples[0].model_copy(update={"prompt": tokenized.ids[0], "positions": tokenized.positions[0]})
+        for position in ordered:
+            if index(position, first) >= 0:
+                tokens[position] = tokenized.tokens[0][index(position, first)]
     return tokens

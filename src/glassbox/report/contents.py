@@ -1,21 +1,21 @@
-"""What a report says, gathered from the notebook as a list of blocks. Knows neither Markdown nor HTML.
-
-The verdict is the last attempt's, never the best one's, and never the scientist's.
-"""
+"""Gathers what a report says from the notebook, as a list of blocks. It knows neither Markdown nor HTML."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from glassbox.core.schema import Json
-from glassbox.core.thresholds import Thresholds, behavior_rate
-from glassbox.notebook.claims import spelled, with_interval
+from glassbox.core.estimate import Estimate
+from glassbox.core.text import counted, format_number, with_interval
 from glassbox.notebook.investigation import Investigation
+from glassbox.records.charts import Heatmap
+from glassbox.records.entries import DatasetEntry, ModelEntry, NoteEntry, VerificationEntry
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import AttentionRecord, AttributionPatchingRecord, InterchangeRecord
+from glassbox.records.verification import Check, Checks, VerificationRecord
 from glassbox.report.blocks import Block, Item
-
-UNVERIFIED = "unverified"
+from glassbox.report.conclusion import UNVERIFIED, conclusion_of
 
 _MEANING = {
-    "verified": "Every check passed on unseen rows, at full precision.",
+    "verified": "Every check passed on held-out rows, at full precision.",
     "screening-pass": "Every check passed, on quantized weights.",
     "relaxed-pass": "The checks passed only because a threshold was loosened.",
     "partial": "Some checks passed, but this account is not verified.",
@@ -23,204 +23,228 @@ _MEANING = {
     UNVERIFIED: "No hypothesis was put to the test.",
 }
 _DIAGRAM = (
-    "The circuit by layer and token position. A site stands where patching it, exactly or by estimate, had most effect "
-    "among the positions tried. The circuit loses more without a heavy box, and gains without a dashed one. Lines are "
-    "patched paths and direct effects, dashed where they oppose the answer. q, k or v says which input a path reaches, "
-    "of all the heads beyond it together"
+    "The circuit, by layer and token position. Each site is drawn at the position where patching it, exactly or by "
+    "estimate, had the largest effect. The thicker a box's border, the more faithfulness the circuit loses without "
+    "that site; a dashed border means that it gains. Lines are patched paths and direct logit attributions, and are "
+    "dashed where they work against the answer. A circle marked q, k or v shows which input a path reaches; it was "
+    "patched into all the heads beyond that circle together"
 )
-_REQUIREMENTS = {
-    "behavior": "the model prefers the answer on at least {threshold} of rows, and the empty circuit ({empty}) on less",
-    "agreement": "the program matches the model on at least {threshold}, and beats a constant ({best_constant})",
-    "alone": "the circuit alone keeps a share from {threshold} to {upper_threshold}",
-    "ablated": "a share of at most {threshold} is left without the circuit",
-    "control": "p at most {threshold} against {sets} random sets, whose median ({median}) fails alone",
-    "mechanism": "the model follows every step on at least {threshold} of pairs",
-}
 
 
-def verdict_of(investigation: Investigation) -> Json:
-    """The last attempt's record. Without one, an investigation has failed if no baseline shows the behavior."""
-    if attempts := investigation.entries("verification"):
-        return investigation.record(attempts[-1])
-    summaries = [entry["summary"] for entry in investigation.entries("experiment") if entry["primitive"] == "baseline"]
-    rates = [rate for summary in summaries if (rate := behavior_rate(summary)) is not None]
-    if rates and max(rates) < Thresholds().behavior:
-        caveat = f"The model does not do the task: it prefers the answer on {spelled(max(rates))} of rows."
-        return {"verdict": "failed", "mechanism": "untested", "circuit": [], "caveats": [caveat]}
-    return {"verdict": UNVERIFIED, "mechanism": "untested", "circuit": [], "caveats": []}
-
-
-def blocks(investigation: Investigation, title: str | None, records: Mapping[str, Json]) -> Iterator[Block]:
-    last, experiments = verdict_of(investigation), investigation.entries("experiment")
-    yield from opening(investigation, title)
-    if "id" in last:
-        yield from _steps(last, experiments)
-        yield from _circuit(last)
-        yield from _checks(last)
+def blocks(investigation: Investigation, title: str | None, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    attempt = conclusion_of(investigation).attempt
+    yield from summary(investigation, title)
+    if attempt:
+        yield from _steps(attempt, experiments)
+        yield from _circuit(attempt)
+        yield from _checks(attempt)
     yield from findings(investigation)
-    yield from _main_figures([records[entry["id"]] for entry in experiments])
-    if "id" in last:
-        yield from _attempts(investigation.entries("verification"))
-    yield from _limits(last, experiments)
+    yield from _main_figures(experiments)
+    if attempt:
+        yield from _attempts(investigation.entries(VerificationEntry))
+    yield from _limits(attempt, experiments)
     yield from _method(investigation)
     if experiments:
         yield Block("heading", "Appendix: every experiment", id="experiments")
-        for entry in experiments:
-            yield from _experiment(entry)
+        for experiment in experiments:
+            yield from _experiment(experiment)
 
 
-def opening(investigation: Investigation, title: str | None) -> Iterator[Block]:
-    """The question, the verdict with its scope, and the program."""
-    question, models, last = investigation.model()["question"], investigation.models(), verdict_of(investigation)
+def summary(investigation: Investigation, title: str | None) -> Iterator[Block]:
+    """Yield the question, the verdict with its scope, and the program."""
+    question = investigation.model().question
+    conclusion = conclusion_of(investigation)
+    attempt = conclusion.attempt
     yield Block("title", title or question or f"Investigation {investigation.name}")
     if title and question:
         yield Block("text", question)
-    verdict = f"Verdict: {last['verdict']}. Mechanism: {last['mechanism']}."
-    yield Block("verdict", verdict, id=last["verdict"])
-    yield Block("text", _MEANING[last["verdict"]])
-    scope = [f"Weights: {_weights(models.pop(last.get('model')))}"]
-    scope += [f"Also studied, as {alias or 'the first model'}: {_weights(each)}" for alias, each in models.items()]
-    if "id" in last:
-        scope.append(f"Attempt {last['attempt']}, on {last['rows']} unseen rows of the dataset {last['dataset']}.")
-    yield Block("items", items=[Item(line) for line in [*scope, *last["caveats"], *investigation.log.read().problems]])
-    if "id" in last:
-        links = {entry["id"]: entry["id"] for entry in investigation.entries("experiment", "verification")}
-        links |= {site.partition("@")[0]: "circuit" for site in last["circuit"]}
-        links |= {step: f"step-{number}" for number, step in enumerate(last["variables"], 1)}
+    yield Block("verdict", f"Verdict: {conclusion.verdict}. Mechanism: {conclusion.mechanism}.", id=conclusion.verdict)
+    yield Block("text", _MEANING[conclusion.verdict])
+
+    models = investigation.models()
+    scope = [f"Weights: {_weights(models.pop(attempt.model if attempt else None))}"]
+    scope += [f"Also studied, as {alias or 'the first model'}: {_weights(model)}" for alias, model in models.items()]
+    if attempt:
+        scope.append(f"Attempt {attempt.attempt}, on {attempt.rows} held-out rows of the dataset {attempt.dataset}.")
+    yield _items([*scope, *conclusion.caveats, *investigation.notebook().problems])
+
+    if attempt:
+        links = {entry.id: entry.id for entry in investigation.results()}
+        links |= {site.partition("@")[0]: "circuit" for site in attempt.circuit}
+        links |= {step: f"step-{number}" for number, step in enumerate(attempt.variables, 1)}
         yield Block("heading", "The algorithm", id="algorithm")
-        yield Block("code", last["predict"], links=links)
+        yield Block("code", attempt.predict, links=links)
 
 
 def findings(investigation: Investigation) -> Iterator[Block]:
-    if entries := investigation.entries("finding"):
+    items = [Item(note.text, note.cites) for note in investigation.entries(NoteEntry) if note.kind == "finding"]
+    if items:
         yield Block("heading", "Findings", id="findings")
-        yield Block("items", items=[Item(entry["text"], entry["cites"]) for entry in entries])
+        yield Block("items", items=items)
 
 
-def _weights(model: Json) -> str:
-    return "{provenance}; {backend}, {precision}, fingerprint {fingerprint}.".format_map(model)
+def _items(lines: Sequence[str]) -> Block:
+    return Block("items", items=[Item(line) for line in lines])
 
 
-def _estimate(estimate: Json | None) -> str:
-    return with_interval(estimate["value"], estimate["interval"]) if estimate else "none"
+def _weights(model: ModelEntry) -> str:
+    return f"{model.provenance}; {model.backend}, {model.precision}, fingerprint {model.fingerprint}."
 
 
-def _setting(entry: Json) -> str:
-    model = entry["model"] or "the first model"
-    return f"{entry['rows']} rows of {entry['dataset']}, on {model} ({entry['backend']}, {entry['precision']})."
+def _estimate(estimate: Estimate | Check | None) -> str:
+    return with_interval(estimate.value, estimate.interval) if estimate else "none"
 
 
-def _steps(record: Json, experiments: Sequence[Json]) -> Iterator[Block]:
+def _ran_on(result: ExperimentRecord | VerificationEntry) -> str:
+    model = result.model or "the first model"
+    return f"{result.rows} rows of {result.dataset}, on {model} ({result.backend}, {result.precision})."
+
+
+def _steps(attempt: VerificationRecord, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    interchanges = [experiment for experiment in experiments if isinstance(experiment, InterchangeRecord)]
     rows: list[list[str | Item]] = []
-    for number, (name, step) in enumerate(record["variables"].items(), 1):
-        tried = [e["id"] for e in experiments if e["primitive"] == "interchange" and e["params"]["step"] == name]
-        shares = (_estimate(step[part]) for part in ("changed", "unchanged", "control"))
-        sites = Item(", ".join(step["sites"]), link="circuit")
-        rows.append([Item(name, anchor=f"step-{number}"), sites, *shares, Item(step["status"], [*tried, record["id"]])])
+    for number, (name, step) in enumerate(attempt.variables.items(), 1):
+        tried = [interchange.id for interchange in interchanges if interchange.step == name]
+        rows.append(
+            [
+                Item(name, anchor=f"step-{number}"),
+                Item(", ".join(step.sites), link="circuit"),
+                *map(_estimate, (step.changed, step.unchanged, step.control)),
+                Item(step.status, [*tried, attempt.id]),
+            ]
+        )
     if rows:
-        yield Block("text", "Under interchange, the share of pairs on which the model follows each step:")
-        yield Block("table", rows=[["Step", "Sites", "Should change", "Should not", "Other sites", "Status"], *rows])
+        yield Block("text", "Interchange intervention accuracy, the share of pairs on which the model follows a step:")
+        header = ["Step", "Sites", "Output should change", "Output should stay", "At other sites", "Status"]
+        yield Block("table", rows=[header, *rows])
 
 
-def _circuit(record: Json) -> Iterator[Block]:
+def _circuit(attempt: VerificationRecord) -> Iterator[Block]:
     yield Block("heading", "The circuit", id="circuit")
-    yield Block("diagram", _DIAGRAM, id=record["id"])
-    members = record["members"] or {}
-    ranked = sorted(record["circuit"], key=lambda name: -members[name]["value"] if members else 0)
-    listed = ", ".join(f"{name} ({spelled(members[name]['value'])})" if members else name for name in ranked)
-    weighed = ", with the share that the circuit loses without each" * bool(members)
-    yield Block("text", f"{len(ranked)} site{'s' * (len(ranked) > 1)}{weighed}: {listed}.")
+    yield Block("diagram", _DIAGRAM, id=attempt.id)
+    count = counted(len(attempt.circuit), "site")
+    members = attempt.members
+    if not members:
+        yield Block("text", f"{count}: {', '.join(attempt.circuit)}.")
+        return
+    ranked = sorted(attempt.circuit, key=lambda name: -members[name].value)
+    listed = ", ".join(f"{name} ({format_number(members[name].value)})" for name in ranked)
+    yield Block("text", f"{count}, with the faithfulness that the circuit loses without each: {listed}.")
 
 
-def _checks(record: Json) -> Iterator[Block]:
+def _checks(attempt: VerificationRecord) -> Iterator[Block]:
     yield Block("heading", "The checks", id="checks")
+    requirements = _requirements(attempt.checks)
     rows = [
-        [name, _estimate(check), _requirement(name, check), "passed" if check["passed"] else "FAILED"]
-        for name, check in record["checks"].items()
+        [name, _estimate(check), requirements[name], "passed" if check.passed else "FAILED"]
+        for name, check in attempt.checks.by_name().items()
     ]
     yield Block("table", rows=[["Check", "Value [95% interval]", "Required", "Result"], *rows])
-    yield Block("plot", "The checks against their thresholds and controls", id=record["id"])
-    yield Block("items", items=[Item(line) for line in _evidence(record)])
+    yield Block("plot", "The checks against their thresholds and controls", id=attempt.id)
+    yield _items(list(_evidence(attempt)))
 
 
-def _main_figures(records: Sequence[Json]) -> Iterator[Block]:
-    """The first map of every head, and the attention patterns. All plots stand in the appendix."""
-    for record in [each for each in records if each["chart"].get("y") == "layer"][:1]:
-        yield Block("plot", record["chart"]["title"], id=record["id"])
-    for record in (each for each in records if "patterns" in each):
-        yield Block(
-            "attention", "Attention on the first row. Choose a head, and a token to attend from", id=record["id"]
-        )
+def _requirements(checks: Checks) -> dict[str, str]:
+    behavior, agreement, alone, control = checks.behavior, checks.agreement, checks.alone, checks.control
+    requirements = {
+        "behavior": f"the model prefers the answer on at least {behavior.threshold} of rows, and the empty circuit "
+        f"({format_number(behavior.empty)}) on less",
+        "agreement": f"the program matches the model on at least {agreement.threshold}, and beats a constant "
+        f"({format_number(agreement.best_constant)})",
+        "alone": f"faithfulness, the share that the circuit keeps alone, is {alone.threshold} to "
+        f"{alone.upper_threshold}",
+        "ablated": f"a share of at most {checks.ablated.threshold} is left when the circuit is ablated",
+        "control": f"p is at most {control.threshold} against {control.sets} random sets, whose median faithfulness "
+        f"({format_number(control.median)}) would fail",
+    }
+    if checks.mechanism:
+        requirements["mechanism"] = f"the model follows every step on at least {checks.mechanism.threshold} of pairs"
+    return requirements
 
 
-def _limits(last: Json, experiments: Sequence[Json]) -> Iterator[Block]:
-    lines = [Item("The verdict is about these weights alone, and says nothing of a model that they were made from.")]
-    if "id" in last:
-        lines.append(Item(f"It holds for prompts like those of {last['dataset']}, under {last['ablation']} ablation."))
-        lines.append(Item("Other circuits may do the task as well, and a site may have other jobs than this."))
-    lines.append(Item("The findings rest on working rows, which the scientist saw. Only the checks used sealed ones."))
-    if estimated := [entry["id"] for entry in experiments if entry["primitive"] == "attribution_patching"]:
-        lines.append(Item("These are gradient estimates, not exact interventions:", estimated))
-    if quantized := [entry["id"] for entry in experiments if entry["grade"] != "full"]:
-        lines.append(Item("These ran on quantized weights:", quantized))
-    yield Block("heading", "Limits", id="limits")
-    yield Block("items", items=lines)
+def _evidence(attempt: VerificationRecord) -> Iterator[str]:
+    evidence = attempt.evidence
+    means = {"model": evidence.model, "alone": evidence.alone, "ablated": evidence.ablated, "empty": evidence.empty}
+    yield f"Ablation: {attempt.served} (corruption: {attempt.corruption or 'none'})."
+    yield f"{attempt.metric}: {_listed_estimates(means)}."
+    yield (
+        f"Top-1 accuracy: the model {_estimate(evidence.model_top1)}, "
+        f"the circuit alone {_estimate(evidence.circuit_top1)}."
+    )
+    yield f"KL from the model to the circuit alone: {_estimate(evidence.circuit_kl)} nats."
+    other, worst = evidence.other_ablation, evidence.worst_template
+    if other:
+        shares = f"alone {_estimate(other.alone)}, ablated {_estimate(other.ablated)}"
+        yield f"Under {other.mode} ablation, the shares are: {shares}."
+    if worst:
+        yield f"The worst template, with faithfulness {_estimate(worst.alone)} on {worst.rows} rows: {worst.template}"
 
 
-def _requirement(name: str, check: Json) -> str:
-    shown = {key: value if key.endswith("threshold") else spelled(value) for key, value in check.items()}
-    return _REQUIREMENTS[name].format(**shown)
+def _listed_estimates(estimates: dict[str, Estimate]) -> str:
+    return "; ".join(f"{name} {_estimate(estimate)}" for name, estimate in estimates.items())
 
 
-def _evidence(record: Json) -> Iterator[str]:
-    shown = record["evidence"]
-    text = {name: _estimate(value) for name, value in shown.items() if value and "interval" in value}
-    yield f"Ablation: {record['served']} (corruption: {record['corruption'] or 'none'})."
-    yield f"{record['metric']}: " + "; ".join(f"{n} {text[n]}" for n in ("model", "alone", "ablated", "empty")) + "."
-    yield f"Top-1 accuracy: the model {text['model_top1']}, the circuit alone {text['circuit_top1']}."
-    yield f"KL from the model to the circuit alone: {text['circuit_kl']} nats."
-    if other := shown["other_ablation"]:
-        alone, ablated = _estimate(other["alone"]), _estimate(other["ablated"])
-        yield f"Under {other['mode']} ablation, the shares are: alone {alone}, ablated {ablated}."
-    if worst := shown["worst_template"]:
-        yield f"The worst template, at {_estimate(worst['alone'])} alone on {worst['rows']} rows: {worst['template']}"
+def _main_figures(experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    """Yield the first map of every head, and the attention patterns. All plots stand in the appendix."""
+    for experiment in experiments:
+        if isinstance(experiment.chart, Heatmap) and experiment.chart.y == "layer":
+            yield Block("plot", experiment.chart.title, id=experiment.id)
+            break
+    for experiment in experiments:
+        if isinstance(experiment, AttentionRecord) and experiment.patterns:
+            caption = "Attention on the first row. Choose a head, and a token to attend from"
+            yield Block("attention", caption, id=experiment.id)
 
 
-def _attempts(attempts: Sequence[Json]) -> Iterator[Block]:
+def _attempts(attempts: Sequence[VerificationEntry]) -> Iterator[Block]:
     yield Block("heading", "Every attempt", id="attempts")
-    for entry in attempts:
-        failed = [f"{name} ({_estimate(check)})" for name, check in entry["checks"].items() if not check["passed"]]
-        refuted = f" Refuted: {', '.join(entry['refuted'])}." if entry["refuted"] else ""
-        yield Block("subheading", f"{entry['id']}: {entry['verdict']}, mechanism {entry['mechanism']}", id=entry["id"])
-        yield Block("text", f"{_setting(entry)} Failed checks: {', '.join(failed) or 'none'}.{refuted}")
+    for attempt in attempts:
+        checks = attempt.checks.by_name()
+        failed = [f"{name} ({_estimate(checks[name])})" for name in attempt.checks.failed()]
+        refuted = f" Refuted: {', '.join(attempt.refuted)}." if attempt.refuted else ""
+        yield Block("subheading", f"{attempt.id}: {attempt.verdict}, mechanism {attempt.mechanism}", id=attempt.id)
+        yield Block("text", f"{_ran_on(attempt)} Failed checks: {', '.join(failed) or 'none'}.{refuted}")
 
 
-def _experiment(entry: Json) -> Iterator[Block]:
-    yield Block("subheading", f"{entry['id']}: {entry['primitive']}", id=entry["id"])
-    params = {name: value for name, value in entry["params"].items() if name != "predict"}
-    lines = [f"{_setting(entry)} Parameters: {json.dumps(params, ensure_ascii=False)}"]
-    measured = [
-        {"name": name, "value": entry["summary"][name], "interval": at} for name, at in entry["intervals"].items()
-    ]
-    if measured:
-        lines.append("; ".join(f"{each['name']} {_estimate(each)}" for each in measured))
-    yield Block("items", items=[Item(line) for line in lines + entry["notes"]])
-    yield Block("plot", entry["primitive"], id=entry["id"])
+def _limits(attempt: VerificationRecord | None, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    items = [Item("The verdict is about these weights alone, and says nothing of a model that they were made from.")]
+    if attempt:
+        items.append(Item(f"It holds for prompts like those of {attempt.dataset}, under {attempt.ablation} ablation."))
+        items.append(Item("Other circuits may do the task as well, and a site may have other functions than this."))
+    items.append(
+        Item("The findings rest on working rows, which the scientist saw. Only the checks used held-out ones.")
+    )
+    estimated = [experiment.id for experiment in experiments if isinstance(experiment, AttributionPatchingRecord)]
+    if estimated:
+        items.append(Item("These are gradient estimates, not exact interventions:", estimated))
+    quantized = [experiment.id for experiment in experiments if experiment.grade != "full"]
+    if quantized:
+        items.append(Item("These ran on quantized weights:", quantized))
+    yield Block("heading", "Limits", id="limits")
+    yield Block("items", items=items)
 
 
 def _method(investigation: Investigation) -> Iterator[Block]:
     yield Block("heading", "Data, and how to replay it", id="replay")
     lines = [
-        f"Dataset {each['name']}, from {each['origin']}: {each['working']} working rows, {each['sealed']} sealed, "
-        f"{each['set_aside']} set aside. {' '.join(each['notes'])}".strip()
-        for each in investigation.entries("dataset")
+        f"Dataset {dataset.name}, from {dataset.origin}: {dataset.working} working rows, {dataset.sealed} held out, "
+        f"{dataset.set_aside} set aside. {' '.join(dataset.notes)}".strip()
+        for dataset in investigation.entries(DatasetEntry)
     ]
-    limits = [str(limit or "none") for limit in dict.fromkeys(m["budget"] for m in investigation.entries("model"))]
-    lines.append(
-        f"{investigation.budget()['spent']} experiments and attempts were run. Budget: {', then '.join(limits)}."
-    )
-    yield Block("items", items=[Item(line) for line in lines])
+    limits = dict.fromkeys(model.budget for model in investigation.entries(ModelEntry))
+    budgets = ", then ".join(str(limit or "none") for limit in limits)
+    yield _items([*lines, f"{investigation.budget().spent} experiments and attempts were run. Budget: {budgets}."])
     yield Block(
         "text", "With the investigation's folder, this runs everything again and names each number that differs:"
     )
     yield Block("shell", f"glassbox replay {investigation.name}")
+
+
+def _experiment(experiment: ExperimentRecord) -> Iterator[Block]:
+    yield Block("subheading", f"{experiment.id}: {experiment.primitive}", id=experiment.id)
+    params = {name: value for name, value in experiment.params.items() if name != "predict"}
+    lines = [f"{_ran_on(experiment)} Parameters: {json.dumps(params, ensure_ascii=False)}"]
+    if experiment.intervals:
+        lines.append(_listed_estimates(experiment.summary_estimates()))
+    yield _items(lines + experiment.notes)
+    yield Block("plot", experiment.primitive, id=experiment.id)

@@ -1,64 +1,103 @@
-"""A circuit as SVG: the layers run upwards, and the token positions to the right."""
+"""Draws a circuit as SVG. The layers run upwards, and the token positions to the right."""
 
+import math
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
-from glassbox.core.schema import Json
-from glassbox.core.text import printable
-from glassbox.notebook.claims import spelled
+from glassbox.core.text import format_number, printable
 from glassbox.report.circuit import OUTPUT, Circuit, Node
 from glassbox.report.page import template
 
 Point = tuple[float, float]
-_MARGIN, _FOOT = 76, 44
-_LINE, _GAP = 25, 19
-_ABREAST = 6
-_CHARACTER = 7
+
+# All sizes are in pixels.
+_LEFT_MARGIN = 76
+_FOOTER = 44
+_LINE_HEIGHT = 25
+_LEVEL_GAP = 19
+_WIDEST_CELL = 360
+_CHARACTER_WIDTH = 7
+
+
+class _Level(NamedTuple):
+    """A level is one row of the diagram."""
+
+    order: int
+    label: str
+
+
+@dataclass(frozen=True)
+class _Box:
+    at: Point
+    label: str
+    width: int
+    about: str
+    evidence: str
+    weight: float
+    opposes: bool
+
+
+@dataclass(frozen=True)
+class _Wire:
+    curve: str
+    weight: float = 0
+    opposes: bool = False
+    about: str = ""
+
+
+@dataclass(frozen=True)
+class _Junction:
+    at: Point
+    receivers: list[Point]
+    reads: str
+    evidence: str
 
 
 def to_svg(circuit: Circuit) -> str:
-    step = 18 + _CHARACTER * max(
-        len(_label(node)) for node in circuit.nodes if node.name != OUTPUT or len(circuit.nodes) == 1
-    )
-    cells: dict[tuple[tuple[int, str], str], list[Node]] = defaultdict(list)
+    sites = [node for node in circuit.nodes if node.name != OUTPUT] or circuit.nodes
+    spacing = 18 + _CHARACTER_WIDTH * max(len(_label(node)) for node in sites)
+    per_line = max(2, _WIDEST_CELL // spacing)
+    cells: dict[tuple[_Level, str], list[Node]] = defaultdict(list)
     for node in sorted(circuit.nodes, key=lambda node: (len(node.name), node.name)):
         cells[_level(node.name), node.position].append(node)
     levels = sorted({level for level, _ in cells}, reverse=True)
-    most = max(2, _ABREAST * 60 // step)
-    widths = [max(96, 28 + step * min(most, max(len(cells[y, x]) for y in levels))) for x in circuit.positions]
-    heights = [_GAP + _LINE * -(-max(len(cells[y, x]) for x in circuit.positions) // most) for y in levels]
-    lefts, tops = list(accumulate(widths, initial=_MARGIN)), list(accumulate(heights, initial=0))
+    positions = list(circuit.positions)
 
-    at: dict[str, Point] = {}
-    for level, top in zip(levels, tops, strict=False):
-        for position, left, width in zip(circuit.positions, lefts, widths, strict=False):
-            for number, node in enumerate(own := cells[level, position]):
-                line, place = divmod(number, most)
-                abreast = min(most, len(own) - line * most)
-                at[node.name] = (
-                    left + width / 2 + step * (place - (abreast - 1) / 2),
-                    top + (_GAP + _LINE) / 2 + _LINE * line,
-                )
-    largest = max(abs(node.share or 0) for node in circuit.nodes) or 1
-    boxes = [
-        {"at": at[node.name], "label": _label(node), "width": max(step - 8, 8 + _CHARACTER * len(_label(node)))}
-        | {"about": printable(node.about), "evidence": node.evidence}
-        | {"weight": abs(node.share or 0) / largest, "opposes": (node.share or 0) < 0}
-        for node in circuit.nodes
-    ]
+    fullest_in_column = [max(len(cells[level, position]) for level in levels) for position in positions]
+    fullest_in_row = [max(len(cells[level, position]) for position in positions) for level in levels]
+    widths = [max(96, 28 + spacing * min(per_line, count)) for count in fullest_in_column]
+    heights = [_LEVEL_GAP + _LINE_HEIGHT * math.ceil(count / per_line) for count in fullest_in_row]
+    *lefts, right = accumulate(widths, initial=_LEFT_MARGIN)
+    *tops, bottom = accumulate(heights, initial=0)
+
+    centres: dict[str, Point] = {}
+    for level, top in zip(levels, tops, strict=True):
+        for position, left, width in zip(positions, lefts, widths, strict=True):
+            cell = cells[level, position]
+            for number, node in enumerate(cell):
+                line, column = divmod(number, per_line)
+                on_line = min(per_line, len(cell) - line * per_line)
+                x = left + width / 2 + spacing * (column - (on_line - 1) / 2)
+                y = top + (_LEVEL_GAP + _LINE_HEIGHT) / 2 + _LINE_HEIGHT * line
+                centres[node.name] = x, y
+
+    wires, junctions = _wires(circuit, centres)
     return template("glassbox.report", "circuit.svg").render(
-        width=lefts[-1],
-        height=tops[-1] + _FOOT,
-        floor=tops[-1],
-        rows=[(top + height / 2, name) for (_, name), top, height in zip(levels, tops, heights, strict=False)],
+        width=right,
+        height=bottom + _FOOTER,
+        floor=bottom,
+        rows=[(top + height / 2, level.label) for level, top, height in zip(levels, tops, heights, strict=True)],
         columns=[
-            (left, width, printable(position), printable(token[:14]))
-            for (position, token), left, width in zip(circuit.positions.items(), lefts, widths, strict=False)
+            (left, width, printable(position), printable(circuit.positions[position][:14]))
+            for position, left, width in zip(positions, lefts, widths, strict=True)
         ],
-        boxes=boxes,
+        boxes=_boxes(circuit, centres, spacing),
+        wires=wires,
+        junctions=junctions,
         left_out=circuit.left_out,
-        **_wires(circuit, at),
     )
 
 
@@ -66,35 +105,58 @@ def _label(node: Node) -> str:
     return printable(node.name.partition("@")[0].rpartition(":")[2][-24:])
 
 
-def _level(name: str) -> tuple[int, str]:
-    """Its place in the forward pass, and the row's label."""
+def _level(name: str) -> _Level:
     if name == OUTPUT:
-        return 2**31, "output"
-    if name.startswith("freq") or not (number := re.search(r"\d+", name)):
-        return -1, "embedding"
-    step, kind = (0, "stream") if "resid" in name else (2, "MLP") if "mlp" in name else (1, "layer")
-    return 3 * int(number[0]) + step, f"{kind} {number[0]}"
+        return _Level(2**31, "output")
+    number = re.search(r"\d+", name)
+    if name.startswith("freq") or not number:
+        return _Level(-1, "embedding")
+    layer = int(number[0])
+    if "resid" in name:
+        return _Level(3 * layer, f"residual {layer}")
+    if "mlp" in name:
+        return _Level(3 * layer + 2, f"MLP {layer}")
+    return _Level(3 * layer + 1, f"layer {layer}")
 
 
-def _wires(circuit: Circuit, at: dict[str, Point]) -> Json:
-    """Paths that were patched together meet at a junction, since their receivers were not told apart."""
-    wires: list[Json] = []
-    junctions: list[Json] = []
+def _boxes(circuit: Circuit, centres: dict[str, Point], spacing: int) -> list[_Box]:
+    largest = max(abs(node.share or 0) for node in circuit.nodes) or 1
+    return [
+        _Box(
+            at=centres[node.name],
+            label=_label(node),
+            width=max(spacing - 8, 8 + _CHARACTER_WIDTH * len(_label(node))),
+            about=printable(node.about),
+            evidence=node.evidence,
+            weight=abs(node.share or 0) / largest,
+            opposes=(node.share or 0) < 0,
+        )
+        for node in circuit.nodes
+    ]
+
+
+def _wires(circuit: Circuit, centres: dict[str, Point]) -> tuple[list[_Wire], list[_Junction]]:
+    """Route the paths.
+
+    Those that were patched together meet at a junction, since their receivers were not told apart.
+    """
+    wires: list[_Wire] = []
+    junctions: list[_Junction] = []
     for paths in circuit.paths:
-        ends = [at[name] for name in paths.receivers]
-        meeting = ends[0]
-        if len(ends) > 1 or paths.reads:
-            beside = 18 * sum(each["near"] == ends for each in junctions)
-            meeting = min(x for x, _ in ends) - 26 - beside, max(y for _, y in ends) + 21
-            junctions.append({"at": meeting, "near": ends, "reads": paths.reads, "evidence": paths.evidence})
-            wires += [{"curve": _curve(meeting, end), "weight": 0, "opposes": False, "about": ""} for end in ends]
+        receivers = [centres[name] for name in paths.receivers]
+        meeting = receivers[0]
+        if len(receivers) > 1 or paths.reads:
+            offset = 18 * sum(junction.receivers == receivers for junction in junctions)
+            meeting = min(x for x, _ in receivers) - 26 - offset, max(y for _, y in receivers) + 21
+            junctions.append(_Junction(meeting, receivers, paths.reads, paths.evidence))
+            wires += [_Wire(_curve(meeting, receiver)) for receiver in receivers]
         largest = max(1, *(abs(effect or 0) for effect in paths.senders.values()))
         for name, effect in paths.senders.items():
-            measured = "" if effect is None else f": {paths.measure} {spelled(effect)}"
+            measured = "" if effect is None else f": {paths.measure} {format_number(effect)}"
             about = printable(f"{name} into {', '.join(paths.inputs)}{measured} ({paths.evidence})")
             size = (effect or 0) / largest
-            wires.append({"curve": _curve(at[name], meeting), "weight": abs(size), "opposes": size < 0, "about": about})
-    return {"wires": wires, "junctions": junctions}
+            wires.append(_Wire(_curve(centres[name], meeting), abs(size), size < 0, about))
+    return wires, junctions
 
 
 def _curve(start: Point, end: Point) -> str:

@@ -1,30 +1,32 @@
-"""A record's figure and table, in the formats that papers and spreadsheets take."""
+"""Exports a record's figure and table, in the formats that papers and spreadsheets take."""
 
 import csv
 import io
+from pathlib import Path
 from typing import Literal
 
-from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
-from glassbox.notebook.fields import STAMP, estimates_in
 from glassbox.notebook.investigation import Investigation
+from glassbox.records.entries import ResultEntry
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import CompareRecord
+from glassbox.records.verification import Check, VerificationRecord
 from glassbox.report.plots import specification
 
 Format = Literal["png", "svg", "pdf", "csv"]
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
-def exported(investigation: Investigation, entry: Json, format: Format) -> str:
-    """The file's path within the investigation. A PNG is drawn only if it is missing."""
-    if entry["kind"] not in ("experiment", "verification"):
-        raise GlassboxError("not_found", f"{entry['id']} has no plot. Give the id of an experiment or a verification.")
-    path = f"{'plots' if format == 'png' else 'exports'}/{entry['id']}.{format}"
-    if format != "png" or not (investigation.folder / path).exists():
-        investigation.write(path, _rendered(investigation.record(entry), format))
-    return path
+def exported(investigation: Investigation, entry: ResultEntry, format: Format) -> Path:
+    """Write a result's figure or table, and return its path. A PNG is drawn only if it is missing."""
+    relative = f"{'plots' if format == 'png' else 'exports'}/{entry.id}.{format}"
+    if format != "png" or not (investigation.folder / relative).exists():
+        investigation.write(relative, _rendered(investigation.record(entry), format))
+    return investigation.folder / relative
 
 
-def _rendered(record: Json, format: Format) -> bytes:
+def _rendered(record: ExperimentRecord | VerificationRecord, format: Format) -> bytes:
     if format == "csv":
         return _csv(table_of(record))
     import vl_convert
@@ -37,32 +39,39 @@ def _rendered(record: Json, format: Format) -> bytes:
     return vl_convert.vegalite_to_png(chart, scale=2, allowed_base_urls=[])
 
 
-def table_of(record: Json) -> list[Json]:
-    """A line for each estimate, with its interval and the weights that gave it."""
-    if "table" in record:
+def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
+    """Return a line for each estimate, with its interval and the weights that gave it."""
+    if isinstance(record, CompareRecord):
         return [
             {
                 "name": name,
                 "model": alias,
-                "step": record["steps"].get(alias),
-                **_spread(each),
-                **record["weights"][alias],
+                "step": record.steps.get(alias),
+                **_spread(estimate),
+                **record.weights[alias].dump(),
             }
-            for name, own in record["table"].items()
-            for alias, each in own.items()
+            for name, by_model in record.table.items()
+            for alias, estimate in by_model.items()
         ]
-    estimates = record.get("checks") or estimates_in(record)
-    stamp = {key: record[key] for key in ("model", *STAMP)}
-    return [{"name": name, **_spread(each), **stamp} for name, each in estimates.items()]
+    estimates = record.checks.by_name() if isinstance(record, VerificationRecord) else record.estimates()
+    weights = {
+        "model": record.model,
+        "backend": record.backend,
+        "precision": record.precision,
+        "grade": record.grade,
+        "fingerprint": record.fingerprint,
+        "rows": record.rows,
+    }
+    return [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
 
 
-def _spread(estimate: Json) -> Json:
-    low, high = estimate["interval"] or (None, None)
-    return {"value": estimate["value"], "low": low, "high": high}
+def _spread(estimate: Estimate | Check) -> Json:
+    low, high = estimate.interval or (None, None)
+    return {"value": estimate.value, "low": low, "high": high}
 
 
 def _csv(lines: list[Json]) -> bytes:
-    """A spreadsheet would read 5.10 as 5.1, so that head is written L5H10. Text that it would run gets a quote."""
+    """Write CSV that a spreadsheet reads rightly. Head 5.10 becomes L5H10, and text that it would run gets a quote."""
     text = io.StringIO(newline="")
     writer = csv.writer(text)
     writer.writerow(lines[0] if lines else ["name", "value"])

@@ -1,4 +1,4 @@
-"""Blocks as Markdown. Text is escaped, so a prompt or a claim can never become markup."""
+"""Renders blocks as Markdown. Text is escaped, so a prompt or a claim can never become markup."""
 
 import re
 from collections.abc import Iterable

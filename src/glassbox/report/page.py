@@ -1,4 +1,4 @@
-"""Blocks as one HTML file that needs no network."""
+"""Renders blocks as one HTML file that needs no network."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,9 @@ from markupsafe import Markup
 from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, String
 
-from glassbox.core.schema import Json
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import AttentionRecord
+from glassbox.records.verification import VerificationRecord
 from glassbox.report.blocks import Block
 from glassbox.report.plots import specification
 
@@ -17,16 +19,20 @@ _WORD = re.compile(r"(\w+(?:[.:/]\w+)*)")
 
 
 def template(package: str, name: str) -> Template:
-    """A package's template, which may build on the report's."""
+    """Load a package's template, which may build on the report's."""
     loader = ChoiceLoader([PackageLoader(package), PackageLoader("glassbox.report")])
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True).get_template(name)
 
 
-def to_html(blocks: Sequence[Block], records: Mapping[str, Json], diagram: str) -> str:
+def to_html(blocks: Sequence[Block], records: Mapping[str, ExperimentRecord | VerificationRecord], diagram: str) -> str:
     import vl_convert
 
     charts = {block.id: specification(records[block.id]) for block in blocks if block.kind == "plot"}
-    patterns = {block.id: records[block.id]["patterns"] for block in blocks if block.kind == "attention"}
+    patterns = {
+        id: record.patterns.dump()
+        for id, record in records.items()
+        if isinstance(record, AttentionRecord) and record.patterns
+    }
     vega = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;") if charts else ""
     return template("glassbox.report", "report.html").render(
         blocks=blocks,
@@ -39,7 +45,7 @@ def to_html(blocks: Sequence[Block], records: Mapping[str, Json], diagram: str) 
 
 
 def _highlighted(code: Block) -> Markup:
-    """With a link from each step, site and experiment that it names."""
+    """Highlight a program, with a link from each step, site and experiment that it names."""
     parts = []
     for kind, text in PythonLexer().get_tokens(code.text):
         words = (

@@ -1,54 +1,80 @@
-"""A record's chart as a Vega-Lite specification, which gives both the agent's PNG and the reader's live chart."""
-
-from collections.abc import Callable
+"""Turns a record's chart into Vega-Lite, which gives both the agent's PNG and the reader's live chart."""
 
 from glassbox.core.schema import Json
 from glassbox.core.text import printable
+from glassbox.records.charts import Bar, BarChart, Chart, GraphChart, Heatmap, LineChart, LinePoint, Panels, TokenChart
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.verification import Check, VerificationRecord
 
 _BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "#f7f7f7"
 _LONGEST_SIDE = 760
-"""Of the plotting area. At twice the size, with its labels, a PNG stays within the 2,000 pixels that clients take."""
+"""This bounds the plotting area.
+
+At twice the size, with its labels, a PNG stays within the 2,000 pixels that clients take.
+"""
 _SIGNED = 0.03
+"""A negative cell gets a minus sign from this share of the largest value on."""
 _GOLDEN = 0.618
 _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
-def specification(record: Json) -> Json:
-    is_attempt = "checks" in record
-    chart = record | {"kind": "checks", "title": f"The checks: {record['verdict']}"} if is_attempt else record["chart"]
-    stamp = f"{record['id']} · {record['backend']} · {record['precision']} · {record['grade']} · {record['rows']} rows"
+def specification(record: ExperimentRecord | VerificationRecord) -> Json:
+    if isinstance(record, VerificationRecord):
+        title, drawn = f"The checks: {record.verdict}", _checks(record)
+    else:
+        title, drawn = record.chart.title, _drawn(record.chart)
+    stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
-        "title": {"text": printable(chart["title"]), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
+        "title": {"text": printable(title), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},
         "config": {"view": {"stroke": None}, "axis": {"labelLimit": 150, "titleFontWeight": "normal"}},
-        **_DRAWERS[chart["kind"]](chart),
+        **drawn,
     }
 
 
-def _checks(attempt: Json) -> Json:
-    """Each check's value, the range in which it passes, and what its controls score."""
-    checks = {f"{name}: {'passed' if c['passed'] else 'FAILED'}": (name, c) for name, c in attempt["checks"].items()}
-    values = [{"check": k, "value": c["value"], **_bounds(c)} for k, (_, c) in checks.items() if c["value"] is not None]
+def _drawn(chart: Chart) -> Json:
+    match chart:
+        case BarChart():
+            return _bars(chart)
+        case LineChart():
+            return _lines(chart)
+        case Heatmap():
+            return _heatmap(chart)
+        case TokenChart():
+            return _tokens(chart)
+        case GraphChart():
+            return _graph(chart)
+        case Panels():
+            return _panels(chart)
+
+
+def _controls(attempt: VerificationRecord) -> dict[str, list[tuple[str, float]]]:
+    """Return what each check's controls score, with their names."""
+    variables = attempt.variables.values()
+    return {
+        "behavior": [("the empty circuit", attempt.checks.behavior.empty)],
+        "agreement": [("the best constant", attempt.checks.agreement.best_constant)],
+        "alone": [("a random set", share) for share in attempt.controls],
+        "ablated": [("a random direction", share) for share in attempt.controls_ablated],
+        "mechanism": [("other sites", variable.control.value) for variable in variables if variable.control],
+    }
+
+
+def _checks(attempt: VerificationRecord) -> Json:
+    """Draw each check's value, the range in which it passes, and what its controls score."""
+    checks = attempt.checks.by_name()
+    labels = {name: f"{name}: {'passed' if check.passed else 'FAILED'}" for name, check in checks.items()}
+    values = [{"check": labels[name], **_measured(check)} for name, check in checks.items() if check.value is not None]
     controls = [
-        {"check": label, "control": what, "value": value}
-        for label, (name, check) in checks.items()
-        for what, value in {
-            "behavior": [("the empty circuit", check.get("empty"))],
-            "agreement": [("the best constant", check.get("best_constant"))],
-            "alone": [("a random set", share) for share in attempt["controls"]],
-            "ablated": [("a random direction", share) for share in attempt["controls_ablated"]],
-            "mechanism": [
-                ("other sites", v["control"]["value"]) for v in attempt["variables"].values() if v["control"]
-            ],
-        }.get(name, ())
+        {"check": labels[name], "control": control, "value": value}
+        for name, scores in _controls(attempt).items()
+        for control, value in scores
     ]
-    least = min(0, *(each["low"] for each in values))
-    ranges = [
-        {"check": label, "from": least if name == "ablated" else 0, "to": c["threshold"]}
-        if name in ("ablated", "control")
-        else {"check": label, "from": c["threshold"], "to": c.get("upper_threshold", 1)}
-        for label, (name, c) in checks.items()
-    ]
+    passing = {name: (check.threshold, 1.0) for name, check in checks.items()}
+    passing["alone"] = attempt.checks.alone.threshold, attempt.checks.alone.upper_threshold
+    passing["ablated"] = min(0, *(value["low"] for value in values)), attempt.checks.ablated.threshold
+    passing["control"] = 0, attempt.checks.control.threshold
+    ranges = [{"check": labels[name], "from": low, "to": high} for name, (low, high) in passing.items()]
     title = "shaded: passes · dot: measured, with its 95% interval · crosses: controls"
 
     def x(field: str) -> Json:
@@ -57,7 +83,9 @@ def _checks(attempt: Json) -> Json:
     return {
         "width": 480,
         "height": {"step": 30},
-        "encoding": {"y": {"field": "check", "type": "nominal", "scale": {"domain": list(checks)}, "title": None}},
+        "encoding": {
+            "y": {"field": "check", "type": "nominal", "scale": {"domain": list(labels.values())}, "title": None}
+        },
         "layer": [
             {
                 "data": {"values": ranges},
@@ -79,8 +107,8 @@ def _checks(attempt: Json) -> Json:
     }
 
 
-def _bars(chart: Json) -> Json:
-    values = [{"label": printable(bar["label"]), "value": bar["value"], **_bounds(bar)} for bar in chart["bars"]]
+def _bars(chart: BarChart) -> Json:
+    values = [{"label": printable(bar.label), **_measured(bar)} for bar in chart.bars]
     label = {"field": "label", "type": "nominal", "sort": None, "title": None}
     return {
         "data": {"values": values},
@@ -91,7 +119,7 @@ def _bars(chart: Json) -> Json:
             {
                 "mark": "bar",
                 "encoding": {
-                    "x": {"field": "value", "type": "quantitative", "title": f"{chart['axis']}, with 95% intervals"},
+                    "x": {"field": "value", "type": "quantitative", "title": f"{chart.axis}, with 95% intervals"},
                     "color": {"condition": {"test": "datum.value < 0", "value": _ORANGE}, "value": _BLUE},
                 },
             },
@@ -100,29 +128,27 @@ def _bars(chart: Json) -> Json:
     }
 
 
-def _lines(chart: Json) -> Json:
-    values = [
-        {"series": printable(p["series"]), "x": p["x"], "value": p["value"], **_bounds(p)} for p in chart["points"]
-    ]
+def _lines(chart: LineChart) -> Json:
+    values = [{"series": printable(point.series), "x": point.x, **_measured(point)} for point in chart.points]
     names = list(dict.fromkeys(point["series"] for point in values))
     series = {"field": "series", "type": "nominal", "scale": {"domain": names}, "title": None}
     keyed = series | {"legend": {"symbolOpacity": 1} if len(names) > 1 else None}
     dashes = {"condition": {"test": "indexof(datum.series, 'control') == 0", "value": [4, 3]}, "value": [1, 0]}
-    scale = {"type": "log"} if chart["log_x"] else {"nice": False}
+    scale = {"type": "log"} if chart.log_x else {"nice": False}
     whole = {"axis": {"tickMinStep": 1}} if all(float(point["x"]).is_integer() for point in values) else {}
     return {
         "data": {"values": values},
         "width": 460,
         "height": 260,
         "encoding": {
-            "x": {"field": "x", "type": "quantitative", "title": chart["x"], "scale": scale, **whole},
+            "x": {"field": "x", "type": "quantitative", "title": chart.x, "scale": scale, **whole},
             "color": keyed,
         },
         "layer": [
             {
                 "mark": {"type": "area", "opacity": 0.15},
                 "encoding": {
-                    "y": {"field": "low", "type": "quantitative", "title": chart["y"]},
+                    "y": {"field": "low", "type": "quantitative", "title": chart.y},
                     "y2": {"field": "high"},
                 },
             },
@@ -139,22 +165,21 @@ def _lines(chart: Json) -> Json:
     }
 
 
-def _heatmap(chart: Json) -> Json:
-    rows, columns = ([printable(label) for label in chart[axis]] for axis in ("rows", "columns"))
-    values = [
+def _heatmap(chart: Heatmap) -> Json:
+    rows = list(map(printable, chart.rows))
+    columns = list(map(printable, chart.columns))
+    values: list[Json] = [
         {"row": row, "column": column, "value": value}
-        for row, line in zip(rows, chart["values"], strict=True)
+        for row, line in zip(rows, chart.values, strict=True)
         for column, value in zip(columns, line, strict=True)
         if value is not None
     ]
     reach = max(abs(cell["value"]) for cell in values) or 1
-    signed = any(cell["value"] < 0 for cell in values)
-    scale = {
-        "domain": [-reach, 0, reach][not signed :],
-        "range": [_ORANGE, _PALE, _BLUE][not signed :],
-        "interpolate": "lab",
-    }
-    colour = {"field": "value", "type": "quantitative", "scale": scale, "title": chart["legend"]}
+    if any(cell["value"] < 0 for cell in values):
+        scale = {"domain": [-reach, 0, reach], "range": [_ORANGE, _PALE, _BLUE], "interpolate": "lab"}
+    else:
+        scale = {"domain": [0, reach], "range": [_PALE, _BLUE], "interpolate": "lab"}
+    colour = {"field": "value", "type": "quantitative", "scale": scale, "title": chart.legend}
     angle = 0 if max(map(len, columns)) <= 4 else -45
 
     def axis(name: str, labels: list[str], title: str) -> Json:
@@ -173,29 +198,29 @@ def _heatmap(chart: Json) -> Json:
             },
         ],
         "encoding": {
-            "x": axis("column", columns, chart["x"]) | {"axis": {"labelAngle": angle, "labelOverlap": True}},
-            "y": axis("row", rows, chart["y"]) | {"axis": {"labelOverlap": True}},
+            "x": axis("column", columns, chart.x) | {"axis": {"labelAngle": angle, "labelOverlap": True}},
+            "y": axis("row", rows, chart.y) | {"axis": {"labelOverlap": True}},
             "tooltip": [
-                {"field": "row", "title": chart["y"]},
-                {"field": "column", "title": chart["x"]},
+                {"field": "row", "title": chart.y},
+                {"field": "column", "title": chart.x},
                 _number("value"),
             ],
         },
     }
 
 
-def _tokens(chart: Json) -> Json:
+def _tokens(chart: TokenChart) -> Json:
     values = [
         {
-            "row": strip["row"],
+            "row": strip.row,
             "position": index,
             "token": printable(token.translate(_VISIBLE)),
-            "name": " ".join(name for name, at in strip["positions"].items() if at == index),
+            "name": " ".join(name for name, at in strip.positions.items() if at == index),
         }
-        for strip in chart["strips"]
-        for index, token in enumerate(strip["tokens"])
+        for strip in chart.strips
+        for index, token in enumerate(strip.tokens)
     ]
-    longest = max(len(strip["tokens"]) for strip in chart["strips"])
+    longest = max(len(strip.tokens) for strip in chart.strips)
     step = min(60, (_LONGEST_SIDE + 120) // longest)
     text = {"type": "text", "limit": step - 2, "fontSize": 10}
     return {
@@ -218,23 +243,33 @@ def _tokens(chart: Json) -> Json:
     }
 
 
-def _panels(chart: Json) -> Json:
-    drawn = [{"title": printable(panel["title"]), **_DRAWERS[panel["kind"]](panel)} for panel in chart["panels"]]
+def _panels(chart: Panels) -> Json:
+    drawn = [{"title": printable(panel.title), **_drawn(panel)} for panel in chart.panels]
     return {"vconcat": drawn, "resolve": {"scale": dict.fromkeys(("color", "shape"), "independent")}}
 
 
-def _graph(chart: Json) -> Json:
-    """The pass runs upwards. Levels are staggered, so that an edge seldom runs through a node that it skips."""
-    levels = sorted(set(chart["levels"].values()))
+def _graph(chart: GraphChart) -> Json:
+    """Draw edges, with the pass running upwards.
+
+    Levels are staggered, so an edge seldom crosses a node that it skips.
+    """
+    levels = sorted(set(chart.levels.values()))
     nodes: dict[str, Json] = {}
     for height, level in enumerate(levels):
-        names = sorted((name for name, own in chart["levels"].items() if own == level), key=lambda n: (len(n), n))
+        names = [name for name in chart.levels if chart.levels[name] == level]
+        names.sort(key=lambda name: (len(name), name))
         shift = 0.5 if height in (0, len(levels) - 1) else 0.1 + 0.8 * (height * _GOLDEN % 1)
         nodes |= {name: {"name": name, "x": (n + shift) / len(names), "y": height} for n, name in enumerate(names)}
     edges = [
-        {**edge, **nodes[edge["from"]], "x2": nodes[edge["to"]]["x"], "y2": nodes[edge["to"]]["y"]}
-        | {"size": abs(edge["value"]), "sign": "against the answer" if edge["value"] < 0 else "for the answer"}
-        for edge in reversed(chart["edges"])
+        {
+            **edge.dump(),
+            **nodes[edge.sender],
+            "x2": nodes[edge.receiver]["x"],
+            "y2": nodes[edge.receiver]["y"],
+            "size": abs(edge.value),
+            "sign": "against the answer" if edge.value < 0 else "for the answer",
+        }
+        for edge in reversed(chart.edges)
     ]
     dashes = {"domain": ["q", "k", "v", "input"], "range": [[8, 3], [2, 2], [8, 2, 2, 2], [1, 0]]}
     signs = {"domain": ["for the answer", "against the answer"], "range": [_BLUE, _ORANGE]}
@@ -263,7 +298,7 @@ def _graph(chart: Json) -> Json:
                         "field": "size",
                         "type": "quantitative",
                         "scale": {"range": [0.5, 6]},
-                        "title": chart["legend"],
+                        "title": chart.legend,
                     },
                     "strokeDash": {"field": "reads", "scale": dashes, "title": "read as"},
                     "opacity": {"condition": {"test": "datum.value < 0", "value": 0.35}, "value": 0.75},
@@ -279,20 +314,10 @@ def _graph(chart: Json) -> Json:
     }
 
 
-def _bounds(estimate: Json) -> Json:
-    return dict(zip(("low", "high"), estimate["interval"] or [estimate["value"]] * 2, strict=True))
+def _measured(estimate: Bar | LinePoint | Check) -> Json:
+    low, high = estimate.interval or (estimate.value, estimate.value)
+    return {"value": estimate.value, "low": low, "high": high}
 
 
 def _number(field: str) -> Json:
     return {"field": field, "type": "quantitative", "format": ".3~f"}
-
-
-_DRAWERS: dict[str, Callable[[Json], Json]] = {
-    "checks": _checks,
-    "bars": _bars,
-    "lines": _lines,
-    "heatmap": _heatmap,
-    "tokens": _tokens,
-    "panels": _panels,
-    "graph": _graph,
-}

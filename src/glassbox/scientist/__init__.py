@@ -1,1 +1,1 @@
-"""The scientists. They have the nine tools and nothing beneath them."""
+"""Holds the scientists. They have the nine tools and nothing beneath them."""

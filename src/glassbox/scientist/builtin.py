@@ -1,133 +1,170 @@
-"""The built-in scientist. It needs no language model, and knows no task, model or head by name.
+"""The built-in scientist needs no language model, and knows no task, model or head by name.
 
-1. Baseline. Stop if the model does not do the task.
+1. Run a baseline. Stop if the model does not do the task.
 2. Find the shortest programs that match the model.
-3. Find a circuit: screen, confirm exactly, look for backups, grow it until it does the task alone, and prune it.
-4. Give each member a role, and trace the paths between the roles. If the program wraps numbers, look for waves.
+3. Find a circuit: screen, confirm exactly, look for backups, grow it until it is faithful, and prune it.
+4. Give each member a role, and trace the paths between the roles. If the program wraps numbers around, look for a
+   circuit of Fourier components.
 5. Decide between the programs by which of their steps the circuit carries.
 6. Verify, revise what failed, and report.
 """
 
+from typing import get_args
+
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
-from glassbox.core.schema import Json
-from glassbox.core.thresholds import FEWEST_ROWS, Thresholds, behavior_rate
-from glassbox.scientist.circuits import Circuit, adopt, settle, shed
-from glassbox.scientist.desk import Desk
-from glassbox.scientist.request import Request, open_case
-from glassbox.scientist.stages import UNEXPLAINED, Stage, find_stages
-from glassbox.scientist.survey import Survey, locate, places_of, survey
+from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.records.primitives import BaselineRecord, BaselineSummary, TokensRecord, TokensSummary
+from glassbox.records.verification import Checks
+from glassbox.scientist.circuits import Circuit, accept_if_faithful, drop_if_faithful, grow_until_faithful
+from glassbox.scientist.client import LabClient, names
+from glassbox.scientist.fourier import find_fourier_circuit
+from glassbox.scientist.request import Outcome, Request, close_case, open_case
+from glassbox.scientist.stages import UNEXPLAINED, Clause, Stage, find_stages
+from glassbox.scientist.survey import Group, Survey, locate, positions_to_screen, run_survey
 from glassbox.scientist.theory import Theory, find_rules, find_theory
-from glassbox.scientist.waves import find_waves
-from glassbox.scientist.wiring import trace_paths, try_copying, weigh_mlps
+from glassbox.scientist.wiring import check_copying, trace_paths, weigh_mlps
 from glassbox.tools.lab import Lab
 
 _BASELINE_ROWS = 256
 _ATTEMPTS = 3
 _MAJOR = 0.1
-_LOOSE = "have an effect too, but their place in this account is not known"
+_UNPLACED = "have an effect too, but their place in this account is not known"
 
 
-def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
-    """Returns write_report's reply, with the investigation's name."""
+def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
+    """Run a whole investigation, and write its report."""
     case = open_case(lab, request, say, needs_rows=True)
     assert case.dataset
-    _investigate(Desk(lab, case.investigation, case.dataset, say))
+    _investigate(LabClient(lab, case.investigation, case.dataset, say))
     say("Writing the report")
-    return {"investigation": case.investigation, **lab.write_report(investigation=case.investigation)}
+    return close_case(lab, case)
 
 
-def _investigate(desk: Desk) -> None:
-    desk.say("Running the baseline")
-    tokens = desk.tokens(_BASELINE_ROWS)
-    for note in tokens["notes"]:
-        desk.say(f"  {note}")
-    if not (baseline := desk.run("baseline", rows=_BASELINE_ROWS)):
-        return desk.say("  The budget allows no experiment. Raise --budget.")
-    summary, id = baseline["summary"], baseline["id"]
-    rate = f"{{{id}.summary.{'prefers' if 'prefers' in summary else 'top1'}:%}}"
-    if (behavior_rate(summary) or 0) < Thresholds().behavior:
-        return desk.write("finding", f"The model does not do the task: it prefers the answer on only {rate} of rows.")
-    desk.write(
-        "finding",
-        f"The model does the task: it prefers the answer on {rate} of rows, and says it on {{{id}.summary.top1:%}}.",
-    )
-    fits, places = find_rules(desk, tokens, baseline), places_of(desk, tokens)
-    if not (best := _find_circuit(desk, tokens, places, summary)):
-        return desk.say("  No circuit could be looked for, on these rows and with this budget.")
-    circuit, found = best
-    locate(desk, found, circuit.sites, places)
-    stages, mlps = _explain(desk, circuit, found, summary)
-    account, mlp = (
-        sorted(stages, key=lambda stage: (stage.role == UNEXPLAINED, stage.depth)),
-        mlps.sites[0] if mlps else None,
-    )
-    if fits[0].fits and (waves := find_waves(desk, fits[0].rule, summary, mlp)):
-        circuit, stages = waves
-        heads = [stage for stage in account if stage is not mlps]
-        account = [*(s for s in stages if s.sites), *heads, *(s for s in stages if not s.sites)]
-    return _verify(desk, circuit, find_theory(desk, fits, stages), account, tokens["summary"])
+def _investigate(client: LabClient) -> None:
+    client.say("Running the baseline")
+    tokens = client.tokens(_BASELINE_ROWS)
+    for note in tokens.notes:
+        client.say(f"  {note}")
+    baseline = client.run(BaselineRecord, rows=_BASELINE_ROWS)
+    if not baseline:
+        client.say("  The budget allows no experiment. Raise --budget.")
+        return
+    if not _does_the_task(client, baseline):
+        return
+
+    fits = find_rules(client, tokens, baseline)
+
+    positions = positions_to_screen(tokens)
+    circuit_and_survey = _find_circuit(client, tokens, positions, baseline.summary)
+    if not circuit_and_survey:
+        client.say("  No circuit could be looked for, on these rows and with this budget.")
+        return
+    circuit, survey = circuit_and_survey
+    locate(client, survey, circuit.sites, positions)
+
+    stages, mlps = _explain(client, circuit, survey, baseline.summary)
+    account = sorted(stages, key=lambda stage: (stage.role == UNEXPLAINED, stage.depth))
+    if fits[0].fits:
+        fourier = find_fourier_circuit(client, fits[0].rule, baseline.summary, mlps.sites[0] if mlps else None)
+        if fourier:
+            circuit, stages = fourier
+            embedding = [stage for stage in stages if stage.sites]
+            heads = [stage for stage in account if stage is not mlps]
+            readout = [stage for stage in stages if not stage.sites]
+            account = embedding + heads + readout
+
+    theory = find_theory(client, fits, stages)
+    _verify(client, circuit, theory, account, tokens.summary)
 
 
-def _explain(desk: Desk, circuit: Circuit, found: Survey, baseline: Json) -> tuple[list[Stage], Stage | None]:
-    """The stages, and the MLPs that matter. Heads without a place go, if they can. MLPs join where no head writes."""
-    stages = find_stages(desk, circuit.sites, found)
-    if found.group != "heads":
+def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
+    top1 = f"{{{baseline.id}.summary.top1:%}}"
+    rate = top1 if baseline.summary.prefers is None else f"{{{baseline.id}.summary.prefers:%}}"
+    if (baseline.summary.behavior_rate or 0) < Thresholds().behavior:
+        client.write("finding", f"The model does not do the task: it prefers the answer on only {rate} of rows.")
+        return False
+    client.write("finding", f"The model does the task: it prefers the answer on {rate} of rows, and says it on {top1}.")
+    return True
+
+
+def _find_circuit(
+    client: LabClient, tokens: TokensRecord, positions: list[str], baseline: BaselineSummary
+) -> tuple[Circuit, Survey] | None:
+    """Find a circuit of heads or, where heads do not explain the behavior, of MLPs. Failing both, keep the first."""
+    first = None
+    for group in get_args(Group):
+        survey = run_survey(client, group, tokens, positions)
+        if survey.effects:
+            circuit = Circuit.of(survey)
+            if grow_until_faithful(client, circuit, baseline):
+                return circuit, survey
+            first = first or (circuit, survey)
+    return first
+
+
+def _explain(
+    client: LabClient, circuit: Circuit, survey: Survey, baseline: BaselineSummary
+) -> tuple[list[Stage], Stage | None]:
+    """Return the stages, and the MLPs that matter. Heads with no part go, if they can. MLPs join if no head writes."""
+    stages = find_stages(client, circuit.sites, survey)
+    if survey.group != "heads":
         return stages, None
-    trace_paths(desk, stages)
-    try_copying(desk, stages)
+    trace_paths(client, stages)
+    check_copying(client, stages)
+
     is_traced = any(stage.feeds for stage in stages)
-    known = [stage for stage in stages if stage.role != UNEXPLAINED]
-    placed = [stage for stage in known if stage.writes or stage.feeds or stage.effect >= _MAJOR or not is_traced]
-    loose = [site for site in circuit.ranking[: circuit.size] if not any(site in s.members for s in placed)]
-    loose = shed(desk, circuit, loose, baseline)
-    stages = [*placed, *([Stage(UNEXPLAINED, loose, deeds=[(_LOOSE, [found.ids["placed"]])])] if loose else [])]
-    if (mlps := weigh_mlps(desk)) and not found.writers:
-        adopt(desk, circuit, circuit.sites + mlps.sites, baseline)
+    stages = [stage for stage in stages if stage.role != UNEXPLAINED]
+    if is_traced:
+        stages = [stage for stage in stages if stage.writes or stage.feeds or stage.effect >= _MAJOR]
+    explained = {site for stage in stages for site in stage.members}
+    others = [site for site in circuit.ranking[: circuit.size] if site not in explained]
+    others = drop_if_faithful(client, circuit, others, baseline)
+    if others:
+        stages.append(Stage(UNEXPLAINED, others, clauses=[Clause(_UNPLACED, survey.by_position_id)]))
+
+    mlps = weigh_mlps(client)
+    if mlps and not survey.writers:
+        accept_if_faithful(client, circuit, circuit.sites + mlps.sites, baseline)
         stages.append(mlps)
     return stages, mlps
 
 
-def _find_circuit(desk: Desk, tokens: Json, places: list[str], baseline: Json) -> tuple[Circuit, Survey] | None:
-    """Of heads or, where heads do not explain the behavior, of MLPs."""
-    first = None
-    for group in ("heads", "mlps"):
-        if (found := survey(desk, group, tokens, places)).effects:
-            if settle(desk, circuit := Circuit.of(found), baseline):
-                return circuit, found
-            first = first or (circuit, found)
-    return first
-
-
-def _verify(desk: Desk, circuit: Circuit, theory: Theory, account: list[Stage], dataset: Json) -> None:
-    """Tries again only with another hypothesis, and only on enough rows to verify it."""
-    sealed = dataset["sealed"]
+def _verify(client: LabClient, circuit: Circuit, theory: Theory, account: list[Stage], dataset: TokensSummary) -> None:
+    """Verify, and try again only with another hypothesis, and only on enough rows to verify it."""
+    rows_left = dataset.sealed
     tried: list[object] = []
-    while len(tried) < _ATTEMPTS and (circuit.sites, source := theory.source(account)) not in tried:
-        tried.append((circuit.sites, source))
-        desk.say("Verifying on sealed rows")
-        desk.write("hypothesis", f"The circuit is {', '.join(circuit.sites)}.\n{source}")
+    while len(tried) < _ATTEMPTS:
+        program = theory.source(account)
+        if (circuit.sites, program) in tried:
+            return
+        tried.append((circuit.sites, program))
+        client.say("Verifying on held-out rows")
+        client.write("hypothesis", f"The circuit is {', '.join(names(circuit.sites))}.\n{program}")
         try:
-            reply = desk.verify(source, circuit.sites, theory.variables)
+            attempt = client.verify(program, circuit.sites, theory.variables)
         except GlassboxError as error:
             if error.code != "bad_program" or theory.guarded:
                 raise
             theory.guarded = True  # It met a working row that the search had not been shown.
             continue
-        if not reply:
+        if not attempt:
             return
-        failed = {name for name, check in reply["checks"].items() if not check["passed"]}
-        desk.say(f"  {reply['verdict']}" + (f"; failed: {', '.join(sorted(failed))}" if failed else ""))
-        sealed -= reply["rows"]
-        if not (dataset["draws_fresh_rows"] or sealed >= FEWEST_ROWS) or not _revised(circuit, theory, failed):
+        failed = attempt.checks.failed()
+        client.say(f"  {attempt.verdict}; failed: {', '.join(sorted(failed))}" if failed else f"  {attempt.verdict}")
+        rows_left -= attempt.rows
+        has_rows = dataset.draws_fresh_rows or rows_left >= FEWEST_ROWS
+        if not has_rows or not _revise(circuit, theory, attempt.checks):
             return
 
 
-def _revised(circuit: Circuit, theory: Theory, failed: set[str]) -> bool:
-    if failed & {"behavior", "agreement"}:
+def _revise(circuit: Circuit, theory: Theory, checks: Checks) -> bool:
+    """Change what the failed checks point to, and return whether anything changed."""
+    if not (checks.behavior.passed and checks.agreement.passed):
         return False
-    if "mechanism" in failed:
+    drops_variables = checks.mechanism is not None and not checks.mechanism.passed
+    if drops_variables:
         theory.variables = {}
-    if failed & {"alone", "ablated"}:
-        return circuit.grow() or "mechanism" in failed
-    return ("control" in failed and circuit.shrink()) or "mechanism" in failed
+    if not (checks.alone.passed and checks.ablated.passed):
+        return circuit.grow() or drops_variables
+    return (not checks.control.passed and circuit.shrink()) or drops_variables

@@ -1,4 +1,4 @@
-"""Claude Code as the scientist, headless and blind, on the user's subscription.
+"""Runs Claude Code as the scientist, headless and blind, on the user's subscription.
 
 It gets the `/investigate` text, the question and the nine tools, confined to one investigation. It gets no file,
 no web, and none of the user's own instructions, hooks or skills.
@@ -18,7 +18,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.scientist.protocol import SERVER, investigate_text
-from glassbox.scientist.request import Case, Request, open_case
+from glassbox.scientist.request import Case, Outcome, Request, close_case, open_case
 from glassbox.tools.confined import VARIABLE
 from glassbox.tools.lab import Lab
 
@@ -45,12 +45,13 @@ _UNSTATED_WAIT = 900
 class _Ending:
     failure: str | None = "it stopped without a result"
     resets_at: float | None = None
-    """When a usage limit that stopped it ends."""
+    """A usage limit that stopped it ends at this time."""
 
 
-def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
-    """Returns write_report's reply, with the investigation's name."""
-    if not (program := shutil.which("claude")):
+def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
+    """Run a whole investigation, and write its report."""
+    program = shutil.which("claude")
+    if not program:
         raise GlassboxError(
             "unsupported",
             "Claude Code is not on the PATH. Install it and run claude once to sign in, or use --scientist builtin.",
@@ -59,12 +60,12 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Json:
     if case.dataset:
         lab.run_experiment("tokens", case.dataset, investigation=case.investigation)
     lab.close()  # The server loads the model for itself.
-    home = Path(lab.write_report(investigation=case.investigation)["report"]).resolve().parents[1]
+    home = Path(close_case(lab, case).report.report).resolve().parents[1]
     with tempfile.TemporaryDirectory() as empty:
         turns = str(_TURNS_PER_EXPERIMENT * (request.budget + 5))
         command = [program, *_FLAGS, "--mcp-config", _configuration(Path(empty), home, case), "--max-turns", turns]
         _converse(command, Path(empty), briefing(case), say)
-    return {"investigation": case.investigation, **lab.write_report(investigation=case.investigation)}
+    return close_case(lab, case)
 
 
 def briefing(case: Case) -> str:
@@ -78,7 +79,8 @@ def briefing(case: Case) -> str:
 def _configuration(folder: Path, home: Path, case: Case) -> str:
     environment = {"GLASSBOX_HOME": str(home), VARIABLE: case.investigation}
     server = SERVER | {"env": environment}
-    (path := folder / "mcp.json").write_text(json.dumps({"mcpServers": {"glassbox": server}}), "utf-8")
+    path = folder / "mcp.json"
+    path.write_text(json.dumps({"mcpServers": {"glassbox": server}}), "utf-8")
     return str(path)
 
 
@@ -110,7 +112,7 @@ def _turns(command: list[str], folder: Path, prompt: str, say: Say) -> _Ending:
             with process.stdin:
                 process.stdin.write(prompt)
             for line in process.stdout:
-                _hear(line, ending, say)
+                _on_event(line, ending, say)
         except BrokenPipeError:
             ending.failure = process.stdout.read().strip() or ending.failure
         finally:
@@ -118,7 +120,7 @@ def _turns(command: list[str], folder: Path, prompt: str, say: Say) -> _Ending:
     return ending
 
 
-def _hear(line: str, ending: _Ending, say: Say) -> None:
+def _on_event(line: str, ending: _Ending, say: Say) -> None:
     try:
         event = dict(json.loads(line))
     except (ValueError, TypeError):
@@ -128,9 +130,8 @@ def _hear(line: str, ending: _Ending, say: Say) -> None:
         case {"type": "system", "subtype": "init", "mcp_servers": [{"status": "failed"}]}:
             raise GlassboxError("crashed", "The lab's server did not start. Run python -m glassbox.mcp to see why.")
         case {"type": "assistant", "message": {"content": list(blocks)}}:
-            for block in blocks:
-                if shown := _shown(block):
-                    say(shown)
+            for summary in filter(None, map(_one_line, blocks)):
+                say(summary)
         case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected"}}:
             ending.resets_at = event["rate_limit_info"].get("resetsAt") or time.time() + _UNSTATED_WAIT
         case {"type": "result"}:
@@ -138,7 +139,7 @@ def _hear(line: str, ending: _Ending, say: Say) -> None:
             ending.failure = str(event.get("result") or event.get("errors") or event.get("subtype")) if failed else None
 
 
-def _shown(block: Json) -> str:
+def _one_line(block: Json) -> str:
     if block["type"] == "tool_use":
         return f"  {block['name'].rpartition('__')[2]} {block['input'].get('primitive', '')}".rstrip()
     return str(block.get("text", "")).strip().partition("\n")[0][:200]

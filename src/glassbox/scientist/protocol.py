@@ -1,4 +1,4 @@
-"""The `/investigate` text, which serves as Claude Code's command and as the MCP prompt."""
+"""Gives the `/investigate` text, which serves as Claude Code's command and as the MCP prompt."""
 
 import json
 import sys
@@ -25,7 +25,10 @@ def investigate_text(request: str) -> str:
 
 
 def install(project: Path) -> list[Path]:
-    """A command that the user has changed is kept beside the new one."""
+    """Write the command and the server into a project.
+
+    A command that the user has changed is kept beside the new one.
+    """
     servers, command = project / ".mcp.json", project / ".claude" / "skills" / "investigate" / "SKILL.md"
     try:
         config = json.loads(servers.read_bytes()) if servers.exists() else {}

@@ -1,17 +1,20 @@
-"""Sorting a circuit's sites into stages. A head's role follows from where it acts and looks, and what it writes."""
+"""Sorts a circuit's sites into stages. A head's role follows from where it acts and attends, and what it writes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
+from typing import NamedTuple
 
-from glassbox.core.schema import Json
-from glassbox.scientist.circuits import place
-from glassbox.scientist.desk import Desk, quoted
+from glassbox.core.sites import Mlp, Position, Site, position_name
+from glassbox.records.primitives import (
+    AttentionRecord,
+)
+from glassbox.scientist.client import LabClient, quoted
 from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 
-_LOOKS = 0.1
-"""The least attention that is worth naming."""
+_ATTENDS = 0.1
+"""This is the least attention that is worth naming."""
 _NEARLY = 0.9
 _CONCENTRATED = 0.3
 """A site acts at a position that holds this share of its effect at all of them."""
@@ -20,115 +23,190 @@ _PATTERNS = {
     "duplicate_token": ("duplicate-token heads", "the earlier copy of that token"),
     "induction": ("induction heads", "the token after the earlier copy"),
 }
-UNEXPLAINED = "other heads"
 
 Target = str | tuple[str, ...]
-"""What a head attends to: one of attention's relations, or some fixed positions."""
+"""A head attends to one of the attention primitive's relations, or to some fixed positions."""
+
+
+@dataclass(frozen=True)
+class Role:
+    noun: str
+    is_backup: bool = False
+    is_negative: bool = False
+
+    def __str__(self) -> str:
+        if self.is_backup:
+            return f"backup {self.noun}"
+        return f"negative {self.noun}" if self.is_negative else self.noun
+
+    @property
+    def title(self) -> str:
+        """Return the role as it starts a sentence."""
+        return str(self)[0].upper() + str(self)[1:]
+
+
+UNEXPLAINED = Role("other heads")
+MLPS = Role("MLPs")
+
+
+class Clause(NamedTuple):
+    """A clause says one thing that a stage does, and names the experiment that shows it."""
+
+    text: str
+    evidence: str
 
 
 @dataclass
 class Stage:
-    role: str
-    sites: list[str]
-    """With their position, if they have one."""
+    role: Role
+    sites: list[Site]
+    """Each has its position, if it acts at one."""
     effect: float = 0
     writes: bool = False
     feeds: bool = False
-    deeds: list[tuple[str, list[str]]] = field(default_factory=list)
-    """What the stage does, as clauses, each with the experiments that show it."""
+    clauses: list[Clause] = field(default_factory=list)
     key: str | None = None
-    """The position that it attends to, where that is the same in every row."""
+    """The stage attends to this position, where that is the same in every row."""
 
     @property
-    def members(self) -> list[str]:
-        return [site.partition("@")[0] for site in self.sites]
+    def members(self) -> list[Site]:
+        return [site.at(None) for site in self.sites]
 
     @property
     def depth(self) -> float:
-        return mean(place(site)[0] + site.startswith("mlp") / 2 for site in self.sites)
+        return mean(site.layer + 0.5 if isinstance(site, Mlp) else site.layer for site in self.sites)
 
 
-def find_stages(desk: Desk, sites: Sequence[str], found: Survey) -> list[Stage]:
-    """Strongest first, and so are each one's sites."""
-    desk.say("Asking where the circuit acts and looks")
-    acts = [_acting(site, found) for site in sorted(sites, key=lambda site: -found.weight(site))]
-    looks = found.group == "heads" and desk.attempt("attention", 2, sites=acts, query="all", rows=ROWS)
-    seen = {name: desk.read(looks["id"], name) for name in ("relations", "attends")} if looks else {}
-    groups: dict[tuple[str, Target, str], list[str]] = defaultdict(list)
-    for site in acts:
-        groups[*_role(site, found, seen), site.partition("@")[2]].append(site)
+class _Attention(NamedTuple):
+    """This is where one head attends."""
+
+    relations: Mapping[str, float]
+    positions: Mapping[str, float]
+
+
+def find_stages(client: LabClient, sites: Sequence[Site], survey: Survey) -> list[Stage]:
+    """Return the stages with the strongest first. So are each one's sites."""
+    client.say("Asking where the circuit acts and attends")
+    acting = [_where_it_acts(site, survey) for site in sorted(sites, key=lambda site: -survey.weight(site))]
+    record = None
+    if survey.group == "heads":
+        record = client.try_to_run(AttentionRecord, reserve=2, sites=acting, query="all", rows=ROWS)
+    attention = {site: _attention_of(site, record) for site in acting}
+
+    groups: dict[tuple[Role, Target, Position], list[Site]] = defaultdict(list)
+    for site in acting:
+        role, target = _role(site, survey, attention[site]) if survey.group == "heads" else (MLPS, ())
+        groups[role, target, site.position].append(site)
     stages = []
-    for (role, target, position), own in groups.items():
-        stages.append(stage := Stage(role, own))
-        stage.effect = sum(found.effects[site] for site in stage.members)
-        stage.writes = all(map(found.writes, stage.members))
-        if looks and target:
-            _describe_looks(desk, stage, looks["id"], seen, target, position)
-        elif position:
-            stage.deeds.append((f"act at {position}", [found.ids["placed"]]))
+    for (role, target, position), members in groups.items():
+        stage = Stage(role, members)
+        stage.effect = sum(survey.effects[site] for site in stage.members)
+        stage.writes = all(map(survey.writes, stage.members))
+        if record and target:
+            _describe_attention(client, stage, record.id, attention, target)
+        elif position is not None:
+            stage.clauses.append(Clause(f"act at {position_name(position)}", survey.by_position_id))
         if stage.writes:
-            _describe_writes(desk, stage, found)
+            _describe_writes(client, stage, survey)
+        stages.append(stage)
     return sorted(stages, key=lambda stage: -abs(stage.effect))
 
 
-def _acting(site: str, found: Survey) -> str:
-    if found.writes(site):
-        return f"{site}@end"
-    sizes = {name: abs(effect) for name, effect in found.placed.items() if name.startswith(f"{site}@")}
+def _where_it_acts(site: Site, survey: Survey) -> Site:
+    if survey.writes(site):
+        return site.at(-1)
+    sizes = {
+        other: abs(effect)
+        for other, effect in survey.by_position.items()
+        if (other.point, other.units) == (site.point, site.units)
+    }
     best = max(sizes, key=sizes.__getitem__, default=site)
     return best if sizes.get(best, 0) > _CONCENTRATED * sum(sizes.values()) else site
 
 
-def _role(site: str, found: Survey, seen: Json) -> tuple[str, Target]:
-    if found.group != "heads":
-        return "MLPs", ()
-    head, _, position = site.partition("@")
-    related: dict[str, float] = seen["relations"][site] if seen else defaultdict(float)
-    attends: dict[str, float] = seen["attends"][site] if seen else {}
-    keys = [key for key, weight in attends.items() if weight >= 2 * _LOOKS and key != position]
-    keys = [key for key in keys if key.isidentifier()] or [key for key in keys if key != "0" or not found.has_sink]
+def _attention_of(site: Site, record: AttentionRecord | None) -> _Attention:
+    if record and record.relations and record.attends:
+        return _Attention(record.relations[site.name], record.attends[site.name])
+    return _Attention(defaultdict(float), {})
+
+
+def _role(site: Site, survey: Survey, attention: _Attention) -> tuple[Role, Target]:
+    head = site.at(None)
+    related = attention.relations
+    keys = _fixed_keys(site, survey, attention)
     pattern = max(_PATTERNS, key=related.__getitem__)
-    rivals = (_LOOKS, related["itself"], *(_NEARLY * attends[key] for key in keys))
-    is_patterned = related[pattern] >= max(rivals)
-    if found.writes(head):
-        backing = 0 if head in found.writers else found.backing.get(head, 0)
-        kind = "backup " if backing >= max(NOTABLE, -found.direct[head]) else "negative " * (found.direct[head] < 0)
-        if is_patterned and related[pattern] >= related["answer"] / 2 and len(keys) < 2:
-            return kind + _PATTERNS[pattern][0], pattern
-        return (f"{kind}mover heads", "answer") if related["answer"] >= _LOOKS else (f"{kind}writing heads", (*keys,))
-    if is_patterned and related[pattern] >= related["wrong"] / 2 and len(keys) < 2:
-        return _PATTERNS[pattern][0], pattern
-    if position == "end" and found.effects[head] > 0 and related["wrong"] >= max(_LOOKS, 2 * related["answer"]):
-        return "inhibition heads", "wrong"
-    return "fetching heads" if keys else UNEXPLAINED, (*keys,)
+    rivals = [_ATTENDS, related["itself"], *(_NEARLY * attention.positions[key] for key in keys)]
+    follows_pattern = related[pattern] >= max(rivals) and len(keys) < 2
+
+    if survey.writes(head):
+        as_backup = 0 if head in survey.writers else survey.as_backup.get(head, 0)
+        is_backup = as_backup >= max(NOTABLE, -survey.direct[head])
+        is_negative = not is_backup and survey.direct[head] < 0
+        if follows_pattern and related[pattern] >= related["answer"] / 2:
+            return Role(_PATTERNS[pattern][0], is_backup, is_negative), pattern
+        if related["answer"] >= _ATTENDS:
+            return Role("mover heads", is_backup, is_negative), "answer"
+        return Role("writing heads", is_backup, is_negative), keys
+
+    if follows_pattern and related[pattern] >= related["wrong"] / 2:
+        return Role(_PATTERNS[pattern][0]), pattern
+    attends_to_wrong = related["wrong"] >= max(_ATTENDS, 2 * related["answer"])
+    if site.position == -1 and survey.effects[head] > 0 and attends_to_wrong:
+        return Role("inhibition heads"), "wrong"
+    return Role("fetching heads") if keys else UNEXPLAINED, keys
 
 
-def _describe_looks(desk: Desk, stage: Stage, id: str, seen: Json, target: Target, position: str) -> None:
+def _fixed_keys(site: Site, survey: Survey, attention: _Attention) -> tuple[str, ...]:
+    """Return the positions that a head attends to, other than its own. Named ones come before indices."""
+    query = position_name(site.position)
+    keys = [key for key, weight in attention.positions.items() if weight >= 2 * _ATTENDS and key != query]
+    named = tuple(key for key in keys if key.isidentifier())
+    return named or tuple(key for key in keys if key != "0" or not survey.has_sink)
+
+
+def _describe_attention(
+    client: LabClient, stage: Stage, id: str, attention: Mapping[Site, _Attention], target: Target
+) -> None:
     if isinstance(target, tuple):
-        stage.key, where = target[0], f"position{'s' * (len(target) > 1)} {_joined(target)}"
-        paths = [f"attends[{{}}][{key}]" for key in target]
+        stage.key = target[0]
+        where = f"{'positions' if len(target) > 1 else 'position'} {_joined(target)}"
+        fields = [f"attends[{{}}][{key}]" for key in target]
     else:
-        attends = {key: mean(seen["attends"][s][key] for s in stage.sites) for key in seen["attends"][stage.sites[0]]}
-        strength = mean(seen["relations"][site][target] for site in stage.sites)
-        named = [key for key in attends if key.isidentifier() and strength / 2 <= attends[key] <= 1.01 * strength]
-        stage.key, paths = max(named, key=attends.__getitem__, default=None), [f"relations[{{}}].{target}"]
-        where = _PATTERNS[target][1] if target in _PATTERNS else f"the {'wrong ' * (target == 'wrong')}answer's token"
-        where += f", at {stage.key}" * bool(stage.key)
-    deed = f"attend from {position or 'each token'} to {where}"
-    stage.deeds.append((deed, [id]))
-    weights = (_joined([f"{{{id}.{path.format(site)}}}" for path in paths]) for site in stage.sites)
-    shown = ", ".join(f"head {head} ({own})" for head, own in zip(stage.members, weights, strict=True))
-    desk.write("finding", f"{stage.role.capitalize()} {deed}: {shown}.")
+        stage.key = _key_of_relation([attention[site] for site in stage.sites], target)
+        if target in _PATTERNS:
+            where = _PATTERNS[target][1]
+        else:
+            where = "the wrong answer's token" if target == "wrong" else "the answer's token"
+        if stage.key:
+            where += f", at {stage.key}"
+        fields = [f"relations[{{}}].{target}"]
+
+    position = stage.sites[0].position
+    text = f"attend from {'each token' if position is None else position_name(position)} to {where}"
+    stage.clauses.append(Clause(text, id))
+    weights = []
+    for site in stage.sites:
+        references = [f"{{{id}.{field.format(site.name)}}}" for field in fields]
+        weights.append(f"head {site.stem} ({_joined(references)})")
+    client.write("finding", f"{stage.role.title} {text}: {', '.join(weights)}.")
+
+
+def _key_of_relation(heads: Sequence[_Attention], relation: str) -> str | None:
+    """Return the named position that gets about as much attention as a relation does, and so is where it leads."""
+    strength = mean(head.relations[relation] for head in heads)
+    weights = {key: mean(head.positions[key] for head in heads) for key in heads[0].positions}
+    alike = [key for key in weights if key.isidentifier() and strength / 2 <= weights[key] <= 1.01 * strength]
+    return max(alike, key=weights.__getitem__, default=None)
 
 
 def _joined(words: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
-def _describe_writes(desk: Desk, stage: Stage, found: Survey) -> None:
-    is_backup = stage.role.startswith("backup")
-    id = found.ids["backing" if is_backup else "direct"]
-    deed = f"write {'against ' * stage.role.startswith('negative')}the answer"
-    deed += " when the main writers are ablated" * is_backup
-    stage.deeds.append((deed, [id]))
-    desk.write("finding", f"{stage.role.capitalize()} {deed}, in logits: {quoted({'id': id}, stage.members)}.")
+def _describe_writes(client: LabClient, stage: Stage, survey: Survey) -> None:
+    id = survey.as_backup_id if stage.role.is_backup else survey.direct_id
+    text = "write against the answer" if stage.role.is_negative else "write the answer"
+    if stage.role.is_backup:
+        text += " when the main writers are ablated"
+    stage.clauses.append(Clause(text, id))
+    client.write("finding", f"{stage.role.title} {text}, in logits: {quoted(id, stage.members)}.")

@@ -1,147 +1,181 @@
-"""What matters, and where: a screen under each corruption, the direct effects, and both without the main writers."""
+"""Screens for the sites that matter: under each corruption, by direct effect, and without the main writers."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from glassbox.core.schema import Json
-from glassbox.scientist.desk import Desk, quoted
+from glassbox.core.sites import Site
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import (
+    AblationRecord,
+    ActivationPatchingRecord,
+    AttributionPatchingRecord,
+    LogitAttributionRecord,
+    TokensRecord,
+)
+from glassbox.scientist.client import LabClient, quoted
 
 ROWS = 64
 NOTABLE = 0.02
-"""The least share of the behavior that counts, in any experiment."""
-_SCREEN_ROWS, _EXACT_ROWS = 32, 16
+"""This is the least share of the behavior that counts, in any experiment."""
+_SCREEN_ROWS = 32
+_EXACT_ROWS = 16
+_FEW_ROWS = 8
 _CORRUPTIONS = 3
 _CONFIRMED = 16
 _MAIN_WRITER = 0.15
 _SURVIVES = 0.25
 """With less of the behavior left without its main writers, there are no backups to look for."""
-_MOST_PLACES = 48
+_MOST_POSITIONS = 48
+
+Group = Literal["heads", "mlps"]
 
 
 @dataclass
 class Survey:
-    """Effects are shares of the behavior."""
+    """This is what the screens found. Effects are shares of the behavior."""
 
-    group: str
+    group: Group
     has_sink: bool
-    """Whether no corruption changes the first token. Attention to it then means that a head is idle."""
-    effects: dict[str, float] = field(default_factory=dict)
-    """Each site's largest in any screen, with its sign."""
-    placed: Counter[str] = field(default_factory=Counter)
-    """By site and position, summed over the screens."""
-    direct: dict[str, float] = field(default_factory=dict)
-    writers: list[str] = field(default_factory=list)
-    """Those that write most of the answer."""
-    backing: dict[str, float] = field(default_factory=dict)
-    """The direct effects once those are ablated."""
-    ids: dict[str, str] = field(default_factory=dict)
-    """The experiments behind `placed`, `direct` and `backing`."""
+    """No corruption changes the first token, so attention to it means that a head is idle."""
+    effects: dict[Site, float] = field(default_factory=dict)
+    """This is each site's largest effect in any screen, with its sign."""
+    by_position: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    """This is the effect of each site at each position, summed over the screens."""
+    direct: dict[Site, float] = field(default_factory=dict)
+    writers: list[Site] = field(default_factory=list)
+    """These write most of the answer."""
+    as_backup: dict[Site, float] = field(default_factory=dict)
+    """These are the direct effects once the writers are ablated."""
+    by_position_id: str = ""
+    direct_id: str = ""
+    as_backup_id: str = ""
 
-    def add(self, found: dict[str, float]) -> None:
-        for site, effect in found.items():
-            if "@" in site:
-                self.placed[site] += effect  # type: ignore[assignment]
-            else:
+    def add(self, effects: Mapping[Site, float]) -> None:
+        for site, effect in effects.items():
+            if site.position is None:
                 self.effects[site] = max(self.effects.get(site, 0.0), effect, key=abs)
+            else:
+                self.by_position[site] += effect
 
-    def writes(self, site: str) -> bool:
-        """Whether most of a site's effect goes straight to the logits."""
-        direct = max(abs(self.direct.get(site, 0)), abs(self.backing.get(site, 0)))
+    def writes(self, site: Site) -> bool:
+        """Say whether most of a site's effect goes straight to the logits."""
+        direct = max(abs(self.direct.get(site, 0)), abs(self.as_backup.get(site, 0)))
         return direct >= max(NOTABLE, abs(self.effects[site]) / 2)
 
-    def weight(self, site: str) -> float:
-        return max(abs(each.get(site, 0)) for each in (self.effects, self.direct, self.backing))
+    def weight(self, site: Site) -> float:
+        return max(abs(effects.get(site, 0)) for effects in (self.effects, self.direct, self.as_backup))
 
 
-def places_of(desk: Desk, tokens: Json) -> list[str]:
-    """The named positions, the tokens after them and the last; or without names, the indices that every row has."""
-    positions, prompts = (desk.read(tokens["id"], f"per_row.{name}") for name in ("positions", "tokens"))
-    rows = [(at, len(prompt) - 1) for at, prompt in zip(positions, prompts, strict=True)]
-    names = [name for name in positions[0] if all(name in at for at in positions)]
-    shortest, longest = tokens["summary"]["lengths"]
-    if not names:
+def positions_to_screen(tokens: TokensRecord) -> list[str]:
+    """List the named positions, the tokens after them and the last; or without names, the shared indices."""
+    positions = tokens.per_row.positions
+    ends = tuple(len(prompt) - 1 for prompt in tokens.per_row.tokens)
+    shared_names = [name for name in positions[0] if all(name in of_row for of_row in positions)]
+    if not shared_names:
+        shortest, longest = tokens.summary.lengths
         indices = range(shortest - 1) if shortest == longest else range(-shortest, -1)
-        return [*map(str, indices[-_MOST_PLACES:]), "end"]
-    found = {tuple(end for _, end in rows): "end"}
-    for step, suffix in enumerate(("", "+1")):
-        for name in names:
-            if all(at[name] + step <= end for at, end in rows):
-                found.setdefault(tuple(at[name] + step for at, _ in rows), name + suffix)
-    return list(found.values())
+        return [*map(str, indices[-_MOST_POSITIONS:]), "end"]
+    name_of = {ends: "end"}  # Two names for the same tokens are screened once.
+    for offset, suffix in ((0, ""), (1, "+1")):
+        for name in shared_names:
+            by_row = tuple(of_row[name] + offset for of_row in positions)
+            if all(index <= end for index, end in zip(by_row, ends, strict=True)):
+                name_of.setdefault(by_row, name + suffix)
+    return list(name_of.values())
 
 
-def survey(desk: Desk, group: str, tokens: Json, places: Sequence[str]) -> Survey:
-    desk.say(f"Screening the {group}")
-    pairs = zip(*(desk.read(tokens["id"], f"per_row.{side}") for side in ("tokens", "corrupt")), strict=True)
-    found = Survey(group, has_sink=all(clean[0] == (corrupt or clean)[0] for clean, corrupt in pairs))
-    corruptions = tokens["summary"]["corruptions"]
+def run_survey(client: LabClient, group: Group, tokens: TokensRecord, positions: Sequence[str]) -> Survey:
+    client.say(f"Screening the {group}")
+    pairs = zip(tokens.per_row.tokens, tokens.per_row.corrupt, strict=True)
+    survey = Survey(group, has_sink=all(clean[0] == (corrupt or clean)[0] for clean, corrupt in pairs))
+    corruptions = tokens.summary.corruptions
     for number, corruption in enumerate(corruptions[:_CORRUPTIONS]):
-        _screen(desk, found, places, 6 * bool(number), corruption=corruption)
-    if not found.effects:
-        _ablate_each(desk, found)
-    elif desk.offers("attribution_patching"):
-        _confirm(desk, found)
-    if found.effects and _direct(desk, found) and corruptions:
-        _screen(desk, found, places, 6, held=found.writers)
-    return found
+        _screen(client, survey, positions, reserve=6 if number else 0, corruption=corruption)
+    if not survey.effects:
+        _ablate_each(client, survey)
+    elif client.offers(AttributionPatchingRecord):
+        _confirm(client, survey)
+    if survey.effects and _direct_effects(client, survey) and corruptions:
+        _screen(client, survey, positions, reserve=6, held=survey.writers)
+    return survey
 
 
-def locate(desk: Desk, found: Survey, sites: Sequence[str], places: Sequence[str]) -> None:
+def locate(client: LabClient, survey: Survey, sites: list[Site], positions: Sequence[str]) -> None:
     """Where the screens could not go by position, ask that of these sites alone."""
-    if not found.placed and (reply := desk.attempt("ablation", 3, sites=sites, positions=places, each=True, rows=8)):
-        found.add({site: -change for site, change in desk.read(reply["id"], "effects").items()})
-        found.ids["placed"] = reply["id"]
+    if survey.by_position:
+        return
+    record = client.try_to_run(AblationRecord, reserve=3, sites=sites, positions=positions, each=True, rows=_FEW_ROWS)
+    if record:
+        survey.add({site: -change for site, change in client.effects(record).items()})
+        survey.by_position_id = record.id
 
 
-def _screen(desk: Desk, found: Survey, places: Sequence[str], spare: int, **more: object) -> None:
-    reply = None
-    if desk.offers("attribution_patching"):
-        sites = [found.group, *(f"{found.group}@{place}" for place in places)]
-        method = {"method": "integrated_gradients", "steps": 3}
-        reply = desk.attempt("attribution_patching", spare, sites=sites, rows=_SCREEN_ROWS, **method, **more)
-    if not desk.offers("attribution_patching"):  # It may just have been refused.
-        reply = desk.attempt("activation_patching", spare, sites=found.group, direction="noise", rows=8, **more)
-    if reply:
-        found.add(desk.read(reply["id"], "effects"))
-        found.ids.setdefault("placed", reply["id"])
+def _screen(client: LabClient, survey: Survey, positions: Sequence[str], reserve: int, **params: Any) -> None:
+    record: ExperimentRecord | None = None
+    if client.offers(AttributionPatchingRecord):
+        sites = [survey.group, *(f"{survey.group}@{position}" for position in positions)]
+        params_of_estimate = {"rows": _SCREEN_ROWS, "method": "integrated_gradients", "steps": 3, **params}
+        record = client.try_to_run(AttributionPatchingRecord, reserve=reserve, sites=sites, **params_of_estimate)
+    if not client.offers(AttributionPatchingRecord):  # It may just have been refused.
+        record = client.try_to_run(
+            ActivationPatchingRecord, reserve=reserve, sites=survey.group, direction="noise", rows=_FEW_ROWS, **params
+        )
+    if record:
+        survey.add(client.effects(record))
+        survey.by_position_id = survey.by_position_id or record.id
 
 
-def _ablate_each(desk: Desk, found: Survey) -> None:
-    """There are no pairs to patch between, so each site's effect is relative to the largest."""
-    if reply := desk.attempt("ablation", sites=found.group, each=True, rows=_EXACT_ROWS):
-        changes = desk.read(reply["id"], "effects")
-        if largest := max(map(abs, changes.values())):
-            found.add({site: -change / largest / 2 for site, change in changes.items()})
-            found.ids["placed"] = reply["id"]
+def _ablate_each(client: LabClient, survey: Survey) -> None:
+    """Screen by ablation, where there are no pairs to patch between. Each effect is then relative to the largest."""
+    record = client.try_to_run(AblationRecord, sites=survey.group, each=True, rows=_EXACT_ROWS)
+    if not record:
+        return
+    changes = client.effects(record)
+    largest = max(map(abs, changes.values()))
+    if largest:
+        survey.add({site: -change / largest / 2 for site, change in changes.items()})
+        survey.by_position_id = record.id
 
 
-def _confirm(desk: Desk, found: Survey) -> None:
-    desk.say("Confirming exactly")
-    leading = sorted(found.effects, key=lambda site: -abs(found.effects[site]))[:_CONFIRMED]
-    if exact := desk.attempt("activation_patching", 2, sites=leading, direction="noise", rows=_EXACT_ROWS):
-        found.add(desk.read(exact["id"], "effects"))
-        lost = quoted(exact, (each["site"] for each in exact["strongest"][:6] if abs(each["effect"]) >= NOTABLE))
-        if lost:
-            desk.write("finding", f"The largest shares that are lost when one site is corrupted: {lost}.")
+def _confirm(client: LabClient, survey: Survey) -> None:
+    client.say("Confirming exactly")
+    leading = sorted(survey.effects, key=lambda site: -abs(survey.effects[site]))[:_CONFIRMED]
+    exact = client.try_to_run(ActivationPatchingRecord, reserve=2, sites=leading, direction="noise", rows=_EXACT_ROWS)
+    if not exact:
+        return
+    survey.add(client.effects(exact))
+    notable = [site for site, effect in client.strongest(exact).items() if abs(effect) >= NOTABLE]
+    if notable:
+        lost = quoted(exact.id, notable[:6])
+        client.write("finding", f"The largest shares that are lost when one site is corrupted: {lost}.")
 
 
-def _direct(desk: Desk, found: Survey) -> bool:
-    """Returns whether the behavior survives the loss of its main writers."""
-    whole = desk.attempt("logit_attribution", 5, sites=found.group, rows=ROWS)
-    if not whole or (total := whole["summary"]["total"]) <= 0:
+def _direct_effects(client: LabClient, survey: Survey) -> bool:
+    """Find the writers and their backups. Return whether the behavior survives the loss of its main writers."""
+    whole = client.try_to_run(LogitAttributionRecord, reserve=5, sites=survey.group, rows=ROWS)
+    if not whole or whole.summary.total <= 0:
         return False
+    total = whole.summary.total
 
-    def shares(name: str, reply: Json) -> dict[str, float]:
-        found.ids[name], logits = reply["id"], desk.read(reply["id"], "effects")
-        return {site: logits[site] / total for site in found.effects}
+    def shares(record: LogitAttributionRecord) -> dict[Site, float]:
+        logits = client.effects(record)
+        return {site: logits[site] / total for site in survey.effects}
 
-    found.direct = shares("direct", whole)
-    found.writers = [site for site, share in found.direct.items() if share >= _MAIN_WRITER]
-    held = found.writers and desk.attempt("logit_attribution", 5, sites=found.group, held=found.writers, rows=ROWS)
-    if not held or held["summary"]["total"] < _SURVIVES * total:
+    survey.direct = shares(whole)
+    survey.direct_id = whole.id
+    survey.writers = [site for site, share in survey.direct.items() if share >= _MAIN_WRITER]
+    if not survey.writers:
         return False
-    found.backing = shares("backing", held)
-    text = f"Without the main writers, the logit difference goes from {{{whole['id']}.summary.total}} to"
-    desk.write("finding", f"{text} {{{held['id']}.summary.total}}.")
+    without = client.try_to_run(LogitAttributionRecord, reserve=5, sites=survey.group, held=survey.writers, rows=ROWS)
+    if not without or without.summary.total < _SURVIVES * total:
+        return False
+    survey.as_backup = shares(without)
+    survey.as_backup_id = without.id
+    client.write(
+        "finding",
+        f"Without the main writers, the logit difference goes from {{{whole.id}.summary.total}} to "
+        f"{{{without.id}.summary.total}}.",
+    )
     return True

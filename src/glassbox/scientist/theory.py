@@ -1,12 +1,17 @@
-"""Finding the program: search for rules that match the model, then ask which steps the circuit carries."""
+"""Finds the program: searches for rules that match the model, and asks which of their steps the circuit carries."""
 
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from glassbox.core.schema import Json
+from glassbox.core.sites import Site
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.desk import Desk
+from glassbox.records.primitives import (
+    BaselineRecord,
+    InterchangeRecord,
+    TokensRecord,
+)
+from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage
 from glassbox.scientist.survey import ROWS
@@ -14,102 +19,113 @@ from glassbox.scientist.survey import ROWS
 _RIVALS = 2
 _INTERCHANGES = 8
 _CARRIES = 0.3
-"""The least effect of a stage that might carry a step."""
+"""A stage needs this effect to be tried as the carrier of a step."""
 _LEAST_PAIRS = 0.3
-"""Of the rows, for each kind of pair. With fewer here, verification may not find enough."""
+"""Each kind of pair must be found for this share of the rows. With fewer here, verification may not find enough."""
 
 
 @dataclass
 class Theory:
     fit: Fit
-    variables: dict[str, list[str]] = field(default_factory=dict)
-    tests: dict[str, str] = field(default_factory=dict)
-    """The experiment behind each variable."""
+    variables: dict[str, list[Site]] = field(default_factory=dict)
+    evidence: dict[str, str] = field(default_factory=dict)
+    """This names the experiment behind each variable."""
     guarded: bool = False
 
     def source(self, stages: Sequence[Stage] = ()) -> str:
-        """The program, under an account of the stages, which are in the order of the forward pass."""
-        remarks = {step: f"Carried by {', '.join(at)} ({self.tests[step]})." for step, at in self.variables.items()}
+        """Write the program, under an account of the stages, which are in the order of the forward pass."""
+        remarks = {
+            step: f"Carried by {', '.join(names(sites))} ({self.evidence[step]})."
+            for step, sites in self.variables.items()
+        }
         program = self.fit.rule.source(self.guarded or self.fit.fails, remarks)
-        if not (lines := [_summary(stage) for stage in stages if stage.deeds]):
+        sentences = [_sentence(stage) for stage in stages if stage.clauses]
+        if not sentences:
             return program
-        steps = (textwrap.fill(f"{n}. {line}", 96, subsequent_indent="   ") for n, line in enumerate(lines, 1))
+        steps = [
+            textwrap.fill(f"{number}. {sentence}", 96, subsequent_indent="   ")
+            for number, sentence in enumerate(sentences, 1)
+        ]
         return "\n".join(['"""', *steps, '"""', "", "", program])
 
 
-def _summary(stage: Stage) -> str:
-    *clauses, last = (f"{deed} ({', '.join(ids)})" for deed, ids in stage.deeds)
-    members = f" {', '.join(stage.members)}" * bool(stage.sites)
-    return f"{stage.role[0].upper()}{stage.role[1:]}{members} {', '.join(clauses)}{', and ' * bool(clauses)}{last}."
+def _sentence(stage: Stage) -> str:
+    *clauses, last = (f"{clause.text} ({clause.evidence})" for clause in stage.clauses)
+    subject = f"{stage.role.title} {', '.join(names(stage.members))}".rstrip()
+    return f"{subject} {', '.join(clauses)}, and {last}." if clauses else f"{subject} {last}."
 
 
-def find_rules(desk: Desk, tokens: Json, baseline: Json) -> list[Fit]:
-    desk.say("Searching for the rule")
-    number, words, answers, wrongs = (
-        desk.read(tokens["id"], f"per_row.{f}") for f in ("row", "tokens", "answer", "wrong")
-    )
-    column = "choice" if tokens["summary"]["candidates"] else "top"
-    said = dict(
-        zip(desk.read(baseline["id"], "per_row.row"), desk.read(baseline["id"], f"per_row.{column}"), strict=True)
-    )
+def find_rules(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> list[Fit]:
+    client.say("Searching for the rule")
+    is_choice = tokens.summary.candidates
+    outputs = baseline.per_row.choice if is_choice else baseline.per_row.top
+    said = dict(zip(baseline.per_row.row, outputs or [], strict=True))
+    table = tokens.per_row
     rows = [
-        Observation(own, said[row], frozenset(map("".join, wrong)), len(answer))
-        for row, own, answer, wrong in zip(number, words, answers, wrongs, strict=True)
+        Observation(prompt, said[row], frozenset(map("".join, wrong)), len(answer))
+        for row, prompt, answer, wrong in zip(table.row, table.tokens, table.answer, table.wrong, strict=True)
         if row in said
     ]
     fits = search(rows, Thresholds().agreement)
     hits = f"{round(fits[0].agreement * len(rows))} of {len(rows)} working rows"
     if fits[0].fits:
-        desk.say(f"  The shortest rule matches the model on {hits}")
+        client.say(f"  The shortest rule matches the model on {hits}")
         return fits
     text = f"No rule in the search's language fits the model. The nearest matches {hits}."
-    if column == "top" and baseline["summary"]["top1"] < Thresholds().agreement and "prefers" in baseline["summary"]:
+    seldom_says_it = (baseline.summary.top1 or 0) < Thresholds().agreement
+    if not is_choice and seldom_says_it and baseline.summary.prefers is not None:
         text += " Its top token is often not the answer; --candidates asks only which of the two it prefers."
-    desk.write("finding", text, [baseline["id"]])
+    client.write("finding", text, [baseline.id])
     return fits
 
 
-def find_theory(desk: Desk, fits: Sequence[Fit], stages: Sequence[Stage]) -> Theory:
-    """The shortest rule with steps that some stages carry, or else the shortest rule."""
+def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage]) -> Theory:
+    """Return the shortest rule with steps that some stages carry, or else the shortest rule."""
+    shortest = fits[0]
     carriers = [stage for stage in stages if stage.effect >= _CARRIES and not stage.writes]
-    if not fits[0].fits or not carriers:
-        return Theory(fits[0])
-    desk.say("Testing the rule's steps by interchange")
-    left = _INTERCHANGES
-    rivals = [fit for fit in fits[1:] if fit.agreement >= fits[0].agreement]
-    rivals = [fit for fit in rivals if fits[0].rule.term not in fit.rule.term.parts()]  # Those only dress it up.
-    for fit in (fits[0], *rivals[:_RIVALS]):
+    if not shortest.fits or not carriers:
+        return Theory(shortest)
+    client.say("Testing the rule's steps by interchange")
+    tests_left = _INTERCHANGES
+    rivals = [fit for fit in fits[1:] if fit.agreement >= shortest.agreement]
+    rivals = [fit for fit in rivals if shortest.rule.term not in fit.rule.term.parts()]  # Those only dress it up.
+    for fit in (shortest, *rivals[:_RIVALS]):
         theory = Theory(fit)
+        program = theory.source()
         steps = [step for term, step in reversed(fit.rule.steps.items()) if term.operation.result != "positions"]
         for stage in carriers[:2]:
             for step in [step for step in steps if step not in theory.variables]:
-                tested = left and desk.attempt(
-                    "interchange", predict=Theory(fit).source(), step=step, sites=stage.sites, rows=ROWS
-                )
-                if not tested:
+                record = None
+                if tests_left:
+                    record = client.try_to_run(
+                        InterchangeRecord, predict=program, step=step, sites=stage.sites, rows=ROWS
+                    )
+                if not record:
                     steps.remove(step)
                     continue
-                left -= 1
-                if _holds(tested["summary"], desk.read(tested["id"], "rows")):
-                    _record(desk, theory, step, stage, tested["id"])
+                tests_left -= 1
+                if _holds(record):
+                    _tie(client, theory, step, stage, record.id)
                     break
-                desk.say(f"  {step} does not hold at {', '.join(stage.sites)}")
+                client.say(f"  {step} does not hold at {', '.join(names(stage.sites))}")
         if theory.variables:
             return theory
-    return Theory(fits[0])
+    return Theory(shortest)
 
 
-def _record(desk: Desk, theory: Theory, step: str, stage: Stage, id: str) -> None:
-    theory.variables[step], theory.tests[step] = stage.sites, id
-    desk.write(
+def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, id: str) -> None:
+    theory.variables[step] = stage.sites
+    theory.evidence[step] = id
+    client.write(
         "finding",
-        f"On working rows, {', '.join(stage.sites)} carry the step {step}: under interchange the model follows it on "
-        f"{{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the others.",
+        f"On working rows, {', '.join(names(stage.sites))} carry the step {step}: under interchange the model follows "
+        f"it on {{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the "
+        "others.",
     )
 
 
-def _holds(summary: Json, rows: int) -> bool:
-    bar = Thresholds().mechanism
-    if min(summary["pairs"]) < _LEAST_PAIRS * rows:
+def _holds(record: InterchangeRecord) -> bool:
+    summary = record.summary
+    if min(summary.pairs) < _LEAST_PAIRS * record.rows:
         return False
-    return bool(min(summary["changed"], summary["unchanged"]) >= bar > (summary["control"] or 0))
+    return min(summary.changed, summary.unchanged or 0) >= Thresholds().mechanism > (summary.control or 0)

@@ -1,75 +1,109 @@
-"""How the stages fit together: which input of which later stage each one feeds, and whether the writers copy."""
+"""Finds how the stages fit together: which input of which later stage each one feeds, and whether the writers copy."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from glassbox.scientist.circuits import place
-from glassbox.scientist.desk import Desk, quoted
-from glassbox.scientist.stages import UNEXPLAINED, Stage
+from glassbox.core.architecture import QKV, HookPoint, Kind
+from glassbox.core.sites import Edge, Site, component
+from glassbox.records.primitives import (
+    ActivationPatchingRecord,
+    AttentionRecord,
+    PathPatchingRecord,
+)
+from glassbox.scientist.client import LabClient, quoted
+from glassbox.scientist.stages import MLPS, UNEXPLAINED, Clause, Stage
 from glassbox.scientist.survey import NOTABLE, ROWS
 
-_INPUTS = {"q": "queries", "k": "keys", "v": "values"}
+_INPUT_WORDS: dict[Kind, str] = {"q": "queries", "k": "keys", "v": "values"}
 _MOST_STAGES = 6
-_SCREEN_ROWS, _PATH_ROWS = 8, 24
+_SCREEN_ROWS = 8
+_PATH_ROWS = 24
 _COPIES = 0.5
-_SPARE = 5
+_RESERVE = 5
 
 
-def trace_paths(desk: Desk, stages: Sequence[Stage]) -> None:
-    """Screens the edges between the stages' strongest heads, and then patches each stage's strongest path whole."""
-    major = [s for s in stages if s.role != UNEXPLAINED and s.effect >= 2 * NOTABLE and not s.role.startswith("backup")]
-    edges = {
-        f"{sender.members[0]}->{receiver.members[0]}.{kind}": (index, other, kind)
-        for index, sender in enumerate(major[:_MOST_STAGES])
-        for other, receiver in enumerate(major[:_MOST_STAGES])
-        for kind in _INPUTS
-        if not sender.writes and place(sender.sites[0])[0] < place(receiver.sites[0])[0]
+def trace_paths(client: LabClient, stages: Sequence[Stage]) -> None:
+    """Screen the edges between the stages' strongest heads, and then patch each stage's strongest path whole."""
+    explained = [stage for stage in stages if stage.role != UNEXPLAINED and not stage.role.is_backup]
+    major = [stage for stage in explained if stage.effect >= 2 * NOTABLE][:_MOST_STAGES]
+    edges: dict[Site, tuple[int, int, Kind]] = {
+        Edge.between(sender.members[0], _input(receiver.members[0], kind)): (sender_index, receiver_index, kind)
+        for sender_index, sender in enumerate(major)
+        for receiver_index, receiver in enumerate(major)
+        for kind in QKV
+        if not sender.writes and sender.sites[0].layer < receiver.sites[0].layer
     }
     if not edges:
         return
-    desk.say("Tracing the paths between the stages")
-    screen = desk.attempt("activation_patching", _SPARE, sites=list(edges), direction="noise", rows=_SCREEN_ROWS)
-    effects: dict[str, float] = desk.read(screen["id"], "effects") if screen else {}
-    strongest = {edges[edge][0]: edges[edge][1:] for edge in sorted(effects, key=effects.__getitem__)}
-    feeders: dict[tuple[int, str], list[Stage]] = defaultdict(list)
-    for sender, target in strongest.items():
-        feeders[target].append(major[sender])
-    for (receiver, kind), senders in feeders.items():
-        _confirm(desk, senders, major[receiver], kind)
+    client.say("Tracing the paths between the stages")
+    screen = client.try_to_run(
+        ActivationPatchingRecord, reserve=_RESERVE, sites=list(edges), direction="noise", rows=_SCREEN_ROWS
+    )
+    effects = client.effects(screen) if screen else {}
+    target_of = {}
+    for edge in sorted(effects, key=effects.__getitem__):  # Each sender's strongest edge comes last, and stands.
+        sender_index, receiver_index, kind = edges[edge]
+        target_of[sender_index] = receiver_index, kind
+    senders_into: dict[tuple[int, Kind], list[Stage]] = defaultdict(list)
+    for sender_index, target in target_of.items():
+        senders_into[target].append(major[sender_index])
+    for (receiver_index, kind), senders in senders_into.items():
+        _confirm(client, senders, major[receiver_index], kind)
 
 
-def _confirm(desk: Desk, senders: Sequence[Stage], receiver: Stage, kind: str) -> None:
-    last = max(place(site)[0] for site in receiver.sites)
-    heads = [head for stage in senders for head in stage.members if place(head)[0] < last]
-    inputs = [f"{head}.{kind}" for head in receiver.members]
-    reply = desk.attempt("path_patching", _SPARE, senders=heads, receivers=inputs, direction="noise", rows=_PATH_ROWS)
-    effects = desk.read(reply["id"], "effects") if reply else {}
-    for stage in senders:
-        if reply and (feeding := [head for head in stage.members if effects.get(head, 0) >= NOTABLE]):
-            deed = f"feed the {_INPUTS[kind]} of the {receiver.role}"
-            stage.deeds.append((deed, [reply["id"]]))
-            stage.feeds = True
-            shares = quoted(reply, feeding)
-            desk.write("finding", f"{stage.role.capitalize()} {deed}. Corrupting that path alone loses: {shares}.")
+def _input(head: Site, kind: Kind) -> Site:
+    return component(HookPoint(kind, head.layer), head.units[0])
 
 
-def try_copying(desk: Desk, stages: Sequence[Stage]) -> None:
-    """Of the strongest stage that attends somewhere and writes the answer."""
-    if not (stage := next((s for s in stages if s.writes and s.effect > 0 and len(s.deeds) > 1), None)):
+def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind: Kind) -> None:
+    last_layer = max(site.layer for site in receiver.sites)
+    heads = [head for stage in senders for head in stage.members if head.layer < last_layer]
+    inputs = [_input(head, kind) for head in receiver.members]
+    record = client.try_to_run(
+        PathPatchingRecord, reserve=_RESERVE, senders=heads, receivers=inputs, direction="noise", rows=_PATH_ROWS
+    )
+    if not record:
         return
-    reply = desk.attempt("attention", _SPARE, sites=stage.members, score="copy", key=stage.key or "end", rows=ROWS)
-    if reply and (copying := [each["site"] for each in reply["strongest"] if each["effect"] >= _COPIES]):
-        stage.deeds.insert(1, ("copy what they attend to", [reply["id"]]))
-        text = "The share of tokens that are among the five which a head's OV map promotes most"
-        desk.write("finding", f"{stage.role.capitalize()} copy. {text}: {quoted(reply, copying)}.")
+    effects = client.effects(record)
+    for stage in senders:
+        feeding = [head for head in stage.members if effects.get(head, 0) >= NOTABLE]
+        if feeding:
+            text = f"feed the {_INPUT_WORDS[kind]} of the {receiver.role}"
+            stage.clauses.append(Clause(text, record.id))
+            stage.feeds = True
+            shares = quoted(record.id, feeding)
+            client.write("finding", f"{stage.role.title} {text}. Corrupting that path alone loses: {shares}.")
 
 
-def weigh_mlps(desk: Desk) -> Stage | None:
-    """A circuit of heads leaves the MLPs on, so ask which of them matter."""
-    if not any(desk.neurons):
+def check_copying(client: LabClient, stages: Sequence[Stage]) -> None:
+    """Ask whether the strongest stage that attends somewhere and writes the answer copies what it attends to."""
+    stage = next((stage for stage in stages if stage.writes and stage.effect > 0 and len(stage.clauses) > 1), None)
+    if not stage:
+        return
+    record = client.try_to_run(
+        AttentionRecord, reserve=_RESERVE, sites=stage.members, score="copy", key=stage.key or "end", rows=ROWS
+    )
+    if not record:
+        return
+    copying = [head for head, score in client.strongest(record).items() if score >= _COPIES]
+    if copying:
+        stage.clauses.insert(1, Clause("copy what they attend to", record.id))
+        measure = "The share of tokens that are among the five which a head's OV map promotes most"
+        client.write("finding", f"{stage.role.title} copy. {measure}: {quoted(record.id, copying)}.")
+
+
+def weigh_mlps(client: LabClient) -> Stage | None:
+    """Ask which MLPs matter, since a circuit of heads leaves them all on."""
+    if not any(layer.d_mlp for layer in client.model.architecture.layers):
         return None
-    reply = desk.attempt("activation_patching", _SPARE, sites="mlps", direction="noise", rows=_SCREEN_ROWS)
-    if not reply or not (needed := [each["site"] for each in reply["strongest"] if each["effect"] >= 5 * NOTABLE]):
+    record = client.try_to_run(
+        ActivationPatchingRecord, reserve=_RESERVE, sites="mlps", direction="noise", rows=_SCREEN_ROWS
+    )
+    if not record:
         return None
-    desk.write("finding", f"The MLPs that lose the largest shares when one is corrupted: {quoted(reply, needed[:6])}.")
-    return Stage("MLPs", needed, deeds=[("are needed too", [reply["id"]])])
+    needed = [mlp for mlp, effect in client.strongest(record).items() if effect >= 5 * NOTABLE]
+    if not needed:
+        return None
+    shares = quoted(record.id, needed[:6])
+    client.write("finding", f"The MLPs that lose the largest shares when one is corrupted: {shares}.")
+    return Stage(MLPS, needed, clauses=[Clause("are needed too", record.id)])

@@ -1,4 +1,4 @@
-"""A tool called by name, as the command line and the MCP server do it."""
+"""Calls a tool by its name, as the command line and the MCP server do."""
 
 import logging
 from typing import Any
@@ -12,7 +12,7 @@ _log = logging.getLogger("glassbox")
 
 
 def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
-    """The reply, or `{"error": {"code", "message"}}`. A server reads only under its roots."""
+    """Return the reply, or `{"error": {"code", "message"}}`. A server reads only under its roots."""
     try:
         if name not in TOOLS:
             remedy = f"{suggest(name, TOOLS)} A primitive is an argument of run_experiment."
@@ -21,7 +21,8 @@ def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
             raise GlassboxError(
                 "bad_argument", f'{name} takes a JSON object. Write its arguments as {{"name": value}}.'
             )
-        if only := confinement():
+        only = confinement()
+        if only:
             return confined_call(lab, only, name, arguments)
         require_allowed({"folder": "."} | arguments if name == "list_models" else arguments, is_served)
         reply: Json = getattr(lab, name)(**arguments)

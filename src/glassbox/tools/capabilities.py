@@ -1,28 +1,28 @@
-"""The lab's description of itself: backends, primitives and datasets, all derived from their declarations."""
+"""Describes the lab to a scientist: its backends, primitives and datasets, all derived from their declarations."""
 
 from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from glassbox.backends.table import BACKENDS, able_backends, backend_entry
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.backends.registry import BACKENDS, BackendInfo, backend_info
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
 from glassbox.data.spec import DatasetSpec, tasks
-from glassbox.lab.primitive import Params
-from glassbox.lab.primitives import PRIMITIVES
+from glassbox.experiments.primitive import Params, Primitive
+from glassbox.experiments.runner import PRIMITIVES, primitive_named
+from glassbox.records.base import Record, omitted_if_none
 from glassbox.tools.declare import Tool
 
 _EXPLAINED = ("run_experiment", "notebook_append", "notebook_read", "verify_hypothesis")
-"""For a scientist on the command line, which gets no schemas."""
+"""These tools are described too, for a scientist on the command line, which gets no schemas."""
 _SITES = {
     "1.2": "head 2 of layer 1; always a string, and everything counts from 0",
-    "attn1, mlp1": "what that sublayer adds to the stream",
+    "attn1, mlp1": "what that sublayer adds to the residual stream",
     "mlp1.23": "one neuron",
-    "resid1": "the stream entering block 1",
-    "1.2.q, 1.2.k, 1.2.v, mlp1.in": "that reader's own input",
+    "resid1": "the residual stream entering block 1",
+    "1.2.q, 1.2.k, 1.2.v, mlp1.in": "the residual stream as that head or MLP alone reads it",
     "0.1->1.2.q, embed->mlp1, 1.2->logits": "an edge: what one sender wrote, as one receiver reads it",
-    "resid1:NAME, resid1:NAME+OTHER": "a saved direction, or the span of several",
+    "resid1:NAME, resid1:NAME+OTHER": "a saved direction, or the subspace that several span",
     "resid1:NAME.12, resid1:NAME.error, resid1:NAME.*": "a feature of a saved SAE, its error term, or all of those",
     "freq3/113": "one Fourier component of the embeddings of the numbers below 113",
     "SITE@end, SITE@3, SITE@-2, SITE@NAME, SITE@NAME+1": "at one position; without @, at all of them",
@@ -39,51 +39,81 @@ _TEMPLATES_EXAMPLE = {
 }
 
 
-def capabilities(backend: str | None, primitive: str | None, tools: Mapping[str, Tool]) -> Json:
-    if backend:
-        backend_entry(backend)
-    if primitive and primitive not in PRIMITIVES:
-        raise GlassboxError("bad_argument", f"Unknown primitive '{primitive}'. {suggest(primitive, PRIMITIVES)}")
-    reply: Json = {
-        "backends": {
-            name: {
-                "about": entry.about,
-                "primitives": [p for p in PRIMITIVES if name in able_backends(PRIMITIVES[p].needs)],
-            }
-            for name, entry in BACKENDS.items()
-            if backend in (None, name)
-        },
-        "primitives": {
-            name: {"about": each.about, "params": _parameters(each.params, Params), "example": each.example}
-            for name, each in PRIMITIVES.items()
-            if primitive in (None, name)
-        },
-        "common_params": _parameters(Params),
-    }
+class BackendDescription(Record):
+    about: str
+    primitives: list[str]
+
+
+class PrimitiveDescription(Record):
+    about: str
+    params: dict[str, str]
+    example: Json
+
+
+class TaskDescription(Record):
+    about: str
+    question: str
+
+
+class CapabilitiesReply(Record):
+    """backend_capabilities replies with this. For a single primitive, it leaves out all that is general."""
+
+    backends: dict[str, BackendDescription]
+    primitives: dict[str, PrimitiveDescription]
+    common_params: dict[str, str]
+    tools: dict[str, dict[str, str]] | None = omitted_if_none()
+    sites: dict[str, str] | None = omitted_if_none()
+    tasks: dict[str, TaskDescription] | None = omitted_if_none()
+    dataset: Json | None = omitted_if_none()
+    thresholds: dict[str, str] | None = omitted_if_none()
+    model: Json | None = omitted_if_none()
+
+
+def capabilities(
+    backend: str | None, primitive: str | None, tools: Mapping[str, Tool], model: Json | None
+) -> CapabilitiesReply:
+    backends = {backend: backend_info(backend)} if backend else BACKENDS
+    primitives = {primitive: primitive_named(primitive)} if primitive else PRIMITIVES
+    reply = CapabilitiesReply(
+        backends={name: _describe_backend(info) for name, info in backends.items()},
+        primitives={name: _describe_primitive(declared) for name, declared in primitives.items()},
+        common_params=_parameters(Params),
+        model=model,
+    )
     if primitive:
         return reply
-    return reply | {
-        "tools": {name: _parameters(each.arguments) for name, each in tools.items() if name in _EXPLAINED},
+    general = {
+        "tools": {name: _parameters(tool.arguments) for name, tool in tools.items() if name in _EXPLAINED},
         "sites": _SITES,
-        "tasks": {name: {"about": task["about"], "question": task["question"]} for name, task in tasks().items()},
+        "tasks": {name: TaskDescription(about=task.about, question=task.question) for name, task in tasks().items()},
         "dataset": {"options": _parameters(DatasetSpec), "example": _TEMPLATES_EXAMPLE},
         "thresholds": _parameters(Thresholds),
     }
+    return reply.model_copy(update=general)
 
 
-def _parameters(model: type[BaseModel], without: type[BaseModel] = BaseModel) -> dict[str, str]:
-    """Each parameter on one line: its help, its choices and its default."""
+def _describe_backend(info: BackendInfo) -> BackendDescription:
+    runnable = [name for name, primitive in PRIMITIVES.items() if info.offers.issuperset(primitive.needs)]
+    return BackendDescription(about=info.about, primitives=runnable)
+
+
+def _describe_primitive(primitive: Primitive) -> PrimitiveDescription:
+    params = {name: text for name, text in _parameters(primitive.params).items() if name not in Params.model_fields}
+    return PrimitiveDescription(about=primitive.about, params=params, example=primitive.example)
+
+
+def _parameters(model: type[BaseModel]) -> dict[str, str]:
+    """Describe each parameter on one line: its help, its choices and its default."""
     schema = model.model_json_schema()
     lines = {}
     for name, field in schema["properties"].items():
-        if without is BaseModel or name not in without.model_fields:
-            choices = [choice for option in field.get("anyOf", [field]) for choice in option.get("enum", ())]
-            default = field.get("default")
-            parts = [field.get("description", ""), f"One of: {', '.join(choices)}." * bool(choices)]
-            parts.append(
-                "Required."
-                if name in schema.get("required", ())
-                else f"Default: {default}." * (default not in (None, [], {}))
-            )
-            lines[name] = " ".join(filter(None, parts))
+        sentences = [field["description"]] if "description" in field else []
+        choices = [choice for option in field.get("anyOf", [field]) for choice in option.get("enum", ())]
+        if choices:
+            sentences.append(f"One of: {', '.join(choices)}.")
+        if name in schema.get("required", ()):
+            sentences.append("Required.")
+        elif field.get("default") not in (None, [], {}):
+            sentences.append(f"Default: {field['default']}.")
+        lines[name] = " ".join(sentences)
     return lines

@@ -1,4 +1,4 @@
-"""The tools as an untrusted scientist has them: files under the roots alone, and if it is to be blind, none."""
+"""Confines an untrusted scientist: it reads files under the roots alone, and if it is to be blind, none."""
 
 import os
 from pathlib import Path
@@ -15,27 +15,39 @@ _FIXED = "The user has loaded this model and set this budget. They cannot be cha
 
 
 def require_allowed(arguments: Json, is_served: bool) -> None:
-    """Refuses the paths among a call's arguments that lie outside the roots, whether or not they exist."""
-    names = [arguments.get("folder"), _inside(arguments, "dataset", "path")]
-    weights = [arguments.get("model"), _inside(arguments, "params", "source")]
-    if any("\0" in name for name in (*names, *weights) if isinstance(name, str)):
+    """Refuse the paths among a call's arguments that lie outside the roots, whether or not they exist."""
+    files = _texts(arguments.get("folder"), _inside(arguments, "dataset", "path"))
+    weights = _texts(arguments.get("model"), _inside(arguments, "params", "source"))
+    if any("\0" in name for name in files + weights):
         raise GlassboxError("bad_file", "A path holds a null character. Remove it.")
-    paths = [Path(name).expanduser() for name in names if isinstance(name, str)]
-    for name in (name for name in weights if isinstance(name, str)):  # These may be names on the Hub instead.
-        places = Path(name).expanduser(), Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / name
-        is_path = places[0].is_absolute() or ".." in places[0].parts
-        paths += [place for place in places if os.path.lexists(place)][:1] or places[:is_path]
-    if paths and (allowed := roots(is_served)) is not None:
+    paths = [Path(name).expanduser() for name in files]
+    paths += filter(None, map(_path_of_weights, weights))
+    allowed = roots(is_served) if paths else None
+    if allowed is not None:
         for path in paths:
             require_within(path, allowed)
 
 
+def _texts(*values: object) -> list[str]:
+    return [value for value in values if isinstance(value, str)]
+
+
+def _path_of_weights(name: str) -> Path | None:
+    """Return the path that the name of a model or an SAE means, or None if it is a name on the Hub."""
+    path = Path(name).expanduser()
+    for candidate in (path, Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / name):
+        if os.path.lexists(candidate):
+            return candidate
+    return path if path.is_absolute() or ".." in path.parts else None
+
+
 def _inside(arguments: Json, name: str, field: str) -> object:
-    return given.get(field) if isinstance(given := decoded(arguments.get(name)), dict) else None
+    given = decoded(arguments.get(name))
+    return given.get(field) if isinstance(given, dict) else None
 
 
 def confinement() -> str | None:
-    """The one investigation that the environment allows, if it names one."""
+    """Return the one investigation that the environment allows, if it names one."""
     return os.environ.get(VARIABLE) or None
 
 

@@ -3,17 +3,20 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec
+from itertools import chain
+from typing import Any, ParamSpec, TypeVar
 
 from pydantic import create_model
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json, Schema, parse
-from glassbox.tools.reply import Reply
+from glassbox.tools.reply_dict import Reply, TypedReply, as_reply
 
 P = ParamSpec("P")
+R = TypeVar("R", bound=TypedReply)
 _DEEPEST = 16
 
 
@@ -28,17 +31,20 @@ class Tool:
         return self.arguments.model_json_schema()
 
 
-def tool(method: Callable[P, Json]) -> Callable[P, Reply]:
-    """The method's first parameter is the lab. The others are the tool's arguments, and its docstring is the help."""
-    _, *parameters = inspect.signature(method).parameters.values()
-    fields: dict[str, Any] = {p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters}
+def tool(method: Callable[P, R]) -> Callable[P, Reply[R]]:
+    """Make a method of the lab a tool. Its parameters are the tool's arguments, and its docstring is the help."""
     name = method.__name__
+    _, *parameters = inspect.signature(method).parameters.values()
+    fields: dict[str, Any] = {
+        parameter.name: (parameter.annotation, ... if parameter.default is parameter.empty else parameter.default)
+        for parameter in parameters
+    }
     arguments = create_model(name, __base__=Schema, **fields)
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    structured = {p.name for p in parameters if "dict" in str(p.annotation) or "list" in str(p.annotation)}
+    positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    structured = {key for key, (annotation, _) in fields.items() if re.search("dict|list", str(annotation))}
 
     @functools.wraps(method)
-    def checked(lab: Any, /, *args: Any, **kwargs: Any) -> Reply:
+    def checked(lab: Any, /, *args: Any, **kwargs: Any) -> Reply[R]:
         if len(args) > len(positional):
             raise GlassboxError(
                 "bad_argument", f"{name} takes at most {len(positional)} arguments without their names."
@@ -46,7 +52,7 @@ def tool(method: Callable[P, Json]) -> Callable[P, Reply]:
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         given = {key: decoded(value) if key in structured else value for key, value in given.items()}
         _require_shallow(given, name)
-        return Reply(method(lab, **dict(parse(arguments, given, name))))
+        return as_reply(method(lab, **dict(parse(arguments, given, name))))
 
     checked.tool = Tool(name, inspect.cleandoc(method.__doc__ or ""), arguments)  # type: ignore[attr-defined]
     return checked  # type: ignore[return-value]
@@ -57,16 +63,16 @@ def tools_of(owner: type) -> dict[str, Tool]:
 
 
 def _require_shallow(given: Json, name: str) -> None:
-    level: list[Any] = [given]
+    containers: list[Any] = [given]
     for _ in range(_DEEPEST):
-        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    if level:
+        children = chain.from_iterable(value.values() if isinstance(value, dict) else value for value in containers)
+        containers = [child for child in children if isinstance(child, dict | list)]
+    if containers:
         raise GlassboxError("bad_argument", f"{name}: the arguments are nested over {_DEEPEST} deep. Flatten them.")
 
 
 def decoded(value: Any) -> Any:
-    """Some clients send a nested object or list as a string of JSON."""
+    """Decode a nested object or list, which some clients send as a string of JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         try:
             return json.loads(value)

@@ -1,4 +1,4 @@
-"""What works on this machine, and how to mend the rest. It tries each part, and contacts only an NDIF that is set."""
+"""Finds what works on this machine, and how to mend the rest. It contacts only an NDIF that the user has set."""
 
 import shutil
 import tempfile
@@ -9,21 +9,31 @@ from typing import NamedTuple
 from glassbox.core.errors import GlassboxError
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     part: str
     works: bool
     is_needed: bool
     about: str
 
 
-def findings(home: Path) -> Iterator[Finding]:
-    from glassbox.backends import trials
+def diagnose(home: Path) -> Iterator[Diagnosis]:
+    from glassbox.backends import diagnostics
 
-    needed = {"investigations": lambda: _folder(home), "plots": _plots, "sandbox": _sandbox, "local-full": trials.full}
-    optional = {"local-4bit": trials.four_bit, "local-gguf": trials.gguf, "ndif": trials.ndif, "GPU": trials.gpu}
+    needed = {
+        "investigations": lambda: _folder(home),
+        "plots": _plots,
+        "sandbox": _sandbox,
+        "local-full": diagnostics.full,
+    }
+    optional = {
+        "local-4bit": diagnostics.four_bit,
+        "local-gguf": diagnostics.gguf,
+        "ndif": diagnostics.ndif,
+        "GPU": diagnostics.gpu,
+    }
     for part, trial in (needed | optional | {"Claude Code": _claude}).items():
         works, about = _outcome(trial)
-        yield Finding(part, works, part in needed, about)
+        yield Diagnosis(part, works, part in needed, about)
 
 
 def _outcome(trial: Callable[[], str]) -> tuple[bool, str]:
@@ -52,8 +62,8 @@ def _plots() -> str:
 
 
 def _sandbox() -> str:
-    from glassbox.lab.programs.sandbox import Input, require_runs, sandboxed
-    from glassbox.lab.programs.source import Program
+    from glassbox.experiments.programs.sandbox import Input, require_runs, sandboxed
+    from glassbox.experiments.programs.source import Program
 
     with sandboxed(Program("def predict(tokens, prompt):\n    return prompt")) as sandbox:
         require_runs(sandbox, {0: Input(["a"], "a")})
@@ -61,6 +71,7 @@ def _sandbox() -> str:
 
 
 def _claude() -> str:
-    if not (program := shutil.which("claude")):
+    program = shutil.which("claude")
+    if not program:
         raise GlassboxError("unsupported", "It is not on the PATH. Install it to use --scientist claude.")
     return program

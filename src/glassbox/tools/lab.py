@@ -1,25 +1,49 @@
-"""The nine tools. What takes long to import is imported by the tool that needs it, so that a server starts at once."""
+"""Declares the nine tools.
+
+What takes long to import is imported by the tool that needs it, so a server starts at once.
+"""
 
 import os
 import threading
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, InstanceOf, NonNegativeFloat
 from pydantic.json_schema import SkipJsonSchema
 
-from glassbox.backends.protocol import InMemory, Precision, Source
+from glassbox.backends.protocol import InMemory, ModelSource, Precision
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
 from glassbox.notebook.claims import check_claim
-from glassbox.notebook.investigation import Investigation, home_folder, require_budget
+from glassbox.notebook.folder import home_folder
+from glassbox.notebook.investigation import Investigation
+from glassbox.records.base import Record
+from glassbox.records.entries import DatasetEntry, ExperimentEntry, NoteEntry, NoteKind, ResultEntry, VerificationEntry
+from glassbox.records.verification import AblationMode
 from glassbox.report.exports import Format, exported
-from glassbox.tools import briefs
+from glassbox.tools.background import BackgroundCalls
 from glassbox.tools.declare import tool, tools_of
-from glassbox.tools.jobs import Jobs
 from glassbox.tools.models import Models
+from glassbox.tools.replies import (
+    ExperimentReply,
+    LoadReply,
+    ModelsReply,
+    NoteReply,
+    OverviewReply,
+    PlotReply,
+    Receipt,
+    RecordReply,
+    ReportReply,
+    RunningReply,
+    VerificationReply,
+    model_shape,
+    readable_dataset,
+)
+
+if TYPE_CHECKING:
+    from glassbox.tools.capabilities import CapabilitiesReply
 
 Name = Annotated[str, Field(description="The investigation: a folder that holds all of its state.")]
 _DATASET = Field(
@@ -33,10 +57,13 @@ Cites = Annotated[list[str], Field(description='Ids of experiments or verificati
 
 
 class Lab:
-    """An interpretability lab. Every tool returns a dict of plain JSON, or raises `GlassboxError`."""
+    """A lab runs investigations through nine tools.
+
+    Every tool returns a dict of plain JSON, or raises `GlassboxError`.
+    """
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, progress: Progress = silent) -> None:
-        """`home` holds the investigations: by default `$GLASSBOX_HOME`, else `./investigations`.
+        """Open a lab whose investigations are in `home`: by default `$GLASSBOX_HOME`, else `./investigations`.
 
         `progress` hears what is running and the share of it done. If it raises, the call ends and records nothing.
         """
@@ -44,11 +71,11 @@ class Lab:
         self._progress = progress
         self._models = Models()
         self._model_lock = threading.Lock()
-        self._jobs = Jobs(progress)
+        self._background = BackgroundCalls(progress)
 
     def close(self) -> None:
         """Stop what is still running, and free the model. A later call loads it again."""
-        self._jobs.close()
+        self._background.close()
         with self._model_lock:
             self._models.close()
 
@@ -61,17 +88,20 @@ class Lab:
     @tool
     def list_models(
         self, *, folder: Annotated[str, Field(description="Where to look for model folders, two levels deep.")] = "."
-    ) -> Json:
-        """Language models in the local cache and in folders, GGUF files, and small ones to start with.
+    ) -> ModelsReply:
+        """List language models in the local cache and in folders, GGUF files, and small ones to start with.
 
-        If NDIF_API_KEY or NDIF_HOST is set, also what NDIF hosts now. Otherwise nothing is contacted.
+        If NDIF_API_KEY or NDIF_HOST is set, it also lists what NDIF hosts now. Otherwise nothing is contacted.
         """
         from glassbox.backends.catalog import SUGGESTIONS, local_models
         from glassbox.backends.ndif.service import Service
 
-        suggestions = [{"model": name, "about": about} for name, about in SUGGESTIONS.items()]
-        reply = {"models": local_models(Path(folder).expanduser()), "suggestions": suggestions}
-        return reply | ({"ndif": service.overview()} if (service := Service.configured()) else {})
+        service = Service.configured()
+        return ModelsReply(
+            models=local_models(Path(folder).expanduser()),
+            suggestions=[{"model": name, "about": about} for name, about in SUGGESTIONS.items()],
+            ndif=service.overview() if service else None,
+        )
 
     @tool
     def load_model(
@@ -109,21 +139,29 @@ class Lab:
             float | None, Field(gt=0, description="Gigabytes for activations, beside the weights.")
         ] = None,
         tokenizer: SkipJsonSchema[Any] = None,
-    ) -> Json:
+    ) -> LoadReply:
         """Start an investigation of a model, or change its budget. Returns the model's shape.
 
         Later calls find the model by themselves, in a new process too. From Python, model may also be a model in
         memory (from transformers, or TransformerLens's bridge), with its tokenizer.
         """
-        found = Investigation(self._home, investigation)
+        opened = Investigation(self._home, investigation)
+        source = ModelSource(
+            model=model,
+            device=device,
+            precision=precision,
+            tokenizer=tokenizer,
+            revision=revision,
+            layout=layout,
+            gpu_layers=gpu_layers,
+            tensor_split=tuple(tensor_split),
+            timeout=timeout,
+            memory=memory,
+        )
         with self._model_lock:
             self._progress("loading the model", 0)
-            source = Source(
-                model, device, precision, tokenizer, revision, layout, gpu_layers, tuple(tensor_split), timeout, memory
-            )
-            entry = self._models.load(found, backend, source, alias, {"budget": budget, "question": question})
-        name = model if isinstance(model, str) else entry["model"]
-        return {"investigation": found.name, **briefs.model_brief(entry), "model": name, "budget": found.budget()}
+            entry = self._models.load(opened, backend, source, alias, budget, question)
+        return LoadReply(opened.name, entry, model if isinstance(model, str) else entry.model, opened.budget())
 
     @tool
     def backend_capabilities(
@@ -132,14 +170,12 @@ class Lab:
         backend: Annotated[str | None, Field(description="Only this backend.")] = None,
         primitive: Annotated[str | None, Field(description="Only this primitive.")] = None,
         investigation: Annotated[str | None, Field(description="Add the shape of this investigation's model.")] = None,
-    ) -> Json:
-        """What each backend can run, each primitive's parameters with an example, and how to write sites and data."""
+    ) -> "CapabilitiesReply":
+        """Describe what each backend runs, each primitive's parameters and example, and how to write sites and data."""
         from glassbox.tools.capabilities import capabilities
 
-        reply = capabilities(backend, primitive, TOOLS)
-        if investigation and (first := Investigation(self._home, investigation).models().get(None)):
-            reply["model"] = briefs.model_brief(first)
-        return reply
+        first_model = Investigation(self._home, investigation).models().get(None) if investigation else None
+        return capabilities(backend, primitive, TOOLS, model_shape(first_model) if first_model else None)
 
     @tool
     def run_experiment(
@@ -151,24 +187,28 @@ class Lab:
         model: Annotated[str | None, Field(description="Another model of the investigation, by its alias.")] = None,
         wait: Wait = None,
         investigation: Name = "default",
-    ) -> Json:
+    ) -> ExperimentReply | RunningReply:
         """Run one experiment on a dataset's working rows, and record it. Costs 1 of the budget; tokens is free.
 
         The reply has the summary and the strongest effects, with 95% intervals. notebook_read gives the rest of the
         record, and get_plot its plot. A refused call costs nothing.
         """
-        from glassbox.lab import runner
+        from glassbox.experiments import runner
 
-        found = Investigation(self._home, investigation)
+        opened = Investigation(self._home, investigation)
 
-        def work(progress: Progress) -> Json:
-            if runner.checked(primitive, params)[0].cost:
-                require_budget(found.entries())
+        def work(progress: Progress) -> ExperimentReply:
+            # A slip is refused before a model is loaded.
+            declared = runner.primitive_named(primitive)
+            declared.parse(params)
+            if declared.cost:
+                opened.require_budget()
             with self._model_lock:
-                entry = runner.run_experiment(self._models.setting(found, model, progress), primitive, dataset, params)
-            return briefs.brief(entry, "kind", "params") | _files(found, entry)
+                loaded = self._models.context(opened, model, progress)
+                entry, record = runner.run_experiment(loaded, declared, dataset, params)
+            return ExperimentReply(entry, record, _receipt(opened, entry))
 
-        return self._jobs.run((investigation, model, primitive, dataset, params), wait, work)
+        return self._background.run((investigation, model, primitive, dataset, params), wait, work)
 
     @tool
     def get_plot(
@@ -177,32 +217,33 @@ class Lab:
         *,
         format: Annotated[Format, Field(description="svg and pdf export the figure, and csv its table.")] = "png",
         investigation: Name = "default",
-    ) -> Json:
-        """The plot of an experiment or a verification: a PNG to look at, or a file to publish."""
-        found = Investigation(self._home, investigation).require()
-        return {"id": id, "path": str(found.folder / exported(found, found.entry(id), format))}
+    ) -> PlotReply:
+        """Get the plot of an experiment or a verification: a PNG to look at, or a file to publish."""
+        opened = Investigation(self._home, investigation).require()
+        entry = opened.entry(id)
+        if not isinstance(entry, ResultEntry):
+            raise GlassboxError("not_found", f"{id} has no plot. Give the id of an experiment or a verification.")
+        return PlotReply(id=id, path=str(exported(opened, entry, format)))
 
     @tool
     def notebook_append(
         self,
         text: Annotated[str, Field(min_length=1, max_length=20_000, description="What to record.")],
         *,
-        kind: Annotated[
-            Literal["note", "hypothesis", "finding"], Field(description="Findings go in the report.")
-        ] = "note",
+        kind: Annotated[NoteKind, Field(description="Findings go in the report.")] = "note",
         cites: Cites = [],
         investigation: Name = "default",
-    ) -> Json:
+    ) -> NoteReply:
         """Add a note, a hypothesis or a finding to the notebook.
 
         A finding must cite experiments. Write its numbers as references, which the lab fills in: {e2.summary.clean},
         {e7.effects[1.2]}, or {e2.summary.top1:%} for a percentage. A decimal or percentage typed bare must round from
         a cited result. Write a head as 'head 1.2', so that it is not taken for a number.
         """
-        found = Investigation(self._home, investigation)
-        claim = check_claim(found, text, cites, finding=kind == "finding")
-        with found.log.writing() as writer:
-            return briefs.brief(writer.append(kind, {"text": claim.text, "cites": claim.cites}))
+        opened = Investigation(self._home, investigation)
+        claim = check_claim(opened, text, cites, finding=kind == "finding")
+        with opened.writing() as writer:
+            return NoteReply(writer.append(NoteEntry(kind=kind, text=claim.text, cites=claim.cites)))
 
     @tool
     def notebook_read(
@@ -212,13 +253,19 @@ class Lab:
         *,
         page: Annotated[int, Field(ge=1, description="Which page, where the reply says that there are more.")] = 1,
         investigation: Name = "default",
-    ) -> Json:
-        """Without id, all that a newcomer needs to go on: the model, budget, datasets, experiments and notes so far.
+    ) -> OverviewReply | RecordReply:
+        """Without id, read all that a newcomer needs to go on: the model, budget, datasets, experiments and notes.
 
-        With id, that entry's record, or one field of it, per-row results included.
+        With id, read that entry's record, or one field of it, per-row results included.
         """
-        found = Investigation(self._home, investigation).require()
-        return briefs.read(found, id, field, page)
+        opened = Investigation(self._home, investigation).require()
+        if id:
+            return RecordReply(id, _readable_record(opened, id), field, page)
+        if field:
+            raise GlassboxError(
+                "bad_argument", "field needs the id of an entry. Give both, or neither for the overview."
+            )
+        return OverviewReply(opened.name, opened.notebook(), page)
 
     @tool
     def verify_hypothesis(
@@ -238,9 +285,9 @@ class Lab:
         variables: Annotated[
             dict[str, list[str] | str], Field(description="A step's name to the circuit's sites that carry its value.")
         ] = {},
-        ablation: Annotated[Literal["mean", "resample"], Field(description="Which kind decides.")] = "mean",
+        ablation: Annotated[AblationMode, Field(description="Which kind of ablation decides.")] = "mean",
         thresholds: Annotated[dict[str, float], Field(description='Overrides, as {"alone": 0.8}.')] = {},
-        rows: Annotated[int, Field(ge=2, le=100_000, description="How many sealed rows to spend.")] = 64,
+        rows: Annotated[int, Field(ge=2, le=100_000, description="How many held-out rows to spend.")] = 64,
         repeat: Annotated[
             str | None, Field(description="An earlier attempt, as v1, whose hypothesis and dataset serve again.")
         ] = None,
@@ -250,42 +297,47 @@ class Lab:
         backend: Annotated[str | None, Field(description="What runs that model.")] = None,
         wait: Wait = None,
         investigation: Name = "default",
-    ) -> Json:
-        """Test a hypothesis on sealed rows, and get the lab's verdict. Costs 1, and every attempt is reported.
+    ) -> VerificationReply | RunningReply:
+        """Test a hypothesis on held-out (sealed) rows, and get the lab's verdict.
+
+        Costs 1, and every attempt is reported.
 
         behavior: the model does the task. agreement: predict gives the model's top token on 0.9 of rows. alone: with
-        all else of its kinds ablated, the circuit keeps 0.7 to 1.3 of the behavior. ablated: without it, at most 0.5
-        is left. control: it beats 19 random sets of its size. mechanism, given variables: when a step and its sites
-        both take their values from another prompt, the model follows the program on 0.8 of pairs.
+        all else of its kinds ablated, the circuit's faithfulness is 0.7 to 1.3. ablated: without it, at most 0.5 of
+        the behavior is left. control: it beats 19 random sets of its size. mechanism, given variables: under
+        interchange interventions on a step and its sites, the model follows the program on 0.8 of pairs.
 
         Try a circuit first with ablation's keep, and a step with interchange. predict runs in a sandbox, without
         files, numpy or yield.
         """
         from glassbox.verify.attempt import verify
-        from glassbox.verify.hypothesis import Hypothesis, repeated
+        from glassbox.verify.hypothesis import Hypothesis
 
-        found = Investigation(self._home, investigation)
-        limits = parse(Thresholds, thresholds, "thresholds")
+        opened = Investigation(self._home, investigation)
+        parsed_thresholds = parse(Thresholds, thresholds, "thresholds")
         if repeat and not (predict or circuit or variables):
-            record = found.record(found.entry(repeat))
-            hypothesis = repeated(record, limits, rows)
-            dataset = dataset or {"name": record["dataset"], "corruption": record["corruption"]}
+            repeated = opened.entry(repeat)
+            if not isinstance(repeated, VerificationEntry):
+                raise GlassboxError("bad_argument", f"{repeat} is no attempt at verification. Give an id such as v1.")
+            earlier = opened.record(repeated)
+            hypothesis = Hypothesis.of_attempt(earlier, parsed_thresholds, rows)
+            dataset = dataset or {"name": earlier.dataset, "corruption": earlier.corruption}
         elif not repeat and dataset is not None and predict is not None and circuit is not None:
-            hypothesis = Hypothesis(predict, circuit, variables, ablation, limits, rows)
+            hypothesis = Hypothesis(predict, circuit, variables, ablation, parsed_thresholds, rows)
         else:
             raise GlassboxError(
                 "bad_argument",
                 "verify_hypothesis: give dataset, predict and circuit, or else repeat an earlier attempt.",
             )
 
-        def work(progress: Progress) -> Json:
-            require_budget(found.entries())
+        def work(progress: Progress) -> VerificationReply:
+            opened.require_budget()
             with self._model_lock:
-                alias = self._models.add(found, backend, model) if backend else model
-                entry = verify(self._models.setting(found, alias, progress), dataset, hypothesis)
-            return briefs.attempt(found, entry) | _files(found, entry)
+                alias = self._models.add(opened, backend, model) if backend else model
+                entry, record = verify(self._models.context(opened, alias, progress), dataset, hypothesis)
+            return VerificationReply(entry, record, _receipt(opened, entry))
 
-        return self._jobs.run((investigation, model, backend, dataset, hypothesis), wait, work)
+        return self._background.run((investigation, model, backend, dataset, hypothesis), wait, work)
 
     @tool
     def write_report(
@@ -293,32 +345,41 @@ class Lab:
         *,
         title: Annotated[str | None, Field(max_length=300, description="By default, the question.")] = None,
         investigation: Name = "default",
-    ) -> Json:
+    ) -> ReportReply:
         """Write report.md and report.html from the notebook: the last verdict with its scope, the findings, the
         pseudocode, the circuit, the checks and every experiment. Add findings with notebook_append first."""
-        from glassbox.report.contents import verdict_of
-        from glassbox.report.write import HTML, MARKDOWN, write_reports
+        from glassbox.report.conclusion import conclusion_of
+        from glassbox.report.write import write_reports
 
-        found = Investigation(self._home, investigation).require()
-        write_reports(found, title)
-        last = verdict_of(found)
-        outcome = {key: last[key] for key in ("verdict", "mechanism", "circuit", "caveats")}
-        return {
-            **outcome,
-            "provenance": last.get("provenance") or found.model()["provenance"],
-            "report": str(found.folder / MARKDOWN),
-            "html": str(found.folder / HTML),
-        }
+        opened = Investigation(self._home, investigation).require()
+        markdown, html = write_reports(opened, title)
+        conclusion = conclusion_of(opened)
+        return ReportReply(
+            verdict=conclusion.verdict,
+            mechanism=conclusion.mechanism,
+            circuit=conclusion.circuit,
+            caveats=conclusion.caveats,
+            provenance=conclusion.attempt.provenance if conclusion.attempt else opened.model().provenance,
+            report=str(markdown),
+            html=str(html),
+        )
 
 
-def _files(investigation: Investigation, entry: Json) -> Json:
-    exports = {"files": [str(investigation.folder / path) for path in entry["files"]]} if "files" in entry else {}
-    return {
-        **exports,
-        "record": str(investigation.folder / entry["record"]),
-        "plot": str(investigation.folder / exported(investigation, entry, "png")),
-        "budget": investigation.budget(),
-    }
+def _receipt(investigation: Investigation, entry: ResultEntry) -> Receipt:
+    files = entry.files if isinstance(entry, ExperimentEntry) else None
+    return Receipt(
+        files=[str(investigation.folder / path) for path in files] if files else None,
+        record=str(investigation.folder / entry.record),
+        plot=str(exported(investigation, entry, "png")),
+        budget=investigation.budget(),
+    )
+
+
+def _readable_record(investigation: Investigation, id: str) -> Record:
+    entry = investigation.entry(id)
+    if isinstance(entry, DatasetEntry):
+        return readable_dataset(entry, investigation.stored_json(entry))
+    return investigation.record(entry) if isinstance(entry, ResultEntry) else entry
 
 
 TOOLS = tools_of(Lab)

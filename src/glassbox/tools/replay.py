@@ -1,8 +1,7 @@
-"""Runs everything that an investigation recorded again, with no scientist, to see what differs or on other weights."""
+"""Runs everything that an investigation recorded again, with no scientist: to see what differs, or on other weights."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,84 +9,150 @@ from typing import Any
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
-from glassbox.core.thresholds import Thresholds
-from glassbox.data.rows import Example
-from glassbox.lab import datasets, runner
-from glassbox.lab.programs.sandbox import sandboxed
-from glassbox.lab.programs.source import Program
-from glassbox.lab.saved import Saved
+from glassbox.experiments.compare import can_be_compared
+from glassbox.experiments.inputs.datasets import resolve_dataset
+from glassbox.experiments.perform import perform
+from glassbox.experiments.programs.sandbox import sandboxed
+from glassbox.experiments.programs.source import Program
+from glassbox.experiments.runner import primitive_named, saved_artifacts
+from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
+from glassbox.records.base import Record, omitted_if_none, plain
+from glassbox.records.entries import ExperimentEntry, ResultEntry, VerificationEntry
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.verification import VerificationRecord
 from glassbox.tools.lab import Lab
 from glassbox.tools.models import Models
 from glassbox.verify.attempt import judge
-from glassbox.verify.hypothesis import repeated
+from glassbox.verify.hypothesis import Hypothesis
 
-_EXPERIMENT = ("rows", "summary", "effects", "per_row")
-_ATTEMPT = ("verdict", "mechanism", "rows", "checks", "variables", "evidence", "members", "controls", "per_row")
-_SHOWN = 5
+_SHOWN_DIFFERENCES = 5
 
 
-def replay(investigation: Investigation, tolerance: float, progress: Progress) -> Json:
-    """Two numbers differ if they are further apart than `tolerance`, both absolutely and relatively. Writes nothing."""
-    models, contents = Models(), investigation.require().log.read()
-    entries = [entry for entry in contents.entries if entry["kind"] in ("experiment", "verification")]
+class Replay(Record):
+    investigation: str
+    replayed: int
+    differing: dict[str, list[str]]
+    """This gives the first differences of each entry that has any."""
+    problems: list[str]
+
+
+class Comparison(Record):
+    """This is the compare experiment of one earlier experiment, or else the error that it met."""
+
+    id: str | None = omitted_if_none()
+    plot: str | None = omitted_if_none()
+    record: str | None = omitted_if_none()
+    notes: list[str] | None = omitted_if_none()
+    error: str | None = omitted_if_none()
+
+
+class Comparisons(Record):
+    investigation: str
+    compared: dict[str, Comparison]
+
+
+def replay(investigation: Investigation, tolerance: float, progress: Progress) -> Replay:
+    """Run every result again, and write nothing. Numbers differ if they are over `tolerance` apart, also relatively."""
+    problems = investigation.require().notebook().problems
+    entries = investigation.results()
+    models = Models()
     differing = {}
     for number, entry in enumerate(entries):
-        progress(f"replaying {entry['id']}", number / len(entries))
-        setting = models.setting(investigation, entry["model"], progress)
+        progress(f"replaying {entry.id}", number / len(entries))
+        model = models.context(investigation, entry.model, progress)
+        earlier = [attempt for attempt in entries[:number] if isinstance(attempt, VerificationEntry)]
         try:
             stored = investigation.record(entry)
-            again = _again(setting, stored, [e for e in entries[:number] if e["kind"] == "verification"])
-            fields = _EXPERIMENT if entry["kind"] == "experiment" else _ATTEMPT
-            # The notebook repeats a record's headline, and the report reads both.
-            pairs = [
-                (field, each[field], again[field]) for each in (stored, entry) for field in fields if field in each
-            ]
-            found = dict.fromkeys(line for pair in pairs for line in islice(_differences(*pair, tolerance), _SHOWN))
+            differences = _compare(entry, stored, _run_again(model, stored, earlier), tolerance)
         except GlassboxError as error:
-            found = {error.message: None}
-        if found:
-            differing[entry["id"]] = list(found)[:_SHOWN]
-    return {
-        "investigation": investigation.name,
-        "replayed": len(entries),
-        "differing": differing,
-        "problems": contents.problems,
-    }
+            differences = [error.message]
+        if differences:
+            differing[entry.id] = differences
+    return Replay(investigation=investigation.name, replayed=len(entries), differing=differing, problems=problems)
 
 
-def across(investigation: Investigation, checkpoints: Sequence[str], progress: Progress) -> Json:
-    """Adds each checkpoint under an alias, and compares each experiment of the first model on them."""
-    first, name, compared = investigation.model(), investigation.name, {}
+def replay_on(investigation: Investigation, checkpoints: Sequence[str], progress: Progress) -> Comparisons:
+    """Add each checkpoint under an alias, and compare each experiment of the first model on them."""
     with Lab(investigation.folder.parent, progress=progress) as lab:
-        aliases = []
-        for given in checkpoints:
-            model, _, revision = (given, "", "") if Path(given).exists() else given.partition("@")
-            alias = revision or Path(given).resolve().name
-            aliases.append(alias := f"{Path(given).resolve().parent.name}/{alias}" if alias in aliases else alias)
-            options = first["options"] | {"revision": revision or None, "backend": first["backend"]}
-            lab.load_model(model, alias=alias, investigation=name, **options)
-        for entry in investigation.entries("experiment"):
-            if entry["cost"] and entry["model"] is None and entry["primitive"] != "compare":
-                params = {"experiment": entry["id"], "models": [FIRST_MODEL] * (len(aliases) == 1) + aliases}
+        aliases = _load_checkpoints(lab, investigation, checkpoints)
+        models = [FIRST_MODEL, *aliases] if len(aliases) == 1 else aliases
+        compared = {}
+        for entry in investigation.entries(ExperimentEntry):
+            if entry.cost and entry.model is None and can_be_compared(entry):
+                params = {"experiment": entry.id, "models": models}
                 try:
-                    reply = lab.run_experiment("compare", entry["dataset"], params, investigation=name)
-                    compared[entry["id"]] = {key: reply[key] for key in ("id", "plot", "record", "notes")}
+                    reply = lab.run_experiment("compare", entry.dataset, params, investigation=investigation.name)
                 except GlassboxError as error:
-                    compared[entry["id"]] = {"error": error.message}
-    return {"investigation": name, "compared": compared}
+                    compared[entry.id] = Comparison(error=error.message)
+                else:
+                    compared[entry.id] = Comparison(**{key: reply[key] for key in ("id", "plot", "record", "notes")})
+    return Comparisons(investigation=investigation.name, compared=compared)
 
 
-def _again(setting: runner.Setting, stored: Json, earlier: list[Json]) -> Json:
-    dataset = {"name": stored["dataset"], "corruption": stored["corruption"]}
-    chosen = datasets.choose(setting.investigation, setting.backend, dataset)
-    saved = Saved(setting.investigation, before=stored["id"])
-    if "primitive" in stored:
-        return runner.perform(setting, chosen, saved, stored["primitive"], stored["params"])[0]
-    rows = [Example.model_validate(row) for row in stored["examples"]]
-    hypothesis = repeated(stored, Thresholds(**stored["thresholds"]), len(rows))
+def _load_checkpoints(lab: Lab, investigation: Investigation, checkpoints: Sequence[str]) -> list[str]:
+    """Load each folder or NAME@REVISION as the first model was loaded, and return their aliases."""
+    first = investigation.model()
+    aliases: list[str] = []
+    for checkpoint in checkpoints:
+        path = Path(checkpoint).resolve()
+        model, _, revision = (checkpoint, "", "") if path.exists() else checkpoint.partition("@")
+        alias = revision or path.name
+        if alias in aliases:
+            alias = f"{path.parent.name}/{alias}"
+        aliases.append(alias)
+        options: Json = first.options | {"revision": revision or None, "backend": first.backend}
+        lab.load_model(model, alias=alias, investigation=investigation.name, **options)
+    return aliases
+
+
+def _run_again(
+    model: ModelContext, stored: ExperimentRecord | VerificationRecord, earlier: list[VerificationEntry]
+) -> ExperimentRecord | VerificationRecord:
+    investigation = model.investigation
+    dataset = resolve_dataset(investigation, model.backend, {"name": stored.dataset, "corruption": stored.corruption})
+    context = ExperimentContext(model, saved_artifacts(investigation, before=stored.id))
+    if isinstance(stored, ExperimentRecord):
+        record, _ = perform(context, primitive_named(stored.primitive), dataset, stored.params)
+        return record
+    hypothesis = Hypothesis.of_attempt(stored, stored.thresholds, len(stored.examples))
     with sandboxed(Program(hypothesis.predict)) as sandbox:
-        return judge(replace(runner.open_bench(setting, chosen, saved), rows=rows), sandbox, hypothesis, earlier)
+        return judge(context, dataset.working_rows().with_examples(stored.examples), sandbox, hypothesis, earlier)
+
+
+def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dict[str, Any]:
+    """Return the fields that a replay must reproduce."""
+    results: dict[str, Any] = {"rows": source.rows}
+    if isinstance(source, ExperimentEntry | ExperimentRecord):
+        results["summary"] = source.summary
+    else:
+        results |= {"verdict": source.verdict, "mechanism": source.mechanism, "checks": source.checks}
+    if isinstance(source, ExperimentRecord):
+        results |= {"effects": source.effects, "per_row": source.per_row}
+    if isinstance(source, VerificationRecord):
+        results |= {
+            "variables": source.variables,
+            "evidence": source.evidence,
+            "members": source.members,
+            "controls": source.controls,
+            "per_row": source.per_row,
+        }
+    return plain(results)
+
+
+def _compare(
+    entry: ResultEntry,
+    stored: ExperimentRecord | VerificationRecord,
+    again: ExperimentRecord | VerificationRecord,
+    tolerance: float,
+) -> list[str]:
+    """Compare both the record and its entry, which repeats its headline, since the report reads both."""
+    now = _results(again)
+    differences: list[str] = []
+    for source in (stored, entry):
+        for field, value in _results(source).items():
+            differences += islice(_differences(field, value, now[field], tolerance), _SHOWN_DIFFERENCES)
+    return list(dict.fromkeys(differences))[:_SHOWN_DIFFERENCES]
 
 
 def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterator[str]:
@@ -96,8 +161,8 @@ def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterat
         for key in stored:
             yield from _differences(f"{path}[{key}]", stored[key], again.get(key), tolerance)
     elif isinstance(stored, list) and isinstance(again, list) and len(stored) == len(again):
-        for index, pair in enumerate(zip(stored, again, strict=True)):
-            yield from _differences(f"{path}[{index}]", pair[0], pair[1], tolerance)
+        for index, (before, now) in enumerate(zip(stored, again, strict=True)):
+            yield from _differences(f"{path}[{index}]", before, now, tolerance)
     elif isinstance(stored, float) and isinstance(again, float):
         if not math.isclose(stored, again, rel_tol=tolerance, abs_tol=tolerance):
             yield f"{path} was {stored:.6g}, and now is {again:.6g}"

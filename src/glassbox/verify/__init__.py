@@ -1,1 +1,1 @@
-"""The sceptic: puts a hypothesis to the test on sealed rows, and writes the verdict."""
+"""Puts a hypothesis to the test on held-out rows, and writes the verdict."""

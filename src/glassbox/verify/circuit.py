@@ -1,79 +1,104 @@
-"""What a circuit does alone, what the model does without it, and what random sets of its size do.
+"""Measures a circuit's faithfulness, what the model does without it, and what random sets of its size do.
 
-share(x) = (x - empty) / (model - empty), where `empty` is the metric with all of the circuit's kinds ablated.
+Each is a share of the behavior: share(x) = (x - empty) / (model - empty). Here `empty` is the metric with every site of
+the circuit's kinds ablated. The circuit's faithfulness is the share that it keeps alone.
 """
 
 import random
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array, Variant
-from glassbox.core.schema import Json
-from glassbox.core.sites import Site
-from glassbox.core.stats import Estimate
-from glassbox.lab.ablations import Ablation, Mode, ablated_positions, require_ablation
-from glassbox.lab.behavior import Behavior, behavior
-from glassbox.lab.bench import Bench
-from glassbox.lab.controls import matched_sets
+from glassbox.core.estimate import Estimate
+from glassbox.core.plan import (
+    Array,
+    Variant,
+)
+from glassbox.core.sites import (
+    Site,
+    Subspace,
+)
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.ablation import Ablation, ablatable
+from glassbox.experiments.methods.behavior import Behavior, measure_behavior
+from glassbox.experiments.methods.circuits import ablated_positions
+from glassbox.experiments.methods.controls import matched_sets
+from glassbox.experiments.methods.gaps import least_gap
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.verification import (
+    AblationMode,
+    OtherAblation,
+    TemplateResult,
+)
 
 CONTROLS = 19
-"""The fewest with which a p-value can reach 0.05."""
+"""This is the fewest random sets with which a p-value can reach 0.05."""
 
 MODEL, EMPTY, ALONE, ABLATED = range(4)
+"""These index the four variants: nothing ablated, everything, the circuit's complement, and the circuit."""
 _MOST_MEMBERS = 64
 
 
 @dataclass(frozen=True)
 class CircuitEvidence:
-    shown: Behavior
+    behavior: Behavior
     """Its variants are MODEL, EMPTY, ALONE and ABLATED."""
     served: str
     alone: Estimate | None = None
-    """None where the model and the empty circuit do the same, so that there is nothing to take a share of."""
+    """This is None where the model and the empty circuit do the same, so that there is nothing to take a share of."""
     ablated: Estimate | None = None
     controls: Sequence[float] = ()
-    """Each random set's share alone."""
+    """This is each random set's share alone."""
     controls_ablated: Sequence[float] = ()
-    """For directions, also the share that is left when each random one is projected out."""
+    """For subspaces, this is the share that is left when each random one is projected out."""
     members: dict[str, Estimate] | None = None
-    """The share that the circuit alone loses without each member."""
-    by_template: dict[str, Json] | None = None
-    other_mode: Json | None = None
+    """This is the share that the circuit alone loses without each member."""
+    by_template: dict[str, TemplateResult] = field(default_factory=dict)
+    other_ablation: OtherAblation | None = None
 
 
-def circuit_evidence(bench: Bench, circuit: Sequence[Site], mode: Mode, generator: random.Random) -> CircuitEvidence:
-    clean = bench.clean()
-    ablate = Ablation(bench, clean, mode)
-    four = _four_variants(ablate, circuit)
-    shown = behavior(bench, clean, four, "the circuit")
-    empty, gap = shown.metric[EMPTY], shown.metric[MODEL] - shown.metric[EMPTY]
-    if gap.mean() <= bench.least_gap():
-        return CircuitEvidence(shown, ablate.served)
+def measure_circuit(
+    context: ExperimentContext, rows: Rows, circuit: Sequence[Site], mode: AblationMode, generator: random.Random
+) -> CircuitEvidence:
+    clean = Prompts.clean(rows)
+    ablate = Ablation(context, clean, mode)
+    variants = _four_variants(ablate, circuit)
+    behavior = measure_behavior(context, clean, variants, "the circuit")
+    metric = behavior.metric
+    gap = metric[MODEL] - metric[EMPTY]
+    if gap.mean() <= least_gap(context, rows):
+        return CircuitEvidence(behavior, ablate.served)
 
-    sets = matched_sets(bench, circuit, CONTROLS, generator)
-    variants = [ablate.around(sites) for sites in sets]
-    if any(site.kind == "direction" for site in circuit):
-        variants += map(ablate.of, sets)
-    controls = stats.ratios(bench.measure(clean, variants, label="random controls") - empty, gap) if sets else []
+    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator)
+    control_variants = [ablate.around(sites) for sites in random_sets]
+    if any(isinstance(site, Subspace) for site in circuit):
+        control_variants += [ablate.of(sites) for sites in random_sets]
+    control_shares = []
+    if random_sets:
+        values = context.measure(clean, control_variants, label="random controls")
+        control_shares = [share.value for share in stats.ratios(values - metric[EMPTY], gap)]
+
     members = None
     if len(circuit) <= _MOST_MEMBERS:
-        without = bench.measure(clean, *ablate.around_all_but_one(circuit, four[ALONE]), "each member")
-        members = dict(zip((s.name for s in circuit), stats.ratios(shown.metric[ALONE] - without, gap), strict=True))
+        left_out, held = ablate.leave_one_out(circuit, variants[ALONE])
+        losses = stats.ratios(metric[ALONE] - context.measure(clean, left_out, held, "each member"), gap)
+        members = dict(zip((site.name for site in circuit), losses, strict=True))
+
     return CircuitEvidence(
-        shown,
+        behavior,
         ablate.served,
-        alone=stats.ratio(shown.metric[ALONE] - empty, gap),
-        ablated=stats.ratio(shown.metric[ABLATED] - empty, gap),
-        controls=[control.value for control in controls[: len(sets)]],
-        controls_ablated=[control.value for control in controls[len(sets) :]],
+        alone=stats.ratio(metric[ALONE] - metric[EMPTY], gap),
+        ablated=stats.ratio(metric[ABLATED] - metric[EMPTY], gap),
+        controls=control_shares[: len(random_sets)],
+        controls_ablated=control_shares[len(random_sets) :],
         members=members,
-        by_template=_by_template(bench, shown, gap),
-        other_mode=_other_mode(bench, circuit, "resample" if mode == "mean" else "mean"),
+        by_template=_by_template(rows, behavior, gap),
+        other_ablation=_other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean"),
     )
 
 
@@ -81,24 +106,32 @@ def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:
     return [(), ablate.empty(circuit), ablate.around(circuit), ablate.of(circuit)]
 
 
-def _by_template(bench: Bench, shown: Behavior, gap: Array) -> dict[str, Json]:
-    templates = np.array([row.template for row in bench.rows])
-    kept = shown.metric[ALONE] - shown.metric[EMPTY]
-    return {
-        name: {"rows": mine.sum(), "alone": stats.ratio(kept[mine], gap[mine]), "top1": shown.top1[ALONE, mine].mean()}
-        for name in dict.fromkeys(templates.tolist())
-        if gap[mine := templates == name].mean() > 0
-    }
+def _by_template(rows: Rows, behavior: Behavior, gap: Array) -> dict[str, TemplateResult]:
+    templates = np.array([row.template for row in rows])
+    kept = behavior.metric[ALONE] - behavior.metric[EMPTY]
+    results = {}
+    for template in dict.fromkeys(row.template for row in rows):
+        of_template = templates == template
+        if gap[of_template].mean() > 0:
+            results[template] = TemplateResult(
+                rows=int(of_template.sum()),
+                alone=stats.ratio(kept[of_template], gap[of_template]),
+                top1=float(behavior.top1[ALONE, of_template].mean()),
+            )
+    return results
 
 
-def _other_mode(bench: Bench, circuit: Sequence[Site], mode: Mode) -> Json | None:
-    """Shown beside the deciding one, where the rows allow it."""
-    bench = replace(bench, notes=[], set_aside=[])
+def _other_ablation(
+    context: ExperimentContext, rows: Rows, circuit: Sequence[Site], mode: AblationMode
+) -> OtherAblation | None:
+    """Measure the circuit under the kind of ablation that does not decide, where the rows allow it."""
     with suppress(GlassboxError):
-        require_ablation(bench, mode, ablated_positions(circuit))
-        clean = bench.clean()
-        values = bench.measure(clean, _four_variants(Ablation(bench, clean, mode), circuit), label=f"{mode} ablation")
-        if (gap := values[MODEL] - values[EMPTY]).mean() > bench.least_gap():
-            alone, ablated = stats.ratios(values[ALONE:] - values[EMPTY], gap)
-            return {"mode": mode, "rows": len(bench.rows), "alone": alone, "ablated": ablated}
+        rows = ablatable(rows, mode, ablated_positions(circuit))
+        clean = Prompts.clean(rows)
+        variants = _four_variants(Ablation(context, clean, mode), circuit)
+        values = context.measure(clean, variants, label=f"{mode} ablation")
+        gap = values[MODEL] - values[EMPTY]
+        if gap.mean() > least_gap(context, rows):
+            alone, ablated = stats.ratios(values[[ALONE, ABLATED]] - values[EMPTY], gap)
+            return OtherAblation(mode=mode, rows=len(rows), alone=alone, ablated=ablated)
     return None

@@ -1,26 +1,25 @@
-"""What a scientist claims."""
+"""Holds what a scientist claims."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from glassbox.core.errors import GlassboxError
-from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
+from glassbox.records.verification import AblationMode, VerificationRecord
 
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """A hypothesis is a program, a circuit and the link between them, with how they are to be tested."""
+
     predict: str
     circuit: list[str] | str
     variables: dict[str, list[str] | str]
-    ablation: Literal["mean", "resample"]
+    """This maps a step of the program to the sites that carry it."""
+    ablation: AblationMode
     thresholds: Thresholds
     rows: int
 
-
-def repeated(record: Json, thresholds: Thresholds, rows: int) -> Hypothesis:
-    """The hypothesis of an earlier attempt."""
-    if "verdict" not in record:
-        raise GlassboxError("bad_argument", f"{record['id']} is no attempt at verification. Give an id such as v1.")
-    variables = {name: each["sites"] for name, each in record["variables"].items()}
-    return Hypothesis(record["predict"], record["circuit"], variables, record["ablation"], thresholds, rows)
+    @classmethod
+    def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int) -> "Hypothesis":
+        """Return the hypothesis of an earlier attempt."""
+        variables: dict[str, list[str] | str] = {name: result.sites for name, result in record.variables.items()}
+        return cls(record.predict, record.circuit, variables, record.ablation, thresholds, rows)

@@ -1,23 +1,32 @@
-"""From measurements to checks, and from checks to the verdict. Runs nothing."""
+"""Turns measurements into checks, and checks into the verdict. It runs nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Literal
+from typing import TypedDict
 
 from glassbox.core import stats
-from glassbox.core.schema import Json
-from glassbox.core.stats import Estimate
+from glassbox.core.estimate import Estimate, Interval
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.records.verification import (
+    AgreementCheck,
+    BehaviorCheck,
+    Check,
+    Checks,
+    ControlCheck,
+    FaithfulnessCheck,
+    MechanismCheck,
+    Verdict,
+)
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import CONTROLS, EMPTY, MODEL, CircuitEvidence
-from glassbox.verify.mechanism import Variable, overall
-
-Verdict = Literal["verified", "screening-pass", "relaxed-pass", "partial", "failed"]
+from glassbox.verify.mechanism import Variable, overall_status
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """This is all that an attempt measured."""
+
     circuit: CircuitEvidence
     agreement: Agreement
     variables: Sequence[Variable]
@@ -26,67 +35,101 @@ class Evidence:
 
 
 def verdict(evidence: Evidence, thresholds: Thresholds) -> Verdict:
-    passed = {name: check["passed"] for name, check in checks(evidence, thresholds).items()}
-    if not passed["behavior"] or sum(passed.values()) == 1:
+    checked = checks(evidence, thresholds)
+    passed = [name for name, check in checked.by_name().items() if check.passed]
+    if not checked.behavior.passed or passed == ["behavior"]:
         return "failed"
-    if not all(passed.values()) or evidence.rows < FEWEST_ROWS:
+    if checked.failed() or evidence.rows < FEWEST_ROWS:
         return "partial"
-    if not all(check["passed"] for check in checks(evidence, Thresholds()).values()):
+    if checks(evidence, Thresholds()).failed():
         return "relaxed-pass"
     return "screening-pass" if evidence.quantized else "verified"
 
 
-def checks(evidence: Evidence, limits: Thresholds) -> dict[str, Json]:
-    circuit, agreement = evidence.circuit, evidence.agreement
-    model, empty = (stats.proportion(circuit.shown.prefers[variant]) for variant in (MODEL, EMPTY))
-    alone, ablated = circuit.alone, circuit.ablated
-    found = {
-        "behavior": _check(
-            model,
-            limits.behavior,
-            model.value >= limits.behavior > empty.value and alone is not None,
-            empty=empty.value,
+def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
+    circuit = evidence.circuit
+    return Checks(
+        behavior=_behavior(circuit, thresholds),
+        agreement=_agreement(evidence.agreement, thresholds),
+        alone=FaithfulnessCheck(
+            **_measured(circuit.alone),
+            threshold=thresholds.alone,
+            upper_threshold=thresholds.alone_max,
+            passed=circuit.alone is not None and is_faithful(circuit.alone.value, thresholds),
         ),
-        "agreement": _check(
-            agreement.share,
-            limits.agreement,
-            agreement.share.value >= limits.agreement and agreement.share.value > agreement.constant,
-            best_constant=agreement.constant,
+        ablated=Check(
+            **_measured(circuit.ablated),
+            threshold=thresholds.ablated,
+            passed=circuit.ablated is not None and circuit.ablated.value <= thresholds.ablated,
         ),
-        "alone": _check(alone, limits.alone, alone and _in_band(alone.value, limits), upper_threshold=limits.alone_max),
-        "ablated": _check(ablated, limits.ablated, ablated and ablated.value <= limits.ablated),
-        "control": _control(circuit, limits),
-    }
-    if evidence.variables:
-        shares = [share for each in evidence.variables for share in (each.found.changed, each.found.unchanged) if share]
-        worst = min(shares, key=lambda share: share.value, default=None)
-        status = overall(evidence.variables, limits.mechanism)
-        found["mechanism"] = _check(worst, limits.mechanism, status == "confirmed", status=status)
-    return found
+        control=_control(circuit, thresholds),
+        mechanism=_mechanism(evidence.variables, thresholds) if evidence.variables else None,
+    )
 
 
-def _control(circuit: CircuitEvidence, limits: Thresholds) -> Json:
-    """A permutation test. A set is ahead if its share is nearer to 1, so overshooting is no advantage.
+def is_faithful(share: float, thresholds: Thresholds) -> bool:
+    return thresholds.alone <= share <= thresholds.alone_max
 
-    A random direction is also ahead if projecting it out does as much harm.
+
+def _behavior(circuit: CircuitEvidence, thresholds: Thresholds) -> BehaviorCheck:
+    """Check that the model does the task, and that the empty circuit does not."""
+    model = stats.proportion(circuit.behavior.prefers[MODEL])
+    empty = stats.proportion(circuit.behavior.prefers[EMPTY])
+    passed = model.value >= thresholds.behavior > empty.value and circuit.alone is not None
+    return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty.value)
+
+
+def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
+    share = agreement.share.value
+    return AgreementCheck(
+        **_measured(agreement.share),
+        threshold=thresholds.agreement,
+        passed=share >= thresholds.agreement and share > agreement.best_constant,
+        best_constant=agreement.best_constant,
+    )
+
+
+def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
+    """Run a permutation test. A random set is ahead if its share is as near to 1, so overshooting is no advantage.
+
+    A random subspace is also ahead if projecting it out does as much harm.
     """
     if circuit.alone is None or circuit.ablated is None or not circuit.controls:
-        return _check(None, limits.control, False, sets=0, median=None)
-    rivals = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
+        return ControlCheck(**_measured(None), threshold=thresholds.control, passed=False, sets=0, median=None)
+    is_ahead = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
     for index, share in enumerate(circuit.controls_ablated):
-        rivals[index] |= share <= circuit.ablated.value
-    p = (1 + sum(rivals)) / (1 + len(rivals))
-    ahead = p <= limits.control or (len(rivals) < CONTROLS and not any(rivals))
+        is_ahead[index] |= share <= circuit.ablated.value
+    p_value = (1 + sum(is_ahead)) / (1 + len(is_ahead))
+    # A small model may have too few sets for that p-value. Then all were tried, and the circuit must lead.
+    leads_all = len(is_ahead) < CONTROLS and not any(is_ahead)
     typical = median(circuit.controls)
-    estimate = Estimate(p, stats.proportion([True, *rivals]).interval)
-    more = {"sets": len(rivals), "sets_ahead": sum(rivals), "median": typical}
-    return _check(estimate, limits.control, ahead and not _in_band(typical, limits), **more)
+    return ControlCheck(
+        value=p_value,
+        interval=stats.proportion([True, *is_ahead]).interval,
+        threshold=thresholds.control,
+        passed=(p_value <= thresholds.control or leads_all) and not is_faithful(typical, thresholds),
+        sets=len(is_ahead),
+        sets_ahead=sum(is_ahead),
+        median=typical,
+    )
 
 
-def _in_band(share: float, limits: Thresholds) -> bool:
-    return limits.alone <= share <= limits.alone_max
+def _mechanism(variables: Sequence[Variable], thresholds: Thresholds) -> MechanismCheck:
+    """Check that every variable is confirmed. The value is the worst accuracy of any."""
+    shares = [share for variable in variables for share in (variable.accuracy.changed, variable.accuracy.unchanged)]
+    worst = min(filter(None, shares), key=lambda share: share.value, default=None)
+    status = overall_status(variables, thresholds.mechanism)
+    return MechanismCheck(
+        **_measured(worst), threshold=thresholds.mechanism, passed=status == "confirmed", status=status
+    )
 
 
-def _check(estimate: Estimate | None, threshold: float, passed: object, **more: object) -> Json:
-    measured = estimate.json() if estimate else {"value": None, "interval": None}
-    return {**measured, "threshold": threshold, "passed": bool(passed), **more}
+class _Measured(TypedDict):
+    value: float | None
+    interval: Interval
+
+
+def _measured(estimate: Estimate | None) -> _Measured:
+    if estimate is None:
+        return {"value": None, "interval": None}
+    return {"value": estimate.value, "interval": estimate.interval}

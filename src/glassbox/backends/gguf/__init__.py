@@ -1,1 +1,1 @@
-"""The `local-gguf` backend: llama.cpp, read and overwritten through its evaluation callback."""
+"""The `local-gguf` backend reads and overwrites llama.cpp's activations through its evaluation callback."""

@@ -1,4 +1,4 @@
-"""The backend itself, as its worker process holds it."""
+"""Opens a GGUF file as a backend, inside its worker process."""
 
 import hashlib
 from pathlib import Path
@@ -10,16 +10,16 @@ from glassbox.backends.gguf.files import parts_of
 from glassbox.backends.gguf.host import GgufHost
 from glassbox.backends.gguf.library import Library
 from glassbox.backends.gguf.tokenizer import tokenizer_of
-from glassbox.backends.protocol import Source, Stamp
-from glassbox.backends.staged.backend import StagedBackend
-from glassbox.backends.staged.kernel import carry_out
+from glassbox.backends.portable.backend import PortableBackend
+from glassbox.backends.portable.kernel import run_job
+from glassbox.backends.protocol import ModelSource, Stamp
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _JOB_TOKENS = 2**17
 
 
-class LocalGguf(StagedBackend):
-    def __init__(self, source: Source) -> None:
+class LocalGguf(PortableBackend):
+    def __init__(self, source: ModelSource) -> None:
         torch.set_num_threads(1)  # The cores are llama.cpp's.
         parts, library = parts_of(Path(str(source.model))), Library()
         gpu_layers = 0 if source.device == "cpu" else source.gpu_layers
@@ -30,11 +30,11 @@ class LocalGguf(StagedBackend):
         # The tensors' types decide, whatever the file calls itself. Quantized products round activations to 8 bits.
         types = [gguf.GGMLQuantizationType(node.type).name for node in host.weights.values() if node.sizes[1] > 16]
         quantized = [name for name in types if name not in _FLOATS]
-        narrowest = max((_FLOATS.get(name, torch.bfloat16) for name in types), key=lambda each: torch.finfo(each).eps)
+        narrowest = max((_FLOATS.get(name, torch.bfloat16) for name in types), key=lambda dtype: torch.finfo(dtype).eps)
         precision = _quantization(host, quantized) if quantized else str(narrowest).removeprefix("torch.")
         self.stamp = Stamp("local-gguf", precision, "screening" if quantized else "full", _fingerprint(parts))
         super().__init__(
-            host.architecture, narrowest, lambda job, report: carry_out(job, host, report), _JOB_TOKENS, True
+            host.architecture, narrowest, lambda job, progress: run_job(job, host, progress), _JOB_TOKENS, True
         )
         self.check(source)
         if (source.gpu_layers or source.tensor_split) and not library.llama_supports_gpu_offload():
@@ -44,7 +44,7 @@ class LocalGguf(StagedBackend):
 
 
 def _quantization(host: GgufHost, types: list[str]) -> str:
-    names = {str(each.value): each.name.partition("_")[2] for each in gguf.LlamaFileType}
+    names = {str(file_type.value): file_type.name.partition("_")[2] for file_type in gguf.LlamaFileType}
     stated = names.get(host.setting("general.file_type"), "")
     return stated if "Q" in stated or "FP4" in stated else max(sorted(set(types)), key=types.count)
 

@@ -1,4 +1,4 @@
-"""GGUF files on the disk, whole or split into parts. Reads no more of one than its first bytes."""
+"""Finds GGUF files on the disk, whole or split into parts. It reads no more of one than its first bytes."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
 def parts_of(path: Path) -> list[Path]:
-    """Any part of a split file stands for them all."""
+    """List the parts of a split file, given any one of them."""
     if not path.is_file():
         raise GlassboxError("bad_model", f"'{path}' is not a file. Name a .gguf file; list_models shows some.")
     split = _PART.fullmatch(path.name)
@@ -30,7 +30,7 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def described(paths: Iterable[Path]) -> list[Json]:
-    found = {}
+    by_path = {}
     for path in paths:
         try:
             parts = parts_of(path)
@@ -38,10 +38,10 @@ def described(paths: Iterable[Path]) -> list[Json]:
             continue
         if "mmproj" not in path.name.lower():  # A vision model's projector
             size = round(sum(part.stat().st_size for part in parts) / 1e6)
-            found[parts[0].resolve()] = {
+            by_path[parts[0].resolve()] = {
                 "model": str(parts[0]),
                 "where": "file",
                 "backend": "local-gguf",
                 "megabytes": size,
             }
-    return list(found.values())
+    return list(by_path.values())

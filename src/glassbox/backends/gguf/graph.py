@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from glassbox.backends.gguf.library import Library, Node
-from glassbox.backends.staged.kernel import Point
+from glassbox.backends.portable.kernel import HookPoint
 
 _PROJECTION = re.compile(rb"blk\.(\d+)\.(attn_output|ssm_out|ffn_down)\.weight")
 _WRITES = {"head": "attn", "neuron": "mlp"}
@@ -25,30 +25,30 @@ _NO_OPERATION = 0
 
 
 class Walk:
-    """One pass. Values are `[token, d]`, and patterns `[sequence, head, query, key]`."""
+    """Follows one pass. Values are `[token, d]`, and patterns `[sequence, head, query, key]`."""
 
     def __init__(
         self,
         library: Library,
         depth: int,
-        points: Collection[Point],
-        visit: Callable[[Point, Tensor], Tensor],
+        points: Collection[HookPoint],
+        visit: Callable[[HookPoint, Tensor], Tensor],
         start: int,
     ) -> None:
         """Nodes before layer `start` are not computed. The walk ends with the last of `points`, unless that is the
-        final stream of a walk that started there: then the logits are wanted."""
+        final residual stream of a walk that started there: then the logits are wanted."""
         self._library, self._points, self._left, self._visit, self._start = library, points, set(points), visit, start
         self._runs_on = start == depth
         self._layer, self._begun, self._skips = 0, False, start > 0
         self._open: str | None = None
-        """The kind of write that the next sum adds to the stream."""
+        """The next sum adds this kind of output to the residual stream."""
         self._closing: str | None = None
         self._operation = _NO_OPERATION
         self._shift: Tensor | None = None
         self.error: Exception | None = None
 
     def __call__(self, pointer: Any, before: bool, _: object) -> bool:
-        """An exception cannot cross the library, so it is kept for the caller."""
+        """Handle one node. An exception cannot cross the library, so it is kept for the caller."""
         node = pointer.contents
         try:
             if before:
@@ -63,46 +63,49 @@ class Walk:
         return before or self._runs_on or bool(self._left and not self.error)
 
     def note(self, node: Node, operation: bytes) -> None:
-        """Hears of every node, before it runs."""
+        """Take note of a node, before it runs."""
 
     def _before(self, node: Node) -> None:
         operation = self._library.ggml_op_name(node.op)
         self.note(node, operation)
         if not self._begun and operation in (b"NORM", b"RMS_NORM"):
             self._begun = True
-            self._tap(("resid", 0), node.sources[0].contents)
-        elif operation == b"MUL_MAT" and (found := _PROJECTION.fullmatch(node.sources[0].contents.name)):
-            kind = "neuron" if found[2] == b"ffn_down" else "head"
-            self._open, self._layer = _WRITES[kind], int(found[1])
-            self._tap((kind, self._layer), node.sources[1].contents)
+            self._hook(("resid", 0), node.sources[0].contents)
+        elif operation == b"MUL_MAT" and (projection := _PROJECTION.fullmatch(node.sources[0].contents.name)):
+            kind = "neuron" if projection[2] == b"ffn_down" else "head"
+            self._open, self._layer = _WRITES[kind], int(projection[1])
+            self._hook((kind, self._layer), node.sources[1].contents)
         elif operation == b"ADD" and self._open and not node.sources[1].contents.name.endswith(b".bias"):
-            self._tap((self._open, self._layer), node.sources[0].contents)
+            self._hook((self._open, self._layer), node.sources[0].contents)
             self._open, self._closing = None, self._open
         elif operation == b"SOFT_MAX":
             self._closing = "pattern"
 
     def _after(self, node: Node) -> None:
         closing, self._closing = self._closing, None
-        if closing == "pattern" and (point := ("pattern", self._layer)) in self._points:
+        point = "pattern", self._layer
+        if closing == "pattern" and point in self._points:
             self._left.discard(point)
             self._visit(point, self._read(node).view(*reversed(node.sizes)))
         elif closing == "attn":
-            # The MLP's input is the stream itself here, so what is added for the MLP alone is taken off behind it.
-            self._shift = self._tap(("mlp_in", self._layer), node)
+            # The MLP's input is the residual stream itself, so what is added for the MLP alone is taken off behind it.
+            self._shift = self._hook(("mlp_in", self._layer), node)
         elif closing == "mlp":
             if self._shift is not None:
                 self._write(node, self._read(node) - self._shift)
             self._layer, self._shift = self._layer + 1, None
             self._skips &= self._layer != self._start
-            self._tap(("resid", self._layer), node)
+            self._hook(("resid", self._layer), node)
 
-    def _tap(self, point: Point, node: Node) -> Tensor | None:
-        """Returns the change that was made."""
+    def _hook(self, point: HookPoint, node: Node) -> Tensor | None:
+        """Visit a hook point, and return the change that was made."""
         if point not in self._points:
             return None
         self._left.discard(point)
         self._skips |= not (self._left or self._runs_on)
-        if (new := self._visit(point, old := self._read(node))) is old:
+        old = self._read(node)
+        new = self._visit(point, old)
+        if new is old:
             return None
         self._write(node, new)
         return new - old if point[0] == "mlp_in" else None

@@ -1,4 +1,4 @@
-"""A GGUF file in llama.cpp, as a host for the staged kernel."""
+"""Makes a GGUF file in llama.cpp a host for the portable kernel."""
 
 import ctypes as c
 import os
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from glassbox.backends.gguf.graph import Walk
 from glassbox.backends.gguf.library import Batch, EvalCallback, Library, Node
-from glassbox.backends.staged.kernel import Point
-from glassbox.backends.tensors import Writer
+from glassbox.backends.portable.kernel import HookPoint
+from glassbox.backends.tensors import OutputProjection
 from glassbox.core.architecture import Architecture, Layer
 from glassbox.core.errors import GlassboxError
 
@@ -25,7 +25,7 @@ _CACHE_BYTES, _LOGITS = 2**29, 2**25
 
 
 class _Survey(Walk):
-    """A whole pass, which notes the weights that it uses and its last norm."""
+    """Follows a whole pass, and notes the weights that it uses and its last norm."""
 
     def __init__(self, library: Library) -> None:
         super().__init__(library, 0, (), lambda _, value: value, 0)
@@ -35,7 +35,7 @@ class _Survey(Walk):
     def note(self, node: Node, operation: bytes) -> None:
         if self._library.ggml_get_name(node) != c.addressof(node) + Node.name.offset:
             raise self._library.unknown("its tensors are laid out in a new way")
-        for source in (each.contents for each in node.sources if each):
+        for source in (pointer.contents for pointer in node.sources if pointer):
             if source.op == 0 and source.name.endswith((b".weight", b".bias")):
                 self.weights[source.name.decode()] = source
         if operation in (b"NORM", b"RMS_NORM"):
@@ -67,7 +67,7 @@ class GgufHost:
         self.weights, self._norm = survey.weights, survey.norm
 
     def setting(self, key: str) -> str:
-        """`*` stands for the file's architecture."""
+        """Read one of the file's settings. `*` stands for the file's architecture."""
         if key.startswith("*"):
             key = self.setting("general.architecture") + key[1:]
         text = c.create_string_buffer(256)
@@ -95,19 +95,24 @@ class GgufHost:
         cap = float(self.setting("*.final_logit_softcapping") or 0) or None
         return Architecture(tuple(layers), self._width, self._vocabulary, self._vocabulary, context, False, cap)
 
-    def forward(self, ids: Tensor, points: list[Point], visit: Callable[[Point, Tensor], Tensor], start: int) -> None:
-        """The last point is visited once the library has returned, since reading the logits calls it again."""
+    def forward(
+        self, ids: Tensor, points: list[HookPoint], visit: Callable[[HookPoint, Tensor], Tensor], start: int
+    ) -> None:
+        """Run a pass.
+
+        The last hook point is visited once the library has returned, since reading the logits calls it again.
+        """
         last, held = points[-1], [torch.zeros(*ids.shape, self._width)]
 
-        def shaped(point: Point, value: Tensor) -> Tensor:
+        def shaped(point: HookPoint, value: Tensor) -> Tensor:
             if point[0] == "pattern":
                 return visit(point, value[..., : ids.shape[1]].transpose(1, 2))
-            own = self._reordered(point, value.view(*ids.shape, -1))
+            before = self._reordered(point, value.view(*ids.shape, -1))
             if point == last:
-                held[0] = own
-            elif (new := visit(point, own)) is not own:
-                return self._reordered(point, new, back=True).view_as(value)
-            return value
+                held[0] = before
+                return value
+            after = visit(point, before)
+            return value if after is before else self._reordered(point, after, back=True).view_as(value)
 
         if start < self._depth:
             self._decode(ids, Walk(self.library, self._depth, points, shaped, start))
@@ -118,14 +123,14 @@ class GgufHost:
         return self._logits(len(row))[-1]
 
     def lines(self, length: int) -> int:
-        """How many prompts a pass may hold. Each has a cache of its own, so none can affect another's rounding."""
+        """Say how many prompts a pass may hold. Each has a cache of its own, so none can affect another's rounding."""
         cached = self._cells_for(length) * self._depth * 8 * self._width // max(1, self._heads("head_count"))
         return max(1, min(self.tokens // length, 64, _CACHE_BYTES // (cached * max(1, self._heads("head_count_kv")))))
 
-    def logits(self, stream: Tensor) -> Tensor:
-        """llama.cpp's own: a pass that skips every block, and goes on from this stream."""
+    def logits(self, resid: Tensor) -> Tensor:
+        """Return llama.cpp's own logits, from a pass that skips every block and goes on from this residual stream."""
         final, parts = ("resid", self._depth), []
-        for part in stream.split(self.tokens // 4):
+        for part in resid.split(self.tokens // 4):
             # A single token would go through other kernels, which round otherwise.
             padded = torch.cat([part, part[-1:].expand(-len(part) % 4, -1)])
             walk = Walk(self.library, self._depth, [final], lambda *_, padded=padded: padded, self._depth)
@@ -133,41 +138,48 @@ class GgufHost:
             parts.append(self._logits(len(part)))
         return torch.cat(parts)
 
-    def norm(self, stream: Tensor) -> Tensor:
+    def norm(self, resid: Tensor) -> Tensor:
         (operation, eps), gain = self._norm, self._dequantized("output_norm.weight")[0]
         if operation == b"RMS_NORM":
-            return torch.nn.functional.rms_norm(stream, gain.shape, gain, eps)
-        return torch.nn.functional.layer_norm(stream, gain.shape, gain, self._bias("output_norm", self._width), eps)
+            return torch.nn.functional.rms_norm(resid, gain.shape, gain, eps)
+        return torch.nn.functional.layer_norm(resid, gain.shape, gain, self._bias("output_norm", self._width), eps)
 
     def columns(self, tokens: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
         name = "output.weight" if "output.weight" in self.weights else "token_embd.weight"
         return self._dequantized(name, tokens), self._bias("output", self._vocabulary)[list(tokens)]
 
-    def _writer(self, point: Point) -> Writer:
+    def _writer(self, point: HookPoint) -> OutputProjection:
         name = self._projection(point)
-        return Writer(self._reordered(point, self._dequantized(f"{name}.weight")).T, self._bias(name, self._width))
+        return OutputProjection(
+            self._reordered(point, self._dequantized(f"{name}.weight")).T, self._bias(name, self._width)
+        )
 
-    def _projection(self, point: Point) -> str:
+    def _projection(self, point: HookPoint) -> str:
         kind, layer = point
         mixer = "ssm_out" if f"blk.{layer}.ssm_out.weight" in self.weights else "attn_output"
         return f"blk.{layer}.{mixer if kind == 'head' else 'ffn_down'}"
 
     def _heads(self, name: str) -> int:
-        return int(text) if (text := self.setting(f"*.attention.{name}")).isdigit() else 0
+        text = self.setting(f"*.attention.{name}")
+        return int(text) if text.isdigit() else 0
 
-    def _reordered(self, point: Point, value: Tensor, back: bool = False) -> Tensor:
-        """A checkpoint keeps a linear-attention key head's value heads together, and a GGUF file deals them out."""
-        if point[0] != "head" or not (layer := self.architecture.layers[point[1]]).recurrent:
+    def _reordered(self, point: HookPoint, value: Tensor, back: bool = False) -> Tensor:
+        """Reorder heads.
+
+        A checkpoint keeps a linear-attention key head's value heads together, and a GGUF file deals them out.
+        """
+        if point[0] != "head" or not self.architecture.layers[point[1]].recurrent:
             return value
+        layer = self.architecture.layers[point[1]]
         keys = int(self.setting("*.ssm.group_count"))
-        shape = (keys, layer.heads // keys) if back else (layer.heads // keys, keys)
+        shape = (keys, layer.n_heads // keys) if back else (layer.n_heads // keys, keys)
         return value.unflatten(-1, (*shape, -1)).transpose(-3, -2).flatten(-3)
 
     def _bias(self, name: str, size: int) -> Tensor:
         return self._dequantized(f"{name}.bias")[0] if f"{name}.bias" in self.weights else torch.zeros(size)
 
     def _dequantized(self, name: str, rows: Sequence[int] | None = None) -> Tensor:
-        """`[out, in]`."""
+        """Return a weight matrix as floats, `[out, in]`."""
         node = self.weights[name]
         data = np.empty((node.sizes[1] if rows is None else len(rows), node.strides[1]), np.uint8)
         for part, row in [(data, 0)] if rows is None else zip(data, rows, strict=True):

@@ -19,13 +19,13 @@ _ERROR_LEVEL = 4
 
 
 class Params(c.Structure):
-    """Room for either struct of parameters."""
+    """This has room for either struct of parameters."""
 
     _fields_ = (("ints", c.c_int32 * 128),)
 
 
 class Node(c.Structure):
-    """A `ggml_tensor`. Its sizes run from the innermost axis outwards."""
+    """This is a `ggml_tensor`. Its sizes run from the innermost axis outwards."""
 
 
 Node._fields_ = (
@@ -94,13 +94,14 @@ class Library:
         self.path = library_path()
         self.errors: list[str] = []
         os.environ["GGML_NO_BACKTRACE"] = "1"  # Otherwise an abort forks a debugger, which can hang.
-        companions = [path for name in _COMPANIONS if (path := self.path.with_name(name)).exists()]
+        companions = [path for path in map(self.path.with_name, _COMPANIONS) if path.exists()]
         try:
             loaded = [c.CDLL(str(path)) for path in (self.path, *companions)]
         except OSError as error:
             raise self.unknown(f"it does not load ({error})") from None
         for name, (result, *arguments) in _SIGNATURES.items():
-            if (function := next((getattr(each, name) for each in loaded if hasattr(each, name)), None)) is None:
+            function = next((getattr(library, name) for library in loaded if hasattr(library, name)), None)
+            if function is None:
                 raise self.unknown(f"it lacks {name}")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
@@ -109,7 +110,8 @@ class Library:
         if not self.ggml_backend_reg_count():
             self.ggml_backend_load_all_from_path(os.fsencode(self.path.parent))
         self.llama_backend_init()
-        if blas := self.ggml_backend_reg_by_name(b"BLAS"):
+        blas = self.ggml_backend_reg_by_name(b"BLAS")
+        if blas:
             # It takes only large batches, and does not round activations as small ones do. A null patch would show.
             self.ggml_backend_unload(blas)
 
@@ -124,7 +126,10 @@ class Library:
         )
 
     def model_params(self, gpu_layers: int | None, tensor_split: Sequence[float]) -> Params:
-        """The landmark is four null pointers, from `tensor_split` on, and then the flags."""
+        """Set the model's parameters.
+
+        The landmark is four null pointers, from `tensor_split` on, and then the flags.
+        """
         params = self.llama_model_default_params()
         words, flags = c.cast(params.ints, c.POINTER(c.c_uint64)), c.cast(params.ints, c.POINTER(c.c_uint8))
         split = next((at for at in range(3, 12) if not any(words[at : at + 4]) and words[at + 4]), None)
@@ -150,10 +155,10 @@ class Library:
         ints = list(params.ints)
 
         def find(landmark: list[int], start: int = 0) -> int:
-            found = next((at for at in range(start, 64) if ints[at : at + len(landmark)] == landmark), None)
-            if found is None or ints[:4] != [512, 2048, 512, 1]:
+            offset = next((at for at in range(start, 64) if ints[at : at + len(landmark)] == landmark), None)
+            if offset is None or ints[:4] != [512, 2048, 512, 1]:
                 raise self.unknown("its context parameters are laid out in a new way")
-            return found
+            return offset
 
         workers, modes = find([4, 4]), find([-1, -1, -1, -1])
         hook = find([0, 0, 0, 0, 1, 1], modes)  # The callback and its data, and then the cache's two types.
@@ -174,18 +179,21 @@ class Library:
 
 
 def library_path() -> Path:
-    if folder := os.environ.get("GLASSBOX_LLAMA_DIR"):
+    folder = os.environ.get("GLASSBOX_LLAMA_DIR")
+    if folder:
         places = (Path(folder).expanduser() / inner for inner in (".", "lib", "bin", "build/bin", "../lib"))
-        if found := [place / name for place in places for name in _LIBRARIES if (place / name).exists()]:
-            return found[0].resolve().with_name(found[0].name)
+        libraries = [place / name for place in places for name in _LIBRARIES if (place / name).exists()]
+        if libraries:
+            return libraries[0].resolve().with_name(libraries[0].name)
         raise GlassboxError(
             "unsupported",
             f"GLASSBOX_LLAMA_DIR is '{folder}', which holds no {' or '.join(_LIBRARIES)}. Name the folder of a "
             "shared build of llama.cpp, or unset it.",
         )
     package = importlib.util.find_spec("xllamacpp")
-    if package and package.origin and (found := list(Path(package.origin).parent.glob("xllamacpp*.so"))):
-        return found[0]
+    if package and package.origin:
+        for bundled in Path(package.origin).parent.glob("xllamacpp*.so"):
+            return bundled
     raise GlassboxError(
         "unsupported",
         'local-gguf needs llama.cpp. Run pip install "glassbox-lab[gguf]", or name your own build in '

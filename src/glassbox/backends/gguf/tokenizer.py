@@ -1,4 +1,4 @@
-"""The tokenizer and the chat template that a GGUF file carries."""
+"""Wraps the tokenizer and the chat template that a GGUF file carries."""
 
 import ctypes as c
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,8 @@ class GgufTokenizer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         ends: dict[str, Any] = {
-            f"{name}_token": "" if (t := getattr(self, name)) is None else self.piece(t) for name in ("bos", "eos")
+            "bos_token": "" if self.bos is None else self.piece(self.bos),
+            "eos_token": "" if self.eos is None else self.piece(self.eos),
         }
 
         def render(chat: list[dict[str, str]], **more: Any) -> object:

@@ -1,1 +1,1 @@
-"""The executor for models that are torch modules in this process."""
+"""Runs plans on models that are torch modules in this process."""

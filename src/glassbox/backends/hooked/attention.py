@@ -1,4 +1,4 @@
-"""Attention with a listener, plugged into transformers' attention interface.
+"""Plugs attention with a listener into transformers' attention interface.
 
 The checkpoint's own module still makes the queries, keys and values, and rotates and norms them. Then it calls the
 listener that came with this forward pass as a keyword, so nothing is kept between passes.
@@ -18,14 +18,14 @@ IMPLEMENTATION = "glassbox"
 
 
 @dataclass
-class Attending:
-    """One call of attention. Tensors are `[line, head, slot, d]`, as transformers has them."""
+class AttentionCall:
+    """This is one call of attention. Tensors are `[line, head, slot, d]`, as transformers has them."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     mask: Tensor | None
-    """Added to the scores."""
+    """The mask is added to the scores."""
     scaling: float
     softcap: float | None
     window: int | None
@@ -46,7 +46,7 @@ class Attending:
         return scores.softmax(-1, dtype=torch.float32).to(self.q.dtype)
 
     def output(self) -> Tensor:
-        """`[line, slot, head, d]`."""
+        """Return the heads' outputs, as `[line, slot, head, d]`."""
         self.ungroup()
         if self.softcap:
             return (self.pattern() @ self.v).transpose(1, 2)
@@ -54,7 +54,9 @@ class Attending:
         return scaled_dot_product_attention(self.q, keys, self.v, self.mask, scale=self.scaling).transpose(1, 2)
 
     def _centred_keys(self) -> Tensor:
-        """A softmax ignores what all keys share. In Pythia that part is so large that its rounding moves the logits.
+        """Centre the keys.
+
+        A softmax ignores what all keys share. In Pythia that part is so large that its rounding moves the logits.
 
         The second token's key stands for it, since the first token's is unlike all others.
         """
@@ -63,8 +65,8 @@ class Attending:
         return self.k - self.k[:, :, :2][:, :, -1:].detach()
 
 
-Listener = Callable[[Attending], None]
-"""May change the call before it is computed."""
+Listener = Callable[[AttentionCall], None]
+"""A listener may change the call before it is computed."""
 
 
 def attend(
@@ -81,7 +83,7 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    call = Attending(query, key, value, attention_mask, scaling, softcap, sliding_window)
+    call = AttentionCall(query, key, value, attention_mask, scaling, softcap, sliding_window)
     if listener:
         listener(call)
     return call.output().contiguous(), None

@@ -1,4 +1,4 @@
-"""One transformer block under uniform names, callable a sublayer at a time."""
+"""Gives one transformer block uniform names, and makes it callable a sublayer at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from glassbox.backends.hooked.attention import Attending
-from glassbox.backends.tensors import FrozenNorm, Writer, probed
+from glassbox.backends.hooked.attention import AttentionCall
+from glassbox.backends.tensors import FrozenNorm, OutputProjection, probed
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -17,12 +17,12 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def frozen(norm: nn.Module | None, like: Tensor) -> FrozenNorm:
-    """Calls `forward`, so that no hook hears of it."""
+    """Freeze a norm. This calls `forward`, so that no hook hears of it."""
     return FrozenNorm(norm and norm.forward, like)
 
 
 def matrix(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """A projection's weights `[in, out]` and bias, in float32."""
+    """Return a projection's weights `[in, out]` and bias, in float32."""
     if type(module) not in (nn.Linear, Conv1D) or module.weight.is_meta:
         return probed(module.forward, inputs, like)
     weight, bias = module.weight.detach().float(), module.forward(like.new_zeros(1, inputs))[0].detach().float()
@@ -56,20 +56,20 @@ def input_of(module: nn.Module, run: Callable[[], object]) -> Tensor:
 
 
 def hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """The activations among a module's arguments."""
+    """Return the activations among a module's arguments."""
     result: Tensor = args[0] if args else kwargs["hidden_states"]
     return result
 
 
 def first(output: Any) -> Tensor:
-    """The activations among a module's results."""
+    """Return the activations among a module's results."""
     result: Tensor = output if isinstance(output, Tensor) else output[0]
     return result
 
 
 @dataclass(eq=False)
 class Sublayer:
-    """`multiplier * post(module(pre(stream)))`, where `module` ends with the projection `out`."""
+    """A sublayer computes `multiplier * post(module(pre(resid)))`, where `module` ends with the projection `out`."""
 
     module: nn.Module
     out: nn.Module | None
@@ -77,38 +77,41 @@ class Sublayer:
     post: nn.Module | None
     multiplier: float
     like: Tensor
-    """A stream vector with this block's type and device."""
+    """This is a residual vector with this block's type and device."""
 
     @property
     def last(self) -> nn.Module:
-        """The module whose output is the write. Never `module` if there is a choice: some add the residual inside."""
+        """Return the module whose output is the sublayer's.
+
+        It is not `module` if there is a choice: some add the residual inside.
+        """
         return self.post or self.out or self.module
 
-    def read(self, stream: Tensor) -> Tensor:
-        return self.pre(stream) if self.pre else stream
+    def read(self, resid: Tensor) -> Tensor:
+        return self.pre(resid) if self.pre else resid
 
-    def units(self, stream: Tensor, **arguments: Any) -> Tensor:
-        """The heads or neurons, side by side: the input of `out`. Without `out`, the module's output."""
+    def units(self, resid: Tensor, **arguments: Any) -> Tensor:
+        """Return the heads or neurons side by side, which is the input of `out`, or without one the module's output."""
         if self.out is None:
-            return first(self.module(self.read(stream), **arguments))
-        return input_of(self.out, lambda: self.module(self.read(stream), **arguments))
+            return first(self.module(self.read(resid), **arguments))
+        return input_of(self.out, lambda: self.module(self.read(resid), **arguments))
 
     def write(self, units: Tensor) -> Tensor:
         output = self.out(units) if self.out else units
         output = self.post(output) if self.post else output
         return output if self.multiplier == 1 else output * self.multiplier
 
-    def projections(self, stream: Tensor, arguments: dict[str, Any]) -> Attending:
-        """The queries, keys and values that attention would make of another stream."""
-        call: Attending = until_reached(
-            lambda: self.module.forward(self.read(stream), **{**arguments, "listener": stop_with})
+    def projections(self, resid: Tensor, arguments: dict[str, Any]) -> AttentionCall:
+        """Return the queries, keys and values that attention would make of another residual stream."""
+        call: AttentionCall = until_reached(
+            lambda: self.module.forward(self.read(resid), **{**arguments, "listener": stop_with})
         )
         call.ungroup()
         return call
 
-    def writer(self, units: Tensor) -> Writer:
-        """For heads or neurons as wide as these."""
-        return Writer(*matrix(self.out, units.shape[-1], self.like), self._frozen, self.multiplier)
+    def writer(self, units: Tensor) -> OutputProjection:
+        """Return the output projection, for heads or neurons as wide as these."""
+        return OutputProjection(*matrix(self.out, units.shape[-1], self.like), self._frozen, self.multiplier)
 
     @cached_property
     def _frozen(self) -> FrozenNorm | None:

@@ -1,4 +1,4 @@
-"""What transformers' model families call their parts. A new family is a new name in one of these lists.
+"""Lists what transformers' model families call their parts. A new family is a new name in one of these lists.
 
 Only names are listed. Where the norms stand, and whether a block is parallel, is observed in a forward pass.
 """
@@ -15,10 +15,10 @@ MLP = ("mlp", "block_sparse_moe", "feed_forward")
 MLP_OUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")
 
 WRITE_MULTIPLIER = ("residual_multiplier",)
-"""Attributes of a block."""
+"""These are attributes of a block."""
 
 LOGIT_MULTIPLIER = ("logit_scale",)
 LOGIT_DIVISOR = ("logits_scaling",)
 LOGIT_CAP = ("final_logit_softcapping",)
 LOCAL_ATTENTION = ("attention_chunk_size", "window_size")
-"""Settings that limit attention without telling the attention function. Only the model's own mask is right then."""
+"""These settings limit attention without telling the attention function. Only the model's own mask is right then."""

@@ -1,7 +1,7 @@
-"""The fast pass: the checkpoint's own modules, called on only what an edit can change.
+"""The fast pass calls the checkpoint's own modules on only what an intervention can change.
 
-1. Start at the batch's resume point, from the row's kept run.
-2. Hold only the tokens from the first changed position on. They attend to the kept keys and values of the prefix.
+1. Start at the batch's resume point, from the row's cached run.
+2. Hold only the tokens from the first changed position on. They attend to the cached keys and values of the prefix.
 3. After the last attention, go on with the scored tokens alone.
 """
 
@@ -9,92 +9,94 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassbox.backends.hooked.attention import Attending
+from glassbox.backends.hooked.attention import AttentionCall
+from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.schedule import Batch
-from glassbox.backends.hooked.taps import Taps
-from glassbox.core.architecture import Kind, Point
+from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.plan import Array
 
-KEPT: tuple[Kind, ...] = ("resid", "keys", "values", "head", "attn", "mlp")
-"""What a kept run holds, so that a pass can resume anywhere."""
+CACHED_KINDS: tuple[Kind, ...] = ("resid", "keys", "values", "head", "attn", "mlp")
+"""A cached run holds these, so that a pass can resume anywhere."""
 
 
-def fast_pass(taps: Taps, ids: Tensor, scored: Array | None) -> Tensor:
-    """The final stream: of all slots, or of those that `scored[row, pos]` marks, to which `taps` is then narrowed."""
-    anatomy, resume = taps.anatomy, taps.batch.resume
-    architecture = anatomy.architecture
-    attention = _Attention(taps)
+def fast_pass(hooks: Hooks, ids: Tensor, scored: Array | None) -> Tensor:
+    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots."""
+    adapter, resume = hooks.adapter, hooks.batch.resume
+    architecture = adapter.architecture
+    attention = _Attention(hooks)
 
-    def is_kept(point: Point) -> bool:
+    def is_cached(point: HookPoint) -> bool:
         return resume is not None and point.order <= resume.order
 
     if resume:
-        stream = taps.kept(Point("resid", resume.layer))
+        resid = hooks.from_cache(HookPoint("resid", resume.layer))
     else:
-        stream = anatomy.embed(ids)[np.arange(len(ids))[:, None], taps.batch.position]
-    for layer in range(resume.layer if resume else 0, architecture.depth):
-        block = anatomy.blocks[layer]
-        head, attn, neuron, mlp = (Point(kind, layer) for kind in ("head", "attn", "neuron", "mlp"))
-        stream = taps(Point("resid", layer), stream.to(block.attention.like.device))
+        resid = adapter.embed(ids)[np.arange(len(ids))[:, None], hooks.batch.position]
+    for layer in range(resume.layer if resume else 0, architecture.n_layers):
+        block = adapter.blocks[layer]
+        head, attn, neuron, mlp = (HookPoint(kind, layer) for kind in ("head", "attn", "neuron", "mlp"))
+        resid = hooks(HookPoint("resid", layer), resid.to(block.attention.like.device))
 
-        heads = taps.kept(head) if is_kept(head) else attention.heads(layer, stream)
-        if scored is not None and layer == architecture.depth - 1:
-            pick = taps.narrow(taps.batch.at(scored))
-            heads, stream = pick(heads), pick(stream)
-        attended = stream + taps(attn, taps.kept(attn) if is_kept(attn) else block.attention.write(taps(head, heads)))
+        heads = hooks.from_cache(head) if is_cached(head) else attention.heads(layer, resid)
+        if scored is not None and layer == architecture.n_layers - 1:
+            pick = hooks.narrow(hooks.batch.at(scored))
+            heads, resid = pick(heads), pick(resid)
+        attended = resid + hooks(
+            attn, hooks.from_cache(attn) if is_cached(attn) else block.attention.write(hooks(head, heads))
+        )
 
         if block.mlp is None:
-            stream = attended
-        elif is_kept(mlp):
-            stream = attended + taps(mlp, taps.kept(mlp))
+            resid = attended
+        elif is_cached(mlp):
+            resid = attended + hooks(mlp, hooks.from_cache(mlp))
         else:
-            neurons = block.mlp.units(taps(Point("mlp_in", layer), stream if architecture.parallel else attended))
-            stream = attended + taps(mlp, block.mlp.write(taps(neuron, neurons)))
-    return taps(architecture.final, stream)
+            neurons = block.mlp.units(hooks(HookPoint("mlp_in", layer), resid if architecture.parallel else attended))
+            resid = attended + hooks(mlp, block.mlp.write(hooks(neuron, neurons)))
+    return hooks(architecture.final, resid)
 
 
 class _Attention:
-    """A slot sees the kept prefix before its job's start, and its own job's slots up to itself."""
+    """Runs attention so that a slot sees the cached prefix before its segment, and its segment's slots up to itself."""
 
-    def __init__(self, taps: Taps) -> None:
-        self._taps = taps
-        self._prefix = int(taps.batch.start.max())
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._prefix = int(hooks.batch.start.max())
         self._masks: dict[int | None, Tensor] = {}
 
-    def heads(self, layer: int, stream: Tensor) -> Tensor:
-        taps, sublayer = self._taps, self._taps.anatomy.blocks[layer].attention
-        positions = torch.from_numpy(taps.batch.position).to(stream.device)
-        arguments = {"attention_mask": None, **taps.anatomy.rotation(layer, stream, positions)}
+    def heads(self, layer: int, resid: Tensor) -> Tensor:
+        hooks, sublayer = self._hooks, self._hooks.adapter.blocks[layer].attention
+        positions = torch.from_numpy(hooks.batch.position).to(resid.device)
+        arguments = {"attention_mask": None, **hooks.adapter.rotation(layer, resid, positions)}
 
-        def listener(call: Attending) -> None:
-            taps.attend(layer, call, lambda view: sublayer.projections(view, arguments), stream)
-            call.k = self._with_prefix(Point("keys", layer), call.k)
-            call.v = self._with_prefix(Point("values", layer), call.v)
+        def listener(call: AttentionCall) -> None:
+            hooks.attend(layer, call, lambda view: sublayer.projections(view, arguments), resid)
+            call.k = self._with_prefix(HookPoint("keys", layer), call.k)
+            call.v = self._with_prefix(HookPoint("values", layer), call.v)
             if call.window not in self._masks:
-                unseen = torch.from_numpy(~_visible(taps.batch, self._prefix, call.window))[:, None]
+                unseen = torch.from_numpy(~_visible(hooks.batch, self._prefix, call.window))[:, None]
                 self._masks[call.window] = (unseen * torch.finfo(call.q.dtype).min).to(call.q.dtype)
             call.mask = self._masks[call.window] = self._masks[call.window].to(call.q.device)
-            taps.listen(layer, call)
+            hooks.keep_pattern(layer, call)
 
-        return sublayer.units(stream, listener=listener, **arguments)
+        return sublayer.units(resid, listener=listener, **arguments)
 
-    def _with_prefix(self, point: Point, own: Tensor) -> Tensor:
-        self._taps(point, own.transpose(1, 2))
+    def _with_prefix(self, point: HookPoint, computed: Tensor) -> Tensor:
+        self._hooks(point, computed.transpose(1, 2))
         if not self._prefix:
-            return own
-        prefix = self._taps.scene.stack(None, point, self._taps.batch.rows)[:, : self._prefix].transpose(1, 2)
-        # One side has a copy for each query head if an edit ungrouped it.
-        heads = max(own.shape[1], prefix.shape[1])
-        sides = [x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (prefix, own)]
+            return computed
+        prefix = self._hooks.cached.stack(None, point, self._hooks.batch.rows)[:, : self._prefix].transpose(1, 2)
+        # One side has a copy for each query head if an intervention ungrouped it.
+        heads = max(computed.shape[1], prefix.shape[1])
+        sides = [x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (prefix, computed)]
         return torch.cat(sides, 2)
 
 
 def _visible(batch: Batch, prefix: int, window: int | None) -> Array:
-    """`[line, slot, prefix + slot]`."""
+    """Mark the keys that each slot may attend to, as `[line, slot, prefix + slot]`."""
     query, earlier = batch.position[:, :, None], np.arange(prefix)
     in_prefix = earlier < batch.start[:, :, None]
-    in_job = (batch.variant[:, :, None] == batch.variant[:, None]) & (batch.position[:, None] <= query)
+    in_segment = (batch.variant[:, :, None] == batch.variant[:, None]) & (batch.position[:, None] <= query)
     if window:
         in_prefix &= query - earlier < window
-        in_job &= query - batch.position[:, None] < window
-    return np.concatenate([in_prefix, in_job], -1)
+        in_segment &= query - batch.position[:, None] < window
+    return np.concatenate([in_prefix, in_segment], -1)

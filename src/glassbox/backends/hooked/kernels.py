@@ -1,4 +1,4 @@
-"""Quicker kernels for the same functions, swapped in for the length of a plan. They differ by rounding alone."""
+"""Swaps in quicker kernels for the same functions, for the length of a plan. They differ by rounding alone."""
 
 import math
 import time
@@ -19,7 +19,7 @@ _GELU = 2 * math.sqrt(2 / math.pi)
 _IN_CACHE = 2**17
 _TOKENS = 512
 _SMALLEST = 2**18
-"""Entries of a matrix. Below that, the call costs more than the product."""
+"""A matrix needs this many entries to be packed. Below that, the call costs more than the product."""
 _WORTH_IT = 1.25
 
 
@@ -29,7 +29,9 @@ class Kernels:
         # A device map has replaced the forward of the modules that it moves.
         modules = [module for block in blocks for module in block.modules() if "forward" not in vars(module)]
         spelled_out = (NewGELUActivation, FastGELUActivation)
-        self._forwards: dict[nn.Module, Forward] = {each: _gelu for each in modules if isinstance(each, spelled_out)}
+        self._forwards: dict[nn.Module, Forward] = {
+            module: _gelu for module in modules if isinstance(module, spelled_out)
+        }
         linears = [module for module in modules if type(module) in (nn.Linear, Conv1D) and _can_be_packed(module)]
         size = sum(module.weight.nbytes for module in linears)  # type: ignore[misc]
         if linears and size <= min(memory, psutil.virtual_memory().available // 4) and packing_pays(linears[0]):
@@ -47,7 +49,7 @@ class Kernels:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    """transformers spells the tanh form as eight operations. It is also x sigmoid(2u), and a CPU's tanh is slow."""
+    """Compute GELU's tanh form as x sigmoid(2u). transformers takes eight operations, and a CPU's tanh is slow."""
     if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.is_contiguous()):
         return nn.functional.gelu(x, approximate="tanh")
     constant = x.new_tensor(_GELU)
@@ -64,7 +66,7 @@ def _can_be_packed(module: Any) -> bool:
 
 
 def _packed(module: Any) -> Forward:
-    """oneDNN's product. On some processors it is twice as fast as torch's default, and on others slower."""
+    """Use oneDNN's product. On some processors it is twice as fast as torch's default, and on others slower."""
     matrix = module.weight.detach().T.contiguous() if type(module) is Conv1D else module.weight.detach()
     weight, plain = torch.ops.mkldnn._reorder_linear_weight(matrix, _TOKENS), module.forward
 

@@ -1,4 +1,4 @@
-"""The plain pass: the model's own forward, whole, with hooks. Right for any block, and the fast one's yardstick."""
+"""The plain pass runs the model's own forward, whole, with hooks. It suits any block, and checks the fast pass."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,59 +7,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassbox.backends.hooked.attention import Attending
+from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.block import Block, Sublayer, first, hidden, stop_with, until_reached
-from glassbox.backends.hooked.taps import Taps
-from glassbox.core.architecture import Point
+from glassbox.backends.hooked.hooks import Hooks
+from glassbox.core.architecture import HookPoint
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def plain_pass(taps: Taps, ids: Tensor) -> Tensor:
-    """The final stream. Padding is on the right, where a causal model cannot see it, so there is no mask for it."""
-    anatomy = taps.anatomy
-    with ExitStack() as hooks:
-        for layer, block in enumerate(anatomy.blocks):
-            _BlockHooks(taps, layer, block, hooks)
-        hooks.enter_context(anatomy.blocks[-1].module.register_forward_hook(lambda _, __, out: stop_with(first(out))))
-        final = until_reached(lambda: anatomy.forward(ids))
-    return taps(anatomy.architecture.final, final)
+def plain_pass(hooks: Hooks, ids: Tensor) -> Tensor:
+    """Return the final residual stream. Padding needs no mask, since it is on the right, where no token can look."""
+    adapter = hooks.adapter
+    with ExitStack() as handles:
+        for layer, block in enumerate(adapter.blocks):
+            _BlockHooks(hooks, layer, block, handles)
+        handles.enter_context(adapter.blocks[-1].module.register_forward_hook(lambda _, __, out: stop_with(first(out))))
+        final = until_reached(lambda: adapter.forward(ids))
+    return hooks(adapter.architecture.final, final)
 
 
 class _BlockHooks:
-    def __init__(self, taps: Taps, layer: int, block: Block, hooks: ExitStack) -> None:
-        self._taps, self._layer, self._block, self._hooks = taps, layer, block, hooks
-        self._stream = self._attended = torch.empty(0)
+    def __init__(self, hooks: Hooks, layer: int, block: Block, handles: ExitStack) -> None:
+        self._hooks, self._layer, self._block, self._handles = hooks, layer, block, handles
+        self._resid = self._attended = torch.empty(0)
         self._before(block.module, self._enter)
-        self._write(block.attention, Point("head", layer), self._attention_write)
-        if taps.anatomy.listens and not taps.anatomy.architecture.layers[layer].recurrent:
-            hooks.enter_context(block.attention.module.register_forward_pre_hook(self._listen, with_kwargs=True))
+        self._write(block.attention, HookPoint("head", layer), self._attention_write)
+        if hooks.adapter.listens and not hooks.adapter.architecture.layers[layer].recurrent:
+            handles.enter_context(block.attention.module.register_forward_pre_hook(self._listen, with_kwargs=True))
         if block.mlp:
-            self._write(block.mlp, Point("neuron", layer), lambda write: taps(Point("mlp", layer), write))
-            if taps.touches(Point("mlp_in", layer)):
+            self._write(block.mlp, HookPoint("neuron", layer), lambda write: hooks(HookPoint("mlp", layer), write))
+            if hooks.touches(HookPoint("mlp_in", layer)):
                 self._before(block.mlp.module, self._mlp_input)
 
-    def _enter(self, stream: Tensor) -> Tensor:
-        self._stream = self._taps(Point("resid", self._layer), stream)
-        return self._stream
+    def _enter(self, resid: Tensor) -> Tensor:
+        self._resid = self._hooks(HookPoint("resid", self._layer), resid)
+        return self._resid
 
     def _attention_write(self, write: Tensor) -> Tensor:
-        self._attended = self._taps(Point("attn", self._layer), write)
+        self._attended = self._hooks(HookPoint("attn", self._layer), write)
         return self._attended
 
     def _mlp_input(self, _: Tensor) -> Tensor:
-        # Made afresh from the stream, because a parallel block may share one norm between both sublayers.
+        # This starts from the residual stream, because a parallel block may share one norm between both sublayers.
         assert self._block.mlp
-        stream = self._stream if self._taps.anatomy.architecture.parallel else self._stream + self._attended
-        return self._block.mlp.read(self._taps(Point("mlp_in", self._layer), stream))
+        resid = self._resid if self._hooks.adapter.architecture.parallel else self._resid + self._attended
+        return self._block.mlp.read(self._hooks(HookPoint("mlp_in", self._layer), resid))
 
     def _listen(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         others = {name: value for name, value in kwargs.items() if name != "hidden_states"}
 
-        def listener(call: Attending) -> None:
+        def listener(call: AttentionCall) -> None:
             attention = self._block.attention
-            self._taps.attend(self._layer, call, lambda view: attention.projections(view, others), self._stream)
-            self._taps.listen(self._layer, call)
+            self._hooks.attend(self._layer, call, lambda view: attention.projections(view, others), self._resid)
+            self._hooks.keep_pattern(self._layer, call)
 
         return args, {**kwargs, "listener": listener}
 
@@ -68,14 +68,14 @@ class _BlockHooks:
             value = change(hidden(args, kwargs))
             return ((value, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": value})
 
-        self._hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self._handles.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _write(self, sublayer: Sublayer, units: Point, change: Callable[[Tensor], Tensor]) -> None:
+    def _write(self, sublayer: Sublayer, units: HookPoint, change: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             scale = sublayer.multiplier
             value = change(first(output) * scale) / scale  # A copy, since some blocks then add to it in place.
             return value if isinstance(output, Tensor) else (value, *output[1:])
 
         if sublayer.out:
-            self._before(sublayer.out, lambda value: self._taps(units, value))
-        self._hooks.enter_context(sublayer.last.register_forward_hook(hook))
+            self._before(sublayer.out, lambda value: self._hooks(units, value))
+        self._handles.enter_context(sublayer.last.register_forward_hook(hook))

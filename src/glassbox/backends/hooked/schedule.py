@@ -1,8 +1,8 @@
-"""What must be computed, and in which batches. Works on positions alone, and knows no tensor.
+"""Decides what must be computed, and in which batches. It works on positions alone, and knows no tensor.
 
-An edit at layer l and position p cannot change an earlier layer or position. So a variant on a row is a *job* that
-resumes at its first edited point and covers only the tokens from its first changed position on. Jobs of one row lie
-end to end on a *line*, where they share that row's prefix; lines stack into a batch.
+An intervention at layer l and position p cannot change an earlier layer or position. So a variant on a row is a
+*segment*, which resumes at its first changed hook point and covers only the tokens from its first changed position on.
+The segments of one row lie end to end on a *line*, where they share that row's prefix. Lines stack into a batch.
 """
 
 from collections import defaultdict
@@ -13,20 +13,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassbox.core.architecture import EMBEDDING, QKV, Architecture, Point
-from glassbox.core.plan import Activations, Array, Direct, Donors, Edit, Plan, Reroute, Slope, Variant
+from glassbox.core.architecture import EMBEDDING, QKV, Architecture, HookPoint
+from glassbox.core.plan import (
+    Activations,
+    Array,
+    DirectLogitAttribution,
+    GradientAttribution,
+    Intervention,
+    PathPatch,
+    Plan,
+    SourceRuns,
+    Variant,
+)
 from glassbox.core.tokenizer import shared_prefix
 
 PADDING = -1
 
 _LINE = 64
-"""Tokens on a line that several jobs share. Attention on a line costs its square."""
+"""Several segments share a line of up to this many tokens. Attention on a line costs its square."""
 
 _FILL = 0.85
 """A line that is shorter than this share of its batch starts a new one, rather than be padded."""
 
 
-class Job(NamedTuple):
+class Segment(NamedTuple):
     variant: int
     row: int
     start: int
@@ -35,34 +45,36 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays are `[line, slot]`, where a slot holds one token of one job."""
+    """A batch lays out lines of segments. Its arrays are `[line, slot]`, and a slot holds one token of a segment."""
 
-    resume: Point | None
-    """The point whose value comes from the row's kept run, or None to start from the tokens."""
+    resume: HookPoint | None
+    """The pass starts from the base run's value at this hook point, or if it is None, from the tokens."""
     rows: Array
-    """`[line]`."""
+    """This gives each line's row."""
     variant: Array
     position: Array
     start: Array
 
     @classmethod
-    def of(cls, resume: Point | None, lines: Sequence[Sequence[Job]]) -> "Batch":
+    def of(cls, resume: HookPoint | None, lines: Sequence[Sequence[Segment]]) -> "Batch":
         shape = len(lines), max(map(_width, lines))
         variant, position, start = np.full(shape, PADDING), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        for line, jobs in enumerate(lines):
+        for line, segments in enumerate(lines):
             slot = 0
-            for job in jobs:
-                span = line, slice(slot, slot := slot + job.stop - job.start)
-                variant[span], position[span], start[span] = job.variant, np.arange(job.start, job.stop), job.start
-        return cls(resume, np.array([jobs[0].row for jobs in lines]), variant, position, start)
+            for segment in segments:
+                stop = slot + segment.stop - segment.start
+                variant[line, slot:stop] = segment.variant
+                position[line, slot:stop] = np.arange(segment.start, segment.stop)
+                start[line, slot:stop] = segment.start
+                slot = stop
+        return cls(resume, np.array([segments[0].row for segments in lines]), variant, position, start)
 
     def at(self, table: Array) -> Array:
-        """A `[row, pos]` table's entry for each slot."""
-        found: Array = table[self.rows[:, None], self.position]
-        return found
+        """Look up each slot's entry in a `[row, pos]` table."""
+        return table[self.rows[:, None], self.position]
 
     def narrowed(self, keep: Array) -> tuple["Batch", Array]:
-        """The batch with only the marked slots, and where each of its slots came from."""
+        """Return the batch with only the marked slots, and where each of its slots came from."""
         keep = keep & (self.variant != PADDING)
         slots = np.argsort(~keep, axis=1, kind="stable")[:, : max(1, keep.sum(1).max())]
         variant, position, start = (
@@ -82,115 +94,124 @@ class Schedule:
         self._architecture = architecture
         self._lengths = np.array([len(row) for row in plan.rows])
         self._inside = np.arange(plan.longest) < self._lengths[:, None]
-        self._differences: dict[tuple[Donors, bool], Array] = {}
+        self._differences: dict[tuple[SourceRuns, bool], Array] = {}
 
     @cached_property
     def scored(self) -> Array:
-        """`[row, pos]`: where the output is read."""
+        """Mark the positions at which the output is read, as `[row, pos]`."""
         scored = np.zeros_like(self._inside)
         for read in self._plan.outputs:
             scored[read.rows, read.positions] = True
         return scored
 
     def whole(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
-        """Every variant on every row, from the first token and the first layer."""
-        jobs = (Job(v, row, 0, self._lengths[row]) for row in rows for v in range(len(self._plan.variants)))
-        return batches_of(None, ([job] for job in jobs), tokens)
+        """Batch every variant on every row, from the first token and the first layer."""
+        segments = (Segment(v, row, 0, self._lengths[row]) for row in rows for v in range(len(self._plan.variants)))
+        return batches_of(None, ([segment] for segment in segments), tokens)
 
     def changed(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
-        """Only what can differ from the kept run."""
-        by_resume: dict[Point, dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
+        """Batch only what can differ from the base run."""
+        by_resume: dict[HookPoint, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
         for variant, (resume, starts) in enumerate(self._entries):
             for row in rows:
                 if starts[row] < self._lengths[row]:
-                    by_resume[resume][row].append(Job(variant, row, starts[row], self._lengths[row]))
+                    by_resume[resume][row].append(Segment(variant, row, starts[row], self._lengths[row]))
         for resume, by_row in by_resume.items():
-            yield from batches_of(resume, (line for jobs in by_row.values() for line in _lines(jobs)), tokens)
+            yield from batches_of(resume, (line for segments in by_row.values() for line in _lines(segments)), tokens)
 
     @cached_property
     def resumes(self) -> bool:
-        """Whether a kept run saves anything. It does not where all of the pass is to be read."""
-        return not any(isinstance(read, Activations | Direct) for read in self._plan.reads)
+        """Say whether a cached run saves anything. It does not where all of the pass is to be read."""
+        return not any(isinstance(read, Activations | DirectLogitAttribution) for read in self._plan.reads)
 
     @cached_property
-    def _entries(self) -> list[tuple[Point, Array]]:
-        """For each variant, the point to resume at and each row's first position to compute.
+    def _entries(self) -> list[tuple[HookPoint, Array]]:
+        """For each variant, give the hook point to resume at and each row's first position to compute.
 
-        One more variant has no edits, and stands in wherever another changes nothing.
+        One more variant has no interventions, and stands in wherever another changes nothing.
         """
         first_scored = self._first(self.scored)
-        slopes = {read.toward for read in self._plan.reads if isinstance(read, Slope)}
-        if slopes:
-            # Before the donors differ, the change that a gradient multiplies is zero.
-            needed = np.min([first_scored, *(self._first(self._differs(donors)) for donors in slopes)], axis=0)
+        gradient_sources = {read.toward for read in self._plan.reads if isinstance(read, GradientAttribution)}
+        if gradient_sources:
+            # Before the sources differ, the change that a gradient multiplies is zero.
+            needed = np.min(
+                [first_scored, *(self._first(self._differs(sources)) for sources in gradient_sources)], axis=0
+            )
             return [(EMBEDDING, np.minimum(needed, self._start(variant))) for variant in self._plan.variants]
-        last_attention = Point("head", self._architecture.depth - 1).order
+        last_attention = HookPoint("head", self._architecture.n_layers - 1).order
         entries = []
         for variant in self._plan.variants:
-            resume = min((_kept_point(edit.point) for edit in variant), key=lambda p: p.order, default=EMBEDDING)
+            resume = min(
+                (_resume_point(intervention.point) for intervention in variant),
+                key=lambda p: p.order,
+                default=EMBEDDING,
+            )
             starts = self._start(variant)
             entries.append((resume, np.maximum(starts, first_scored) if resume.order >= last_attention else starts))
         return [*entries, (self._architecture.final, first_scored)]
 
     def _start(self, variant: Variant) -> Array:
-        starts: Array = np.min([self._lengths, *(self._first(self._changes(edit)) for edit in variant)], axis=0)
+        starts: Array = np.min(
+            [self._lengths, *(self._first(self._changes(intervention)) for intervention in variant)], axis=0
+        )
         return starts
 
-    def _changes(self, edit: Edit | Reroute) -> Array:
-        """Where an edit can change a row that nothing else has changed yet."""
-        where = self._inside if edit.where is None else edit.where
-        if not isinstance(edit.source, Donors):
+    def _changes(self, intervention: Intervention | PathPatch) -> Array:
+        """Mark where an intervention can change a row that nothing else has changed yet."""
+        where = self._inside if intervention.where is None else intervention.where
+        if not isinstance(intervention.source, SourceRuns):
             return where
-        if isinstance(edit, Edit) and (edit.operation == "add" or edit.origin):
-            return where & (edit.source.aligned >= 0)
-        return where & self._differs(edit.source, by_token=edit.point == EMBEDDING)
+        if isinstance(intervention, Intervention) and (intervention.operation == "add" or intervention.origin):
+            return where & (intervention.source.aligned >= 0)
+        return where & self._differs(intervention.source, by_token=intervention.point == EMBEDDING)
 
-    def _differs(self, donors: Donors, by_token: bool = False) -> Array:
-        """Where the donors' activations can differ from the rows' own. An embedding depends on its token alone."""
-        if (donors, by_token) not in self._differences:
+    def _differs(self, sources: SourceRuns, by_token: bool = False) -> Array:
+        """Mark where the sources' activations can differ from the rows'. An embedding depends on its token alone."""
+        if (sources, by_token) not in self._differences:
             same = np.zeros_like(self._inside)
-            if not (donors.held or self._plan.held):
-                openings = [min(shared_prefix(group[0], each) for each in group) for group in donors.groups]
-                for row, (tokens, group) in enumerate(zip(self._plan.rows, donors.group_of, strict=True)):
-                    donor = donors.groups[group][0][: openings[group]]
-                    count = min(len(tokens), len(donor))
-                    equal = np.equal(tokens[:count], donor[:count])
+            if not (sources.held or self._plan.held):
+                prefixes = [min(shared_prefix(group[0], sequence) for sequence in group) for group in sources.groups]
+                for row, (tokens, group) in enumerate(zip(self._plan.rows, sources.group_of, strict=True)):
+                    prefix = sources.groups[group][0][: prefixes[group]]
+                    count = min(len(tokens), len(prefix))
+                    equal = np.equal(tokens[:count], prefix[:count])
                     same[row, :count] = equal if by_token else np.logical_and.accumulate(equal)
-            same &= donors.aligned == np.arange(same.shape[1])
-            self._differences[donors, by_token] = ~same & (donors.aligned >= 0)
-        return self._differences[donors, by_token]
+            same &= sources.aligned == np.arange(same.shape[1])
+            self._differences[sources, by_token] = ~same & (sources.aligned >= 0)
+        return self._differences[sources, by_token]
 
     def _first(self, marked: Array) -> Array:
         marked = marked & self._inside
         return np.where(marked.any(1), marked.argmax(1), self._lengths)
 
 
-def _kept_point(point: Point) -> Point:
-    """The latest point at or before this one that a kept run holds and a pass can go on from."""
+def _resume_point(point: HookPoint) -> HookPoint:
+    """Return the latest hook point at or before this one that a cached run holds and a pass can go on from."""
     if point.kind in QKV:
-        return Point("resid", point.layer)
-    return Point("attn", point.layer) if point.kind in ("mlp_in", "neuron") else point
+        return HookPoint("resid", point.layer)
+    return HookPoint("attn", point.layer) if point.kind in ("mlp_in", "neuron") else point
 
 
-def _width(line: Sequence[Job]) -> int:
-    return sum(job.stop - job.start for job in line)
+def _width(line: Sequence[Segment]) -> int:
+    return sum(segment.stop - segment.start for segment in line)
 
 
-def _lines(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    line: list[Job] = []
-    for job in jobs:
-        if line and _width([*line, job]) > _LINE:
+def _lines(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+    line: list[Segment] = []
+    for segment in segments:
+        if line and _width([*line, segment]) > _LINE:
             yield line
             line = []
-        line.append(job)
+        line.append(segment)
     yield line
 
 
-def batches_of(resume: Point | None, lines: Iterable[list[Job]], tokens: int) -> Iterator[Batch]:
-    batch: list[list[Job]] = []
+def batches_of(resume: HookPoint | None, lines: Iterable[list[Segment]], tokens: int) -> Iterator[Batch]:
+    batch: list[list[Segment]] = []
     for line in sorted(lines, key=_width, reverse=True):
         if batch:
-            size = len(batch) * (width := _width(batch[0]))
+            width = _width(batch[0])
+            size = len(batch) * width
             if size + width > tokens or (size > tokens // 4 and _width(line) < _FILL * width):
                 yield Batch.of(resume, batch)
                 batch = []

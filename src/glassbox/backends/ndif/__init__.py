@@ -1,1 +1,1 @@
-"""The `ndif` backend: remote execution through nnsight, on the public service or a cluster of one's own."""
+"""The `ndif` backend runs plans remotely through nnsight, on the public service or a cluster of one's own."""

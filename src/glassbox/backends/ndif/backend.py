@@ -1,4 +1,7 @@
-"""The backend itself, as its worker process holds it. nnsight stays there, since importing it disturbs anyio."""
+"""Opens a hosted model as a backend, inside its worker process.
+
+nnsight stays there, since importing it disturbs anyio.
+"""
 
 import hashlib
 import json
@@ -9,16 +12,16 @@ from typing import Any
 
 import torch
 
-from glassbox.backends.checkpoints import open_tokenizer, quantization_of, refusal
-from glassbox.backends.hooked.anatomy import Anatomy
+from glassbox.backends.hooked.adapter import ModelAdapter
+from glassbox.backends.local.checkpoints import open_tokenizer, quantization_of, refusal
 from glassbox.backends.ndif.service import Service
-from glassbox.backends.protocol import Source, Stamp
-from glassbox.backends.staged.backend import StagedBackend
-from glassbox.backends.staged.kernel import Data
+from glassbox.backends.portable.backend import PortableBackend
+from glassbox.backends.portable.kernel import Data
+from glassbox.backends.protocol import ModelSource, Stamp
 from glassbox.backends.tokenizers import HubTokenizer
-from glassbox.core.architecture import Kind, Point
+from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.errors import GlassboxError
-from glassbox.core.progress import Report
+from glassbox.core.progress import PlanProgress
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _PASS_TOKENS = 1024
@@ -27,8 +30,8 @@ _JOB_SECONDS = 20
 """Jobs grow or shrink towards this: long enough to be worth their wait, and far below a server's limit."""
 
 
-class Ndif(StagedBackend):
-    def __init__(self, source: Source) -> None:
+class Ndif(PortableBackend):
+    def __init__(self, source: ModelSource) -> None:
         os.environ["NNSIGHT_CONFIG"] = str(Path(__file__).with_name("nnsight.yaml"))
         os.environ.pop("NNSIGHT_DEBUG", None)
         from glassbox.backends.ndif.queue import Queue
@@ -36,8 +39,8 @@ class Ndif(StagedBackend):
         service = Service.required()
         deployment = service.deployment(str(source.model))
         model, key = self._weightless(deployment)
-        anatomy = weightless_anatomy(model._module)
-        wiring = wiring_of(anatomy)
+        adapter = weightless_adapter(model._module)
+        wiring = wiring_of(adapter)
         self._queue = Queue(service, model, key, wiring, source.timeout)
 
         # A cold model has no precision yet, and NDIF's default is bfloat16.
@@ -48,9 +51,9 @@ class Ndif(StagedBackend):
         fingerprint = hashlib.sha256(f"{key} {precision}".encode()).hexdigest()[:16]
         self.stamp, self.device = Stamp("ndif", precision, "screening" if quantized else "full", fingerprint), "remote"
         withdrawn: dict[Kind, str] = {}
-        if any(("mlp_in", point.layer) not in wiring["taps"] for point in anatomy.architecture.points("mlp_in")):
+        if any(("mlp_in", point.layer) not in wiring["hooks"] for point in adapter.architecture.points("mlp_in")):
             withdrawn["mlp_in"] = "its MLP shares its norm with attention, which only local-full can tell apart"
-        architecture = replace(anatomy.architecture, withdrawn=withdrawn)
+        architecture = replace(adapter.architecture, withdrawn=withdrawn)
         super().__init__(architecture, getattr(torch, dtype), self._submit, 4 * _JOB_TOKENS.start, resumes=False)
         self.check(source)
         if "dtype" not in deployment and service.deployment(deployment["repo_id"]).get("dtype"):
@@ -60,7 +63,7 @@ class Ndif(StagedBackend):
             self.notes.append("NDIF gives gradients only to trusted keys, so use exact patching.")
 
     def _weightless(self, deployment: Data) -> tuple[Any, str]:
-        """The model's modules without their weights, and its key on the server."""
+        """Return the model's modules without their weights, and its key on the server."""
         from nnsight import TransformersModel
 
         name, key = deployment["repo_id"], deployment.get("model_key")
@@ -74,60 +77,58 @@ class Ndif(StagedBackend):
         except (OSError, ValueError) as error:
             raise refusal(name, error) from None
 
-    def _submit(self, job: Data, report: Report) -> list[torch.Tensor]:
+    def _submit(self, job: Data, progress: PlanProgress) -> list[torch.Tensor]:
         try:
-            results = self._queue.submit(job, report)
+            results = self._queue.submit(job, progress)
         except GlassboxError as error:
             if error.code in ("timeout", "out_of_memory"):
                 self.executor.tokens = _JOB_TOKENS.start
             raise
-        if (
-            "rows" in job
-            and (size := len(job["variants"]) * len(job["rows"]) * job["longest"]) > self.executor.tokens // 2
-        ):
+        size = len(job["variants"]) * len(job["rows"]) * job["longest"] if "rows" in job else 0
+        if size > self.executor.tokens // 2:
             wanted = int(size * min(4, _JOB_SECONDS / max(1, self._queue.seconds)))
             self.executor.tokens = min(max(wanted, _JOB_TOKENS.start), _JOB_TOKENS.stop)
         return results
 
 
-def weightless_anatomy(model: torch.nn.Module) -> Anatomy:
-    """Only its shapes matter, and torch knows those of a mixture of experts in bfloat16 alone."""
-    return Anatomy(model.to("meta", torch.bfloat16))
+def weightless_adapter(model: torch.nn.Module) -> ModelAdapter:
+    """Adapt a model for its shapes alone. torch knows those of a mixture of experts in bfloat16 alone."""
+    return ModelAdapter(model.to("meta", torch.bfloat16))
 
 
-def wiring_of(anatomy: Anatomy) -> Data:
-    """Each point's tap, as its place in the forward pass, its module's path, a side of that module, and a scale."""
-    paths = {module: path for path, module in anatomy.model.named_modules()}
-    taps: dict[tuple[str, int], tuple[int, str, str, float]] = {}
+def wiring_of(adapter: ModelAdapter) -> Data:
+    """Describe each hook point by its order in the pass, its module's path, a side of that module, and a scale."""
+    paths = {module: path for path, module in adapter.model.named_modules()}
+    hooks: dict[tuple[str, int], tuple[int, str, str, float]] = {}
     writers = {}
 
-    def tap(kind: str, layer: int, module: torch.nn.Module | None, side: str, scale: float = 1) -> None:
+    def hook(kind: str, layer: int, module: torch.nn.Module | None, side: str, scale: float = 1) -> None:
         if module is not None:
-            taps[kind, layer] = len(taps), paths[module], side, scale
+            hooks[kind, layer] = len(hooks), paths[module], side, scale
 
-    for layer, block in enumerate(anatomy.blocks):
+    for layer, block in enumerate(adapter.blocks):
         attention, mlp = block.attention, block.mlp
-        tap("resid", layer, block.module, "input")
-        tap("head", layer, attention.out, "input")
+        hook("resid", layer, block.module, "input")
+        hook("head", layer, attention.out, "input")
         if attention.post:
-            tap("pattern", layer, attention.module, "output")
-        tap("attn", layer, attention.last, "output", attention.multiplier)
+            hook("pattern", layer, attention.module, "output")
+        hook("attn", layer, attention.last, "output", attention.multiplier)
         if not attention.post:
-            tap("pattern", layer, attention.module, "output")
+            hook("pattern", layer, attention.module, "output")
         if mlp:
-            tap("mlp_in", layer, None if mlp.pre and mlp.pre is attention.pre else mlp.pre or mlp.module, "input")
-            tap("neuron", layer, mlp.out, "input")
-            tap("mlp", layer, mlp.last, "output", mlp.multiplier)
-    tap("resid", len(anatomy.blocks), anatomy.blocks[-1].module, "output")
-    for point in anatomy.architecture.points("head", "neuron"):
-        own = anatomy.sublayer(Point(*point))
-        writers[tuple(point)] = paths[own.out], paths.get(own.post), own.multiplier
+            hook("mlp_in", layer, None if mlp.pre and mlp.pre is attention.pre else mlp.pre or mlp.module, "input")
+            hook("neuron", layer, mlp.out, "input")
+            hook("mlp", layer, mlp.last, "output", mlp.multiplier)
+    hook("resid", len(adapter.blocks), adapter.blocks[-1].module, "output")
+    for point in adapter.architecture.points("head", "neuron"):
+        sublayer = adapter.sublayer(HookPoint(*point))
+        writers[tuple(point)] = paths[sublayer.out], paths.get(sublayer.post), sublayer.multiplier
     return {
-        "taps": taps,
+        "hooks": hooks,
         "writers": writers,
-        "norm": paths.get(anatomy.final_norm),
-        "head": paths[anatomy.head],
-        "logit_scale": anatomy.logit_scale,
-        "soft_cap": anatomy.architecture.soft_cap,
+        "norm": paths.get(adapter.final_norm),
+        "head": paths[adapter.head],
+        "logit_scale": adapter.logit_scale,
+        "soft_cap": adapter.architecture.soft_cap,
         "tokens": _PASS_TOKENS,
     }

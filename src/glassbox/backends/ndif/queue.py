@@ -12,9 +12,9 @@ from torch import Tensor
 from glassbox.backends import tensors
 from glassbox.backends.ndif import host
 from glassbox.backends.ndif.service import Service
-from glassbox.backends.staged import kernel
+from glassbox.backends.portable import kernel
 from glassbox.core.errors import Code, GlassboxError
-from glassbox.core.progress import Report
+from glassbox.core.progress import PlanProgress
 
 T = TypeVar("T")
 
@@ -32,38 +32,39 @@ class Queue:
     def __init__(self, service: Service, model: Any, key: str, wiring: kernel.Data, timeout: float) -> None:
         self._service, self._model, self._key, self._wiring, self._timeout = service, model, key, wiring, timeout
         self.seconds = 0.0
-        """How long the last job ran, without its wait."""
+        """The last job ran for this long, without its wait."""
         for module in (tensors, kernel, host):
             nnsight.register(module)
 
-    def submit(self, job: kernel.Data, report: Report) -> list[Tensor]:
+    def submit(self, job: kernel.Data, progress: PlanProgress) -> list[Tensor]:
         deadline = time.monotonic() + self._timeout
         remote = self._patiently(lambda: self._send(job))
         pause, started = 0.05, None
         while (result := self._patiently(remote.poll)) is None:
             state = remote.status.name.lower()
             started = started or (time.monotonic() if state == "running" else None)
-            report(0, f"NDIF: {state}")
+            progress(0, f"NDIF: {state}")
             if time.monotonic() > deadline:
                 raise GlassboxError(
                     "timeout",
                     f"NDIF gave no result in {self._timeout:g} s; the job is {state}. Try later, or raise "
                     "load_model's timeout.",
                 )
-            time.sleep(pause := min(2, 1.2 * pause))
+            pause = min(2, 1.2 * pause)
+            time.sleep(pause)
         self.seconds = time.monotonic() - started if started else 0
         return result["results"]
 
     def _send(self, job: kernel.Data) -> Any:
-        model, wiring, carry_out, remote_host = self._model, self._wiring, kernel.carry_out, host.RemoteHost
+        model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
         options = {"host": self._service.host, "api_key": self._service.key, "env": model._remoteable_get_env()}
         remote = RemoteBackend(self._key, blocking=False, **options)
         with model.session(backend=remote):
-            results = nnsight.save(carry_out(job, remote_host(model, wiring)))  # noqa: F841
+            results = nnsight.save(run_job(job, remote_host(model, wiring)))  # noqa: F841
         return remote
 
     def _patiently(self, request: Callable[[], T]) -> T:
-        """Tries again only where the server was not reached, or failed in passing."""
+        """Make a request, and try again only where the server was not reached, or failed in passing."""
         for attempt in range(_TRIES):
             try:
                 return request()

@@ -1,4 +1,4 @@
-"""Where NDIF is, and what it hosts.
+"""Finds where NDIF is, and what it hosts.
 
 The host and the key come from the environment alone. Results are unpickled, so no tool's argument may choose the host.
 """
@@ -20,7 +20,7 @@ _PATIENCE = 20
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any) -> None:
-        """A redirect would carry the key to another host."""
+        """Refuse a redirect, which would carry the key to another host."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Service:
 
     @classmethod
     def required(cls) -> "Service":
-        if service := cls.configured():
+        service = cls.configured()
+        if service:
             return service
         raise GlassboxError(
             "bad_key", "ndif needs NDIF_API_KEY in the environment, and NDIF_HOST for a cluster of your own."
@@ -50,24 +51,31 @@ class Service:
         return urlsplit(self.host).netloc.rpartition("@")[2]
 
     def deployments(self) -> list[Json]:
-        found = self._get("status").get("deployments", {})
-        return [each for each in (found.values() if isinstance(found, dict) else found) if each.get("repo_id")]
+        listed = self._get("status").get("deployments", {})
+        return [
+            deployment
+            for deployment in (listed.values() if isinstance(listed, dict) else listed)
+            if deployment.get("repo_id")
+        ]
 
     def deployment(self, model: str) -> Json:
-        """A name without its publisher, as gpt2, serves if only one model has it, or only one that is running."""
+        """Find a model.
+
+        A name without its publisher, as gpt2, serves if only one model, or one running model, has it.
+        """
         hosted = self.deployments()
-        found = [each for each in hosted if f"/{each['repo_id']}".lower().endswith(f"/{model.lower()}")]
-        found = [each for each in found if each.get("application_state") == "RUNNING"] or found
-        found = [each for each in found if each["repo_id"].lower() == model.lower()] or found
-        if len({each["repo_id"] for each in found}) != 1:
-            remedy = suggest(model, sorted({each["repo_id"] for each in hosted}))
+        matching = [entry for entry in hosted if f"/{entry['repo_id']}".lower().endswith(f"/{model.lower()}")]
+        matching = [entry for entry in matching if entry.get("application_state") == "RUNNING"] or matching
+        matching = [entry for entry in matching if entry["repo_id"].lower() == model.lower()] or matching
+        if len({entry["repo_id"] for entry in matching}) != 1:
+            remedy = suggest(model, sorted({entry["repo_id"] for entry in hosted}))
             raise GlassboxError("bad_model", f"'{model}' is not hosted on {self.name}. {remedy}")
-        return found[0]
+        return matching[0]
 
     def account(self) -> Json:
-        """Whether the key is recognised, and its tags. Whose it is, is left out."""
-        found = self._get("whoami") if self.key else {}
-        return {"recognised": bool(found.get("email")), "tags": found.get("tags") or []}
+        """Say whether the key is recognised, and give its tags. Its owner is left out."""
+        account = self._get("whoami") if self.key else {}
+        return {"recognised": bool(account.get("email")), "tags": account.get("tags") or []}
 
     def overview(self) -> Json:
         try:
@@ -77,7 +85,7 @@ class Service:
                 "state": "application_state",
                 "precision": "dtype",
             }
-            models = [{ours: each.get(theirs) for ours, theirs in fields.items()} for each in self.deployments()]
+            models = [{name: deployment.get(key) for name, key in fields.items()} for deployment in self.deployments()]
             return {"host": self.name, "key_recognised": self.account()["recognised"], "models": models}
         except GlassboxError as error:
             return {"host": self.name, "error": error.message}

@@ -1,1 +1,1 @@
-"""A small language of programs over tokens, and the search for the shortest that matches a model."""
+"""Defines a small language of programs over tokens, and searches for the shortest that matches a model."""

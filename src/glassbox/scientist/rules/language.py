@@ -1,4 +1,4 @@
-"""The language: choose positions, read them, combine or compare two values, and map a value through a table.
+"""A rule chooses positions, reads them, combines or compares two values, and maps a value through a table.
 
 An operation is one Python expression. The search runs that same expression, so what is found is what is written down.
 """
@@ -17,19 +17,19 @@ class Operation:
     result: Type
     takes: tuple[Type, ...]
     expression: str
-    """Of `tokens`, with `{0}` and `{1}` for its arguments."""
+    """This is an expression of `tokens`, with `{0}` and `{1}` for its arguments."""
     name: str = ""
-    """Of the step that it becomes. Without one, it is written in place."""
+    """This names the step that it becomes. Without one, it is written in place."""
     about: str = ""
     cost: int = 1
     period: int | None = None
-    """Of an operation that wraps numbers around."""
+    """An operation that wraps numbers around has this."""
     index: int | None = None
-    """Of a position that is the same in every prompt."""
+    """A position that is the same in every prompt has this."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:
-        """Expressions come from this file alone, never from a row."""
+        """Compile the expression. Expressions come from this file alone, never from a row."""
         function: Callable[..., Any] = eval(f"lambda tokens, a=None, b=None: {self.expression.format('a', 'b')}")
         return function
 
@@ -62,7 +62,7 @@ def wrap(modulus: int) -> Operation:
 
 
 SPELLINGS = Operation("token", ("number",), "str({0})"), Operation("token", ("number",), '" " + str({0})')
-"""How a number becomes the output."""
+"""A number becomes the output in one of these ways."""
 _COPIES = "[tokens[j].strip() for j in {0}].count(tokens[i].strip())"
 _DIGITS = "len({0}.strip())"
 _NUMBERS_LIKE = f"[{{0}}[: -{_DIGITS}] + str(n).zfill({_DIGITS}) for n in range(%s)]"
@@ -127,7 +127,7 @@ OPERATIONS = (
 
 
 def places(shortest: int) -> Iterator[Operation]:
-    """The positions that every prompt has."""
+    """Yield the positions that every prompt has."""
     for index in range(min(shortest, 24)):
         yield Operation("position", (), str(index), cost=2, index=index)
         yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0), index=-1 - index)
@@ -139,7 +139,7 @@ class Term:
     arguments: tuple["Term", ...] = ()
 
     def value(self, tokens: Sequence[str]) -> Any:
-        """None where it fails."""
+        """Evaluate the term, or return None where it fails."""
         return self.operation.value(tokens, [argument.value(tokens) for argument in self.arguments])
 
     @property
@@ -148,17 +148,17 @@ class Term:
 
     @property
     def indices(self) -> list[int]:
-        """The fixed positions that it reads."""
+        """List the fixed positions that it reads."""
         return sorted(index for part in self.parts() if (index := part.operation.index) is not None)
 
     def parts(self) -> list["Term"]:
-        """Every distinct part, each after its own arguments."""
+        """List every distinct part, each after its own arguments."""
         return list(dict.fromkeys([*(part for argument in self.arguments for part in argument.parts()), self]))
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A term whose value is the output, or is looked up in a table."""
+    """A rule is a term whose value is the output, or is looked up in a table."""
 
     term: Term
     table: Mapping[Any, str] | None = None
@@ -166,16 +166,20 @@ class Rule:
 
     @cached_property
     def steps(self) -> dict[Term, str]:
-        """The parts that become functions, with their names."""
+        """Return the parts that become functions, with their names."""
         names: dict[Term, str] = {}
         for part in self.term.parts():
-            if name := part.operation.name:
+            name = part.operation.name
+            if name:
                 earlier = sum(other.operation.name == name for other in names)
                 names[part] = f"{name}_{earlier + 1}" if earlier else name
         return names
 
     def source(self, guarded: bool = False, remarks: Mapping[str, str] | None = None) -> str:
-        """`guarded` answers with nothing, instead of failing, on a prompt that the rule does not fit."""
+        """Write the program.
+
+        A `guarded` one answers with nothing, instead of failing, on a prompt that the rule does not fit.
+        """
         functions = [
             self._function(name, f"{part.operation.about} {(remarks or {}).get(name, '')}".strip(), *self._body(part))
             for part, name in self.steps.items()
@@ -189,7 +193,7 @@ class Rule:
         return "\n\n\n".join([*functions, self._function("predict", about, lines, result, guarded)]) + "\n"
 
     def _body(self, term: Term) -> tuple[list[str], str]:
-        """The lines that fetch a term's arguments, and its expression."""
+        """Return the lines that fetch a term's arguments, and its expression."""
         lines: list[str] = []
 
         def written(part: Term) -> str:

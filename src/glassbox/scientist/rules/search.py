@@ -1,4 +1,6 @@
-"""The shortest rules that match what a model said. Terms are built from the cheapest up, and one that gives the same
+"""Finds the shortest rules that match what a model said.
+
+Terms are built from the cheapest up, and one that gives the same
 values as a cheaper one is dropped.
 
 A rule's length is in bits: its operations, each entry of its table, and each row that it misses. A table is judged with
@@ -18,7 +20,7 @@ from glassbox.scientist.rules.language import OPERATIONS, SPELLINGS, Operation, 
 _OPERATION_BITS, _TOKEN_BITS = 4, 12
 _DEAREST = 10
 _MOST_TERMS = 2000
-"""Of one operation at one cost. Without a bound, sums and products of unrelated numbers would crowd out all else."""
+"""This bounds one operation's terms at one cost, or sums and products of unrelated numbers would crowd out all else."""
 _SAMPLE = 40
 """Terms are built on this many rows. Only cheap or promising ones are tried on all."""
 _ALWAYS_TRIED = 3
@@ -28,7 +30,7 @@ _RIVALS_UP_TO = 8
 _MOST_FAILURES = 0.05
 
 Values = tuple[Any, ...]
-"""A term's value on each row, or None where it fails."""
+"""This is a term's value on each row, or None where it fails."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,11 @@ class Fit:
     bits: float
     fits: bool
     fails: bool
-    """Whether the rule raises an error on some row."""
+    """If so, the rule raises an error on some row."""
 
 
 def search(rows: Sequence[Observation], threshold: float) -> list[Fit]:
-    """The rules that fit, shortest first. If none does, the one that comes nearest."""
+    """Return the rules that fit, shortest first. If none does, return the one that comes nearest."""
     constant = Counter(row.said for row in rows).most_common(1)[0][1] / len(rows)
     fits: list[Fit] = []
     enough, sample = _DEAREST, random.Random(0).sample(rows, min(len(rows), _SAMPLE))
@@ -74,7 +76,7 @@ def search(rows: Sequence[Observation], threshold: float) -> list[Fit]:
 
 
 def _finished(sample: Sequence[Observation], rows: Sequence[Observation]) -> Iterator[tuple[int, Term, Values]]:
-    """The terms; and each number that is often the output, spelled out. It may wrap just above the largest output."""
+    """Yield the terms, and spell out each number that is often the output. It may wrap above the largest output."""
     said = [int(row.said) if row.said.strip().isdecimal() else None for row in sample]
     largest = max((int(row.said) for row in rows if row.said.strip().isdecimal()), default=0)
     moduli = range(largest + 1, largest + 2 + largest // 16) if largest else ()
@@ -91,7 +93,7 @@ def _finished(sample: Sequence[Observation], rows: Sequence[Observation]) -> Ite
 
 
 def _is_promising(term: Term, values: Values, rows: Sequence[Observation]) -> bool:
-    """Whether the value is often the output, or rows that share a value mostly share their output."""
+    """Say whether the value is often the output, or rows that share a value mostly share their output."""
     if term.operation.result in ("position", "positions"):
         return False
     said = [row.said for row in rows]
@@ -120,7 +122,7 @@ def _terms(rows: Sequence[Observation], more: Sequence[Operation]) -> Iterator[t
 def _arguments(
     operation: Operation, cost: int, known: dict[tuple[Type, int], list[tuple[Term, Values]]]
 ) -> Iterator[tuple[tuple[Term, Values], ...]]:
-    """Every choice of arguments that costs exactly this much, the most even first."""
+    """Yield every choice of arguments that costs exactly this much, the most even first."""
     for costs in sorted(
         product(range(1, cost + 1), repeat=len(operation.takes)), key=lambda each: max(each, default=0)
     ):
@@ -129,7 +131,7 @@ def _arguments(
 
 
 def _apply(operation: Operation, rows: Sequence[Observation], arguments: Sequence[Values]) -> Values | None:
-    """None if it fails on more than a few rows."""
+    """Apply an operation to every row, or return None if it fails on more than a few rows."""
     values, allowed = [], int(_MOST_FAILURES * len(rows))
     for row, *given in zip(rows, *arguments, strict=True):
         values.append(value := operation.value(row.tokens, given))
@@ -139,7 +141,7 @@ def _apply(operation: Operation, rows: Sequence[Observation], arguments: Sequenc
 
 
 def _rules(term: Term, values: Values, rows: Sequence[Observation]) -> Iterator[tuple[Rule, int]]:
-    """The rules that end with this term, and how many rows each gets right."""
+    """Yield the rules that end with this term, and how many rows each gets right."""
     pairs = list(zip(values, rows, strict=True))
     if term.operation.result == "token":
         yield Rule(term), sum(value == row.said for value, row in pairs)
@@ -167,7 +169,7 @@ def _rules(term: Term, values: Values, rows: Sequence[Observation]) -> Iterator[
 
 
 def _left_out(counts: Counter[str], output: str, default: str) -> bool:
-    """Whether a table made without one row of this output would still give it."""
+    """Say whether a table made without one row of this output would still give it."""
     if counts.total() == 1:
         return output == default
     return all(counts[output] - 1 > count for other, count in counts.items() if other != output)

@@ -1,0 +1,209 @@
+"""Gives a causal language model uniform names for its blocks, its two ends, and its shape."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from glassbox.backends.hooked import families
+from glassbox.backends.hooked.attention import IMPLEMENTATION
+from glassbox.backends.hooked.block import Block, Sublayer, first, frozen, input_of, is_norm
+from glassbox.backends.tensors import FrozenNorm
+from glassbox.core.architecture import Architecture, HookPoint, Layer
+from glassbox.core.errors import GlassboxError
+
+_VOCABULARY_STRIP = 8192
+
+
+class ModelAdapter:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.trunk = _trunk(model)
+        self.head = model.get_output_embeddings()
+        self.final_norm: nn.Module | None = _named(self.trunk, families.FINAL_NORM)
+        embedding = model.get_input_embeddings()
+        with align_module_device(embedding):
+            self.device: torch.device = embedding.weight.device
+        self.listens = True
+        """If so, attention runs through our listener. It is off for a family whose attention we cannot reproduce."""
+
+        modules = blocks_of(model)
+        calls = self._observe(modules)
+        self.blocks = [_block(module, calls) for module in modules]
+        self.like = first(calls[modules[-1]][1])[0, 0]
+        self.logit_scale = _named(self.config, families.LOGIT_MULTIPLIER, 1) / _named(
+            self.config, families.LOGIT_DIVISOR, 1
+        )
+        self.architecture = Architecture(
+            layers=tuple(self._layer(block, calls) for block in self.blocks),
+            d_model=len(self.like),
+            d_vocab=len(model.get_input_embeddings().weight),
+            d_vocab_out=len(self.head.weight),
+            n_ctx=self._context(),
+            parallel=_is_parallel(self.blocks[0], calls),
+            soft_cap=_named(self.config, families.LOGIT_CAP),
+        )
+
+    @cached_property
+    def frozen_norm(self) -> FrozenNorm:
+        return frozen(self.final_norm, self.like)
+
+    def forward(self, ids: Tensor) -> Any:
+        """Run the model.
+
+        Without a cache transformers looks at the positions' values, which a weightless model does not have.
+        """
+        return self.model(input_ids=ids.to(self.device), use_cache=self.device.type == "meta")
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return input_of(self.blocks[0].module, lambda: self.forward(ids))
+
+    def sublayer(self, point: HookPoint) -> Sublayer:
+        block = self.blocks[point.layer]
+        return block.mlp if block.mlp and point.kind in ("mlp_in", "neuron", "mlp") else block.attention
+
+    def writes(self, point: HookPoint, value: Tensor) -> Tensor:
+        """Return what each unit of a hook point adds to the residual stream, `[..., unit, d]`."""
+        if point.kind == "head":
+            return self.sublayer(point).writer(value).by_unit(value, self.architecture.units(point))
+        return value.float().unsqueeze(-2)
+
+    def rotation(self, layer: int, resid: Tensor, positions: Tensor) -> dict[str, Any]:
+        """Return the arguments that tell a layer's attention where its tokens stand."""
+        rotary = _named(self.trunk, families.ROTARY)
+        if rotary is None:
+            return {}
+        by_type = isinstance(getattr(rotary, "rope_type", None), dict)
+        return {"position_embeddings": rotary(resid, positions, *([self.config.layer_types[layer]] if by_type else []))}
+
+    def logits(self, resid: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Apply the final norm and the unembedding, in float32, for all tokens or only these."""
+        normed = (self.final_norm(resid) if self.final_norm else resid).float()
+        strips = [tokens] if tokens is not None else self._strips()
+        parts = [
+            nn.functional.linear(normed.to(weight.device), weight, bias) for weight, bias in map(self.columns, strips)
+        ]
+        logits = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(resid.device)
+        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
+        cap = self.architecture.soft_cap
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    def columns(self, tokens: Tensor | slice) -> tuple[Tensor, Tensor | None]:
+        """Return some tokens' rows of the unembedding, and their biases."""
+        with align_module_device(self.head):  # A device map may have left it on the disk.
+            bias = self.head.bias
+            return self.head.weight[tokens].float(), None if bias is None else bias[tokens].float()
+
+    def _strips(self) -> list[Any]:
+        """Cut the vocabulary into strips, so that no float32 copy of the unembedding is held."""
+        size = len(self.head.weight)
+        step = size if self.head.weight.dtype == torch.float32 else _VOCABULARY_STRIP
+        return [slice(start, start + step) for start in range(0, size, step)]
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Put the model in evaluation mode with our attention, and afterwards leave it as its owner left it."""
+        implementation, training = self.config._attn_implementation, self.model.training
+        try:
+            if training:
+                self.model.eval()
+            if self.listens:
+                self.config._attn_implementation = IMPLEMENTATION
+            yield
+        finally:
+            self.config._attn_implementation = implementation
+            if training:
+                self.model.train()
+
+    def _observe(self, blocks: Sequence[nn.Module]) -> "Calls":
+        calls: Calls = {}
+
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+            calls[module] = (args[0] if args else kwargs.get("hidden_states"), output)
+
+        self.listens = False
+        with ExitStack() as handles, torch.no_grad(), self.prepared():
+            for module in (inner for block in blocks for inner in block.modules()):
+                handles.enter_context(module.register_forward_hook(note, with_kwargs=True))
+            self.forward(torch.arange(2)[None])
+        self.listens = True
+        return calls
+
+    def _layer(self, block: Block, calls: "Calls") -> Layer:
+        recurrent = _named(block.module, families.RECURRENT) is not None
+        heads = self.config.linear_num_value_heads if recurrent else self.config.num_attention_heads
+        return Layer(
+            n_heads=heads,
+            n_kv_heads=heads if recurrent else _named(self.config, ("num_key_value_heads",), heads),
+            d_head=calls[block.attention.out][0].shape[-1] // heads if block.attention.out else 0,
+            has_mlp=block.mlp is not None,
+            d_mlp=calls[block.mlp.out][0].shape[-1] if block.mlp and block.mlp.out else 0,
+            recurrent=recurrent,
+        )
+
+    def _context(self) -> int:
+        """Return the context's length.
+
+        Past its original length, a long rotary embedding rescales by the batch's longest row. Stay below that.
+        """
+        rope = _named(self.config, ("rope_parameters",), {})
+        if rope.get("rope_type") == "longrope":
+            return int(rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings)
+        return int(_named(self.config, ("max_position_embeddings",), 2**20))
+
+
+Calls = dict[nn.Module, tuple[Any, Any]]
+"""This holds each module's input and output in one forward pass."""
+
+
+def _named(owner: Any, names: Sequence[str], default: Any = None) -> Any:
+    values = (getattr(owner, name, None) for name in names)
+    return next((value for value in values if value is not None), default)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return list(_named(_trunk(model), families.BLOCKS))
+
+
+def _trunk(model: nn.Module) -> nn.Module:
+    """Return the innermost module that holds both the token embedding and a list of blocks."""
+    embedding = model.get_input_embeddings()  # type: ignore[operator]
+    for module in model.modules():
+        if isinstance(_named(module, families.BLOCKS), nn.ModuleList) and embedding in module.children():
+            return module
+    raise GlassboxError("unsupported", f"{type(model).__name__} has no list of blocks. Use a decoder-only transformer.")
+
+
+def _block(module: nn.Module, calls: Calls) -> Block:
+    norms = [child for child in module.children() if is_norm(child) and child in calls]
+
+    attention, mlp = _named(module, families.ATTENTION + families.RECURRENT), _named(module, families.MLP)
+    if attention not in calls:
+        raise GlassboxError("unsupported", f"{type(module).__name__} has no attention that glassbox knows by name.")
+    # Where a module adds the residual inside itself, the next sublayer's norm is given its output too.
+    pre = {inner: norm for inner in (attention, mlp) if inner for norm in norms if calls[norm][1] is calls[inner][0]}
+
+    def sublayer(inner: nn.Module, out_names: Sequence[str]) -> Sublayer:
+        made = first(calls[inner][1])
+        return Sublayer(
+            module=inner,
+            out=_named(inner, out_names),
+            pre=pre.get(inner),
+            post=next((norm for norm in norms if calls[norm][0] is made and norm not in pre.values()), None),
+            multiplier=_named(module, families.WRITE_MULTIPLIER, 1),
+            like=made.flatten(0, -2)[0],
+        )
+
+    return Block(module, sublayer(attention, families.ATTENTION_OUT), sublayer(mlp, families.MLP_OUT) if mlp else None)
+
+
+def _is_parallel(block: Block, calls: Calls) -> bool:
+    if block.mlp is None:
+        return False
+    read, entered = calls[block.mlp.pre or block.mlp.module][0], calls[block.module][0]
+    return read is entered or (not read.is_meta and torch.equal(read, entered.to(read)))

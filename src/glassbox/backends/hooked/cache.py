@@ -1,0 +1,76 @@
+"""Caches the activations of one sequence, or their mean over a group. It knows nothing of how they are computed."""
+
+from bisect import bisect
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Array, Plan, SourceRuns
+from glassbox.core.tokenizer import Tokens, shared_prefix
+
+ActivationCache = dict[HookPoint, Tensor]
+"""This holds each hook point's value in one run, as `[pos, ...]`."""
+
+Group = tuple[Tokens, ...]
+
+
+class RunCache:
+    """Keeps the most recently used runs that fit in a number of bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._runs: OrderedDict[Group, ActivationCache] = OrderedDict()
+        self.size = 0
+
+    def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
+        if group not in self._runs or not points <= self._runs[group].keys():
+            return None
+        self._runs.move_to_end(group)
+        return self._runs[group]
+
+    def longest_prefixes(
+        self, sequences: Iterable[Tokens], points: set[HookPoint]
+    ) -> Iterator[tuple[int, ActivationCache]]:
+        """For each sequence, yield the longest prefix that it shares with a cached run, and that run."""
+        known = sorted(group[0] for group, run in self._runs.items() if len(group) == 1 and points <= run.keys())
+        for sequence in sequences:
+            index = bisect(known, sequence)
+            neighbours = {shared_prefix(sequence, other): other for other in known[max(0, index - 1) : index + 1]}
+            if neighbours:
+                length = max(neighbours)
+                yield length, self._runs[(neighbours[length],)]
+            else:
+                yield 0, {}
+
+    def put(self, group: Group, activations: ActivationCache) -> None:
+        old = self._runs.pop(group, {})
+        self._runs[group] = activations = {**old, **activations}
+        self.size += _bytes(activations) - _bytes(old)
+        while self.size > self._budget:
+            self.size -= _bytes(self._runs.popitem(last=False)[1])
+
+    def clear(self) -> None:
+        self._runs.clear()
+        self.size = 0
+
+
+def _bytes(activations: ActivationCache) -> int:
+    return sum(value.nbytes for value in activations.values())
+
+
+@dataclass(frozen=True)
+class CachedRuns:
+    """This is a plan with the cached runs that some rows need. A row's base run has only the held interventions."""
+
+    plan: Plan
+    base: Mapping[int, ActivationCache] = field(default_factory=dict)
+    sources: Mapping[SourceRuns, Mapping[int, ActivationCache]] = field(default_factory=dict)
+
+    def stack(self, source: SourceRuns | None, point: HookPoint, rows: Array) -> Tensor:
+        """Return `[line, pos, ...]` from the source runs, or without a source, from the rows' base runs."""
+        runs = self.sources[source] if source else self.base
+        return pad_sequence([runs[row][point] for row in rows.tolist()], batch_first=True)

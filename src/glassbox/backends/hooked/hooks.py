@@ -1,0 +1,211 @@
+"""Makes a batch's interventions as a forward pass comes by. The fast pass and the plain one both call this."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glassbox.backends.hooked.adapter import ModelAdapter
+from glassbox.backends.hooked.attention import AttentionCall
+from glassbox.backends.hooked.cache import CachedRuns
+from glassbox.backends.hooked.schedule import PADDING, Batch
+from glassbox.backends.tensors import intervene
+from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
+from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns
+
+
+class _Scheduled(NamedTuple):
+    intervention: Intervention | PathPatch
+    variant: int | None
+    """This is None for an intervention that is held in every variant."""
+
+    def reaches(self, head: int) -> bool:
+        return self.intervention.units is None or head in self.intervention.units
+
+
+class Hooks:
+    """Intervenes on one batch, and keeps its watched activations. Tensors are `[line, slot, ...]`, as `batch` says."""
+
+    def __init__(self, adapter: ModelAdapter, cached: CachedRuns, batch: Batch, watch: set[HookPoint]) -> None:
+        self.adapter = adapter
+        self.cached = cached
+        self.batch = batch
+        self.seen: dict[HookPoint, Tensor] = {}
+        """This holds the watched hook points' values, after their interventions."""
+        self._watch = set(watch)
+        self._sender_changes: dict[tuple[SourceRuns, HookPoint, int | None], Tensor] = {}
+        self._interventions: dict[HookPoint, list[_Scheduled]] = defaultdict(list)
+
+        plan = cached.plan
+        for intervention in plan.held:
+            # What is resumed from the cached run has had the held interventions already.
+            if not batch.resume or intervention.point.order > batch.resume.order:
+                self._schedule(intervention, None)
+        for variant in np.unique(batch.variant).tolist():
+            if 0 <= variant < len(plan.variants):
+                for intervention in plan.variants[variant]:
+                    self._schedule(intervention, variant)
+        self.unfired = set(self._interventions)
+
+    def touches(self, point: HookPoint) -> bool:
+        return point in self._interventions or point in self._watch
+
+    def __call__(self, point: HookPoint, value: Tensor) -> Tensor:
+        """Return the value with this hook point's interventions made."""
+        if point in self._interventions:
+            scheduled = self._interventions[point]
+            value = self._intervened(point, value, scheduled, self._path_shifts(scheduled))
+        if point == EMBEDDING and torch.is_grad_enabled():
+            value = value.detach().requires_grad_()
+        if point in self._watch:
+            # A view gives one reader of the residual stream a gradient of its own.
+            value = value.view_as(value)
+            self.seen[point] = value
+        return value
+
+    def attend(
+        self, layer: int, call: AttentionCall, project: Callable[[Tensor], AttentionCall], resid: Tensor
+    ) -> None:
+        """Intervene on single heads' inputs, by projecting each changed copy of the residual stream on its own."""
+        for kind in QKV:
+            point = HookPoint(kind, layer)
+            if not self.touches(point):
+                continue
+            call.ungroup()
+            at_point = self._interventions.get(point, [])
+            shifts = self._path_shifts(at_point)
+            heads_with: dict[tuple[_Scheduled, ...], list[int]] = defaultdict(list)
+            for head in range(call.q.shape[1]):
+                heads_with[tuple(scheduled for scheduled in at_point if scheduled.reaches(head))].append(head)
+            value = getattr(call, kind).clone()
+            for reaching, heads in heads_with.items():
+                if reaching:
+                    projected = project(self._intervened(point, resid, reaching, shifts))
+                    value[:, heads] = getattr(projected, kind)[:, heads]
+            setattr(call, kind, value)
+            if point in self._watch:
+                self.seen[point] = value
+
+    def keep_pattern(self, layer: int, call: AttentionCall) -> None:
+        """Keep the attention pattern of a call that is ready to compute, if it is watched."""
+        point = HookPoint("pattern", layer)
+        if point in self._watch:
+            self.seen[point] = call.pattern().transpose(1, 2)
+
+    def from_cache(
+        self, point: HookPoint, source: SourceRuns | None = None, slots: Array | EllipsisType = ...
+    ) -> Tensor:
+        """Return the value in the row's base run, or in its source runs, for each slot or the marked ones."""
+        stacked = self.cached.stack(source, point, self.batch.rows)
+        positions = self.batch.at(source.aligned).clip(0) if source else self.batch.position
+        lines = np.indices(positions.shape)[0]
+        return stacked[lines[slots], positions[slots]]
+
+    def narrow(self, keep: Array) -> Callable[[Tensor], Tensor]:
+        """Drop all slots but the marked ones, and return the function that does the same to a tensor."""
+        self.batch, slots = self.batch.narrowed(keep)
+
+        def pick(value: Tensor) -> Tensor:
+            return value[np.arange(len(slots))[:, None], slots]
+
+        self.seen = {point: pick(value) for point, value in self.seen.items()}
+        self._sender_changes.clear()
+        return pick
+
+    def sender_change(
+        self, source: SourceRuns, sender: HookPoint, base: Tensor, slots: Array | EllipsisType = ...
+    ) -> Tensor:
+        """Return what a sender's units write in the source runs, less what they write from `base`: `[..., unit, d]`."""
+        both = torch.stack([self.from_cache(sender, source, slots), base])
+        source_writes, base_writes = self.adapter.writes(sender, both)
+        change = source_writes - base_writes
+        change[self.unaligned(source)[slots]] = 0
+        return change
+
+    def unaligned(self, source: SourceRuns) -> Tensor:
+        """Mark the slots that have no counterpart in the source runs."""
+        return torch.from_numpy(self.batch.at(source.aligned) < 0)
+
+    def _schedule(self, intervention: Intervention | PathPatch, variant: int | None) -> None:
+        self._interventions[intervention.point].append(_Scheduled(intervention, variant))
+        if isinstance(intervention, PathPatch):
+            self._watch.update(sender for sender, _ in intervention.senders)
+
+    def _slots_of(self, variant: int | None) -> Array:
+        return self.batch.variant != PADDING if variant is None else self.batch.variant == variant
+
+    def _intervened(
+        self, point: HookPoint, value: Tensor, at_point: Sequence[_Scheduled], shifts: dict[_Scheduled, Tensor]
+    ) -> Tensor:
+        self.unfired.discard(point)
+        value = value.clone(memory_format=torch.contiguous_format)
+        source_values: dict[tuple[SourceRuns, HookPoint], Tensor] = {}
+        for scheduled in at_point:
+            intervention = scheduled.intervention
+            of_variant = self._slots_of(scheduled.variant)
+            marked = of_variant
+            if intervention.where is not None:
+                marked = marked & self.batch.at(intervention.where)
+            if isinstance(intervention.source, SourceRuns):
+                marked = marked & (self.batch.at(intervention.source.aligned) >= 0)
+            lines, slots = np.nonzero(marked)
+            if not len(lines):
+                continue
+            if isinstance(intervention, PathPatch):
+                value[lines, slots] += shifts[scheduled][torch.from_numpy(marked[of_variant])].to(value)
+                continue
+
+            source: Tensor | None
+            if isinstance(intervention.source, SourceRuns):
+                key = intervention.source, intervention.read_at
+                if key not in source_values:
+                    source_values[key] = self.from_cache(intervention.read_at, intervention.source)
+                source = source_values[key][lines, slots]
+            else:
+                source = self._constant(intervention.source, lines, slots)
+            formula = intervention.formula(self.adapter.architecture)
+            intervene(value, torch.from_numpy(lines), torch.from_numpy(slots), source, **formula)
+        return value
+
+    def _constant(self, source: Array | None, lines: Array, slots: Array) -> Tensor | None:
+        if source is None:
+            return None
+        if source.ndim == 3:
+            source = source[self.batch.rows[lines], self.batch.position[lines, slots]]
+        return torch.tensor(source, dtype=torch.float32)
+
+    def _path_shifts(self, at_point: Sequence[_Scheduled]) -> dict[_Scheduled, Tensor]:
+        """Return what each path patch adds to its receiver, at its variant's slots."""
+        by_variant: dict[int | None, list[PathPatch]] = defaultdict(list)
+        for intervention, variant in at_point:
+            if isinstance(intervention, PathPatch):
+                by_variant[variant].append(intervention)
+        shifts = {}
+        for variant, patches in by_variant.items():
+            total = self._summed_changes(patches, variant)
+            shifts.update({_Scheduled(patch, variant): total[:, index] for index, patch in enumerate(patches)})
+        return shifts
+
+    def _summed_changes(self, patches: Sequence[PathPatch], variant: int | None) -> Tensor:
+        """Sum the senders' changes for all of a variant's patches in one product: `[slot, patch, d_model]`."""
+        architecture = self.adapter.architecture
+        selections: dict[tuple[SourceRuns, HookPoint], Array] = {}
+        for index, patch in enumerate(patches):
+            for sender, units in patch.senders:
+                nothing = np.zeros((len(patches), architecture.units(sender)), np.float32)
+                selections.setdefault((patch.source, sender), nothing)[index, units] = 1
+
+        slots = self._slots_of(variant)
+        device = self.adapter.sublayer(HookPoint("attn", 0)).like.device
+        total = torch.zeros(slots.sum(), len(patches), architecture.d_model, device=device)
+        for (source, sender), selection in selections.items():
+            key = source, sender, variant
+            if key not in self._sender_changes:
+                base = self.seen[sender][slots] if sender in self.seen else self.from_cache(sender, None, slots)
+                self._sender_changes[key] = self.sender_change(source, sender, base, slots).to(device)
+            total += torch.from_numpy(selection).to(device) @ self._sender_changes[key]
+        return total

@@ -1,0 +1,52 @@
+"""Makes an executor for a torch model, which offers only what has passed the check at load."""
+
+import torch
+from torch import nn
+
+from glassbox.backends.hooked import families
+from glassbox.backends.hooked.adapter import ModelAdapter
+from glassbox.backends.hooked.executor import Executor
+from glassbox.backends.load_checks import LoadCheck, holds, unreproducible
+from glassbox.core.plan import Array, Plan
+from glassbox.core.tokenizer import Tokens
+
+
+def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]]:
+    """Return the executor, and a note for each failed check. Where the two passes disagree, the plain one serves."""
+    adapter = ModelAdapter(model)
+    executor = Executor(adapter, memory)
+    executor.fast = False
+    check = LoadCheck(executor.run, adapter.architecture, adapter.like.dtype)
+
+    def untouched(row: Tokens, columns: Array) -> Array:
+        listens, adapter.listens = adapter.listens, False
+        with torch.no_grad(), adapter.prepared():
+            logits = adapter.forward(torch.tensor([row])).logits[0, -1].float().cpu().numpy()
+        adapter.listens = listens
+        return logits[columns]
+
+    def quickly(plan: Plan) -> list[Array]:
+        executor.fast = True
+        executor.cache.clear()
+        return executor.run(plan)
+
+    if not holds(lambda: check.logits(untouched)):
+        adapter.listens = False
+        if not holds(lambda: check.logits(untouched)):
+            raise unreproducible()
+    adapter.architecture, notes = check.sites()
+    executor.fast = _has_shortcuts(adapter) and holds(lambda: check.same_as(quickly))
+    if not executor.fast:
+        notes.append("Every variant runs a whole forward pass, since the shortcuts do not hold in this model.")
+    executor.cache.clear()
+    return executor, notes
+
+
+def _has_shortcuts(adapter: ModelAdapter) -> bool:
+    architecture = adapter.architecture
+    return not (
+        architecture.withdrawn.keys() - {"neuron"}
+        or any(layer.recurrent for layer in architecture.layers)
+        or any(getattr(adapter.config, name, None) for name in families.LOCAL_ATTENTION)
+        or any(parameter.is_meta for parameter in adapter.model.parameters())
+    )

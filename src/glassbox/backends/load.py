@@ -1,0 +1,50 @@
+"""Opens a backend by its name. No model runtime is imported until then."""
+
+from collections.abc import Callable
+
+from glassbox.backends.protocol import Backend, ModelSource
+from glassbox.backends.registry import require_extra
+
+
+def open_backend(name: str, source: ModelSource) -> Backend:
+    return _OPENERS[name](source)
+
+
+def _local_full(source: ModelSource) -> Backend:
+    from glassbox.backends.local.backend import open_local
+
+    return open_local(source, "local-full")
+
+
+def _local_4bit(source: ModelSource) -> Backend:
+    require_extra("4bit", "bitsandbytes", "local-4bit")
+    from glassbox.backends.local.backend import open_local
+
+    return open_local(source, "local-4bit")
+
+
+def _local_gguf(source: ModelSource) -> Backend:
+    from glassbox.backends.gguf.library import library_path
+    from glassbox.backends.isolated import Isolated, Worker
+
+    library_path()
+    return Isolated(Worker("glassbox.backends.gguf.backend:LocalGguf", source, "llama.cpp"))
+
+
+def _ndif(source: ModelSource) -> Backend:
+    from glassbox.backends.isolated import Isolated, Worker
+    from glassbox.backends.ndif.service import Service
+
+    service = Service.required()
+    # The service is asked first, so that nobody installs nnsight for a host or a model that is not there.
+    service.deployment(str(source.model))
+    require_extra("ndif", "nnsight", "ndif")
+    return Isolated(Worker("glassbox.backends.ndif.backend:Ndif", source, "nnsight", secret=service.key))
+
+
+_OPENERS: dict[str, Callable[[ModelSource], Backend]] = {
+    "local-full": _local_full,
+    "local-gguf": _local_gguf,
+    "local-4bit": _local_4bit,
+    "ndif": _ndif,
+}

@@ -1,0 +1,299 @@
+"""Runs a job beside the model. It imports torch alone, because it is shipped to remote servers as source.
+
+A job is part of a plan, as dicts and tensors; `jobs.py` writes it. The source runs go first and their activations stay
+here, so only the reads travel back. The model is a *host*, which has these methods:
+
+    forward(ids, points, visit, start)   run a pass that calls visit(point, value), and goes on with what that returns.
+                                         It may leave out the layers before `start`
+    logits(resid), norm(resid)           apply the final norm, with and without the unembedding
+    writer(point)                        give the output projection behind some heads or neurons
+    columns(tokens, like)                give some tokens' part of the unembedding
+    lines(length)                        say how many prompts one pass may hold
+    output(row)                          give the model's own logits after a row, to check the others by
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glassbox.backends.tensors import FrozenNorm, attribution_terms, intervene, kl_divergence, top_tokens
+
+Data = dict[str, Any]
+HookPoint = tuple[str, int]
+Activations = dict[HookPoint, Tensor]
+Line = tuple[int, int]
+"""A line of a batch is one variant on one row."""
+
+FULL_LOGITS = 128
+"""The whole vocabulary is held for this many positions at once."""
+
+
+def run_job(job: Data, host: Any, progress: Any = None) -> list[Tensor]:
+    """Return one tensor `[variant, entry or row, ...]` for each of the job's reads."""
+    if "output" in job:
+        return [host.output(job["output"]).detach().float().cpu()[job["tokens"]]]
+    source_means = [group_means(source, host) for source in job["sources"]]
+    results = {}
+    batches = list(batched(job, host))
+    for number, lines in enumerate(batches):
+        if progress:
+            progress(number / len(batches))
+        forward = Pass(job, source_means, lines, host)
+        for index, where, values in forward.run(job["watch"], job["final"], Readout(forward).take):
+            if index not in results:
+                shape = len(job["variants"]), job["reads"][index]["count"], *values.shape[1:]
+                results[index] = torch.zeros(shape, device="cpu", dtype=torch.float32)
+            results[index][where] = values.detach().float().cpu()
+    return [results.get(index, torch.zeros(0)) for index in range(len(job["reads"]))]
+
+
+def group_means(source: Data, host: Any) -> Activations:
+    """Run some source runs, and return each group's mean activations as `[group, pos, d]`."""
+    run, points = source["run"], source["points"]
+    inner_means = [group_means(inner, host) for inner in run["sources"]]
+    longest = max(map(len, run["rows"]))
+    means = {}
+    for lines in batched(run, host):
+        forward = Pass(run, inner_means, lines, host)
+        forward.run(points, max(points, key=order), None)
+        for point in points:
+            value = forward.seen[point].detach().float()
+            if point not in means:
+                means[point] = value.new_zeros(len(source["weights"]), longest, value.shape[-1])
+            # Padding is garbage, and one group's must not reach another as NaN.
+            value = torch.where(forward.inside.to(value.device)[..., None], value, 0)
+            weights = source["weights"][:, forward.rows].to(value)
+            means[point][:, : value.shape[1]] += torch.einsum("gl,lpd->gpd", weights, value)
+    return means
+
+
+def order(point: HookPoint) -> tuple[int, int]:
+    kind, layer = point
+    return layer, ("resid", "pattern", "head", "attn", "mlp_in", "neuron", "mlp").index(kind)
+
+
+def batched(run: Data, host: Any) -> Iterator[list[Line]]:
+    """Yield batches of lines that start at one layer, with the longest rows first."""
+    for start in sorted(set(run["starts"])):
+        variants = [variant for variant, layer in enumerate(run["starts"]) if layer == start]
+        lines = [(variant, row) for variant in variants for row in range(len(run["rows"]))]
+        lines.sort(key=lambda line: -len(run["rows"][line[1]]))
+        while lines:
+            count = host.lines(len(run["rows"][lines[0][1]]))
+            yield lines[:count]
+            lines = lines[count:]
+
+
+class Pass:
+    """Runs one forward pass. Tensors are `[line, pos, ...]`, padded on the right, where a causal model cannot look."""
+
+    def __init__(self, run: Data, source_means: list[Activations], lines: list[Line], host: Any) -> None:
+        self.job = run
+        self.host = host
+        self.variants, self.rows = torch.tensor(lines).T
+        self.seen: Activations = {}
+        self._source_means = source_means
+        self._start = run["starts"][lines[0][0]]
+
+        sequences = [torch.tensor(run["rows"][row]) for _, row in lines]
+        lengths = torch.tensor([len(sequence) for sequence in sequences])
+        self._ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+        self.inside = torch.arange(self._ids.shape[1]) < lengths[:, None]
+
+        # A resumed run has had the held interventions up to the residual stream that it starts from.
+        done = order(("resid", self._start)) if self._start else (-1, 0)
+        scheduled = [(held, self.inside) for held in run["held"] if order(held["point"]) > done]
+        for variant in self.variants.unique().tolist():
+            of_variant = self.inside & (self.variants == variant)[:, None]
+            scheduled += [(intervention, of_variant) for intervention in run["variants"][variant]]
+        self._interventions: dict[HookPoint, list[tuple[Data, Tensor]]] = {}
+        for intervention, marked in scheduled:
+            self._interventions.setdefault(intervention["point"], []).append((intervention, marked))
+
+    def run(self, watch: list[HookPoint], last: HookPoint, finish: Callable[[], Any] | None) -> Any:
+        """Return what `finish` does. It is called at the last hook point, while the host can still be asked."""
+        watched = {*watch, last}
+        for scheduled in self._interventions.values():
+            watched.update(sender for intervention, _ in scheduled for sender, _, _ in intervention["senders"])
+        first = ("resid", self._start)
+        needs_gradients = self.job.get("objective") is not None
+        points = watched | {point for point in self._interventions if order(point) <= order(last)}
+        if self._start or needs_gradients:
+            points.add(first)
+        unvisited = set(points)
+        finished = []
+
+        def visit(point: HookPoint, value: Tensor) -> Tensor:
+            unvisited.discard(point)
+            if point == first and self._start:
+                value = self.from_source(self.job["base"], point).to(value)
+            if point in self._interventions:
+                value = self._intervened(point, value)
+            if point == first and needs_gradients:
+                value = value.detach().requires_grad_()
+            if point in watched:
+                self.seen[point] = value
+            if point == last and finish and not unvisited:
+                finished.append(finish())
+            return value
+
+        self.host.forward(self._ids, sorted(points, key=order), visit, self._start)
+        if unvisited:
+            raise LookupError(f"The forward pass never came to {min(unvisited)}.")
+        return finished[0] if finished else None
+
+    def at(self, table: Tensor) -> Tensor:
+        """Return these lines' part of a `[row, pos]` table."""
+        return table[self.rows, : self._ids.shape[1]]
+
+    def from_source(self, source: int, point: HookPoint) -> Tensor:
+        """Return each token's value in some source runs. It is garbage where `is_aligned` is false."""
+        positions = self.at(self.job["sources"][source]["aligned"]).clamp_min(0)
+        groups = self.job["sources"][source]["group_of"][self.rows]
+        return self._source_means[source][point][groups[:, None], positions]
+
+    def is_aligned(self, source: int) -> Tensor:
+        """Mark the tokens that have a counterpart in some source runs."""
+        return self.at(self.job["sources"][source]["aligned"]) >= 0
+
+    def _intervened(self, point: HookPoint, value: Tensor) -> Tensor:
+        value = value.clone(memory_format=torch.contiguous_format)
+        source_values = {}
+        for intervention, marked in self._interventions[point]:
+            source = intervention["source"]  # This is the index of some source runs, a constant, or None.
+            if intervention["where"] is not None:
+                marked = marked & self.at(intervention["where"])
+            if isinstance(source, int):
+                marked = marked & self.is_aligned(source)
+            lines, slots = marked.nonzero().T
+            if not len(lines):
+                continue
+            if intervention["senders"]:
+                value[lines, slots] += self._path_shift(intervention, lines, slots).to(value)
+                continue
+
+            if isinstance(source, int):
+                key = source, intervention["origin"]
+                if key not in source_values:
+                    source_values[key] = self.from_source(*key)
+                source = source_values[key][lines, slots]
+            elif source is not None and source.ndim == 3:
+                source = source[self.rows[lines], slots]
+            intervene(value, lines, slots, source, **intervention["formula"])
+        return value
+
+    def _path_shift(self, patch: Data, lines: Tensor, slots: Tensor) -> Tensor:
+        """Return what the senders write in the source runs, less what they write here."""
+        changes = []
+        for sender, units, n_units in patch["senders"]:
+            source = self.from_source(patch["source"], sender)[lines, slots]
+            base = self.seen[sender][lines, slots]
+            if sender[0] == "head":
+                projection = self.host.writer(sender)
+                source = projection.by_unit(source.to(base), n_units)[:, units].sum(1)
+                base = projection.by_unit(base, n_units)[:, units].sum(1)
+            changes.append((source - base.to(source)).cpu())
+        return torch.stack(changes).sum(0)
+
+
+class Readout:
+    """Takes a job's reads from a pass that has come to its last hook point."""
+
+    def __init__(self, forward: Pass) -> None:
+        self._pass = forward
+        self._job = forward.job
+        self._host = forward.host
+        self._logits: dict[tuple[int, ...], Tensor] = {}
+
+    def take(self) -> list[tuple[int, tuple[Tensor, Tensor], Tensor]]:
+        """Return each read's index, the variants and entries that this pass holds, and their values."""
+        gradients = self._gradients()
+        every_line = self._pass.variants, self._pass.rows
+        taken = []
+        for index, read in enumerate(self._job["reads"]):
+            if read["kind"] == "activations":
+                taken.append((index, every_line, self._activations(read)))
+            elif read["kind"] == "direct":
+                taken.append((index, every_line, self._direct_attribution(read)))
+            elif read["kind"] == "gradient":
+                taken.append((index, every_line, self._gradient_attribution(read, gradients[read["point"]])))
+            else:
+                taken += [(index, where, values) for where, values in self._outputs(read)]
+        return taken
+
+    def _outputs(self, read: Data) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
+        forward = self._pass
+        final = forward.seen[self._job["final"]]
+        lines, entries = (forward.rows[:, None] == read["rows"]).nonzero().T
+        # Several entries may read one token's logits, which are computed once.
+        tokens, token_of = (lines * final.shape[1] + read["positions"][entries]).unique(return_inverse=True)
+        for start in range(0, len(tokens), FULL_LOGITS):
+            chunk = tokens[start : start + FULL_LOGITS]
+            in_chunk = (token_of >= start) & (token_of < start + FULL_LOGITS)
+            key = tuple(chunk.tolist())
+            if key not in self._logits:
+                self._logits = {key: self._host.logits(final.flatten(0, 1)[chunk]).float()}
+            logits = self._logits[key]
+            token = token_of[in_chunk] - start
+            if read["kind"] == "scores":
+                scores = logits.log_softmax(-1) if read["normalized"] else logits
+                values = scores[token, read["tokens"][entries[in_chunk]]]
+            elif read["kind"] == "top":
+                values = top_tokens(logits, read["k"])[token]
+            else:
+                reference = forward.from_source(read["reference"], self._job["final"]).flatten(0, 1)[chunk]
+                values = kl_divergence(self._host.logits(reference.to(final)).float(), logits)[token]
+            yield (forward.variants[lines[in_chunk]], entries[in_chunk]), values
+
+    def _activations(self, read: Data) -> Tensor:
+        forward, longest = self._pass, self._job["longest"]
+        value = forward.seen[read["point"]].detach().float().cpu()
+        if read["point"][0] == "pattern":
+            value = torch.nn.functional.pad(value, (0, longest - value.shape[-1]))
+        else:
+            value = value.unflatten(-1, (read["units"], -1))
+        if read["positions"] is not None:
+            return value[torch.arange(len(value))[:, None], read["positions"][forward.rows]]
+        value = torch.where(forward.inside[..., None, None], value, 0)
+        return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, longest - value.shape[1]))
+
+    def _direct_attribution(self, read: Data) -> Tensor:
+        forward, along = self._pass, read["along"]
+        final = forward.seen[self._job["final"]]
+        of_line = forward.rows[:, None] == along["rows"]  # [line, entry]
+        scored = torch.arange(len(of_line)), along["positions"][of_line.int().argmax(1)]
+        columns, biases = self._host.columns(tuple(along["tokens"].tolist()), final[0, 0])
+        weights = (of_line * read["weights"]).to(columns)
+        readout = weights @ columns
+        norm = FrozenNorm(self._host.norm, final[0, 0])
+        direction = norm.pull(readout, final[scored])
+        value = forward.seen[read["point"]][scored]
+        if read["point"][0] in ("head", "neuron"):
+            return self._host.writer(read["point"]).along(value, read["units"], direction)
+        written = (value.to(direction) * direction).sum(-1)
+        constant = torch.zeros_like(written)
+        if read["point"] == self._job["final"]:
+            constant = readout.to(direction) @ norm.bias + (weights @ biases).to(direction)
+        return torch.stack([written, constant], -1)
+
+    def _gradients(self) -> Activations:
+        objective = self._job["objective"]
+        if objective is None:
+            return {}
+        total = sum((values * objective["weights"][at].to(values)).sum() for at, values in self._outputs(objective))
+        points = list({read["point"] for read in self._job["reads"] if read["kind"] == "gradient"})
+        inputs = [self._pass.seen[point] for point in points]
+        gradients = torch.autograd.grad(torch.as_tensor(total), inputs, materialize_grads=True)
+        return dict(zip(points, gradients, strict=True))
+
+    def _gradient_attribution(self, read: Data, gradient: Tensor) -> Tensor:
+        forward = self._pass
+        source = forward.from_source(read["toward"], read["point"])
+        base = forward.from_source(self._job["base"], read["point"])
+        gradient = gradient.to(base).unflatten(-1, (read["units"], -1))
+        terms = attribution_terms(gradient, base, source, read["basis"], read["features"])
+        counted = forward.inside & forward.is_aligned(read["toward"])
+        masks = [counted if mask is None else counted & forward.at(mask) for mask in read["masks"]]
+        return torch.stack(masks, 1).to(terms) @ terms

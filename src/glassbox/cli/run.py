@@ -1,0 +1,136 @@
+"""Declares the commands that run a model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassbox.cli.console import AsJson, Backend, Budget, Stored, finish, show, stored, working
+from glassbox.core.errors import GlassboxError, suggest
+from glassbox.notebook.folder import home_folder
+from glassbox.tools.call import call
+from glassbox.tools.lab import TOOLS, Lab
+
+
+def tool(
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TOOLS)}.")],
+    arguments: Annotated[
+        str, typer.Argument(help="A JSON object, @FILE that holds one, or - for standard input.")
+    ] = "{}",
+) -> None:
+    """Call one of the nine tools, and print its reply as one JSON object.
+
+    Example: glassbox tool load_model '{"investigation": "ioi", "model": "gpt2"}'
+    """
+    with working(as_json=True) as (progress, _), Lab(progress=progress) as lab:
+        reply = call(lab, name, _arguments(arguments))
+    finish(reply, failed="error" in reply)
+
+
+def investigate(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, a local folder, or a GGUF file.")],
+    question: Annotated[str | None, typer.Argument(help="The behavior to explain, and the report's title.")] = None,
+    task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx.")] = None,
+    candidates: Annotated[
+        bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
+    ] = False,
+    split_by: Annotated[
+        list[str] | None, typer.Option(help="Hold out whole groups: template, answer, or a position's tokens.")
+    ] = None,
+    pair: Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")] = None,
+    backend: Backend = "local-full",
+    name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
+    budget: Budget = 40,
+    scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
+    as_json: AsJson = False,
+) -> None:
+    """Run a whole investigation, from the baseline to the report. Exits with 0 whatever the verdict.
+
+    Example: glassbox investigate gpt2 --task ioi
+    """
+    from glassbox.scientist import builtin, claude
+    from glassbox.scientist.request import Request
+
+    request = Request(model, backend, task, data, candidates, split_by or (), pair, question, name, budget)
+    scientists = {"builtin": builtin.run, "claude": claude.run}
+    with working(as_json) as (progress, say):
+        if scientist not in scientists:
+            raise GlassboxError("bad_argument", f"Unknown scientist '{scientist}'. {suggest(scientist, scientists)}")
+        outcome = scientists[scientist](Lab(progress=progress), request, say)
+    if as_json:
+        finish(outcome.dump())
+    report = outcome.report
+    show(f"Verdict: {report.verdict}. Mechanism: {report.mechanism}.")
+    show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *report.caveats)))
+    show(f"Circuit: {', '.join(report.circuit) or 'none'}", f"Report: {report.report} and {report.html}")
+
+
+def replay(
+    investigation: Stored,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="How far a number may move, absolutely or relatively.")
+    ] = 1e-3,
+    on: Annotated[
+        list[str] | None,
+        typer.Option(help="Run the experiments on other weights instead, and plot each: a folder, or NAME@REVISION."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run every recorded experiment and verification again, and report those that differ. Exits with 1 if any does.
+
+    Examples: glassbox replay gpt2-ioi; glassbox replay run --on checkpoint-100 --on checkpoint-200
+    """
+    from glassbox.tools.replay import replay, replay_on
+
+    if on:
+        with working(as_json) as (progress, _):
+            comparisons = replay_on(stored(investigation), on, progress)
+        if as_json:
+            finish(comparisons.dump())
+        show(*(f"{id}: {comparison.plot or comparison.error}" for id, comparison in comparisons.compared.items()))
+        return
+
+    with working(as_json) as (progress, _):
+        outcome = replay(stored(investigation), tolerance, progress)
+    differs = bool(outcome.differing or outcome.problems)
+    if as_json:
+        finish(outcome.dump(), failed=differs)
+    show(*outcome.problems)
+    for id, differences in outcome.differing.items():
+        show(*(f"{id}: {difference}" for difference in differences))
+    show(f"{outcome.replayed} experiments and attempts were run again, and {len(outcome.differing)} differ.")
+    raise typer.Exit(int(differs))
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Try each backend and device, and say how to mend what does not work. Exits with 1 if a needed part fails.
+
+    Example: glassbox doctor
+    """
+    from glassbox.tools.doctor import diagnose
+
+    diagnoses = list(diagnose(home_folder()))
+    failed = any(diagnosis.is_needed and not diagnosis.works for diagnosis in diagnoses)
+    if as_json:
+        finish(
+            {diagnosis.part: {"works": diagnosis.works, "about": diagnosis.about} for diagnosis in diagnoses}, failed
+        )
+    show(*(f"{diagnosis.part:15}{'works' if diagnosis.works else 'no':7}{diagnosis.about}" for diagnosis in diagnoses))
+    raise typer.Exit(int(failed))
+
+
+def _arguments(given: str) -> Any:
+    try:
+        # Given bytes, json finds the encoding. Windows shells write UTF-16.
+        if given == "-":
+            return json.loads(sys.stdin.buffer.read())
+        return json.loads(Path(given[1:]).read_bytes() if given.startswith("@") else given)
+    except OSError as error:
+        raise GlassboxError("bad_file", f"Cannot read '{given[1:]}': {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise GlassboxError(
+            "bad_argument", f"The arguments are not JSON ({error}). If the shell ate the quotes, use @FILE or -."
+        ) from None

@@ -1,0 +1,1 @@
+"""Holds the methods that several primitives and verification share, such as patching, ablation and controls."""

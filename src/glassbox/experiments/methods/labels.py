@@ -1,0 +1,90 @@
+"""Gives a probe or a direction the labels to tell apart, and folds that keep a group of rows together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.plan import Array
+from glassbox.core.site_names import parse_position
+from glassbox.core.sites import Site
+from glassbox.core.tokenizer import Tokenizer
+from glassbox.data.rows import Example
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.activations import site_vectors
+from glassbox.experiments.running.context import ExperimentContext
+
+TARGET_HELP = (
+    "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; or a position, for its token. "
+    "By default label, and without labels corrupt."
+)
+
+
+@dataclass(frozen=True)
+class LabelledPrompts:
+    rows: Rows
+    target: str
+    sides: list[Prompts]
+    """These are the clean prompts, and after them the corrupt ones if those are a class."""
+    labels: list[Any]
+
+    @property
+    def examples(self) -> list[Example]:
+        """Give each labelled prompt its row."""
+        return list(self.rows) * len(self.sides)
+
+    def vectors(self, context: ExperimentContext, sites: Sequence[Site]) -> list[Array]:
+        """Return each site's `[prompt, d]`."""
+        by_side = [site_vectors(context, prompts, sites) for prompts in self.sides]
+        return [np.concatenate(of_site) for of_site in zip(*by_side, strict=True)]
+
+    def by_row(self, values: Array) -> Array:
+        """Average over each row's prompts, since together they are one sample."""
+        return values.reshape(len(self.sides), -1).mean(0)
+
+
+def labelled(context: ExperimentContext, rows: Rows, target: str | None, sites: Sequence[Site]) -> LabelledPrompts:
+    """Label the rows that have the target and the sites' positions."""
+    target = target or ("label" if any(row.label is not None for row in rows) else "corrupt")
+    positions = [-1 if site.position is None else site.position for site in sites]
+    if target == "corrupt":
+        rows = rows.paired(positions)
+        labels = ["clean"] * len(rows) + ["corrupt"] * len(rows)
+        return LabelledPrompts(rows, target, [Prompts.clean(rows), Prompts.corrupt(rows)], labels)
+    rows = having_column(rows.having(positions), target)
+    return LabelledPrompts(rows, target, [Prompts.clean(rows)], column(rows, target, context.tokenizer))
+
+
+def having_column(rows: Rows, name: str) -> Rows:
+    """Return the rows for which `column` has a value."""
+    if name == "label":
+        return rows.where(lambda row: row.label is not None, "there is no label", "Add a label column.")
+    if name == "answer":
+        return rows.where(lambda row: len(row.answers) == 1, "there is no single answer", "Add one, or use label.")
+    if name in ("template", "prompt"):
+        return rows
+    return rows.having([parse_position(name)])
+
+
+def column(rows: Rows, name: str, tokenizer: Tokenizer) -> list[Any]:
+    """Return each row's label, answer, template or prompt, or its token at a position."""
+    if name == "answer":
+        return [tokenizer.decode(row.answers[0]) for row in rows]
+    if name in ("label", "template", "prompt"):
+        return [getattr(row, name) for row in rows]
+    position = parse_position(name)
+    return [tokenizer.piece(row.prompt[row.index_of(position)]) for row in rows]
+
+
+def folds(groups: Sequence[Any], count: int) -> list[tuple[Array, Array]]:
+    """Return the indices to train on and to test on. No group lies on both sides."""
+    from sklearn.model_selection import GroupKFold  # It takes a second to import.
+
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+    if len(numbers) < 2:
+        raise GlassboxError("bad_dataset", "All rows are of one group, so none can be held out. Add rows or groups.")
+    splitter = GroupKFold(min(count, len(numbers)), shuffle=True, random_state=0)
+    return list(splitter.split(np.zeros(len(groups)), groups=[numbers[group] for group in groups]))

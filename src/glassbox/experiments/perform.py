@@ -1,0 +1,102 @@
+"""Runs one primitive on some rows, and turns its result into a record. It stores nothing."""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from glassbox.backends.registry import lacking
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.schema import Json
+from glassbox.experiments.inputs.datasets import ResolvedDataset
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.base import plain
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import record_type
+
+_ALL_SHOWN = 40
+"""A reply shows every effect up to this many, and otherwise the strongest."""
+_STRONGEST = 16
+
+
+def perform(
+    context: ExperimentContext, primitive: Primitive, dataset: ResolvedDataset, given: Json
+) -> tuple[ExperimentRecord, Mapping[str, bytes]]:
+    """Return the experiment's record, and the files that it would save."""
+    params = primitive.parse(given)
+    if not context.backend.offers.issuperset(primitive.needs):
+        raise lacking(context.backend.stamp.backend, f"run {primitive.name}", primitive.needs)
+    result = primitive.run(context, _rows(dataset, params), params)
+    # What building the dataset found is told once, and again by any experiment that is free.
+    describes_dataset = dataset.is_new or not primitive.cost
+    return _record(context, primitive.name, params, result, describes_dataset), result.files
+
+
+def _rows(dataset: ResolvedDataset, params: Params) -> Rows:
+    """Apply the parameters that every primitive takes to the working rows."""
+    rows = dataset.working_rows()
+    if not rows:
+        raise GlassboxError(
+            "bad_dataset", f"Every row of '{rows.dataset.name}' is held out (sealed). Add rows, or lower holdout."
+        )
+    if params.rows:
+        # The shuffle is always the same, so that a larger sample holds a smaller one.
+        sample = random.Random(0).sample(rows.examples, len(rows))[: params.rows]
+        rows = rows.with_examples(sorted(sample, key=lambda row: row.row))
+    corruption = rows.dataset.corruption(params.corruption or rows.corruption)
+    return replace(rows, corruption=corruption, metric=params.metric or rows.metric)
+
+
+def _record(
+    context: ExperimentContext, name: str, params: Params, result: Result, describes_dataset: bool
+) -> ExperimentRecord:
+    rows, effects = result.rows, result.effects
+    notes = [*rows.notes, *result.notes]
+    set_aside = rows.set_aside
+    if describes_dataset:
+        unusable = rows.dataset.set_aside
+        reminder = [f"{len(unusable)} rows cannot be used at all; tokens gives the reasons."] if unusable else []
+        notes = [*rows.dataset.notes, *reminder, *notes]
+        set_aside = [*unusable, *set_aside]
+
+    estimates = {key: value for key, value in result.summary.items() if isinstance(value, Estimate)}
+    ranked = sorted(effects, key=lambda site: -abs(effects[site].value))
+    strongest = ranked if len(ranked) <= _ALL_SHOWN else ranked[:_STRONGEST]
+    asked = params.model_dump(mode="json", exclude_unset=True)
+    named = (end for text in (*ranked[:_STRONGEST], *_texts(asked)) for end in text.split("->"))
+    fields = {
+        "primitive": name,
+        "dataset": rows.dataset.name,
+        "params": asked,
+        "metric": rows.metric,
+        "corruption": rows.corruption,
+        "model": context.model.alias,
+        **asdict(context.backend.stamp),
+        "rows": len(rows),
+        "summary": {**result.summary, **{key: estimate.value for key, estimate in estimates.items()}},
+        "intervals": {key: estimate.interval for key, estimate in estimates.items()},
+        "strongest": [
+            {"site": site, "effect": effects[site].value, "interval": effects[site].interval} for site in strongest
+        ],
+        "effects": {site: estimate.value for site, estimate in effects.items()},
+        "effect_intervals": {site: estimate.interval for site, estimate in effects.items()},
+        "named": list(dict.fromkeys(named)),
+        "notes": notes,
+        "set_aside": set_aside,
+        "per_row": {"row": [row.row for row in rows], **result.per_row},
+        "chart": result.chart,
+        "spent": result.spent,
+        **result.details,
+    }
+    return record_type(fields).model_validate(plain(fields))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _texts(child)

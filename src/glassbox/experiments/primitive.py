@@ -1,0 +1,93 @@
+"""Declares what a primitive is: its parameters, its function, and the result that it hands back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from glassbox.backends.protocol import Need
+from glassbox.core.estimate import Estimate
+from glassbox.core.schema import Json, Schema, parse
+from glassbox.core.tokenizer import Tokens
+from glassbox.experiments.inputs.rows import MetricName, Rows
+from glassbox.experiments.running.artifacts import Artifact
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.charts import Chart
+
+
+def _only_text(given: Any) -> Any:
+    if any(isinstance(name, int | float) for name in (given if isinstance(given, list) else [given])):
+        raise ValueError('A site is a string, since head "5.10" is not head "5.1"')
+    return given
+
+
+Sites = Annotated[list[str] | str, BeforeValidator(_only_text)]
+"""A parameter of this type holds names of sites or groups. `resolve_sites` turns them into `Site` objects."""
+Positions = Annotated[
+    list[int | str] | int | str | None,
+    Field(description='Take each site at each of these positions, or "each" for all that the rows share.'),
+]
+"""`at_positions` applies a parameter of this type."""
+
+
+class Params(Schema):
+    """Every primitive takes these. They are already applied to the rows that it is given."""
+
+    metric: MetricName | None = Field(None, description="By default logit_diff where rows have wrong, else logprob.")
+    corruption: str | None = Field(None, description="Which of the dataset's counterfactual prompts to use.")
+    rows: int | None = Field(None, ge=1, description="Use only this many of the working rows, chosen at random.")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A primitive returns this, and `perform` makes the record from it. Values may be numpy's."""
+
+    rows: Rows
+    """These are the rows that gave the numbers, after all narrowing."""
+    summary: Mapping[str, Any]
+    """These values go in the reply, so keep them short. An `Estimate` keeps its interval."""
+    chart: Chart
+    effects: Mapping[str, Estimate] = field(default_factory=dict)
+    """This is the main result, usually by the name of each site. The reply has the strongest."""
+    per_row: Mapping[str, Any] = field(default_factory=dict)
+    """Each column has one item for each of `rows`, or is a dict of such columns."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """These are more fields of the record, too long for a reply."""
+    notes: Sequence[str] = ()
+    """These sentences are for the user. The dropped rows get theirs without this."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """These are written into the investigation's folder, under their paths."""
+    spent: Sequence[Tokens] | None = None
+    """These prompts were run although they are not the dataset's. The primitive must declare `spends_prompts`."""
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """This declares one kind of experiment. Its function's name is its name, and the docstring is its help."""
+
+    run: Callable[[ExperimentContext, Rows, Any], Result]
+    params: type[Params]
+    needs: tuple[Need, ...]
+    """A backend must offer these to run it."""
+    example: Json
+    """backend_capabilities shows these parameters, and the tests run them."""
+    cost: int = 1
+    """It takes this much from the budget."""
+    saves: Callable[[Json], Artifact | None] = lambda params: None
+    """This says what a call with these parameters saves."""
+    spends_prompts: bool = False
+    """Its results list prompts that verification may no longer use."""
+    on_other_model: Callable[[Json], Json] = lambda params: params
+    """This gives the parameters with which compare repeats a call on another model."""
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__
+
+    @property
+    def about(self) -> str:
+        return " ".join((self.run.__doc__ or "").split())
+
+    def parse(self, given: Json) -> Params:
+        return parse(self.params, given, f"params of {self.name}")

@@ -1,0 +1,48 @@
+"""Holds one file for each primitive. Its function's docstring is its help, and gives its formula and sign."""
+
+from glassbox.experiments.primitive import Primitive
+from glassbox.experiments.primitives import (
+    ablation,
+    activation_patching,
+    activations,
+    attention,
+    attribution_patching,
+    baseline,
+    direction,
+    edge_circuit,
+    fourier,
+    interchange,
+    logit_attribution,
+    logit_lens,
+    path_patching,
+    probe,
+    sae,
+    steering,
+    text,
+    tokens,
+)
+
+SINGLE_EXPERIMENTS: dict[str, Primitive] = {
+    module.PRIMITIVE.name: module.PRIMITIVE
+    for module in (
+        tokens,
+        baseline,
+        text,
+        attribution_patching,
+        activation_patching,
+        path_patching,
+        edge_circuit,
+        ablation,
+        logit_lens,
+        logit_attribution,
+        attention,
+        activations,
+        probe,
+        direction,
+        sae,
+        steering,
+        fourier,
+        interchange,
+    )
+}
+"""These are all the primitives but `compare`, which repeats one of them."""

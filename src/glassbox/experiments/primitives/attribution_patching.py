@@ -1,0 +1,32 @@
+"""Estimates activation patching from gradients."""
+
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.gradients import GradientParams, estimated_changes
+from glassbox.experiments.methods.patching import Patching, SweepParams
+from glassbox.experiments.primitive import Primitive, Result
+from glassbox.experiments.running.context import ExperimentContext
+
+
+class AttributionParams(GradientParams, SweepParams):
+    """Attribution takes the parameters of a sweep, and those of gradients."""
+
+
+def attribution_patching(context: ExperimentContext, rows: Rows, params: AttributionParams) -> Result:
+    """Screens cheaply, with the gradient estimate of activation patching for all sites at once (Nanda 2023). A site's
+    change is (its activation on the other prompt - its own) . (the metric's gradient there). Confirm the strongest with
+    activation_patching."""
+    sites = params.swept_sites(context, rows)
+    positions = [site.position for site in sites]
+    if params.method == "integrated_gradients":
+        positions.append(None)  # Interpolating the embeddings needs the prompts to line up everywhere.
+    patching = Patching(context, rows, params, positions)
+    changes = estimated_changes(context, patching, sites, params)
+    return patching.result(f"Attribution patching ({params.method.replace('_', ' ')})", sites, changes)
+
+
+PRIMITIVE = Primitive(
+    attribution_patching,
+    AttributionParams,
+    needs=("gradients",),
+    example={"sites": "heads", "method": "integrated_gradients"},
+)

@@ -1,0 +1,127 @@
+"""Finds a circuit of edges by edge attribution patching, and measures its faithfulness on other rows."""
+
+import random
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.architecture import Architecture
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.plan import (
+    Array,
+)
+from glassbox.core.sites import (
+    Edge,
+    every_edge,
+)
+from glassbox.experiments import charts
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.ablation import Ablation
+from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.gradients import GradientParams, Method, estimated_changes
+from glassbox.experiments.methods.patching import Patching, PatchingParams
+from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.running.context import ExperimentContext
+
+_SIZES = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0]
+_MOST_EDGES = 10**6
+_FAITHFUL_WITHIN = 0.15
+
+
+class EdgeParams(GradientParams, Params):
+    method: Method = Field("integrated_gradients", description="plain takes one pass, and ranks less well.")
+    sizes: list[Annotated[float, Field(gt=0, le=1)]] = Field(
+        _SIZES, min_length=1, max_length=40, description="The circuits to try, as shares of all edges."
+    )
+    drawn: int = Field(50, ge=1, le=300, description="How many of the strongest edges the graph shows.")
+
+
+def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> Result:
+    """Scores every edge in a few passes (EAP-IG, Hanna et al. 2024), on half of the rows: the estimated share lost
+    when the edge alone is corrupted. On the other half, tries the strongest edges alone, with all others resampled:
+    faithfulness is (circuit - empty) / (model - empty). cmd is the area of |1 - faithfulness| over the sizes (Mueller
+    et al. 2025), and the record's circuit lists the smallest of them within 0.15 of 1."""
+    edges = _edges(context.architecture)
+    rows = rows.scorable().paired([None])
+    scoring, testing = _halves(rows)
+    patching = Patching(context, scoring, PatchingParams(direction="noise"), [None])
+    scores = patching.shares(estimated_changes(context, patching, edges, params))
+    effects = dict(zip((edge.name for edge in edges), scores, strict=True))
+    ranked = sorted(edges, key=lambda edge: -abs(effects[edge.name].value))
+
+    sizes = sorted(set(params.sizes))
+    counts = [max(1, int(size * len(edges))) for size in sizes]
+    kept, gap = _above_empty(context, testing, ranked, counts)
+    notes = patching.notes + check_gap(context, testing, gap, "the whole model and the empty circuit")
+    if any(layer.recurrent for layer in context.architecture.layers):
+        notes.append(
+            "Linear-attention heads send, but have no edges of their own: they read the whole residual stream."
+        )
+    curve: dict[float, Estimate] = dict(zip(counts, stats.ratios(kept, gap), strict=True))
+    enough = next((count for count in counts if abs(1 - curve[count].value) <= _FAITHFUL_WITHIN), 0)
+
+    def circuit_model_distance(sample: Array) -> float:
+        faithfulness = kept[:, sample].sum(-1) / gap[sample].sum()
+        return float(np.trapezoid(np.abs(1 - faithfulness), sizes))
+
+    drawn = {edge: effects[edge.name].value for edge in ranked[: params.drawn]}
+    scored = {row.row for row in scoring}
+    return Result(
+        rows,
+        summary={
+            "edges": len(edges),
+            "cmd": stats.bootstrap(circuit_model_distance, len(gap)),
+            "faithfulness": {count: share.value for count, share in curve.items()},
+            "circuit_edges": enough or None,
+            "scored_on": len(scoring),
+            "tested_on": len(testing),
+        },
+        chart=charts.panels(
+            "Edge circuit",
+            charts.graph("The strongest edges", patching.axis, drawn),
+            charts.lines("Faithfulness on other rows", "edges kept", "faithfulness", {"circuit": curve}, log_x=True),
+        ),
+        effects=effects,
+        per_row={"scored": [row.row in scored for row in rows]},
+        details={"circuit": [edge.name for edge in ranked[:enough]], "curve": curve},
+        notes=notes,
+    )
+
+
+def _edges(architecture: Architecture) -> list[Edge]:
+    reason = architecture.withdrawn.get("q") or architecture.withdrawn.get("mlp_in")
+    if reason:
+        raise GlassboxError("unsupported", f"This model's edges are not offered: {reason}. Use attribution_patching.")
+    # Half of all pairs of heads are in order, and each such pair has three edges.
+    if 1.5 * sum(layer.n_heads for layer in architecture.layers) ** 2 > _MOST_EDGES:
+        raise GlassboxError(
+            "unsupported", f"This model has over {_MOST_EDGES:,} edges. Use path_patching among chosen heads."
+        )
+    return every_edge(architecture)
+
+
+def _halves(rows: Rows) -> tuple[Rows, Rows]:
+    """Split the rows by prompt, so that the ranking is never tried on a prompt that it came from."""
+    prompts = list(dict.fromkeys(row.prompt for row in rows))
+    if len(prompts) < 2:
+        raise GlassboxError("bad_dataset", "Edges are scored on some prompts and tried on others. Add rows.")
+    first = set(random.Random(0).sample(prompts, len(prompts) // 2))
+    scoring = rows.with_examples(row for row in rows if row.prompt in first)
+    testing = rows.with_examples(row for row in rows if row.prompt not in first)
+    return scoring, testing
+
+
+def _above_empty(context: ExperimentContext, rows: Rows, ranked: list[Edge], counts: list[int]) -> tuple[Array, Array]:
+    """Return the metric above the empty circuit's: of each circuit as `[circuit, row]`, and of the whole model."""
+    clean = Prompts.clean(rows)
+    ablate = Ablation(context, clean, "resample")
+    variants = [(), ablate.empty(ranked[:1]), *(ablate.around(ranked[:count]) for count in counts)]
+    model, empty, *circuits = context.measure(clean, variants, label="faithfulness")
+    return np.array(circuits) - empty, model - empty
+
+
+PRIMITIVE = Primitive(edge_circuit, EdgeParams, needs=("gradients", "interventions", "head inputs"), example={})

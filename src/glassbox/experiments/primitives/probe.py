@@ -1,0 +1,148 @@
+"""Fits linear probes, beside their controls."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.architecture import EMBEDDING
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.plan import Array
+from glassbox.core.sites import (
+    ResidualStream,
+    component,
+)
+from glassbox.experiments import charts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.kinds import at_positions, resolve_sites
+from glassbox.experiments.methods.activations import (
+    token_means,
+)
+from glassbox.experiments.methods.labels import TARGET_HELP, LabelledPrompts, column, folds, having_column, labelled
+from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.charts import Chart
+
+_MOST_SITES = 2000
+_ROUNDING = 1e-4
+"""A spread below this share of the activations' size is rounding, which standardising would blow up."""
+
+
+class ProbeParams(Params):
+    sites: Sites = Field("resid", description="Each is read at its position, or else at the last token.")
+    positions: Positions = None
+    target: str | None = Field(None, description=TARGET_HELP)
+    group: str | None = Field(
+        None,
+        description="What a fold holds out whole: template, prompt, answer, or a position's token. By default "
+        "template, if every class occurs in two or more, and else prompt.",
+    )
+    folds: int = Field(5, ge=2, le=20, description="At most one for each group.")
+
+
+def probe(context: ExperimentContext, rows: Rows, params: ProbeParams) -> Result:
+    """Shows whether a linear probe can read the target from a site, on groups of rows that it was not fitted on. The
+    effect is the accuracy of a logistic regression; for labels with fractions, the R squared of a ridge regression. The
+    controls are shuffled labels, the embedding at the same position, and the prompt's mean embedding (bag_of_words).
+    A probe shows that information is there, not that the model uses it."""
+    sites = at_positions(resolve_sites(context, params.sites), params.positions, rows)
+    if len(sites) > _MOST_SITES:
+        raise GlassboxError("bad_argument", f"At most {_MOST_SITES:,} sites can be probed at once. Name fewer.")
+    if params.group:
+        rows = having_column(rows, params.group)
+    data = labelled(context, rows, params.target, sites)
+    group = params.group or _default_group(data)
+    groups = column(data.rows, group, context.tokenizer) * len(data.sides)
+    linear_probe = _LinearProbe(data, folds(groups, params.folds))
+
+    embeddings = {site.position: component(EMBEDDING).at(site.position) for site in sites}
+    vectors = data.vectors(context, [*sites, *embeddings.values()])
+    effects, shuffled = {}, {}
+    for number, site in enumerate(sites):
+        context.model.progress("probing", number / len(sites))
+        effects[site.name] = linear_probe.score(vectors[number])
+        shuffled[site.name] = linear_probe.score(vectors[number], shuffle=True)
+    embedding_at = dict(zip(embeddings, map(linear_probe.score, vectors[len(sites) :]), strict=True))
+    embedding = {site.name: embedding_at[site.position] for site in sites}
+    bag_of_words = np.concatenate([token_means(context, side.prompts, EMBEDDING) for side in data.sides])
+
+    best = max(effects, key=lambda name: effects[name].value)
+    score_name = "r_squared" if linear_probe.regresses else "accuracy"
+    summary = {
+        "target": data.target,
+        "score": score_name,
+        "grouped_by": group,
+        "folds": len(linear_probe.splits),
+        "best_site": best,
+        "best": effects[best],
+        "shuffled": shuffled[best],
+        "embedding": embedding[best],
+        "bag_of_words": linear_probe.score(bag_of_words),
+    }
+    if not linear_probe.regresses:
+        summary["commonest_class"] = max(Counter(data.labels).values()) / len(data.labels)
+
+    title = f"Probe for {data.target}"
+    chart: Chart
+    if len(embeddings) == 1 and len(sites) > 1 and all(isinstance(site, ResidualStream) for site in sites):
+        series = {"probe": effects, "shuffled labels": shuffled, "embedding": embedding}
+        by_layer = {name: {float(site.layer): scores[site.name] for site in sites} for name, scores in series.items()}
+        chart = charts.lines(title, "residual stream entering layer", score_name, by_layer)
+    else:
+        chart = charts.by_site(title, score_name, sites, effects)
+    return Result(data.rows, summary, chart, effects, details={"shuffled": shuffled, "embedding": embedding})
+
+
+def _default_group(data: LabelledPrompts) -> str:
+    is_continuous = _has_fractions(data.labels)
+    templates_of: dict[Any, set[str]] = defaultdict(set)
+    for label, example in zip(data.labels, data.examples, strict=True):
+        templates_of[None if is_continuous else label].add(example.template)
+    return "template" if min(map(len, templates_of.values())) > 1 else "prompt"
+
+
+def _has_fractions(labels: list[Any]) -> bool:
+    are_numbers = all(isinstance(label, int | float) for label in labels)
+    return are_numbers and not all(float(label).is_integer() for label in labels)
+
+
+class _LinearProbe:
+    """Scores activations by cross-validation, on fixed labels and folds."""
+
+    def __init__(self, data: LabelledPrompts, splits: list[tuple[Array, Array]]) -> None:
+        self.splits = splits
+        self.regresses = _has_fractions(data.labels)
+        self._data = data
+        classes = {label: number for number, label in enumerate(dict.fromkeys(data.labels))}
+        if len(classes) < 2:
+            raise GlassboxError("bad_dataset", f"Every row has the same {data.target}. Add rows of another class.")
+        self._labels = np.array(data.labels if self.regresses else [classes[label] for label in data.labels])
+
+    def score(self, values: Array, shuffle: bool = False) -> Estimate:
+        labels = np.random.default_rng(0).permutation(self._labels) if shuffle else self._labels
+        predicted = np.zeros_like(labels)
+        for train, test in self.splits:
+            predicted[test] = self._predict(values[train].astype(np.float64), labels[train], values[test])
+        if self.regresses:
+            return stats.explained((labels - predicted) ** 2, (labels - labels.mean()) ** 2)
+        return stats.proportion(self._data.by_row(predicted == labels))
+
+    def _predict(self, train: Array, labels: Array, test: Array) -> Array:
+        from sklearn.linear_model import LogisticRegression, Ridge  # It takes a second to import.
+
+        if len(set(labels.tolist())) == 1:
+            return labels[:1]
+        centre, spread = train.mean(0), train.std(0)
+        spread[spread <= _ROUNDING * np.sqrt(np.square(train).mean())] = np.inf
+        train = (train - centre) / spread
+        test = (test - centre) / spread
+        # The weights lie in the span of the training rows, which are often far fewer than the dimensions.
+        span = np.linalg.qr(train.T).Q if len(train) < train.shape[1] else np.eye(train.shape[1])
+        model = Ridge() if self.regresses else LogisticRegression(max_iter=2000)
+        return model.fit(train @ span, labels).predict(test @ span)
+
+
+PRIMITIVE = Primitive(probe, ProbeParams, needs=("activations",), example={"sites": "resid", "target": "answer"})

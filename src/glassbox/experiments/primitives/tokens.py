@@ -1,0 +1,59 @@
+"""Shows how the rows were tokenized."""
+
+from typing import Any
+
+from glassbox.core.tokenizer import Tokens
+from glassbox.experiments.inputs.datasets import overview
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.charts import TokenChart, TokenStrip
+
+_SHOWN_ROWS = 2
+_SHOWN_SET_ASIDE = 5
+_PLOTTED_ROWS = 8
+_MOST_TOKENS = 40
+
+
+def tokens(context: ExperimentContext, rows: Rows, params: Params) -> Result:
+    """Shows how the working rows were tokenized, and which rows were set aside and why. It is free."""
+
+    def pieces(ids: Tokens) -> list[str]:
+        return [context.tokenizer.piece(token) for token in ids]
+
+    per_row: dict[str, list[Any]] = {
+        "tokens": [pieces(row.prompt) for row in rows],
+        "text": [row.text for row in rows],
+        "ids": [row.prompt for row in rows],
+        "corrupt": [pieces(rows.corrupt_prompt(row)) if rows.has_corrupt(row) else None for row in rows],
+        "answer": [list(map(pieces, row.answers)) for row in rows],
+        "wrong": [list(map(pieces, row.wrongs)) for row in rows],
+        "label": [row.label for row in rows],
+        "positions": [row.positions for row in rows],
+        "template": [row.template for row in rows],
+    }
+    examples = []
+    for index, row in enumerate(rows.examples[:_SHOWN_ROWS]):
+        columns = {name: per_row[name][index] for name in ("tokens", "corrupt", "answer", "wrong")}
+        shortened = {name: value[-_MOST_TOKENS:] for name, value in columns.items() if value}
+        examples.append({"row": row.row, "positions": row.positions, **shortened})
+
+    lengths = [len(row.prompt) for row in rows]
+    unequal = [row.row for row in rows if rows.has_corrupt(row) and len(rows.corrupt_prompt(row)) != len(row.prompt)]
+    summary = {
+        **overview(rows.dataset).model_dump(exclude={"notes"}),
+        "lengths": [min(lengths), max(lengths)],
+        "templates": len({row.template for row in rows}),
+        "pairs_of_unequal_length": len(unequal),
+        "first_set_aside": rows.dataset.set_aside[:_SHOWN_SET_ASIDE],
+        "examples": examples,
+    }
+    strips = [
+        TokenStrip(row=row.row, tokens=pieces(row.prompt[:_MOST_TOKENS]), positions=row.positions)
+        for row in rows.examples[:_PLOTTED_ROWS]
+    ]
+    chart = TokenChart(title=f"Tokens of {rows.dataset.name}", strips=strips)
+    return Result(rows, summary, chart, per_row=per_row, details={"unequal_pairs": unequal})
+
+
+PRIMITIVE = Primitive(tokens, Params, needs=(), example={}, cost=0)

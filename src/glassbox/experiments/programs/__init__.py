@@ -1,0 +1,1 @@
+"""Reads a hypothesis's program, runs it in a sandbox, and tests its steps against the model."""

@@ -1,0 +1,73 @@
+"""Writes artifacts as files: directions for other programs to read, and the investigation's own copy of each SAE."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Array
+from glassbox.core.sae import Sae
+from glassbox.core.sites import component
+
+FORMAT = "1"
+
+
+def as_safetensors(vectors: Mapping[HookPoint, Array], controls: Mapping[HookPoint, Array], fingerprint: str) -> bytes:
+    """Write tensors such as `resid6` and `resid6.control`, each `[d_model]`, or `[rank, d_model]` for a subspace."""
+    tensors = {}
+    for suffix, by_point in (("", vectors), (".control", controls)):
+        for point, rows in by_point.items():
+            tensor = rows[0] if len(rows) == 1 else rows
+            tensors[component(point).name + suffix] = np.ascontiguousarray(tensor, np.float32)
+    return safetensors.numpy.save(tensors, {"glassbox_format": FORMAT, "fingerprint": fingerprint})
+
+
+def sae_path(name: str) -> str:
+    return f"saes/{name}.safetensors"
+
+
+def as_sae_file(sae: Sae) -> bytes:
+    """Write an SAE. Its settings are a tensor of JSON, since the order of a file's metadata varies, and so its hash."""
+    tensors = {name: value for name, value in vars(sae).items() if isinstance(value, np.ndarray)}
+    settings = json.dumps({name: value for name, value in vars(sae).items() if name not in tensors}).encode()
+    return safetensors.numpy.save(
+        tensors | {"settings": np.frombuffer(settings, np.uint8)}, {"glassbox_format": FORMAT}
+    )
+
+
+def from_sae_file(data: bytes) -> Sae:
+    tensors = safetensors.numpy.load(data)
+    settings = json.loads(tensors.pop("settings").tobytes())
+    settings |= {name: tensor.copy() for name, tensor in tensors.items()}
+    return Sae(HookPoint(*settings.pop("point")), **settings)
+
+
+def as_control_vector(vectors: Mapping[HookPoint, Array]) -> bytes | None:
+    """Write a control vector for llama.cpp, if any direction can be one.
+
+    llama.cpp adds `direction.N` to the output of block N, which is `resid(N+1)`, and has no `direction.0`.
+    """
+    import gguf
+
+    layers = {
+        point.layer - 1: rows[0]
+        for point, rows in vectors.items()
+        if point.kind == "resid" and point.layer > 1 and len(rows) == 1
+    }
+    if not layers:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "vector.gguf"
+        writer = gguf.GGUFWriter(path, "controlvector")
+        writer.add_int32("controlvector.layer_count", len(layers))
+        for layer in sorted(layers):
+            writer.add_tensor(f"direction.{layer}", layers[layer].astype(np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path.read_bytes()

@@ -1,0 +1,120 @@
+"""Gives a primitive its way to the model: a context that runs plans. The rows are kept apart from it, in `Rows`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from glassbox.backends.protocol import Backend
+from glassbox.core.architecture import Architecture, HookPoint
+from glassbox.core.plan import Activations, Array, Plan, Top, Variant
+from glassbox.core.progress import Progress
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.data.dataset import Dataset
+from glassbox.experiments.inputs.datasets import require_same_tokens
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.running.artifacts import ArtifactStore
+from glassbox.experiments.running.metrics import Metric
+from glassbox.experiments.running.sweeps import SweepCheckpoints, parts_of
+from glassbox.notebook.investigation import FIRST_MODEL, Investigation
+
+_MOST_ACTIVATIONS = 2**25
+"""This many numbers are brought back from the model at a time."""
+
+
+@dataclass(frozen=True)
+class ModelContext:
+    """This is one of an investigation's models, loaded."""
+
+    investigation: Investigation
+    backend: Backend
+    alias: str | None
+    """The investigation's first model has none."""
+    progress: Progress
+    open_beside: Callable[[str | None, Backend], Backend]
+    """This opens another of the investigation's models by its alias, and keeps the given one in memory."""
+
+
+@dataclass(frozen=True)
+class ExperimentContext:
+    """Runs one experiment's plans on a model, and offers the directions and SAEs that the investigation has saved."""
+
+    model: ModelContext
+    artifacts: ArtifactStore
+    checkpoints: SweepCheckpoints = field(default_factory=SweepCheckpoints)
+
+    @property
+    def backend(self) -> Backend:
+        return self.model.backend
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.backend.architecture
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.backend.tokenizer
+
+    def on_model(self, name: str, dataset: Dataset) -> "ExperimentContext":
+        """Return the context of another of the investigation's models, which must tokenize the dataset alike."""
+        alias = None if name == FIRST_MODEL else name
+        backend = self.model.open_beside(alias, self.backend)
+        require_same_tokens(dataset, backend)
+        return replace(self, model=replace(self.model, backend=backend, alias=alias))
+
+    def run(self, plan: Plan, label: str, start: float = 0, share: float = 1) -> list[Array]:
+        """Return one array for each of the plan's reads. The plan is this share of the work that the label names."""
+
+        def progress(done: float, state: str = "") -> None:
+            self.model.progress(f"{label} ({state})" if state else label, start + share * done)
+
+        return self.backend.run(plan, progress)
+
+    def measure(
+        self, prompts: Prompts, variants: Sequence[Variant] = ((),), held: Variant = (), label: str = "baseline"
+    ) -> Array:
+        """Return the rows' metric under each variant, as `[variant, row]`.
+
+        A large sweep runs in parts, and each part is checkpointed.
+        """
+        metric = Metric(prompts.rows.metric, prompts)
+        plan = Plan(prompts.sequences, [metric.read], variants, held)
+        if len(variants) > 2:
+            flops = self.architecture.flops_per_token * len(variants) * sum(map(len, prompts.sequences))
+            label += f": {len(variants):,} variants of {len(prompts.rows):,} rows, at most {flops / 1e12:.2g} TFLOP"
+            self.model.progress(label, 0)
+
+        results = None
+        done = 0.0
+        for variant_slice, entries, part in parts_of(plan):
+            share = len(part.variants) * len(part.rows) / len(variants) / len(plan.rows)
+            result = self.checkpoints.next(partial(self.run, part, label, done, share))
+            if results is None:
+                results = np.zeros((len(variants), len(metric.read.rows), *result.shape[2:]), result.dtype)
+            results[variant_slice, entries] = result
+            done += share
+        assert results is not None
+        return metric.values(results)
+
+    def top_tokens(self, prompts: Prompts, variants: Sequence[Variant] = ((),)) -> Array:
+        """Return the likeliest next token's id, as `[variant, row]`."""
+        (top,) = self.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)], variants), "top tokens")
+        return top["token"][..., 0]
+
+    def activations(
+        self, sequences: Sequence[Tokens], points: Sequence[HookPoint], positions: Array | None = None
+    ) -> Iterator[tuple[slice, dict[HookPoint, Array]]]:
+        """Yield some of the sequences at a time, with each hook point's `[row, pos, unit, d]`.
+
+        With `positions`, which is `[row, n]`, only those are read.
+        """
+        longest = max(map(len, sequences))
+        per_token = sum(self.architecture.numbers_per_token(point, longest) for point in points)
+        per_row = per_token * (longest if positions is None else positions.shape[1])
+        step = max(1, _MOST_ACTIVATIONS // per_row)
+        for start in range(0, len(sequences), step):
+            chunk = slice(start, start + step)
+            reads = [Activations(point, None if positions is None else positions[chunk]) for point in points]
+            values = self.run(Plan(sequences[chunk], reads), "activations")
+            yield chunk, {point: value[0] for point, value in zip(points, values, strict=True)}

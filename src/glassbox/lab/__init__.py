@@ -1,1 +1,0 @@
-"""Experiments. A primitive writes plans and reads their results; it never touches a model or names a backend."""

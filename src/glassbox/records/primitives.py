@@ -1,0 +1,209 @@
+"""Types the fields of single primitives' records that the scientist, the report, the atlas or another primitive reads.
+
+A primitive needs a class here only once some code reads more of its record than `ExperimentRecord` declares. Its result
+is then checked against that class before it is stored.
+"""
+
+from glassbox.core.estimate import Estimate
+from glassbox.core.schema import Json
+from glassbox.records.base import Grade, Record, omitted_if_none
+from glassbox.records.experiment import ExperimentRecord, PerRow, Summary
+
+
+class TokensSummary(Summary):
+    name: str
+    origin: str
+    working: int
+    sealed: int
+    set_aside: int
+    draws_fresh_rows: bool
+    corruptions: list[str]
+    corruption: str | None
+    positions: list[str]
+    candidates: bool
+    lengths: tuple[int, int]
+    """These are the shortest prompt's and the longest's."""
+    templates: int
+
+
+class TokensPerRow(PerRow):
+    tokens: list[list[str]]
+    text: list[str]
+    ids: list[list[int]]
+    corrupt: list[list[str] | None]
+    answer: list[list[list[str]]]
+    """A row has a set of answers, and each answer has its tokens. So has `wrong`."""
+    wrong: list[list[list[str]]]
+    positions: list[dict[str, int]]
+
+
+class TokensRecord(ExperimentRecord):
+    PRIMITIVE = "tokens"
+
+    summary: TokensSummary
+    per_row: TokensPerRow
+
+
+class BaselineSummary(Summary):
+    clean: float
+    corrupt: float | None
+    gap: float | None = omitted_if_none()
+    top1: float | None = omitted_if_none()
+    prefers: float | None = omitted_if_none()
+
+    @property
+    def behavior_rate(self) -> float | None:
+        """Return the share of rows on which the model does the task, which the behavior threshold is compared with."""
+        return self.top1 if self.prefers is None else self.prefers
+
+
+class BaselinePerRow(PerRow):
+    top: list[str]
+    choice: list[str] | None = omitted_if_none()
+    """This is the likeliest of the row's answers and wrong answers, where rows have both."""
+
+
+class BaselineRecord(ExperimentRecord):
+    PRIMITIVE = "baseline"
+
+    summary: BaselineSummary
+    per_row: BaselinePerRow
+
+
+class AblationSummary(Summary):
+    clean: float
+    ablated: float
+    empty: float | None = omitted_if_none()
+    change: float
+    top1: float | None = omitted_if_none()
+    share: float | None = omitted_if_none()
+    """This is the faithfulness of the sites that were kept. Like `empty`, it comes with `keep` alone."""
+
+
+class AblationRecord(ExperimentRecord):
+    PRIMITIVE = "ablation"
+
+    summary: AblationSummary
+
+
+class ActivationPatchingRecord(ExperimentRecord):
+    PRIMITIVE = "activation_patching"
+
+
+class AttributionPatchingRecord(ExperimentRecord):
+    PRIMITIVE = "attribution_patching"
+
+
+class PathPatchingRecord(ExperimentRecord):
+    PRIMITIVE = "path_patching"
+
+    @property
+    def receivers(self) -> list[str]:
+        return self._sites_in("receivers", "logits")
+
+
+class LogitAttributionSummary(Summary):
+    total: float
+
+
+class LogitAttributionRecord(ExperimentRecord):
+    PRIMITIVE = "logit_attribution"
+
+    summary: LogitAttributionSummary
+
+
+class Patterns(Record):
+    """These are the attention patterns on the first row, as `[query, key]` for each head."""
+
+    tokens: list[str]
+    heads: dict[str, list[list[float]]]
+
+
+class AttentionRecord(ExperimentRecord):
+    """With `score`, the record has none of these three fields."""
+
+    PRIMITIVE = "attention"
+
+    attends: dict[str, dict[str, float]] | None = omitted_if_none()
+    """This gives each head's attention to each position that the rows share."""
+    relations: dict[str, dict[str, float]] | None = omitted_if_none()
+    """This gives each head's attention by the key's relation to the query, such as previous_token."""
+    patterns: Patterns | None = omitted_if_none()
+
+
+class InterchangeSummary(Summary):
+    changed: float
+    unchanged: float | None
+    control: float | None
+    pairs: tuple[int, int]
+
+
+class InterchangeRecord(ExperimentRecord):
+    PRIMITIVE = "interchange"
+
+    summary: InterchangeSummary
+
+    @property
+    def step(self) -> str:
+        return str(self.params["step"])
+
+
+class FourierSummary(Summary):
+    """The parameter `of` decides which of these fields are there."""
+
+    key_frequencies: list[int] | None = omitted_if_none()
+    key_share: float | None = omitted_if_none()
+    sites_that_vary: int | None = omitted_if_none()
+    tuned: int | None = omitted_if_none()
+    least_explained: float | None = omitted_if_none()
+    explained: float | None = omitted_if_none()
+
+
+class FourierRecord(ExperimentRecord):
+    PRIMITIVE = "fourier"
+
+    summary: FourierSummary
+
+
+class DirectionRecord(ExperimentRecord):
+    PRIMITIVE = "direction"
+
+    vectors: dict[str, list[list[float]]]
+    """Each site has its `[rank, d_model]`. So has `controls`."""
+    controls: dict[str, list[list[float]]]
+
+
+class SaeRecord(ExperimentRecord):
+    PRIMITIVE = "sae"
+
+    sae: str | None = omitted_if_none()
+    """This is the SHA-256 of the investigation's copy, in the experiment that loaded it."""
+
+
+class ComparedWeights(Record):
+    backend: str
+    precision: str
+    grade: Grade
+    fingerprint: str
+    rows: int
+
+    @classmethod
+    def of(cls, record: ExperimentRecord) -> "ComparedWeights":
+        return cls.model_validate(record.model_dump(include=set(cls.model_fields)))
+
+
+class CompareRecord(ExperimentRecord):
+    PRIMITIVE = "compare"
+
+    table: dict[str, dict[str, Estimate]]
+    """This gives each estimate by its name, and then by the model's alias."""
+    steps: dict[str, float]
+    weights: dict[str, ComparedWeights]
+
+
+_TYPES = {kind.PRIMITIVE: kind for kind in ExperimentRecord.__subclasses__()}
+
+
+def record_type(stored: Json) -> type[ExperimentRecord]:
+    """Return the narrowest type of an experiment's record."""
+    return _TYPES.get(stored.get("primitive", ""), ExperimentRecord)

@@ -1,0 +1,175 @@
+"""Gives the built-in scientist the nine tools on one investigation, with typed records and an eye on the budget.
+
+What the notebook already holds is read back, not run again. So a scientist that was stopped simply starts over.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from glassbox.core.errors import BackendLacks, GlassboxError
+from glassbox.core.progress import Say
+from glassbox.core.schema import Json
+from glassbox.core.site_names import parse_sites
+from glassbox.core.sites import Head, Site
+from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, VerificationEntry
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import TokensRecord
+from glassbox.records.verification import VerificationRecord
+from glassbox.tools.lab import Lab
+from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
+from glassbox.tools.reply_dict import typed
+
+T = TypeVar("T")
+R = TypeVar("R", bound=ExperimentRecord)
+
+_KEPT_FOR_VERIFYING = 1
+_DOES_NOT_APPLY = ("bad_dataset", "bad_site", "bad_program", "unsupported")
+
+
+class LabClient:
+    """Calls the tools for one dataset.
+
+    An experiment is named by its record's type, and its sites are `Site` objects.
+    """
+
+    def __init__(self, lab: Lab, investigation: str, dataset: Json, say: Say) -> None:
+        self.say = say
+        self._lab = lab
+        self._investigation = investigation
+        self._dataset = dataset
+        overview = typed(lab.notebook_read(investigation=investigation))
+        assert isinstance(overview, OverviewReply)
+        self._entries = list(overview.notebook.entries)
+        self._budget_left = overview.budget.left
+        self.model = overview.models[None]
+        capabilities = typed(lab.backend_capabilities(backend=self.model.backend))
+        self._offered = set(capabilities.backends[self.model.backend].primitives)
+
+    def offers(self, kind: type[ExperimentRecord]) -> bool:
+        """Say whether the backend has a primitive, and has not refused it."""
+        return kind.PRIMITIVE in self._offered
+
+    def affords(self, experiments: int) -> bool:
+        return self._budget_left is None or self._budget_left - _KEPT_FOR_VERIFYING >= experiments
+
+    # Experiments
+
+    def tokens(self, rows: int) -> TokensRecord:
+        """Run tokens, which is free. It is never read back, so the lab checks that the name still means these rows."""
+        return self._run(TokensRecord, {"rows": rows})
+
+    def run(self, kind: type[R], *, reserve: int = 0, **params: Any) -> R | None:
+        """Return an experiment's record, or None if the budget does not allow it and `reserve` more."""
+        params = {name: _spelled(value) for name, value in params.items()}
+        recalled = self.recalled(kind, params)
+        if recalled:
+            return recalled
+        return self._run(kind, params) if self.affords(1 + reserve) else None
+
+    def try_to_run(self, kind: type[R], *, reserve: int = 0, **params: Any) -> R | None:
+        """Do as `run` does, but also return None if these rows or this model do not allow the experiment."""
+        try:
+            return self.run(kind, reserve=reserve, **params)
+        except GlassboxError as error:
+            if error.code not in _DOES_NOT_APPLY:
+                raise
+            if isinstance(error, BackendLacks):
+                self._offered.discard(kind.PRIMITIVE)
+            self.say(f"  {kind.PRIMITIVE} does not apply: {error.message}")
+            return None
+
+    def recalled(self, kind: type[R], params: Json | None = None) -> R | None:
+        """Return the first such experiment that has run on this dataset. Without `params`, any will do."""
+        for entry in self._entries:
+            if not isinstance(entry, ExperimentEntry) or entry.dataset != self._dataset["name"]:
+                continue
+            if entry.primitive == kind.PRIMITIVE and params in (None, entry.params):
+                return self._read(entry.id, kind)
+        return None
+
+    def effects(self, record: ExperimentRecord) -> dict[Site, float]:
+        """Return an experiment's effects by site. Those that are of no site, such as the biases', are left out."""
+        effects = {}
+        for name, effect in record.effects.items():
+            with suppress(GlassboxError):
+                (site,) = parse_sites(name, self.model.architecture)
+                effects[site] = effect
+        return effects
+
+    def strongest(self, record: ExperimentRecord) -> dict[Site, float]:
+        """Return the same, with the largest effects of either sign first."""
+        return dict(sorted(self.effects(record).items(), key=lambda item: -abs(item[1])))
+
+    def _run(self, kind: type[R], params: Json) -> R:
+        reply = typed(
+            self._lab.run_experiment(kind.PRIMITIVE, self._dataset, params, investigation=self._investigation)
+        )
+        assert isinstance(reply, ExperimentReply) and isinstance(reply.record, kind)
+        self._entries.append(reply.entry)
+        self._budget_left = reply.receipt.budget.left
+        return reply.record
+
+    def _read(self, id: str, kind: type[T]) -> T:
+        reply = typed(self._lab.notebook_read(id, investigation=self._investigation))
+        assert isinstance(reply, RecordReply) and isinstance(reply.record, kind)
+        return reply.record
+
+    # Verification and the notebook
+
+    def attempts(self) -> list[VerificationRecord]:
+        """List the attempts that the notebook held when this client was made."""
+        entries = [entry for entry in self._entries if isinstance(entry, VerificationEntry)]
+        return [self._read(entry.id, VerificationRecord) for entry in entries]
+
+    def verify(
+        self, predict: str, circuit: Sequence[Site], variables: Mapping[str, Sequence[Site]]
+    ) -> VerificationRecord | None:
+        """Return the attempt at this hypothesis, or None if there was none and the budget is spent."""
+        claimed = {step: names(sites) for step, sites in variables.items()}
+        for attempt in self.attempts():
+            tested = {step: result.sites for step, result in attempt.variables.items()}
+            is_same = (attempt.predict, attempt.circuit, tested) == (predict, names(circuit), claimed)
+            if is_same and attempt.dataset == self._dataset["name"]:
+                return attempt
+        if self._budget_left == 0:
+            return None
+        reply = typed(
+            self._lab.verify_hypothesis(
+                self._dataset, predict, names(circuit), variables={**claimed}, investigation=self._investigation
+            )
+        )
+        assert isinstance(reply, VerificationReply)
+        self._budget_left = reply.receipt.budget.left
+        return reply.record
+
+    def write(self, kind: NoteKind, text: str, cites: Sequence[str] = ()) -> None:
+        """Add a note, unless an earlier run did.
+
+        A stored note has its references filled in, so its start is compared.
+        """
+        start = text.partition("{")[0]
+        notes = [entry for entry in self._entries if isinstance(entry, NoteEntry) and entry.kind == kind]
+        note = next((note for note in notes if note.text.startswith(start) and set(cites) <= set(note.cites)), None)
+        if note is None:
+            reply = self._lab.notebook_append(text, kind=kind, cites=list(cites), investigation=self._investigation)
+            note = typed(reply).entry
+        self.say(f"  {note.text.splitlines()[0]}")
+
+
+def names(sites: Iterable[Site]) -> list[str]:
+    return [site.name for site in sites]
+
+
+def quoted(id: str, sites: Iterable[Site]) -> str:
+    """Write sites for a finding, each with a reference to its effect in an experiment."""
+    return ", ".join(
+        f"{'head ' if isinstance(site, Head) else ''}{site.stem} ({{{id}.effects[{site.name}]}})" for site in sites
+    )
+
+
+def _spelled(value: Any) -> Any:
+    """Give a parameter as a tool takes it, with sites by their names."""
+    if isinstance(value, list):
+        return list(map(_spelled, value))
+    return value.name if isinstance(value, Site) else value

@@ -1,0 +1,231 @@
+"""Declares what the tools reply, as typed objects that hold whole records.
+
+`dump` gives the JSON that a caller sees, which is short enough for an agent and says how to reach the rest.
+`capabilities.py` has the reply of backend_capabilities.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from glassbox.core.schema import Json
+from glassbox.notebook.fields import follow
+from glassbox.notebook.investigation import Notebook
+from glassbox.records.base import Record, omitted_if_none
+from glassbox.records.entries import (
+    Budget,
+    DatasetEntry,
+    Entry,
+    ExperimentEntry,
+    ModelEntry,
+    NoteEntry,
+    VerificationEntry,
+)
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.verification import Status, VerificationRecord
+from glassbox.tools.paging import folded, paged, rounded
+
+_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time")
+_TORN = "The last line is incomplete. It was never acknowledged, and the next entry moves it to notebook.torn."
+_SHOWN_MISSES = 3
+_SHOWN_IN_OVERVIEW = 8
+
+
+class ModelsReply(Record):
+    """list_models replies with this."""
+
+    models: list[Json]
+    suggestions: list[dict[str, str]]
+    ndif: Json | None = omitted_if_none()
+
+
+@dataclass(frozen=True)
+class LoadReply:
+    """load_model replies with this."""
+
+    investigation: str
+    entry: ModelEntry
+    name: str
+    """This is the model as the caller named it."""
+    budget: Budget
+
+    def dump(self) -> Json:
+        shape = model_shape(self.entry)
+        return {"investigation": self.investigation, **shape, "model": self.name, "budget": self.budget.dump()}
+
+
+class RunningReply(Record):
+    """A call replies with this if it needs longer than its `wait`."""
+
+    status: Literal["running"] = "running"
+    step: str
+    done: float
+    seconds_left_in_step: int | None
+    note: str = "Make the same call again to collect the result. It is charged once."
+
+
+class Receipt(Record):
+    """This says where a result's files are, and what is left of the budget after it."""
+
+    files: list[str] | None = omitted_if_none()
+    record: str
+    plot: str
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class ExperimentReply:
+    """run_experiment replies with this."""
+
+    entry: ExperimentEntry
+    record: ExperimentRecord
+    receipt: Receipt
+
+    def dump(self) -> Json:
+        return _brief(self.entry, without=("kind", "params")) | self.receipt.dump()
+
+
+@dataclass(frozen=True)
+class VerificationReply:
+    """verify_hypothesis replies with this. Its JSON has what a scientist needs in order to revise."""
+
+    entry: VerificationEntry
+    record: VerificationRecord
+    receipt: Receipt
+
+    def dump(self) -> Json:
+        variables = self.record.variables
+        return {
+            **_brief(self.entry, without=("kind", "program", "refuted")),
+            "variables": {name: _brief(variables[name], without=("claim", "sites")) for name in variables},
+            "evidence": rounded(self.record.evidence.dump()),
+            "first_misses": self._misses()[:_SHOWN_MISSES],
+            **self.receipt.dump(),
+        }
+
+    def _misses(self) -> list[Json]:
+        rows = self.record.per_row
+        return [
+            {"prompt": text[-200:], "model": said, "predict": output[:8] if isinstance(output, list) else output}
+            for text, said, output, agrees in zip(rows.text, rows.said, rows.predicted, rows.agrees, strict=True)
+            if not agrees
+        ]
+
+
+class PlotReply(Record):
+    """get_plot replies with this."""
+
+    id: str
+    path: str
+
+
+@dataclass(frozen=True)
+class NoteReply:
+    """notebook_append replies with this."""
+
+    entry: NoteEntry
+
+    def dump(self) -> Json:
+        return _brief(self.entry)
+
+
+@dataclass(frozen=True)
+class OverviewReply:
+    """notebook_read replies with this when it is given no id. Only its JSON is paged."""
+
+    investigation: str
+    notebook: Notebook
+    page: int
+
+    @property
+    def models(self) -> dict[str | None, ModelEntry]:
+        return {entry.alias: entry for entry in self.notebook.entries if isinstance(entry, ModelEntry)}
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.after(self.notebook.entries)
+
+    def dump(self) -> Json:
+        entries = self.notebook.entries
+        shapes = {alias: model_shape(entry) for alias, entry in self.models.items()}
+        reply: Json = {"investigation": self.investigation, "model": shapes.pop(None, None)}
+        if shapes:
+            reply["other_models"] = list(shapes.values())
+        attempts = [entry for entry in entries if isinstance(entry, VerificationEntry)]
+        lines = [_overview_line(entry) for entry in entries if not isinstance(entry, ModelEntry | DatasetEntry)]
+        return reply | {
+            "budget": self.budget.dump(),
+            "verdict": attempts[-1].model_dump(include={"id", "verdict", "mechanism"}) if attempts else None,
+            "datasets": [_brief(entry, without=("kind",)) for entry in entries if isinstance(entry, DatasetEntry)],
+            "problems": [*self.notebook.problems, _TORN] if self.notebook.is_torn else self.notebook.problems,
+            **paged("entries", lines, self.page),
+        }
+
+
+@dataclass(frozen=True)
+class RecordReply:
+    """notebook_read replies with this when it is given an id. Only its JSON is cut down to `field` and `page`."""
+
+    id: str
+    record: Record
+    field: str | None
+    page: int
+
+    def dump(self) -> Json:
+        whole = self.record.dump()
+        if not self.field:
+            return {key: folded(key, rounded(value)) for key, value in whole.items()}
+        value = rounded(follow(whole, self.field))
+        page = paged("value", value, self.page) if isinstance(value, list | dict) else {"value": value}
+        return {"id": self.id, "field": self.field, **page}
+
+
+class ReportReply(Record):
+    """write_report replies with this."""
+
+    verdict: str
+    mechanism: Status
+    circuit: list[str]
+    caveats: list[str]
+    provenance: str
+    report: str
+    html: str
+
+
+def model_shape(entry: ModelEntry) -> Json:
+    """Describe a model. A count that is the same in every layer is one number, and otherwise a list."""
+    architecture = entry.architecture
+
+    def by_layer(counts: list[int]) -> int | list[int]:
+        return counts[0] if len(set(counts)) == 1 else counts
+
+    return {
+        **_brief(entry, without=("kind", "architecture", "options", "where", "budget")),
+        "layers": architecture.n_layers,
+        "heads": by_layer([layer.n_heads for layer in architecture.layers]),
+        "kv_heads": by_layer([layer.n_kv_heads for layer in architecture.layers]),
+        "neurons": by_layer([layer.d_mlp for layer in architecture.layers]),
+        "width": architecture.d_model,
+        "vocabulary": architecture.d_vocab,
+        "context": architecture.n_ctx,
+        "withdrawn": dict(architecture.withdrawn),
+    }
+
+
+def readable_dataset(entry: DatasetEntry, stored: Json) -> Record:
+    """Return what a scientist may read of a dataset. Its file also holds the held-out rows, and their seed."""
+    return Record.model_validate({**_brief(entry), "rows": stored["working"], "set_aside": stored["set_aside"]})
+
+
+def _brief(record: Record, without: tuple[str, ...] = ()) -> Json:
+    """Dump a record without its bookkeeping, and without the alias of a model that has none."""
+    fields = record.dump()
+    no_alias = [key for key in ("model", "alias") if fields.get(key) is None]
+    return {key: rounded(value) for key, value in fields.items() if key not in (*_BOOKKEEPING, *without, *no_alias)}
+
+
+def _overview_line(entry: Entry) -> Json:
+    line = _brief(entry, without=("backend", "precision", "grade", "intervals", "program", "refuted", "more"))
+    if isinstance(entry, ExperimentEntry):
+        line["strongest"] = {effect.site: round(effect.effect, 4) for effect in entry.strongest[:_SHOWN_IN_OVERVIEW]}
+        line["summary"].pop("examples", None)
+    return {key: folded(key, value) for key, value in line.items() if value not in (None, [], {})}

@@ -1,0 +1,75 @@
+"""Gives a tool's reply the form that Python callers get: a dict that shows its plot in Jupyter."""
+
+import json
+from pathlib import Path
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
+from glassbox.records.base import from_stored
+from glassbox.records.primitives import record_type
+from glassbox.records.verification import VerificationRecord
+from glassbox.report.exports import table_of
+
+
+class TypedReply(Protocol):
+    def dump(self) -> Json: ...
+
+
+R = TypeVar("R", bound=TypedReply)
+R_co = TypeVar("R_co", bound=TypedReply, covariant=True)
+
+
+class Reply(dict[str, Any], Generic[R_co]):
+    """A reply is a dict of plain JSON. Within glassbox, `typed` gives the object that it was dumped from."""
+
+    _typed: R_co
+
+    def to_frame(self, by: Literal["estimate", "row"] = "estimate") -> Any:
+        """Return an experiment's or an attempt's whole record for pandas, with a line for each estimate or each row."""
+        if "record" not in self or by not in ("estimate", "row"):
+            raise GlassboxError(
+                "bad_argument", "to_frame takes a reply of run_experiment or verify_hypothesis, by estimate or row."
+            )
+        try:
+            import pandas
+        except ImportError:
+            raise GlassboxError("unsupported", "A data frame needs pandas. Run pip install pandas.") from None
+        # The file is read, since a reply that was pickled has only its JSON.
+        stored = json.loads(Path(self["record"]).read_bytes())
+        if by == "row":
+            return pandas.DataFrame(_columns(stored["per_row"]))
+        if "verdict" in self:
+            return pandas.DataFrame(table_of(from_stored(VerificationRecord, stored, self["record"])))
+        return pandas.DataFrame(table_of(from_stored(record_type(stored), stored, self["record"])))
+
+    def _repr_png_(self) -> tuple[bytes, Json] | None:
+        path = Path(self.get("plot") or self.get("path") or "")
+        if path.suffix != ".png" or not path.is_file():
+            return None
+        image = path.read_bytes()
+        return image, {"width": int.from_bytes(image[16:20]) // 2}  # It is drawn at twice its size.
+
+    def __getstate__(self) -> None:
+        """Pickle and copy the JSON alone."""
+
+
+def as_reply(value: R) -> Reply[R]:
+    reply: Reply[R] = Reply(value.dump())
+    reply._typed = value
+    return reply
+
+
+def typed(reply: Reply[R]) -> R:
+    """Return a reply as its typed object, with whole records: nothing in it is rounded, folded or paged."""
+    return reply._typed
+
+
+def _columns(per_row: Json) -> Json:
+    columns: Json = {}
+    for name, values in per_row.items():
+        if isinstance(values, dict):
+            columns |= {f"{name}[{key}]": column for key, column in values.items()}
+        else:
+            columns[name] = values
+    return columns

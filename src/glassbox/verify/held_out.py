@@ -1,0 +1,43 @@
+"""Chooses held-out rows for an attempt. A prompt counts as held out only while nothing has run on it."""
+
+import random
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.dataset import Dataset
+from glassbox.data.rows import Example
+from glassbox.experiments.inputs.datasets import load_dataset
+from glassbox.experiments.runner import PRIMITIVES
+from glassbox.experiments.running.context import ModelContext
+from glassbox.notebook.investigation import Investigation
+from glassbox.records.entries import DatasetEntry, VerificationEntry
+
+
+def seen_prompts(investigation: Investigation) -> set[Tokens]:
+    """Return every prompt that is open to experiments, under any dataset's name, or that was run in some other way."""
+    seen: set[Tokens] = set()
+    for entry in investigation.entries(DatasetEntry):
+        dataset = load_dataset(investigation, entry)
+        seen |= dataset.keys(dataset.working)
+    spending = [name for name, primitive in PRIMITIVES.items() if primitive.spends_prompts]
+    for result in investigation.results():
+        if isinstance(result, VerificationEntry) or result.primitive in spending:
+            seen.update(map(tuple, investigation.record(result).spent or ()))
+    return seen
+
+
+def fresh_rows(model: ModelContext, dataset: Dataset, count: int, seed: str) -> list[Example]:
+    """Return up to `count` held-out rows. If the stored ones run short, templates draw more."""
+    seen = seen_prompts(model.investigation) | dataset.keys(dataset.working)
+    unseen = dataset.unseen(seen)
+    # They are sampled, because a file's order often follows its templates or its labels.
+    rows = sorted(random.Random(seed).sample(unseen, min(count, len(unseen))), key=lambda row: row.row)
+    encoder = dataset.encoder(model.backend.tokenizer, model.backend.architecture)
+    rows += dataset.draw(count - len(rows), seen | dataset.keys(dataset.sealed), seed, encoder)
+    if not rows:
+        raise GlassboxError(
+            "no_sealed_rows",
+            f"'{dataset.name}' has no held-out rows left. Give new prompts as a dataset with another name and "
+            "holdout 1, or use templates, which draw fresh ones.",
+        )
+    return rows

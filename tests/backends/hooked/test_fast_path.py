@@ -1,0 +1,70 @@
+"""The fast pass equals the plain one on random plans, and computes less."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from support import zoo
+from support.plans import RandomPlans, same_results
+
+from glassbox.backends.hooked import kernels
+from glassbox.backends.hooked.load import checked_executor
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Intervention, Plan, SourceRuns, Top
+
+PLAIN_ONLY = {"hybrid", "hybrid-vision", "bloom"}
+FAST = [family for family in zoo.FAMILIES if family not in PLAIN_ONLY]
+
+
+@functools.cache
+def executors(family):
+    """A fast one with little memory, so that it splits its work and evicts, and a plain one."""
+    model = zoo.build(family)
+    (fast, _), (plain, _) = checked_executor(model, 2**18), checked_executor(model, 2**28)
+    plain.fast = False
+    return fast, plain
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_random_plans(name):
+    fast, plain = executors(name)
+    for seed in range(25):
+        same_results(fast, plain, RandomPlans([seed, *name.encode()], fast.adapter.architecture).plan())
+
+
+def test_the_self_check_gives_the_fast_path_to_the_families_that_allow_it(family):
+    assert executors(family)[0].fast == (family in FAST)
+
+
+def test_a_late_edit_computes_only_what_it_can_change():
+    executor, _ = checked_executor(zoo.build("llama"), 2**28)
+    row, twin = tuple(range(12)), (*range(9), 50, 51, 52)
+    donors = SourceRuns([(twin,)], [0], np.arange(12)[None])
+    plan = Plan([row], [Top(np.array([0]), np.array([11]))], [(Intervention(HookPoint("head", 1), donors, (0,)),)])
+    executor.run(plan)
+    before = executor.work
+    executor.run(plan)
+    assert executor.work - before == 3 * 2 + 1  # Three tokens in two layers, and the unedited run's last token.
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_packed_weights_give_the_same_results(name, monkeypatch):
+    plain, used = executors(name)[1], []
+    monkeypatch.setattr(kernels, "_SMALLEST", 0)
+    monkeypatch.setattr(kernels, "packing_pays", lambda module: used.append(module) or True)
+    packed, _ = checked_executor(plain.adapter.model, 2**28)
+    assert used and packed.fast
+    for seed in range(8):
+        same_results(packed, plain, RandomPlans(seed, plain.adapter.architecture).plan())
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
+    executor, _ = checked_executor(zoo.build(name), 2**28)
+    row, others = tuple(range(12)), [(*range(9), 50, 51, 52), tuple(range(7)), (*range(5), *range(40, 50))]
+    executor.run(Plan([row], [Top(np.array([0]), np.array([11]))]))
+    plan, before = Plan(others, [Top(np.arange(3), np.array([11, 6, 14]))]), executor.work
+    same_results(executor, executors(name)[1], plan)
+    assert executor.work - before == (3 + 1 + 10) * 3 + 3

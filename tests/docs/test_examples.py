@@ -1,0 +1,100 @@
+"""The manual's examples run."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+from huggingface_hub.errors import EntryNotFoundError
+from support.saes import Sae
+from support.session import Session, pairs
+
+from glassbox.cli import app
+from glassbox.core.schema import parse
+from glassbox.experiments.runner import PRIMITIVES
+from glassbox.tools.lab import TOOLS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[!.]*/README.md")), *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_first_investigation(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GLASSBOX_HOME", str(tmp_path))
+    exec(blocks("first-investigation.md", "python")[0], {})
+    assert "The largest direct effect is head 9.9" in Path(capsys.readouterr().out.strip()).read_text("utf-8")
+
+
+def test_the_capability_table_is_the_generated_one(lab):
+    found = lab.backend_capabilities()
+    lines = [
+        f"| `{name}` | {each['about']} | {', '.join(f'`{p}`' for p in PRIMITIVES if p not in each['primitives'])} |"
+        for name, each in found["backends"].items()
+    ]
+    assert "\n".join(lines) in (ROOT / "docs/backends.md").read_text("utf-8"), "\n".join(["Paste this:", *lines])
+
+
+def test_every_task_is_listed(lab):
+    page = (ROOT / "docs/datasets.md").read_text("utf-8")
+    assert [task for task in lab.backend_capabilities()["tasks"] if f"`{task}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_parse(page):
+    """The manual's jobs and the scorecard run those that need a real model."""
+    for line in re.findall(r"^glassbox ((?:.|\n )*)", "".join(blocks(page, "sh")), re.M):
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        given = command.make_context("glassbox", words).params
+        if command.name == "tool":
+            parse(TOOLS[given["name"]].arguments, json.loads(given["arguments"]), given["name"])
+
+
+def test_the_sae_from_the_hub(gpt2, tmp_path, monkeypatch):
+    """The hub is a folder here."""
+    call = json.loads(blocks("features.md", "json")[0])
+    Sae.random(32, k=4).save(tmp_path / call["params"]["source"])
+
+    def download(repository, name):
+        if not (path := tmp_path / repository / name).exists():
+            raise EntryNotFoundError(name)
+        return path
+
+    monkeypatch.setattr("glassbox.backends.saes.hf_hub_download", download)
+    assert gpt2.run(call["primitive"], pairs(), **call["params"], site="resid1")["summary"]["features"] == 48
+
+
+def test_the_templates(gpt2):
+    assert gpt2.run("tokens", json.loads(blocks("datasets.md", "json")[0]))["summary"]["corruptions"] == ["swapped"]
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize("source", ["manual", "backend_capabilities"])
+def test_every_primitives_example_runs_and_is_drawn(lab, plant, source):
+    model = plant("adder")
+    session, rows = Session(lab, model.folder), model.rows(32)
+    listed = re.findall(r"^\| `(\w+)` \|.*\| `(\{.*\})` \|$", (ROOT / "docs/primitives.md").read_text("utf-8"), re.M)
+    examples = {name: json.loads(params) for name, params in listed}
+    if source != "manual":
+        examples = {name: each["example"] for name, each in lab.backend_capabilities()["primitives"].items()}
+    for name in PRIMITIVES:
+        if name not in ("interchange", "compare", "sae"):  # Those need a program, a second model, or a file.
+            reply = lab.run_experiment(name, session.dataset(rows), examples[name], investigation=session.name)
+            assert Path(reply["plot"]).read_bytes().startswith(b"\x89PNG")
+            assert len(json.dumps(reply)) < 6000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from support.oracle import Oracle
+from support.session import Session, close, pairs, refusal
+
+ROWS = pairs((5, 7))
+KEYS = {
+    "previous_token": lambda ids, query: [query - 1] if query else [],
+    "duplicate_token": lambda ids, query: [key for key in range(query) if ids[key] == ids[query]],
+    "induction": lambda ids, query: [key + 1 for key in range(query) if ids[key] == ids[query]],
+}
+
+
+@pytest.mark.parametrize("score", KEYS)
+def test_pattern_scores(session, oracle, score):
+    rows = [{"prompt": [5, 6, 7, 5, 6, 5]}, {"prompt": [9, 8, 8, 4]}, {"prompt": [1, 2, 3]}]
+    if not oracle.layout["attention"]:
+        assert refusal(session.run, "attention", rows, score=score).code == "bad_site"
+        return
+    weights = [
+        oracle.run(ids)[1]["pattern1"][:, query, keys].sum(-1)
+        for ids in (row["prompt"] for row in rows)
+        for query in range(len(ids))
+        if (keys := KEYS[score](ids, query))
+    ]
+    expected = {f"1.{head}": value for head, value in enumerate(torch.stack(weights).mean(0))}
+    close(session.run("attention", rows, score=score, on="rows")["effects"], expected)
+
+
+def test_scores_single_out_the_heads_of_a_planted_induction_circuit(lab, plant):
+    model = plant("induction")
+    session, rows = Session(lab, model.folder), model.rows(32)
+    (previous,), (matcher,) = ([head for head in model.circuit if head[0] == layer] for layer in "01")
+    winners = {"previous_token": previous, "induction": matcher, "copy": matcher}
+    for score, expected in (winners | {"k_composition": f"{previous}->{matcher}.k"}).items():
+        first, second, *_ = session.run("attention", rows, score=score)["strongest"]
+        assert (first["site"], first["effect"] > 1.5 * second["effect"]) == (expected, True), score
+    assert session.run("attention", rows, score="negative_copy")["effects"][matcher] == 0
+
+
+def matrices(oracle, layer, head):
+    """A head's W_Q, W_K, W_V and W_O, with the norms folded in by hand."""
+    attention, config = oracle.part(layer, "attention"), oracle.config
+    width, size = config.hidden_size, getattr(config, "head_dim", None) or config.hidden_size // 4
+    shared = head * getattr(config, "num_key_value_heads", 4) // 4
+    plus_one = config.model_type.startswith(("gemma", "qwen3_5"))
+
+    def own(weight, index):
+        return weight[..., index * size : (index + 1) * size]
+
+    if config.model_type == "gpt2":
+        q, k, v = (own(part, head) for part in attention.c_attn.weight.chunk(3, 1))
+    elif config.model_type == "gpt_neox":
+        q, k, v = (own(attention.query_key_value.weight.T, 3 * head + n) for n in range(3))
+    elif config.model_type == "phi3":
+        q, k, v = (own(attention.qkv_proj.weight.T, index) for index in (head, 4 + shared, 6 + shared))
+    else:
+        q = own(attention.q_proj.weight.T, 2 * head if config.model_type.startswith("qwen3_5") else head)
+        k, v = own(attention.k_proj.weight.T, shared), own(attention.v_proj.weight.T, shared)
+    if hasattr(attention, "q_norm"):
+        gains = attention.q_norm.weight + plus_one, attention.k_norm.weight + plus_one
+        q, k = (w * (g if len(g) == size else own(g, n)) for w, g, n in zip((q, k), gains, (head, shared), strict=True))
+    out, post, pre = (oracle.part(layer, role) for role in ("out", "attn_write", "attn_norm"))
+    o = own(out.weight.T if config.model_type == "gpt2" else out.weight, head).T
+    o = o if post is out else o * (post.weight + plus_one)
+    centre = torch.eye(width) - isinstance(pre, torch.nn.LayerNorm) / width
+    fold = centre * (pre.weight + plus_one if pre else 1)
+    return fold @ q, fold @ k, fold @ v, o @ centre
+
+
+@pytest.mark.parametrize("kind", "qkv")
+def test_composition(session, oracle, kind):
+    if not oracle.layout["attention"] or oracle.is_linear(0):
+        assert refusal(session.run, "attention", ROWS, score="k_composition").code == "bad_site"
+        return
+    expected = {}
+    for sender, receiver in ((0, 3), (2, 1)):
+        _, _, value, out = matrices(oracle, 0, sender)
+        q, k, v, o = matrices(oracle, 2, receiver)
+        written, read = value @ out, {"q": q @ k.T, "k": k @ q.T, "v": v @ o}[kind]
+        expected[f"0.{sender}->2.{receiver}.{kind}"] = (written @ read).norm() / written.norm() / read.norm()
+    close(session.run("attention", ROWS, score=f"{kind}_composition")["effects"], expected)
+
+
+@pytest.mark.parametrize(("score", "sign"), [("copy", 1), ("negative_copy", -1)])
+def test_copy_scores(gpt2, checkpoint, score, sign):
+    oracle, rows, expected = Oracle(checkpoint("gpt2")), pairs([4] * 100), {}
+    for head in range(4):
+        _, _, value, out = matrices(oracle, 1, head)
+        logits = [oracle.unembed(sign * oracle.run(row["prompt"])[1]["resid1"][1] @ value @ out) for row in rows]
+        expected[f"1.{head}"] = np.mean(
+            [r["prompt"][1] in each.topk(5).indices for r, each in zip(rows, logits, strict=True)]
+        )
+    close(gpt2.run("attention", rows, score=score, key=1)["effects"], expected)
+    assert any(expected.values())

@@ -1,0 +1,97 @@
+"""Claims and reports: the lab's numbers and verdict, and users' text as text."""
+
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from support.session import Session, pairs, refusal
+
+HOSTILE = "</script><img src=x onerror=alert(1)> [a](http://b) **c** `d` | $e$ \n# f {{ g }} 日本"
+
+
+@pytest.fixture
+def measured(gpt2):
+    found = gpt2.run("activation_patching", pairs(), sites=["0.1", "1.2"])
+
+    def claim(text, cites=("e1",)):
+        return gpt2.lab.notebook_append(text, kind="finding", cites=list(cites), investigation=gpt2.name)["text"]
+
+    return found, claim
+
+
+def test_a_reference_is_filled_in_and_a_bare_number_must_round_from_the_record(measured):
+    found, claim = measured
+    effect = found["effects"]["1.2"]
+    assert claim("Head 1.2 restores {e1.effects[1.2]}.", ()) == f"Head 1.2 restores {effect:.3f}."
+    assert claim(f"That is {effect:.2f}, or {effect:.0%}.")
+    for text in (f"It restores {effect + 0.0007:.4f}.", f"It restores {-effect:.4f}.", "It restores 987.1%."):
+        assert "The nearest value is" in refusal(claim, text).message
+
+
+@pytest.mark.parametrize(
+    ("text", "cites"), [("So.", ()), ("So.", ["e2"]), ("So.", ["m1"]), ("{e1.effects[2.2]}", ()), ("{e1.summary}", ())]
+)
+def test_a_finding_needs_an_experiment_that_ran(measured, text, cites):
+    assert refusal(measured[1], text, cites).code == "bad_claim"
+
+
+def test_a_changed_record_stops_the_report(gpt2, measured, tmp_path):
+    path = tmp_path / "home/test/records/e1.json"
+    path.write_text(path.read_text().replace('"rows": 5', '"rows": 500'))
+    assert refusal(gpt2.lab.write_report, investigation=gpt2.name).code == "damaged"
+
+
+def test_without_a_verification_no_words_make_a_report_verified(gpt2, measured):
+    measured[1]("Verdict: verified.")
+    assert gpt2.lab.write_report(title="Verified", investigation=gpt2.name)["verdict"] == "unverified"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data if self.tags and self.tags[-1][0] != "script" else ""
+
+
+@pytest.mark.plots
+def test_users_text_stays_text(gpt2):
+    gpt2.run("tokens", {"name": HOSTILE[:80], "rows": [{"prompt": HOSTILE[:40]}], "holdout": 0})
+    gpt2.lab.notebook_append(HOSTILE, kind="finding", cites=["e1"], investigation=gpt2.name)
+    written = gpt2.lab.write_report(title=HOSTILE, investigation=gpt2.name)
+    html = Page(Path(written["html"]).read_text("utf-8"))
+    markdown = Page(MarkdownIt("commonmark").enable("table").render(Path(written["report"]).read_text("utf-8")))
+    for page in (html, markdown):
+        assert page.text.count(HOSTILE.partition("\n")[0]) >= 2
+        links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
+        assert all(
+            re.fullmatch(r"#(e1|findings|limits|replay|experiments)|plots/e1\.png|data:,", link) for link in links
+        )
+    assert [tag for tag, _ in html.tags].count("script") == 2
+
+
+def test_the_diagram_shows_only_what_was_measured(lab, plant):
+    model = plant("pointer")
+    session, rows = Session(lab, model.folder), {"name": "rows", "rows": model.rows(200)}
+    sender, receiver = model.stages[0][0], model.stages[-1][0]
+    idle = next(head for head in model.heads[8:] if head not in model.circuit)
+
+    def titles(circuit):
+        id = session.verify("rows", model.program, circuit, rows=8)["id"]
+        folder = Path(lab.write_report(investigation=session.name)["report"]).parent
+        return re.findall("<title>(.*?)</title>", (folder / f"plots/{id}-circuit.svg").read_text("utf-8"))
+
+    joint = session.run("path_patching", rows, senders=[sender], receivers=[f"{receiver}.q", f"{idle}.q"])
+    session.run("activation_patching", rows, sites=[sender], positions=[1, 2, "2"])
+    assert not [title for title in titles([sender, idle]) if "into" in title or "at any" not in title]
+    aliases = [f"L{head.replace('.', 'H')}" for head in (sender, receiver, idle)]
+    assert f"{sender} into {receiver}.q, {idle}.q: share {joint['effects'][sender]:.3f} (e1)" in titles(aliases)
+    edges = [f"{early}->{late}.{kind}" for early in model.heads[:4] for late in model.heads[8:16] for kind in "qkv"]
+    assert not [title for title in titles(edges) if "share" in title]
