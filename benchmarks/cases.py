@@ -108,7 +108,7 @@ def _sums() -> list[dict]:
 
 
 def _repeats() -> list[dict]:
-    """A row's template is the distance between the copies, so sealed rows are of distances that no other row has."""
+    """A row's template is the distance between the copies, so held-out rows are of distances that no other row has."""
     draw, rows = random.Random(0), []
     for offset in list(OFFSETS) * 12:
         prompts = [draw.sample(range(training.WORDS), LENGTH - 3) for _ in range(2)]

@@ -43,7 +43,7 @@ class TransformerLens(Peer):
         return self._swept(patching.get_act_patch_resid_pre)
 
     def paths(self) -> Tensor:
-        """A pass for each head, whose change is added to the last stream."""
+        """A pass for each head, whose change is added to the final residual stream."""
         (high, clean), (low, corrupt) = (
             self.model.run_with_cache(ids, names_filter=self.names) for ids in (self.clean, self.corrupt)
         )

@@ -2,8 +2,8 @@
 
     python run.py --extra peers python demos/features.py [SAE]
 
-SAE is a folder or a place on the Hub. Without one, sparsify trains a small one on the stream entering block 11, over
-the working rows of every built-in task. It knows such prompts alone, not language at large.
+SAE is a folder or a place on the Hub. Without one, sparsify trains a small one on the residual stream entering block
+11, over the working rows of every built-in task. It knows such prompts alone, not language at large.
 """
 
 import json

@@ -114,12 +114,12 @@ def main(model: str, name: str = "language") -> None:
     # Until the last token holds the language, later layers fetch it again from the other tokens.
     moved = run("activation_patching", working, sites=[f"resid{layer}@end" for layer in range(depth + 1)])
     holder = next(name for name, share in moved["effects"].items() if share >= HELD)
-    find(f"The last token's stream restores {{.effects[{holder}]}} of the choice at {holder}.", moved)
+    find(f"The last token's residual stream restores {{.effects[{holder}]}} of the choice at {holder}.", moved)
     circuit, unseen = [holder.replace("@", ":french@")], dataset("held_out", slice(1, None, 2), 36, holdout=1)
     options = {"variables": {"language": circuit}, "ablation": "resample", "investigation": name}
     verdict = lab.verify_hypothesis(unseen, PROGRAM, circuit, **options)
     failed = [check for check, outcome in verdict["checks"].items() if not outcome["passed"]]
-    print(f"{circuit[0]}, on sealed rows: {verdict['verdict']}; failed: {failed or 'none'}")
+    print(f"{circuit[0]}, on held-out rows: {verdict['verdict']}; failed: {failed or 'none'}")
 
     unseen = dataset("held_out_steering", slice(1, None, 2), 16, holdout=0)
     for own, other in itertools.permutations(NEXT):

@@ -28,7 +28,7 @@ STAGES = {
     "Screening": "It screens every head with gradients, and confirms the strongest by exact patching.",
     "Trying": "It grows a circuit until that does the task alone, and prunes it.",
     "Asking": "Each head gets a role, from where it looks and what it writes.",
-    "Testing": "Then it tests the program's steps against the circuit, and the lab verifies it on sealed rows.",
+    "Testing": "Then it tests the program's steps against the circuit, and the lab verifies it on held-out rows.",
 }
 PLOTS = {
     "attribution_patching": "Every experiment leaves a record and a plot. This shows which heads matter, and where.",
@@ -39,7 +39,7 @@ SECTIONS = {
     "h1": "The report is one offline file. The verdict is the lab's, and its scope stands beside it.",
     "#algorithm": "The algorithm is a program. Each step links to its sites and its evidence.",
     "#circuit": "The circuit is laid out by layer and token position.",
-    "#checks": "It had to pass every check on unseen rows, and beat random sets of its size.",
+    "#checks": "It had to pass every check on held-out rows, and beat random sets of its size.",
     "#findings": "Every finding cites an experiment, and its numbers come from that record.",
     "#limits": "It says what it does not show, and how to run it all again.",
 }
