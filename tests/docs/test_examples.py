@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 from huggingface_hub.errors import EntryNotFoundError
+from support.oracle import Oracle
 from support.saes import Sae
 from support.session import Session, pairs
 
@@ -98,3 +99,22 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_architecture_pages_primitive_passes_its_test(gpt2, checkpoint, monkeypatch):
+    page = {}
+    for block in blocks("architecture.md", "python")[-2:]:
+        exec(block, page)
+    monkeypatch.setitem(PRIMITIVES, page["PRIMITIVE"].name, page["PRIMITIVE"])
+    page["test_scaling"](gpt2, Oracle(checkpoint("gpt2")))
+
+
+def test_the_architecture_page_names_files_and_functions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    source = ROOT / "src/glassbox"
+    paths = {path for path in re.findall(r"`(\w+/[\w/.]*)`", page) if "scaling" not in path and ".json" not in path}
+    assert [path for path in paths if not (source / path).exists() and not (ROOT / path).exists()] == []
+    placed = re.findall(r"`(?:\w+\.)?(\w+)`\**(?: \(| \| )`(\w+/[\w/]+\.py)`", page)
+    assert len(placed) > 20
+    for name, path in placed:
+        assert re.search(rf"(def|class) {name}\b", (source / path).read_text("utf-8")), (name, path)

@@ -5,6 +5,8 @@ import sys
 import pytest
 from support.session import refusal
 
+from glassbox.notebook.log import Log
+
 
 @pytest.fixture
 def path(lab, tmp_path):
@@ -57,3 +59,11 @@ def test_processes_that_write_at_once_lose_nothing(lab, tmp_path):
     notebook = lab.notebook_read()
     assert [entry["id"] for entry in notebook["entries"]] == [f"n{n + 1}" for n in range(80)]
     assert (len(set(texts(lab))), notebook["problems"]) == (80, [])
+
+
+def test_an_entry_without_its_kinds_fields_is_a_problem_and_the_rest_opens(lab, path):
+    with Log(path).writing() as log:
+        log.append("experiment", {"primitive": "baseline"})
+    overview = lab.notebook_read()
+    assert texts(lab) == ["one", "two", "three"]
+    assert [problem.startswith("Entry e1") for problem in overview["problems"]] == [True]

@@ -5,8 +5,12 @@ import random
 from pathlib import Path
 
 import pytest
+from support.session import pairs
 
+from glassbox.core.sites import Neuron
+from glassbox.records.primitives import AttributionPatchingRecord
 from glassbox.scientist.builtin import run
+from glassbox.scientist.client import LabClient
 from glassbox.scientist.request import Request
 from glassbox.scientist.rules.search import Observation, search
 
@@ -104,3 +108,16 @@ def test_the_search_finds_a_rule_that_holds_on_new_rows(task):
 def test_a_table_that_only_memorises_does_not_fit():
     draw = random.Random(0)
     assert not search([Observation([f"w{n}", "="], draw.choice("abcdef")) for n in range(64)], 0.9)[0].fits
+
+
+def test_its_client_gets_whole_records_by_site_and_runs_nothing_twice(gpt2, tmp_path):
+    def ranked():
+        client = LabClient(gpt2.lab, gpt2.name, gpt2.dataset(pairs()), say=print)
+        record = client.run(AttributionPatchingRecord, sites="neurons")
+        return record.id, client.effects(record)
+
+    id, effects = ranked()
+    stored = json.loads((tmp_path / f"home/test/records/{id}.json").read_bytes())["effects"]
+    assert {site.name: effect for site, effect in effects.items() if isinstance(site, Neuron)} == stored
+    assert len(stored) > 100
+    assert ranked() == (id, effects)

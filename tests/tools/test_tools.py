@@ -1,6 +1,7 @@
 """The tools' replies and refusals."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -108,3 +109,8 @@ def test_a_long_field_is_read_whole_over_pages(gpt2):
     assert len(pages) > 1
     assert [name for page in pages for name in page["value"]] == list(whole)
     assert max(len(json.dumps(page)) for page in pages) < 15_000
+
+
+def test_a_reply_is_a_plain_dict_to_pickle_and_json(gpt2):
+    reply = gpt2.lab.run_experiment("baseline", gpt2.dataset(pairs()), investigation=gpt2.name)
+    assert pickle.loads(pickle.dumps(reply)) == json.loads(json.dumps(reply)) == reply

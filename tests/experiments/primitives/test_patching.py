@@ -178,3 +178,10 @@ def test_a_mean_at_one_position_ignores_the_others(gpt2):
     rows = [row | {"corrupt": row["prompt"], "template": n} for n, row in enumerate(ROWS)]
     found = gpt2.run("ablation", rows, sites=["resid1"], mode="mean")
     close(found["per_row"]["ablated"], found["per_row"]["clean"], 1e-5)
+
+
+def test_rows_that_one_experiment_drops_are_there_for_the_next(gpt2):
+    narrowed = gpt2.run("activation_patching", ROWS, sites=["0.1@8"])
+    assert (narrowed["per_row"]["row"], [row["row"] for row in narrowed["set_aside"]]) == ([3, 4], [0, 1, 2])
+    whole = gpt2.run("activation_patching", ROWS, sites=["0.1"])
+    assert (whole["per_row"]["row"], whole["set_aside"]) == ([0, 1, 2, 3, 4], [])
