@@ -69,11 +69,12 @@ def sheet_lines(path: Path, is_header: Callable[[Sequence[str]], bool], notes: l
         raise refusal(
             path, f"it is not a whole xlsx workbook ({str(error)[:100]}). Save it again, or as CSV."
         ) from None
-    headers = {
-        name: max(candidates, key=lambda at: sum(bool(cell.text) for cell in lines[at]))
-        for name, lines in sheets.items()
-        if (candidates := [at for at, line in enumerate(lines[:30]) if is_header([cell.text for cell in line])])
-    }
+    headers = {}
+    for title, lines in sheets.items():
+        candidates = [at for at, line in enumerate(lines[:30]) if is_header([cell.text for cell in line])]
+        if candidates:
+            filled = {at: sum(bool(cell.text) for cell in lines[at]) for at in candidates}
+            headers[title] = max(filled, key=filled.__getitem__)
     name = next(iter(headers or sheets), None)
     if not name:
         raise refusal(path, "it has no sheet of cells. Save the rows as CSV.")

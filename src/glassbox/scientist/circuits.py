@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from glassbox.core.sites import FourierComponent, Head, Site
-from glassbox.records.primitives import (
-    AblationRecord,
-    AblationSummary,
-    BaselineSummary,
-)
+from glassbox.records.primitives import AblationRecord, AblationSummary, BaselineSummary
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 

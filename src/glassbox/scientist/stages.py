@@ -7,9 +7,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from glassbox.core.sites import Mlp, Position, Site, position_name
-from glassbox.records.primitives import (
-    AttentionRecord,
-)
+from glassbox.records.primitives import AttentionRecord
 from glassbox.scientist.client import LabClient, quoted
 from glassbox.scientist.survey import NOTABLE, ROWS, Survey
 

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field
 
 from glassbox.core.sites import Site
 from glassbox.core.thresholds import Thresholds
-from glassbox.records.primitives import (
-    BaselineRecord,
-    InterchangeRecord,
-    TokensRecord,
-)
+from glassbox.records.primitives import BaselineRecord, InterchangeRecord, TokensRecord
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage

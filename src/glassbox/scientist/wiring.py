@@ -5,11 +5,7 @@ from collections.abc import Sequence
 
 from glassbox.core.architecture import QKV, HookPoint, Kind
 from glassbox.core.sites import Edge, Site, component
-from glassbox.records.primitives import (
-    ActivationPatchingRecord,
-    AttentionRecord,
-    PathPatchingRecord,
-)
+from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord
 from glassbox.scientist.client import LabClient, quoted
 from glassbox.scientist.stages import MLPS, UNEXPLAINED, Clause, Stage
 from glassbox.scientist.survey import NOTABLE, ROWS

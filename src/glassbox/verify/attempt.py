@@ -12,9 +12,7 @@ from dataclasses import replace
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
-from glassbox.core.sites import (
-    Site,
-)
+from glassbox.core.sites import Site
 from glassbox.experiments.inputs.datasets import resolve_dataset, store_dataset
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
@@ -25,10 +23,7 @@ from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.records.entries import VerificationEntry
-from glassbox.records.verification import (
-    VerificationHeadline,
-    VerificationRecord,
-)
+from glassbox.records.verification import VerificationHeadline, VerificationRecord
 from glassbox.verify.agreement import measure_agreement
 from glassbox.verify.circuit import MODEL, measure_circuit
 from glassbox.verify.held_out import fresh_rows, seen_prompts

@@ -14,14 +14,8 @@ import numpy as np
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import (
-    Array,
-    Variant,
-)
-from glassbox.core.sites import (
-    Site,
-    Subspace,
-)
+from glassbox.core.plan import Array, Variant
+from glassbox.core.sites import Site, Subspace
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.ablation import Ablation, ablatable
@@ -30,11 +24,7 @@ from glassbox.experiments.methods.circuits import ablated_positions
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.methods.gaps import least_gap
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.verification import (
-    AblationMode,
-    OtherAblation,
-    TemplateResult,
-)
+from glassbox.records.verification import AblationMode, OtherAblation, TemplateResult
 
 CONTROLS = 19
 """This is the fewest random sets with which a p-value can reach 0.05."""

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from glassbox.core import stats
-from glassbox.core.sites import (
-    Site,
-)
+from glassbox.core.sites import Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.running.context import ModelContext

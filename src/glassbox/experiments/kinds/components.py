@@ -4,16 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from glassbox.core.architecture import HookPoint
-from glassbox.core.plan import (
-    GradientAttribution,
-    Intervention,
-    SourceRuns,
-)
-from glassbox.core.sites import (
-    Component,
-    Site,
-    every_component,
-)
+from glassbox.core.plan import GradientAttribution, Intervention, SourceRuns
+from glassbox.core.sites import Component, Site, every_component
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds.base import Extract, Interventions, PartitionKind, PositionSet

@@ -9,17 +9,8 @@ import numpy as np
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import (
-    Array,
-    GradientAttribution,
-    PathPatch,
-    SourceRuns,
-)
-from glassbox.core.sites import (
-    Edge,
-    Site,
-    every_edge,
-)
+from glassbox.core.plan import Array, GradientAttribution, PathPatch, SourceRuns
+from glassbox.core.sites import Edge, Site, every_edge
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds.base import Extract, Interventions, PartitionKind, PositionSet

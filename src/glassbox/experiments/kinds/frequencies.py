@@ -6,17 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from glassbox.core.architecture import EMBEDDING
-from glassbox.core.plan import (
-    Array,
-    Intervention,
-    SourceRuns,
-    Weights,
-)
-from glassbox.core.sites import (
-    FourierComponent,
-    Site,
-    every_frequency,
-)
+from glassbox.core.plan import Array, Intervention, SourceRuns, Weights
+from glassbox.core.sites import FourierComponent, Site, every_frequency
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows

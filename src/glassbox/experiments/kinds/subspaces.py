@@ -6,18 +6,8 @@ from dataclasses import replace
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import (
-    Array,
-    GradientAttribution,
-    Intervention,
-    SourceRuns,
-)
-from glassbox.core.sites import (
-    Position,
-    Site,
-    Subspace,
-    component,
-)
+from glassbox.core.plan import Array, GradientAttribution, Intervention, SourceRuns
+from glassbox.core.sites import Position, Site, Subspace, component
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds.base import Extract, Interventions, SiteKind

@@ -5,13 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import (
-    SourceRuns,
-)
-from glassbox.core.sites import (
-    Position,
-    Site,
-)
+from glassbox.core.plan import SourceRuns
+from glassbox.core.sites import Position, Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows

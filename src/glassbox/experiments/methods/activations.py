@@ -8,13 +8,8 @@ import numpy as np
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import (
-    Array,
-)
-from glassbox.core.sites import (
-    SaeFeature,
-    Site,
-)
+from glassbox.core.plan import Array
+from glassbox.core.sites import SaeFeature, Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.kinds import by_kind

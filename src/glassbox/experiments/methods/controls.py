@@ -7,11 +7,7 @@ from dataclasses import replace
 from itertools import chain, combinations, product
 from math import comb, prod
 
-from glassbox.core.sites import (
-    Site,
-    Subspace,
-    positions_by_single,
-)
+from glassbox.core.sites import Site, Subspace, positions_by_single
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import kind_of
 from glassbox.experiments.running.context import ExperimentContext

@@ -11,11 +11,7 @@ from glassbox.core.architecture import EMBEDDING, HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array, Intervention, Plan, Top, Weights
-from glassbox.core.sites import (
-    Edge,
-    Site,
-    component,
-)
+from glassbox.core.sites import Edge, Site, component
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.prompts import Prompts

@@ -3,15 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from glassbox.core.plan import (
-    Intervention,
-    PathPatch,
-    SourceRuns,
-    Variant,
-)
-from glassbox.core.sites import (
-    Site,
-)
+from glassbox.core.plan import Intervention, PathPatch, SourceRuns, Variant
+from glassbox.core.sites import Site
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.kinds import by_kind
 from glassbox.experiments.running.context import ExperimentContext

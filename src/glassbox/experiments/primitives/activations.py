@@ -6,12 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
-from glassbox.core.plan import (
-    Array,
-    Intervention,
-    Plan,
-    Scores,
-)
+from glassbox.core.plan import Array, Intervention, Plan, Scores
 from glassbox.core.schema import Json
 from glassbox.core.sites import ERROR, SaeFeature
 from glassbox.core.tokenizer import Tokenizer

@@ -10,13 +10,8 @@ from glassbox.core import stats
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import (
-    Array,
-)
-from glassbox.core.sites import (
-    Edge,
-    every_edge,
-)
+from glassbox.core.plan import Array
+from glassbox.core.sites import Edge, every_edge
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows

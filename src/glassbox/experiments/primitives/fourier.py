@@ -14,26 +14,15 @@ from glassbox.core import stats
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import (
-    Array,
-    Plan,
-    Scores,
-    Weights,
-)
+from glassbox.core.plan import Array, Plan, Scores, Weights
 from glassbox.core.site_names import parse_position
-from glassbox.core.sites import (
-    FourierComponent,
-    Mlp,
-    every_frequency,
-)
+from glassbox.core.sites import FourierComponent, Mlp, every_frequency
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites, spectra
 from glassbox.experiments.methods.ablation import Ablation
-from glassbox.experiments.methods.activations import (
-    site_vectors,
-)
+from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.methods.behavior import measure_behavior
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites

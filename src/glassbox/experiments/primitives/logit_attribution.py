@@ -10,11 +10,7 @@ from glassbox.core import stats
 from glassbox.core.architecture import EMBEDDING, Architecture, HookPoint, Kind
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, DirectLogitAttribution, Plan, Scores
-from glassbox.core.sites import (
-    Component,
-    Site,
-    every_component,
-)
+from glassbox.core.sites import Component, Site, every_component
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows

@@ -10,10 +10,7 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Intervention, SourceRuns
-from glassbox.core.sites import (
-    Position,
-    ResidualStream,
-)
+from glassbox.core.sites import Position, ResidualStream
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows

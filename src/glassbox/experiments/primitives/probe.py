@@ -11,16 +11,11 @@ from glassbox.core.architecture import EMBEDDING
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
-from glassbox.core.sites import (
-    ResidualStream,
-    component,
-)
+from glassbox.core.sites import ResidualStream, component
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
-from glassbox.experiments.methods.activations import (
-    token_means,
-)
+from glassbox.experiments.methods.activations import token_means
 from glassbox.experiments.methods.labels import TARGET_HELP, LabelledPrompts, column, folds, having_column, labelled
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext

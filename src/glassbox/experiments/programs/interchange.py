@@ -18,17 +18,8 @@ import numpy as np
 
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import (
-    Array,
-    Plan,
-    Read,
-    Scores,
-    SourceRuns,
-    Top,
-)
-from glassbox.core.sites import (
-    Site,
-)
+from glassbox.core.plan import Array, Plan, Read, Scores, SourceRuns, Top
+from glassbox.core.sites import Site
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.prompts import Prompts
