@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -149,6 +150,28 @@ def test_a_stopped_sweep_goes_on_from_its_finished_parts(checkpoint, tmp_path, s
     assert min(done for label, done in heard if label.startswith("patching") and done) > 0.4
     assert not list(tmp_path.glob("*/.unfinished/*"))
     close(resumed["effects"], session.run("activation_patching", pairs())["effects"], 1e-6)
+
+
+def test_a_stopped_sweeps_parts_do_not_serve_changed_code(checkpoint, tmp_path, small_parts, monkeypatch):
+    def stop(label, done):
+        if label.startswith("patching") and done > 0.6:
+            raise KeyboardInterrupt
+
+    package = shutil.copytree(Path(sweeps.__file__).parents[2], tmp_path / "package")
+    assert sweeps.source_digest(package) == sweeps._SOURCE
+    with pytest.raises(KeyboardInterrupt):
+        Session(Lab(tmp_path, progress=stop), checkpoint("gpt2")).run("activation_patching", pairs())
+    parts = list(tmp_path.glob("*/.unfinished/*/*.npy"))
+    assert parts
+    for part in parts:
+        np.save(part, np.load(part)[..., ::-1])
+
+    (package / "experiments/primitives/activation_patching.py").write_text("# Edited.")
+    monkeypatch.setattr(sweeps, "_SOURCE", sweeps.source_digest(package))
+    session = Session(Lab(tmp_path), checkpoint("gpt2"))
+    first, second = (session.run("activation_patching", pairs()) for _ in range(2))
+    close(first["per_row"]["clean"], second["per_row"]["clean"], 1e-6)
+    close(first["effects"], second["effects"], 1e-6)
 
 
 def test_a_call_that_returns_early_is_collected_and_charged_once(lab, checkpoint):

@@ -25,6 +25,8 @@ def intervene(
 ) -> None:
     """Make a `core.plan.Intervention` in place, at some tokens of a contiguous `[line, slot, width]`.
 
+    A line is one sequence of the batch, and a slot is one of its tokens.
+
     `source` is `[token, width]`, a constant `[width]`, or None for zero. Every backend's interventions end here.
     """
     by_unit = activation.view(*activation.shape[:2], n_units, -1)

@@ -5,7 +5,6 @@ It knows no primitive by name: what one costs, saves and spends is in its `Primi
 
 import time
 from dataclasses import asdict
-from importlib.metadata import version
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
@@ -78,7 +77,7 @@ def checkpoints_for(model: ModelContext, dataset: ResolvedDataset, *call: object
     other_models = [entry.hash for entry in model.investigation.models().values() if entry.alias]
     rows = dataset.dataset.model_dump_json(include={"working"})
     stamp = asdict(model.backend.stamp)
-    identity = version("glassbox-lab"), stamp, other_models, rows, dataset.corruption, *call
+    identity = stamp, other_models, rows, dataset.corruption, *call
     return SweepCheckpoints(model.investigation, *identity)
 
 

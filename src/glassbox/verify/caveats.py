@@ -43,7 +43,10 @@ def of_earlier_attempts(earlier: Sequence[VerificationEntry], program: Program, 
 
 def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds) -> Iterator[str]:
     if evidence.rows < FEWEST_ROWS:
-        yield f"Only {evidence.rows} held-out rows could be used; fewer than {FEWEST_ROWS} cannot verify. Add rows."
+        yield (
+            f"Only {evidence.rows} held-out rows were used; fewer than {FEWEST_ROWS} cannot verify. "
+            "Raise the argument rows, or add rows to the dataset."
+        )
     if evidence.circuit.alone is None:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
     other = evidence.circuit.other_ablation

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -29,16 +30,25 @@ _WORTH_KEEPING = 1.0
 """A part is checkpointed if it took this many seconds."""
 
 
+def source_digest(package: Path) -> str:
+    """Return a hash of a package's source. Its version would not do, since an edit or a git pull leaves that alone."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+
+
+_SOURCE = source_digest(Path(__file__).parents[2])
+
+
 class SweepCheckpoints:
     """Keeps the finished parts of one call. A primitive is deterministic, so its parts always come in one order.
 
-    `call` is all that identifies the work. Without an investigation, nothing is kept.
+    `call` is all that identifies the work. Parts that other code computed are never used. Without an investigation,
+    nothing is kept.
     """
 
     def __init__(self, investigation: Investigation | None = None, *call: object) -> None:
         self._investigation = investigation
         self._count = 0
-        digest = hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps([_SOURCE, call], sort_keys=True).encode()).hexdigest()
         self._folder = f".unfinished/{digest[:24]}"
 
     def next(self, run: Callable[[], list[Array]]) -> Array:
