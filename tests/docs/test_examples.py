@@ -109,6 +109,16 @@ def test_the_architecture_pages_primitive_passes_its_test(gpt2, checkpoint, monk
     page["test_scaling"](gpt2, Oracle(checkpoint("gpt2")))
 
 
+@pytest.mark.slow
+def test_the_architecture_pages_experiment_and_verification(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLASSBOX_HOME", str(tmp_path))
+    page = {}
+    exec("\n".join(blocks("architecture.md", "python")[:2]), page)
+    assert page["lab"].notebook_read("e1")["strongest"][0]["site"] == "9.9"
+    checks = page["lab"].notebook_read("v1")["checks"]
+    assert (checks["agreement"]["passed"], checks["alone"]["passed"]) == (True, False)
+
+
 def test_the_architecture_page_names_files_and_functions_that_exist():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     source = ROOT / "src/glassbox"
