@@ -47,7 +47,7 @@ def visit(browser):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    shutil.copytree(ROOT / "benchmarks/runs/ioi.builtin", home / "ioi")
+    shutil.copy(ROOT / "benchmarks/runs/ioi.builtin.records.zip", home / "ioi.records.zip")
     return Path(Lab(home).write_report(investigation="ioi")["html"])
 
 
