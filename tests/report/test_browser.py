@@ -47,7 +47,7 @@ def visit(browser):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    shutil.copy(ROOT / "benchmarks/runs/ioi.builtin.records.zip", home / "ioi.records.zip")
+    shutil.unpack_archive(ROOT / "benchmarks/runs/ioi.builtin.records.zip", home / "ioi")
     return Path(Lab(home).write_report(investigation="ioi")["html"])
 
 
