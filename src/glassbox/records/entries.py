@@ -65,11 +65,11 @@ class DatasetOverview(Record):
     corruption: str | None
     positions: list[str]
     candidates: bool
-    notes: list[str]
 
 
 class DatasetEntry(DatasetOverview, FiledEntry):
     kind: Literal["dataset"] = "dataset"
+    notes: list[str]
 
 
 class ExperimentEntry(ExperimentHeadline, FiledEntry):

@@ -7,20 +7,11 @@ is then checked against that class before it is stored.
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.records.base import Grade, Record, omitted_if_none
+from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentRecord, PerRow, Summary
 
 
-class TokensSummary(Summary):
-    name: str
-    origin: str
-    working: int
-    sealed: int
-    set_aside: int
-    draws_fresh_rows: bool
-    corruptions: list[str]
-    corruption: str | None
-    positions: list[str]
-    candidates: bool
+class TokensSummary(DatasetOverview, Summary):
     lengths: tuple[int, int]
     """These are the shortest prompt's and the longest's."""
     templates: int

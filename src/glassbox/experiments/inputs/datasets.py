@@ -57,7 +57,7 @@ def store_dataset(investigation: Investigation, writer: NotebookWriter, dataset:
     """Store a new dataset. Another process may have done so since it was resolved, so look again, under the lock."""
     entry = _entries(investigation).get(dataset.name)
     if entry is None:
-        entry = DatasetEntry(**dict(overview(dataset)))
+        entry = DatasetEntry(**dict(overview(dataset)), notes=dataset.notes)
         writer.commit(entry, dataset.model_dump(mode="json", exclude_unset=True))
     elif not _same(load_dataset(investigation, entry), dataset):
         raise _name_taken(dataset.name)
@@ -79,7 +79,6 @@ def overview(dataset: Dataset) -> DatasetOverview:
         corruption=dataset.corruption(None),
         positions=dataset.position_names,
         candidates=dataset.spec.candidates,
-        notes=dataset.notes,
     )
 
 

@@ -41,7 +41,7 @@ def tokens(context: ExperimentContext, rows: Rows, params: Params) -> Result:
     lengths = [len(row.prompt) for row in rows]
     unequal = [row.row for row in rows if rows.has_corrupt(row) and len(rows.corrupt_prompt(row)) != len(row.prompt)]
     summary = {
-        **overview(rows.dataset).model_dump(exclude={"notes"}),
+        **overview(rows.dataset).model_dump(),
         "lengths": [min(lengths), max(lengths)],
         "templates": len({row.template for row in rows}),
         "pairs_of_unequal_length": len(unequal),
