@@ -80,6 +80,7 @@ def test_it_matches_local_full_through_the_mcp_server_with_an_ordinary_key(lab, 
     (listed, loaded, reply, report, absent), heard = through_mcp(
         tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], *calls
     )
+    assert not [each["error"] for each in (listed, loaded, reply, report) if "error" in each]
     assert listed["ndif"]["key_recognised"]
     assert [each["model"] for each in listed["ndif"]["models"] if each["state"] == "RUNNING"] == [GPT2]
     assert (loaded["precision"], reply["backend"], reply["grade"]) == ("float32", "ndif", "full")
@@ -104,7 +105,7 @@ def test_a_bad_key(tmp_path, key):
 @pytest.mark.ndif
 def test_a_time_out_and_the_call_after_it(tmp_path):
     (late, loaded), _ = through_mcp(tmp_path, os.environ["GLASSBOX_TEST_ORDINARY_KEY"], load(timeout=0.001), load())
-    assert (late["error"]["code"], loaded["layers"]) == ("timeout", 12)
+    assert (late["error"]["code"], loaded.get("layers")) == ("timeout", 12), loaded
 
 
 @pytest.mark.ndif

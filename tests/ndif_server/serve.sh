@@ -73,4 +73,9 @@ until curl -s -m 20 "$GLASSBOX_TEST_NDIF/status" | grep RUNNING > /dev/null; do
   fi
   sleep 2
 done
-"$@"
+"$@" || {
+  status=$?
+  echo "The NDIF server's last warnings and errors:" >&2
+  grep -h -E 'WARNING|ERROR|Error|runner' "$run/log" "$run"/ray/session_latest/logs/worker-*.{out,err} | tail -n 30 >&2 || true
+  exit $status
+}

@@ -1,24 +1,32 @@
-"""Submits a job to NDIF and waits for it, against a deadline of our own: nnsight's blocking call has none."""
+"""Submits a job to NDIF and waits for it, against a deadline of our own: nnsight's blocking call has none.
 
+The job's states arrive over a websocket. Polling for them can wait for ever, because the server stores only the state
+that was written last, and a slow "queued" can land after "completed".
+"""
+
+import json
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import closing
+from typing import Any
 
 import httpx
 import nnsight
+import websocket
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from torch import Tensor
 
 from glassbox.backends import tensors
 from glassbox.backends.ndif import host
-from glassbox.backends.ndif.service import Service
+from glassbox.backends.ndif.service import PATIENCE, Service
 from glassbox.backends.portable import kernel
 from glassbox.core.errors import Code, GlassboxError
 from glassbox.core.progress import PlanProgress
 
-T = TypeVar("T")
-
-_TRIES = 3
+_PAUSES = (0, 2, 10)
+"""A job is sent once after each of these pauses, in seconds, until it gets an answer. It changes nothing on NDIF."""
+_PROGRESS_SECONDS = 2
+_PASSING = ("try again", "runner socket", "runner process exited")
+"""NDIF uses these words where a replica or a sandbox failed, and the job itself did not."""
 _REFUSALS: tuple[tuple[str, Code, str], ...] = (
     ("api key", "bad_key", "NDIF does not accept the key. Check NDIF_API_KEY."),
     ("could not deploy", "bad_model", "NDIF cannot deploy this model. list_models shows what is hosted."),
@@ -26,6 +34,16 @@ _REFUSALS: tuple[tuple[str, Code, str], ...] = (
     ("exceeded the execution timeout", "timeout", "The job ran past NDIF's own time limit. Use shorter prompts."),
     ("out of memory", "out_of_memory", "The job did not fit on NDIF. Use shorter prompts."),
 )
+
+
+class _Sender(RemoteBackend):
+    """Sends a trace and returns at once. Its states go to the websocket that `session_id` names."""
+
+    session_id: str
+
+    def request(self, request: Any, tracer: Any) -> None:
+        request.session_id = self.session_id
+        self.send(request, self._serialize(tracer))
 
 
 class Queue:
@@ -37,49 +55,78 @@ class Queue:
             nnsight.register(module)
 
     def submit(self, job: kernel.Data, progress: PlanProgress) -> list[Tensor]:
+        """Run a job. It is sent again only where the server was not reached, or failed in passing."""
         deadline = time.monotonic() + self._timeout
-        remote = self._patiently(lambda: self._send(job))
-        pause, started = 0.05, None
-        while (result := self._patiently(remote.poll)) is None:
-            state = remote.status.name.lower()
-            started = started or (time.monotonic() if state == "running" else None)
-            progress(0, f"NDIF: {state}")
-            if time.monotonic() > deadline:
-                raise GlassboxError(
-                    "timeout",
-                    f"NDIF gave no result in {self._timeout:g} s; the job is {state}. Try later, or raise "
-                    "load_model's timeout.",
-                )
-            pause = min(2, 1.2 * pause)
+        for pause in _PAUSES:
             time.sleep(pause)
-        self.seconds = time.monotonic() - started if started else 0
-        return result["results"]
-
-    def _send(self, job: kernel.Data) -> Any:
-        model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
-        options = {"host": self._service.host, "api_key": self._service.key, "env": model._remoteable_get_env()}
-        remote = RemoteBackend(self._key, blocking=False, **options)
-        with model.session(backend=remote):
-            results = nnsight.save(run_job(job, remote_host(model, wiring)))  # noqa: F841
-        return remote
-
-    def _patiently(self, request: Callable[[], T]) -> T:
-        """Make a request, and try again only where the server was not reached, or failed in passing."""
-        for attempt in range(_TRIES):
             try:
-                return request()
-            except (RemoteError, httpx.HTTPError, OSError) as error:
-                cause = error.__cause__ if isinstance(error, RemoteError) else error
-                answered = isinstance(cause, httpx.HTTPStatusError) and cause.response.status_code < 500
-                if cause is None or answered:
+                return self._run(job, progress, deadline)
+            except (RemoteError, httpx.HTTPError, websocket.WebSocketException, OSError) as error:
+                if not _is_passing(error):
                     raise self._refusal(str(error)) from None
-                failure = self._service.unreachable(error)
-            time.sleep(attempt)
+                failure = self._service.unreachable(self._last_line(str(error) or repr(error)))
         raise failure
+
+    def _run(self, job: kernel.Data, progress: PlanProgress, deadline: float) -> list[Tensor]:
+        model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
+        sender = _Sender(self._key, host=self._service.host, api_key=self._service.key, env=model._remoteable_get_env())
+        # A redirect would carry the key to another host.
+        options = {"header": self._service.headers, "timeout": PATIENCE, "redirect_limit": 0}
+        with closing(websocket.create_connection(f"{sender.ws_host}/subscribe", **options)) as connection:
+            sender.session_id = json.loads(_receive(connection))["session_id"]
+            with model.session(backend=sender):
+                results = nnsight.save(run_job(job, remote_host(model, wiring)))  # noqa: F841
+            return self._wait(sender, connection, progress, deadline)
+
+    def _wait(
+        self, sender: _Sender, connection: websocket.WebSocket, progress: PlanProgress, deadline: float
+    ) -> list[Tensor]:
+        connection.settimeout(_PROGRESS_SECONDS)
+        state, started = "received", None
+        while time.monotonic() < deadline:
+            progress(0, f"NDIF: {state}")
+            try:
+                response = sender.parse(_receive(connection))
+            except websocket.WebSocketTimeoutException:
+                continue
+            if (saved := sender.handle(response)) is not None:
+                self.seconds = time.monotonic() - started if started else 0
+                return saved["results"]
+            if response.status.name != "LOG":
+                state = response.status.name.lower()
+            if response.status.name == "RUNNING":
+                started = time.monotonic()
+        raise GlassboxError(
+            "timeout",
+            f"NDIF gave no result in {self._timeout:g} s; the job is {state}. "
+            "Try later, or raise load_model's timeout.",
+        )
 
     def _refusal(self, text: str) -> GlassboxError:
         for sign, code, message in _REFUSALS:
             if sign in text.lower():
                 return GlassboxError(code, message)
-        last = text.replace(self._service.key or "\0", "[key]").strip().splitlines()[-1][:300]
-        return GlassboxError("unsupported", f"NDIF could not run the job: {last}. Try it on local-full, or later.")
+        return GlassboxError(
+            "unsupported", f"NDIF could not run the job: {self._last_line(text)}. Try it on local-full, or later."
+        )
+
+    def _last_line(self, text: str) -> str:
+        return text.replace(self._service.key or "\0", "[key]").strip().splitlines()[-1][:300]
+
+
+def _receive(connection: websocket.WebSocket) -> str | bytes:
+    """Read one message. An empty one means that the server has closed the connection."""
+    if message := connection.recv():
+        return message
+    raise ConnectionError("the connection was closed")
+
+
+def _is_passing(error: Exception) -> bool:
+    """Say whether a failure lies with the network or the service, so that the same job may yet succeed."""
+    cause = error.__cause__ if isinstance(error, RemoteError) else error
+    if cause is None:
+        text = str(error).lower()
+        return any(sign in text for sign in _PASSING) and not any(sign in text for sign, _, _ in _REFUSALS)
+    if isinstance(cause, httpx.HTTPStatusError):
+        return cause.response.is_server_error or cause.response.status_code == httpx.codes.TOO_MANY_REQUESTS
+    return True

@@ -15,7 +15,8 @@ from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
 
 PUBLIC_HOST = "https://api.ndif.us"
-_PATIENCE = 20
+PATIENCE = 20
+"""The server has this many seconds to answer a request."""
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -49,6 +50,10 @@ class Service:
     @property
     def name(self) -> str:
         return urlsplit(self.host).netloc.rpartition("@")[2]
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"ndif-api-key": self.key} if self.key else {}
 
     def deployments(self) -> list[Json]:
         listed = self._get("status").get("deployments", {})
@@ -97,9 +102,9 @@ class Service:
         )
 
     def _get(self, path: str) -> Json:
-        request = urllib.request.Request(f"{self.host}/{path}", headers={"ndif-api-key": self.key} if self.key else {})
+        request = urllib.request.Request(f"{self.host}/{path}", headers=self.headers)
         try:
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_PATIENCE) as response:
+            with urllib.request.build_opener(_NoRedirects).open(request, timeout=PATIENCE) as response:
                 return dict(json.load(response))
         except urllib.error.HTTPError as error:
             if path == "whoami" and error.code in (400, 401, 403, 404):
