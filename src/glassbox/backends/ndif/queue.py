@@ -36,7 +36,7 @@ _REFUSALS: tuple[tuple[str, Code, str], ...] = (
 )
 
 
-class _Sender(RemoteBackend):
+class _Sender(RemoteBackend):  # type: ignore[misc]
     """Sends a trace and returns at once. Its states go to the websocket that `session_id` names."""
 
     session_id: str
@@ -70,9 +70,10 @@ class Queue:
     def _run(self, job: kernel.Data, progress: PlanProgress, deadline: float) -> list[Tensor]:
         model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
         sender = _Sender(self._key, host=self._service.host, api_key=self._service.key, env=model._remoteable_get_env())
+        address = f"{sender.ws_host}/subscribe"
         # A redirect would carry the key to another host.
-        options = {"header": self._service.headers, "timeout": PATIENCE, "redirect_limit": 0}
-        with closing(websocket.create_connection(f"{sender.ws_host}/subscribe", **options)) as connection:
+        connection = websocket.create_connection(address, PATIENCE, header=self._service.headers, redirect_limit=0)
+        with closing(connection):
             sender.session_id = json.loads(_receive(connection))["session_id"]
             with model.session(backend=sender):
                 results = nnsight.save(run_job(job, remote_host(model, wiring)))  # noqa: F841
