@@ -68,3 +68,11 @@ def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
     plan, before = Plan(others, [Top(np.arange(3), np.array([11, 6, 14]))]), executor.work
     same_results(executor, executors(name)[1], plan)
     assert executor.work - before == (3 + 1 + 10) * 3 + 3
+
+
+def test_two_loads_take_the_same_product_when_the_timings_disagree(monkeypatch):
+    timings = iter([True, False])
+    monkeypatch.setattr(kernels, "_PAYS", {})
+    monkeypatch.setattr(kernels, "_packed_is_quicker", lambda _: next(timings))
+    shapes = [(4, 8), (4, 8), (8, 8)]
+    assert [kernels.packing_pays(torch.nn.Linear(*shape)) for shape in shapes] == [True, True, False]

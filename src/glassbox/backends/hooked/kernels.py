@@ -21,6 +21,7 @@ _TOKENS = 512
 _SMALLEST = 2**18
 """A matrix needs this many entries to be packed. Below that, the call costs more than the product."""
 _WORTH_IT = 1.25
+_PAYS: dict[tuple[type, torch.Size], bool] = {}
 
 
 class Kernels:
@@ -78,8 +79,16 @@ def _packed(module: Any) -> Forward:
     return forward
 
 
-@torch.no_grad()
 def packing_pays(module: Any) -> bool:
+    """Measure once for each kind of matrix, so that two loads of a model in one process round alike."""
+    kind = type(module), module.weight.shape
+    if kind not in _PAYS:
+        _PAYS[kind] = _packed_is_quicker(module)
+    return _PAYS[kind]
+
+
+@torch.no_grad()
+def _packed_is_quicker(module: Any) -> bool:
     tokens = torch.ones(_TOKENS, module.nx if type(module) is Conv1D else module.in_features)
 
     def seconds(forward: Forward) -> float:
