@@ -14,7 +14,8 @@ from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json
 from glassbox.data.spec import tasks
-from glassbox.records.primitives import BaselineRecord
+from glassbox.records.primitives import BaselineRecord, behavior_rate
+from glassbox.records.verification import worded
 from glassbox.scientist import builtin
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.request import Request
@@ -63,7 +64,7 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
             entry = result
         entries[entry.key] = entry
         write_page(index.add(path, entry), path)
-        say(f"{entry.model}, {entry.behavior}: {entry.verdict}")
+        say(f"{entry.model}, {entry.behavior}: {worded(entry.verdict, entry.explains, entry.steps)}")
     return [entries[_key(request)] for request in requests]
 
 
@@ -90,17 +91,20 @@ def _investigate(lab: Lab, request: Request, say: Say) -> AtlasEntry:
     outcome = builtin.run(lab, request)
     client = LabClient(lab, outcome.investigation, {"name": request.task}, say)
     baseline = client.recalled(BaselineRecord)
+    rate = behavior_rate(baseline) if baseline else None
     attempts = client.attempts()
     return AtlasEntry(
         **_subject(request),
         investigation=outcome.investigation,
         verdict=outcome.report.verdict,
+        explains=outcome.report.explains,
+        steps=outcome.report.steps,
         mechanism=outcome.report.mechanism,
         circuit=outcome.report.circuit,
         caveats=outcome.report.caveats,
         fingerprint=client.model.fingerprint,
         precision=client.model.precision,
-        accuracy=baseline.summary.behavior_rate if baseline else None,
+        accuracy=rate.value if rate else None,
         checks=attempts[-1].checks.by_name() if attempts else {},
         predict=attempts[-1].predict if attempts else None,
     )

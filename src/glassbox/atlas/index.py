@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, FiniteFloat, SerializeAsAny
+from pydantic import BaseModel, Field, FiniteFloat, SerializeAsAny, model_validator
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Schema, parse
 from glassbox.core.site_names import without_input
 from glassbox.notebook.folder import write_whole
 from glassbox.records.base import require_format
-from glassbox.records.verification import Check
+from glassbox.records.verification import Check, Explains, StepCount, with_explains
 from glassbox.tools.confined import confinement
 
 FORMAT = 1
@@ -30,6 +30,8 @@ class AtlasEntry(BaseModel):
     backend: str
     budget: int
     verdict: str
+    explains: Explains | None = None
+    steps: StepCount | None = None
     caveats: list[str]
     investigation: str | None = None
     fingerprint: str | None = None
@@ -40,6 +42,8 @@ class AtlasEntry(BaseModel):
     circuit: list[str] = []
     checks: dict[str, SerializeAsAny[Check]] = {}
     predict: str | None = None
+
+    _with_explains = model_validator(mode="before")(with_explains)
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -48,10 +48,17 @@ def intervene(
     else:
         step = (target if add else target - current).float()
         if basis is not None:
-            basis = torch.as_tensor(basis, dtype=torch.float32, device=activation.device)
-            inside = (step.flatten(1) @ basis.T @ basis).view_as(step)
+            inside = projected(step.flatten(1), basis).view_as(step)
             step = step - inside if outside else inside
     by_unit[index] = (current + weight * step).to(activation.dtype)
+
+
+def projected(vectors: Tensor, basis: Any) -> Tensor:
+    """Return the part of `[..., d]` that lies in the span of orthonormal rows. Without a basis, that is all."""
+    if basis is None:
+        return vectors
+    basis = torch.as_tensor(basis).to(vectors)
+    return vectors @ basis.T @ basis
 
 
 def top_tokens(logits: Tensor, k: int) -> Tensor:
@@ -70,10 +77,7 @@ def attribution_terms(gradient: Tensor, base: Tensor, source: Tensor, basis: Any
     if features:
         sae, direction = SaeFormulas(features, gradient.device), gradient.flatten(-2)
         return sae.along(source, direction) - sae.along(base, direction)
-    change = (source - base).to(gradient)
-    if basis is not None:
-        basis = torch.as_tensor(basis).to(change)
-        change = change @ basis.T @ basis
+    change = projected((source - base).to(gradient), basis)
     return (gradient * change.unflatten(-1, (-1, gradient.shape[-1]))).sum(-1)
 
 
@@ -171,6 +175,10 @@ class FrozenNorm:
     def push(self, parts: Tensor, at: Tensor) -> Tensor:
         """Return what each part `[..., unit, d]` of the input `at` becomes, without the bias."""
         return self._scale(at).unsqueeze(-2) * self.fold(parts)
+
+    def linear(self, x: Tensor) -> Tensor:
+        """Apply the norm, so that a gradient takes its scale for a constant."""
+        return (self._scale(x.detach()) * self.fold(x) + self.bias).to(x.dtype)
 
     def pull(self, direction: Tensor, at: Tensor) -> Tensor:
         """Return the direction of the input that reads what `direction` reads of the output."""

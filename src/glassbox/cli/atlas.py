@@ -102,7 +102,7 @@ def _list(entries: Sequence[index.AtlasEntry], as_json: bool, failed: bool = Fal
     width = max((len(entry.model) for entry in entries), default=0)
     for entry in entries:
         about = " ".join(entry.circuit or entry.caveats[:1])
-        show(f"{entry.model:{width}}  {entry.behavior:13} {entry.verdict:15} {about}")
+        show(f"{entry.model:{width}}  {entry.behavior:13} {entry.verdict:15} {entry.explains or '':9} {about}")
     if not entries:
         show("No entry matches.")
     raise typer.Exit(int(failed))

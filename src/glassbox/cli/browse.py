@@ -11,7 +11,8 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation, investigations
-from glassbox.report.conclusion import conclusion_of
+from glassbox.records.base import plain
+from glassbox.report.conclusion import Conclusion, conclusion_of
 from glassbox.report.contents import findings, summary
 from glassbox.tools.lab import Lab
 from glassbox.tools.reply_dict import typed
@@ -27,7 +28,9 @@ def list_investigations(as_json: AsJson = False) -> None:
     if as_json:
         finish({"investigations": lines})
     width = max((len(line["name"]) for line in lines), default=0)
-    show(*(f"{line['name']:{width}}  {line['verdict']:15} {line['about']}" for line in lines))
+    show(
+        *(f"{line['name']:{width}}  {line['verdict']:15} {line['explains'] or '':9} {line['about']}" for line in lines)
+    )
     if not lines:
         show(f"There is no investigation in '{home}'. Start one with glassbox investigate, or set GLASSBOX_HOME.")
 
@@ -35,11 +38,12 @@ def list_investigations(as_json: AsJson = False) -> None:
 def _line(investigation: Investigation) -> Json:
     try:
         model = investigation.model()
-        verdict = conclusion_of(investigation).verdict
+        conclusion = conclusion_of(investigation)
         about = f"{model.model}: {model.question or 'no question'}"
     except GlassboxError as error:
-        verdict, about = "unreadable", error.message
-    return {"name": investigation.name, "verdict": verdict, "about": about}
+        conclusion, about = Conclusion("unreadable"), error.message
+    shown = {"verdict": conclusion.verdict, "explains": conclusion.explains, "steps": plain(conclusion.steps)}
+    return {"name": investigation.name, **shown, "about": about}
 
 
 def show_investigation(investigation: Stored) -> None:

@@ -114,7 +114,7 @@ class Architecture:
     def feeds(self, sender: HookPoint, receiver: HookPoint) -> bool:
         """Say whether the residual stream holds what `sender` writes by the time that `receiver` reads it."""
         if sender.kind == "resid":
-            return sender.layer <= receiver.layer
+            return sender.layer <= receiver.layer and sender != receiver
         if sender.layer == receiver.layer:
             return receiver.kind == "mlp_in" and sender.kind in ("head", "attn") and not self.parallel
         return sender.layer < receiver.layer

@@ -14,3 +14,9 @@ class Estimate:
     @property
     def excludes_zero(self) -> bool:
         return self.interval is not None and self.interval[0] * self.interval[1] > 0
+
+    def is_surely_below(self, bound: float) -> bool:
+        return self.interval is not None and self.interval[1] < bound
+
+    def is_surely_above(self, bound: float) -> bool:
+        return self.interval is not None and self.interval[0] > bound

@@ -49,6 +49,9 @@ class Intervention:
     P projects on `basis`, or is the identity. So zero ablation, patching, interpolation, steering and projecting a
     direction out are all this one intervention. With `features` it is `x + weight * (F(s) - F(x))`, where F is what
     they write, and nothing for the source None. `backends/tensors.py` has the arithmetic.
+
+    An attention pattern can only be replaced whole, by a constant `[row, query, head * key]` with the plan's longest
+    row for its keys. The heads then mix their own values by it.
     """
 
     point: HookPoint
@@ -74,7 +77,7 @@ class Intervention:
 
     def formula(self, architecture: Architecture) -> dict[str, Any]:
         """Return the keyword arguments of `tensors.intervene`, as plain data."""
-        is_divided = self.point.kind in ("head", "neuron")
+        is_divided = self.point.kind in ("head", "neuron", "pattern")
         return {
             "n_units": architecture.units(self.point) if is_divided else 1,
             "units": list(self.units) if is_divided and self.units is not None else None,
@@ -102,6 +105,8 @@ class PathPatch:
     senders: tuple[Sender, ...]
     units: tuple[int, ...] | None = None
     where: Where = None
+    basis: Array | None = None
+    """With orthonormal rows `[k, d_model]`, only the change within their span is sent."""
 
 
 Variant = tuple[Intervention | PathPatch, ...]
@@ -180,8 +185,35 @@ class GradientAttribution:
     """With features, the change is in what each of them writes, and they are the units."""
 
 
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """Read the objective's gradient at an undivided hook point, after its interventions: `[variant, row, n, d]`."""
+
+    point: HookPoint
+    positions: Array
+    """This is `[row, n]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreAttribution:
+    """Read how much of one head's attention score each sender's unit accounts for, with the norms' scales fixed.
+
+    The score is a weighted sum over the keys of one query. The result is `[variant, row, side, unit + 1]`, where the
+    sides are the query and the key. The last item is what no sender writes, so that each side sums to the score.
+    """
+
+    point: HookPoint
+    """This is the residual stream that the head reads."""
+    head: int
+    queries: Array
+    """This gives each row's query."""
+    weights: Array
+    """`[row, pos]` weighs the keys."""
+    senders: tuple[HookPoint, ...]
+
+
 Output = Scores | Top | Divergence
-Read = Output | Activations | DirectLogitAttribution | GradientAttribution
+Read = Output | Activations | DirectLogitAttribution | GradientAttribution | Gradients | ScoreAttribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,6 +248,10 @@ class Plan:
     @property
     def looks_inside(self) -> bool:
         return not all(isinstance(read, Output) for read in self.reads)
+
+    @property
+    def imposes_patterns(self) -> bool:
+        return any(intervention.point.kind == "pattern" for intervention in self.interventions())
 
     def interventions(self) -> Iterator[Intervention | PathPatch]:
         yield from self.held

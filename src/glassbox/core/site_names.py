@@ -118,7 +118,8 @@ def _parse(stem: str, architecture: Architecture) -> Site:
 
 
 def _edge(stem: str, architecture: Architecture) -> Edge:
-    start, end = (_component(name.strip(), architecture) for name in stem.split("->", 1))
+    first, second = (name.strip() for name in stem.split("->", 1))
+    start, end = replace(_parse(first, architecture), name=first), _component(second, architecture)
     sender = start.as_sender()
     receiver = end.as_receiver(architecture)
     if not architecture.feeds(sender.point, receiver.point):

@@ -75,7 +75,7 @@ class Site:
 
     def as_sender(self) -> "Site":
         """Return the site as the start of an edge, or refuse it."""
-        raise GlassboxError("bad_site", f"'{self.name}' cannot send. Name a head, an attention layer, an MLP or embed.")
+        raise GlassboxError("bad_site", f"'{self.name}' cannot send. Name a head, attn1, mlp1, a subspace or embed.")
 
     def as_receiver(self, architecture: Architecture) -> "Site":
         """Return the site as the end of an edge, or refuse it."""
@@ -210,7 +210,7 @@ class Edge(Site):
 
     @classmethod
     def between(cls, sender: Site, receiver: Site) -> "Edge":
-        start = "embed" if sender.point == EMBEDDING else sender.stem
+        start = "embed" if isinstance(sender, ResidualStream) else sender.stem
         end = "logits" if isinstance(receiver, ResidualStream) else receiver.stem.removesuffix(".in")
         sender = sender if sender.position is None else sender.at(None)
         return cls(receiver.point, receiver.units, sender, name=f"{start}->{end}")
@@ -233,6 +233,9 @@ class Subspace(Site):
     @property
     def family(self) -> Hashable:
         return self.plural, self.directions, self.seed
+
+    def as_sender(self) -> Site:
+        return self
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Computes estimates with 95% intervals. The row is the unit of sampling, and always the last axis."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,6 +59,32 @@ def proportion(hits: ArrayLike) -> Estimate:
     centre = (share + z * z / (2 * count)) / (1 + z * z / count)
     half = z * (share * (1 - share) / count + z * z / (4 * count * count)) ** 0.5 / (1 + z * z / count)
     return Estimate(share, (max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A tally counts hits among trials. Those of several attempts add up."""
+
+    hits: int = 0
+    count: int = 0
+
+    @classmethod
+    def of(cls, hits: ArrayLike) -> "Tally":
+        return cls(int(np.count_nonzero(hits)), int(np.size(hits)))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.hits + other.hits, self.count + other.count)
+
+    @property
+    def share(self) -> Estimate:
+        return proportion(np.arange(self.count) < self.hits)
+
+    def reaches(self, threshold: float) -> bool:
+        return self.count > 0 and self.hits / self.count >= threshold
+
+    def is_surely_below(self, threshold: float) -> bool:
+        """Say whether the whole interval is below a threshold."""
+        return self.count > 0 and self.share.is_surely_below(threshold)
 
 
 def _around(values: Array, scatter: Array) -> list[Estimate]:

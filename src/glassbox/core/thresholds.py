@@ -6,6 +6,15 @@ from glassbox.core.schema import Schema
 
 FEWEST_ROWS = 50
 """An attempt on fewer rows is partial at best."""
+EMPTY_CIRCUIT = 0.7
+"""An empty circuit that prefers the answer on this share of rows may still carry the task."""
+
+# `explains` means the same in every report, so these cannot be overridden.
+SHIFTED_AGREEMENT = 0.8
+RECOVERED_KL = 0.7
+SAME_OUTPUT = 0.9
+BEYOND_MEAN_PATTERN = 0.05
+"""The program must recover this much more of the KL than the template's mean pattern does."""
 
 
 class Thresholds(Schema):

@@ -55,6 +55,8 @@ class Example(BaseModel):
     label: Label | None = None
     positions: dict[str, int] = {}
     template: str
+    spans: dict[str, tuple[int, ...]] = Field({}, exclude=True)
+    """A program's step may name several tokens. `positions` then has the last of them."""
 
     def index(self, position: int | str) -> int | None:
         """Return a position as an index into the prompt, or None if the row lacks it."""
@@ -73,6 +75,13 @@ class Example(BaseModel):
         index = self.index(position)
         assert index is not None, f"rows without the position {position} must be dropped first"
         return index
+
+    def span_of(self, position: int | str) -> tuple[int, ...]:
+        """Return the indices of all the tokens at a position that the row is known to have."""
+        last = self.index_of(position)
+        span = self.spans.get(re.split("[+-]", str(position))[0], (last,))
+        shifted = (index + last - span[-1] for index in span)
+        return tuple(index for index in shifted if index >= 0)
 
 
 class SetAside(BaseModel):

@@ -89,6 +89,7 @@ def _record(
         "per_row": {"row": [row.row for row in rows], **result.per_row},
         "chart": result.chart,
         "spent": result.spent,
+        "protocol": context.protocol,
         **result.details,
     }
     return record_type(fields).model_validate(plain(fields))

@@ -14,7 +14,18 @@ from glassbox.tools.confined import confinement
 
 _URI, _TYPE = "glassbox://atlas", "application/json"
 _ABOUT = "Circuits that the built-in scientist has found, by behavior and model, with their verdicts."
-_BRIEF = {"behavior", "area", "model", "backend", "verdict", "mechanism", "circuit", "investigation"}
+_BRIEF = {
+    "behavior",
+    "area",
+    "model",
+    "backend",
+    "verdict",
+    "explains",
+    "steps",
+    "mechanism",
+    "circuit",
+    "investigation",
+}
 
 
 async def list_resources(context: object, params: object) -> types.ListResourcesResult:

@@ -17,6 +17,12 @@ A field may be added without raising it, if the field has a default that suits w
 needs a new format, and `from_stored` must then migrate the old one.
 """
 
+PROTOCOL = 2
+"""This numbers the way in which the lab draws pairs and controls, so that a replay can draw them as they were drawn.
+
+Under protocol 1, pairs came from the dataset alone, controls were uniform over layers, and attempts were not pooled.
+"""
+
 Grade = Literal["full", "screening"]
 
 

@@ -69,6 +69,7 @@ class ExperimentRecord(ExperimentHeadline, Versioned):
     spent: list[list[int]] | None = omitted_if_none()
     """These prompts were run although they are not the dataset's, so they can no longer be held out."""
     seconds: float | None = omitted_if_none()
+    protocol: int = 1
 
     @property
     def held(self) -> list[str]:

@@ -4,11 +4,14 @@ A primitive needs a class here only once some code reads more of its record than
 is then checked against that class before it is stored.
 """
 
+from typing import Any
+
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
-from glassbox.records.experiment import ExperimentRecord, PerRow, Summary
+from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
+from glassbox.records.verification import Status
 
 
 class TokensSummary(DatasetOverview, Summary):
@@ -42,10 +45,11 @@ class BaselineSummary(Summary):
     top1: float | None = omitted_if_none()
     prefers: float | None = omitted_if_none()
 
-    @property
-    def behavior_rate(self) -> float | None:
-        """Return the share of rows on which the model does the task, which the behavior threshold is compared with."""
-        return self.top1 if self.prefers is None else self.prefers
+
+def behavior_rate(baseline: ExperimentHeadline) -> Estimate | None:
+    """Return the share of rows on which the model does the task, which the behavior threshold is compared with."""
+    estimates = baseline.summary_estimates()
+    return estimates.get("prefers") or estimates.get("top1")
 
 
 class BaselinePerRow(PerRow):
@@ -123,10 +127,13 @@ class AttentionRecord(ExperimentRecord):
 
 
 class InterchangeSummary(Summary):
-    changed: float
+    changed: float | None
+    """This is None for a step that only selectors read."""
     unchanged: float | None
     control: float | None
     pairs: tuple[int, int]
+    status: Status | None = omitted_if_none()
+    """This is what verification would say on these rows. The earliest records lack it."""
 
 
 class InterchangeRecord(ExperimentRecord):
@@ -162,6 +169,25 @@ class DirectionRecord(ExperimentRecord):
     vectors: dict[str, list[list[float]]]
     """Each site has its `[rank, d_model]`. So has `controls`."""
     controls: dict[str, list[list[float]]]
+
+
+class SavedLookup(Record):
+    """A token's value is that of the nearest of these means, in the coordinates of the saved vectors."""
+
+    site: str
+    opening: int
+    """The token is read behind this one."""
+    values: list[Any]
+    means: list[list[float]]
+
+
+class AlignmentRecord(ExperimentRecord):
+    PRIMITIVE = "alignment"
+
+    vectors: dict[str, list[list[float]]]
+    """The site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
+    controls: dict[str, list[list[float]]]
+    lookup: SavedLookup | None = omitted_if_none()
 
 
 class SaeRecord(ExperimentRecord):

@@ -1,8 +1,11 @@
 """Declares the record of one attempt at verification."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from glassbox.core.estimate import Estimate, Interval
+from glassbox.core.text import counted
 from glassbox.core.thresholds import Thresholds
 from glassbox.data.rows import Example, SetAside
 from glassbox.records.base import Grade, Record, Versioned, omitted_if_none
@@ -10,7 +13,10 @@ from glassbox.records.experiment import PerRow
 
 Verdict = Literal["verified", "screening-pass", "relaxed-pass", "partial", "failed"]
 Status = Literal["confirmed", "refuted", "untested"]
+Explains = Literal["outputs", "variables", "circuit"]
 AblationMode = Literal["mean", "resample"]
+
+PASSES: tuple[Verdict, ...] = ("verified", "screening-pass", "relaxed-pass")
 
 
 class Check(Record):
@@ -28,6 +34,8 @@ class BehaviorCheck(Check):
 
 class AgreementCheck(Check):
     best_constant: float
+    with_working_rows: float | None = omitted_if_none()
+    """This is the agreement on the held-out and the working rows together, which must pass too."""
 
 
 class FaithfulnessCheck(Check):
@@ -47,6 +55,34 @@ class MechanismCheck(Check):
     """The earliest records lack this."""
 
 
+class ReplacementResult(Record):
+    """This is how the model fares when the program's selectors stand in for the circuit's attention."""
+
+    recovered: Estimate
+    """This share of the KL is recovered, against all attention on the first token."""
+    beyond_mean_pattern: Estimate
+    """This is how much more of it the program recovers than the template's mean pattern does."""
+    same_output: Estimate
+    kl: dict[str, Estimate]
+    tables: Estimate | None
+    """When tables also stand in for the circuit's MLPs, this share of the KL is recovered, against their means."""
+    table_keys: dict[str, list[str]]
+    """This gives the variables by which each MLP's table is looked up."""
+    gains: dict[str, dict[str, float]]
+    """This gives the share of each head's attention that goes by each selector."""
+    faults: list[str]
+    """These say why the selectors are no account of the heads, whatever they recover."""
+
+
+class ReplacementCheck(Check):
+    """Its value is the share of the KL that is recovered."""
+
+    same_output: float
+    same_output_threshold: float
+    beyond_mean_pattern: float
+    faults: list[str]
+
+
 class Checks(Record):
     behavior: BehaviorCheck
     agreement: AgreementCheck
@@ -55,12 +91,28 @@ class Checks(Record):
     control: ControlCheck
     mechanism: MechanismCheck | None = omitted_if_none()
     """Only a hypothesis with variables has this check."""
+    replacement: ReplacementCheck | None = omitted_if_none()
+    """Only a hypothesis with selectors has this check. It bears on `explains`, and not on the verdict."""
 
     def by_name(self) -> dict[str, Check]:
         return {name: check for name, check in self if isinstance(check, Check)}
 
     def failed(self) -> list[str]:
-        return [name for name, check in self.by_name().items() if not check.passed]
+        """List the failed checks that the verdict rests on."""
+        return [name for name, check in self.by_name().items() if not check.passed and check is not self.replacement]
+
+
+class Count(Record):
+    hits: int
+    count: int
+
+
+class FinerRivalResult(Record):
+    """On pairs where the step is the same and this rival is not, the patched model takes the source's side so often."""
+
+    name: str
+    moves: Estimate
+    pairs: int
 
 
 class VariableResult(Record):
@@ -75,6 +127,63 @@ class VariableResult(Record):
     pairs: tuple[int, int]
     claim: str
     """This identifies the step of this program at these sites of these weights, across attempts."""
+    informative: bool | None = None
+    """This is None unless the model's output follows the step."""
+    counts: dict[str, Count] | None = omitted_if_none()
+    """These count this attempt's pairs of each kind, with those on which the model follows."""
+    pooled_with: list[str] | None = omitted_if_none()
+    """The status also rests on the pairs of these earlier attempts."""
+    size: Estimate | None = omitted_if_none()
+    """For a graded program, this is how far the model's logits move, as a share of the prediction."""
+    finer_rival: FinerRivalResult | None = omitted_if_none()
+
+
+class StepRecord(Record):
+    """This is one variable of the causal model. One without sites is untested."""
+
+    parents: list[str]
+    at_every_position: bool
+    sites: list[str]
+    status: Status
+
+
+class SelectorRecord(Record):
+    heads: list[str]
+    reads: list[str]
+
+
+class CausalModelRecord(Record):
+    """This is the hypothesis as the lab compiled it."""
+
+    steps: dict[str, StepRecord]
+    output_parents: list[str]
+    selectors: dict[str, SelectorRecord]
+
+
+class StepCount(Record):
+    confirmed: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.confirmed} of {counted(self.total, 'step')} confirmed"
+
+
+class ShiftedMiss(Record):
+    shift: str
+    prompt: str
+    model: str
+    predict: str | list[str] | None
+
+
+class ShiftedResult(Record):
+    """This is how often the program agrees with the model on rows that the lab made to differ from the task's."""
+
+    agreement: Estimate | None
+    """This is None where no such row could be made."""
+    threshold: float
+    passed: bool
+    by_shift: dict[str, Count]
+    first_misses: list[ShiftedMiss]
 
 
 class OtherAblation(Record):
@@ -115,10 +224,18 @@ class VerificationPerRow(PerRow):
     said: list[str]
     predicted: list[str | list[str] | None]
     agrees: list[bool]
-    model: list[float]
-    empty: list[float]
-    alone: list[float]
-    ablated: list[float]
+    model: list[float | None]
+    """This and the next three are None on a row that lacks a position of the circuit."""
+    empty: list[float | None]
+    alone: list[float | None]
+    ablated: list[float | None]
+
+
+def with_explains(stored: Any) -> Any:
+    """Complete what was stored before there was `explains`. Such a pass has shown the outputs, and no more."""
+    if isinstance(stored, dict) and "explains" not in stored and stored.get("verdict") in PASSES:
+        return {**stored, "explains": "outputs"}
+    return stored
 
 
 class VerificationHeadline(Record):
@@ -141,6 +258,17 @@ class VerificationHeadline(Record):
     """This is a hash of the program that comments, layout and renaming leave the same."""
     refuted: dict[str, str]
     """This maps each refuted step to its claim."""
+    explains: Explains | None = None
+    """This says how much a pass has shown."""
+    steps: StepCount | None = None
+    """The earliest entries lack this. Their records work it out."""
+    protocol: int = 1
+
+    _with_explains = model_validator(mode="before")(with_explains)
+
+    @property
+    def worded(self) -> str:
+        return worded(self.verdict, self.explains, self.steps)
 
 
 class VerificationRecord(VerificationHeadline, Versioned):
@@ -170,3 +298,26 @@ class VerificationRecord(VerificationHeadline, Versioned):
     examples: list[Example]
     spent: list[list[int]]
     """These prompts can no longer be held out."""
+    causal_model: CausalModelRecord | None = omitted_if_none()
+    shifted: ShiftedResult | None = omitted_if_none()
+    """This is measured only if the program passes `agreement`."""
+    replacement: ReplacementResult | None = omitted_if_none()
+    padding: list[str] | None = omitted_if_none()
+    """The circuit is as faithful without all of these members. It is None for a circuit that is too large to try."""
+    pooled_with: dict[str, list[str]] | None = omitted_if_none()
+    """The checks of the `program` and of the `circuit` also rest on the rows of these earlier attempts."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_steps(cls, stored: Any) -> Any:
+        """Count the steps of a record that was stored without them. It knows only those that were tied to sites."""
+        if not isinstance(stored, dict) or "steps" in stored or not isinstance(stored.get("variables"), dict):
+            return stored
+        statuses = [isinstance(step, dict) and step.get("status") for step in stored["variables"].values()]
+        return {**stored, "steps": {"confirmed": statuses.count("confirmed"), "total": len(statuses)}}
+
+
+def worded(verdict: str, explains: Explains | None, steps: StepCount | None) -> str:
+    """Word a verdict with how much it has shown, as "verified, explains variables (1 of 2 steps confirmed)"."""
+    text = f"{verdict}, explains {explains}" if explains else verdict
+    return f"{text} ({steps})" if steps and steps.total else text

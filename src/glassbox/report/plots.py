@@ -20,7 +20,7 @@ _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     if isinstance(record, VerificationRecord):
-        title, drawn = f"The checks: {record.verdict}", _checks(record)
+        title, drawn = f"The checks: {record.worded}", _checks(record)
     else:
         title, drawn = record.chart.title, _drawn(record.chart)
     stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"

@@ -14,7 +14,7 @@ from typing import get_args
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
-from glassbox.records.primitives import BaselineRecord, BaselineSummary, TokensRecord, TokensSummary
+from glassbox.records.primitives import BaselineRecord, BaselineSummary, TokensRecord, TokensSummary, behavior_rate
 from glassbox.records.verification import Checks
 from glassbox.scientist.circuits import Circuit, accept_if_faithful, drop_if_faithful, grow_until_faithful
 from glassbox.scientist.client import LabClient, names
@@ -81,7 +81,11 @@ def _investigate(client: LabClient) -> None:
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
     top1 = f"{{{baseline.id}.summary.top1:%}}"
     rate = top1 if baseline.summary.prefers is None else f"{{{baseline.id}.summary.prefers:%}}"
-    if (baseline.summary.behavior_rate or 0) < Thresholds().behavior:
+    measured, least = behavior_rate(baseline), Thresholds().behavior
+    if measured and measured.value < least and baseline.rows < FEWEST_ROWS and not measured.is_surely_below(least):
+        client.write("finding", f"The rows are too few to say whether the model does the task: it does on {rate}.")
+        return False
+    if not measured or measured.value < least:
         client.write("finding", f"The model does not do the task: it prefers the answer on only {rate} of rows.")
         return False
     client.write("finding", f"The model does the task: it prefers the answer on {rate} of rows, and says it on {top1}.")
@@ -151,20 +155,17 @@ def _verify(client: LabClient, circuit: Circuit, theory: Theory, account: list[S
         if not attempt:
             return
         failed = attempt.checks.failed()
-        client.say(f"  {attempt.verdict}; failed: {', '.join(sorted(failed))}" if failed else f"  {attempt.verdict}")
+        client.say(f"  {attempt.worded}; failed: {', '.join(sorted(failed))}" if failed else f"  {attempt.worded}")
         rows_left -= attempt.rows
         has_rows = dataset.draws_fresh_rows or rows_left >= FEWEST_ROWS
-        if not has_rows or not _revise(circuit, theory, attempt.checks):
+        if not has_rows or not _revise(circuit, attempt.checks):
             return
 
 
-def _revise(circuit: Circuit, theory: Theory, checks: Checks) -> bool:
-    """Change what the failed checks point to, and return whether anything changed."""
+def _revise(circuit: Circuit, checks: Checks) -> bool:
+    """Change the circuit as the failed checks suggest, and return whether it changed. A refuted step stays."""
     if not (checks.behavior.passed and checks.agreement.passed):
         return False
-    drops_variables = checks.mechanism is not None and not checks.mechanism.passed
-    if drops_variables:
-        theory.variables = {}
     if not (checks.alone.passed and checks.ablated.passed):
-        return circuit.grow() or drops_variables
-    return (not checks.control.passed and circuit.shrink()) or drops_variables
+        return circuit.grow()
+    return not checks.control.passed and circuit.shrink()

@@ -41,6 +41,8 @@ class Survey:
     """No corruption changes the first token, so attention to it means that a head is idle."""
     effects: dict[Site, float] = field(default_factory=dict)
     """This is each site's largest effect in any screen, with its sign."""
+    screens: list[dict[Site, float]] = field(default_factory=list)
+    """These are the effects of each screen. The first is under the default corruption."""
     by_position: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
     """This is the effect of each site at each position, summed over the screens."""
     direct: dict[Site, float] = field(default_factory=dict)
@@ -53,11 +55,22 @@ class Survey:
     as_backup_id: str = ""
 
     def add(self, effects: Mapping[Site, float]) -> None:
+        self.screens.append({site: effect for site, effect in effects.items() if site.position is None})
         for site, effect in effects.items():
-            if site.position is None:
-                self.effects[site] = max(self.effects.get(site, 0.0), effect, key=abs)
-            else:
+            if site.position is not None:
                 self.by_position[site] += effect
+        self._gather()
+
+    def correct(self, exact: Mapping[Site, float]) -> None:
+        """Put exact effects in the place of the first screen's estimates, whether they are larger or smaller."""
+        self.screens[0].update(exact)
+        self._gather()
+
+    def _gather(self) -> None:
+        self.effects = {}
+        for screen in self.screens:
+            for site, effect in screen.items():
+                self.effects[site] = max(self.effects.get(site, 0.0), effect, key=abs)
 
     def writes(self, site: Site) -> bool:
         """Say whether most of a site's effect goes straight to the logits."""
@@ -145,7 +158,7 @@ def _confirm(client: LabClient, survey: Survey) -> None:
     exact = client.try_to_run(ActivationPatchingRecord, reserve=2, sites=leading, direction="noise", rows=_EXACT_ROWS)
     if not exact:
         return
-    survey.add(client.effects(exact))
+    survey.correct(client.effects(exact))
     notable = [site for site, effect in client.strongest(exact).items() if abs(effect) >= NOTABLE]
     if notable:
         lost = quoted(exact.id, notable[:6])

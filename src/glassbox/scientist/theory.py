@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from glassbox.core.sites import Site
 from glassbox.core.thresholds import Thresholds
-from glassbox.records.primitives import BaselineRecord, InterchangeRecord, TokensRecord
+from glassbox.records.primitives import BaselineRecord, InterchangeRecord, InterchangeSummary, TokensRecord
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage
@@ -16,8 +16,6 @@ _RIVALS = 2
 _INTERCHANGES = 8
 _CARRIES = 0.3
 """A stage needs this effect to be tried as the carrier of a step."""
-_LEAST_PAIRS = 0.3
-"""Each kind of pair must be found for this share of the rows. With fewer here, verification may not find enough."""
 
 
 @dataclass
@@ -100,7 +98,7 @@ def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage])
                     steps.remove(step)
                     continue
                 tests_left -= 1
-                if _holds(record):
+                if _holds(record.summary):
                     _tie(client, theory, step, stage, record.id)
                     break
                 client.say(f"  {step} does not hold at {', '.join(names(stage.sites))}")
@@ -120,8 +118,8 @@ def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, id: str) ->
     )
 
 
-def _holds(record: InterchangeRecord) -> bool:
-    summary = record.summary
-    if min(summary.pairs) < _LEAST_PAIRS * record.rows:
-        return False
-    return min(summary.changed, summary.unchanged or 0) >= Thresholds().mechanism > (summary.control or 0)
+def _holds(summary: InterchangeSummary) -> bool:
+    """Go by the lab's status or, in a record that was stored without one, by its accuracies."""
+    if summary.status:
+        return summary.status == "confirmed"
+    return min(summary.changed or 0, summary.unchanged or 0) >= Thresholds().mechanism > (summary.control or 0)

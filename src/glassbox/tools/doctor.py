@@ -62,11 +62,13 @@ def _plots() -> str:
 
 
 def _sandbox() -> str:
-    from glassbox.experiments.programs.sandbox import Input, require_runs, sandboxed
+    from glassbox.experiments.programs.sandbox import Failure, Input, sandboxed
     from glassbox.experiments.programs.source import Program
 
     with sandboxed(Program("def predict(tokens, prompt):\n    return prompt")) as sandbox:
-        require_runs(sandbox, {0: Input(["a"], "a")})
+        output = sandbox.predict(Input(["a"], "a"))
+    if isinstance(output, Failure):
+        raise GlassboxError("unsupported", f"{output.message}. Install pydantic-monty again.")
     return "a program ran"
 
 

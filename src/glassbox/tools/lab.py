@@ -283,7 +283,11 @@ class Lab:
         ] = None,
         *,
         variables: Annotated[
-            dict[str, list[str] | str], Field(description="A step's name to the circuit's sites that carry its value.")
+            dict[str, list[str] | str], Field(description="A step's name to the sites that carry its value.")
+        ] = {},
+        selectors: Annotated[
+            dict[str, list[str] | str],
+            Field(description="The name of a function of (query, key) to the circuit's heads that attend by it."),
         ] = {},
         ablation: Annotated[AblationMode, Field(description="Which kind of ablation decides.")] = "mean",
         thresholds: Annotated[dict[str, float], Field(description='Overrides, as {"alone": 0.8}.')] = {},
@@ -304,18 +308,22 @@ class Lab:
 
         behavior: the model does the task. agreement: predict gives the model's top token on 0.9 of rows. alone: with
         all else of its kinds ablated, the circuit's faithfulness is 0.7 to 1.3. ablated: without it, at most 0.5 of
-        the behavior is left. control: it beats 19 random sets of its size. mechanism, given variables: under
-        interchange interventions on a step and its sites, the model follows the program on 0.8 of pairs.
+        the behavior is left. control: it beats 19 random sets of its size. mechanism, given variables: no step
+        is refuted by interchange interventions.
 
-        Try a circuit first with ablation's keep, and a step with interchange. predict runs in a sandbox, without
-        files, numpy or yield.
+        Beside a pass, explains says what was shown. outputs: no more than that. variables: an informative step is
+        confirmed, and the program holds on unseen values and other lengths. circuit: every step is tied to sites, and
+        the selectors stand in for the attention of all the circuit's heads.
+
+        Try a circuit first with ablation's keep, and a step with program (free), alignment and interchange.
+        backend_capabilities has the language of programs. They run in a sandbox, without files, numpy or yield.
         """
         from glassbox.verify.attempt import verify
         from glassbox.verify.hypothesis import Hypothesis
 
         opened = Investigation(self._home, investigation)
         parsed_thresholds = parse(Thresholds, thresholds, "thresholds")
-        if repeat and not (predict or circuit or variables):
+        if repeat and not (predict or circuit or variables or selectors):
             repeated = opened.entry(repeat)
             if not isinstance(repeated, VerificationEntry):
                 raise GlassboxError("bad_argument", f"{repeat} is no attempt at verification. Give an id such as v1.")
@@ -323,7 +331,7 @@ class Lab:
             hypothesis = Hypothesis.of_attempt(earlier, parsed_thresholds, rows)
             dataset = dataset or {"name": earlier.dataset, "corruption": earlier.corruption}
         elif not repeat and dataset is not None and predict is not None and circuit is not None:
-            hypothesis = Hypothesis(predict, circuit, variables, ablation, parsed_thresholds, rows)
+            hypothesis = Hypothesis(predict, circuit, variables, selectors, ablation, parsed_thresholds, rows)
         else:
             raise GlassboxError(
                 "bad_argument",
@@ -356,6 +364,8 @@ class Lab:
         conclusion = conclusion_of(opened)
         return ReportReply(
             verdict=conclusion.verdict,
+            explains=conclusion.explains,
+            steps=conclusion.steps,
             mechanism=conclusion.mechanism,
             circuit=conclusion.circuit,
             caveats=conclusion.caveats,

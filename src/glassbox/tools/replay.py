@@ -12,7 +12,7 @@ from glassbox.core.schema import Json
 from glassbox.experiments.compare import can_be_compared
 from glassbox.experiments.inputs.datasets import resolve_dataset
 from glassbox.experiments.perform import perform
-from glassbox.experiments.programs.sandbox import sandboxed
+from glassbox.experiments.programs.runs import running
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import primitive_named, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
@@ -20,13 +20,14 @@ from glassbox.notebook.investigation import FIRST_MODEL, Investigation
 from glassbox.records.base import Record, omitted_if_none, plain
 from glassbox.records.entries import ExperimentEntry, ResultEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.verification import VerificationRecord
+from glassbox.records.verification import PASSES, VerificationRecord
 from glassbox.tools.lab import Lab
 from glassbox.tools.models import Models
-from glassbox.verify.attempt import judge
+from glassbox.verify.attempt import compiled, judge
 from glassbox.verify.hypothesis import Hypothesis
 
 _SHOWN_DIFFERENCES = 5
+_DECISIONS = ("verdict", "mechanism", "status", "passed")
 
 
 class Replay(Record):
@@ -111,13 +112,14 @@ def _run_again(
 ) -> ExperimentRecord | VerificationRecord:
     investigation = model.investigation
     dataset = resolve_dataset(investigation, model.backend, {"name": stored.dataset, "corruption": stored.corruption})
-    context = ExperimentContext(model, saved_artifacts(investigation, before=stored.id))
+    context = ExperimentContext(model, saved_artifacts(investigation, before=stored.id), protocol=stored.protocol)
     if isinstance(stored, ExperimentRecord):
         record, _ = perform(context, primitive_named(stored.primitive), dataset, stored.params)
         return record
     hypothesis = Hypothesis.of_attempt(stored, stored.thresholds, len(stored.examples))
-    with sandboxed(Program(hypothesis.predict)) as sandbox:
-        return judge(context, dataset.working_rows().with_examples(stored.examples), sandbox, hypothesis, earlier)
+    rows = dataset.working_rows().with_examples(stored.examples)
+    with running(context, compiled(context, rows, hypothesis, Program(hypothesis.predict))) as runner:
+        return judge(context, rows, runner, hypothesis, earlier)
 
 
 def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dict[str, Any]:
@@ -127,6 +129,8 @@ def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dic
         results["summary"] = source.summary
     else:
         results |= {"verdict": source.verdict, "mechanism": source.mechanism, "checks": source.checks}
+        if source.protocol > 1:
+            results |= {"explains": source.explains, "steps": source.steps}
     if isinstance(source, ExperimentRecord):
         results |= {"effects": source.effects, "per_row": source.per_row}
     if isinstance(source, VerificationRecord):
@@ -135,6 +139,8 @@ def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dic
             "evidence": source.evidence,
             "members": source.members,
             "controls": source.controls,
+            "shifted": source.shifted and source.shifted.by_shift,
+            "replacement": source.replacement,
             "per_row": source.per_row,
         }
     return plain(results)
@@ -150,9 +156,31 @@ def _compare(
     now = _results(again)
     differences: list[str] = []
     for source in (stored, entry):
-        for field, value in _results(source).items():
+        results = _results(source)
+        if isinstance(stored, VerificationRecord) and stored.protocol == 1:
+            results = _what_was_shown(results)
+        for field, value in results.items():
             differences += islice(_differences(field, value, now[field], tolerance), _SHOWN_DIFFERENCES)
     return list(dict.fromkeys(differences))[:_SHOWN_DIFFERENCES]
+
+
+def _what_was_shown(stored: Any) -> Any:
+    """Keep the measurements and the passes of an attempt under the first protocol.
+
+    Its failures may be judged otherwise now, and what it left unmeasured may be measured.
+    """
+    if not isinstance(stored, dict):
+        return stored
+    dropped = {"reason", "pairs"} if stored.get("pairs") == [0, 0] else {"reason"}
+    return {
+        key: _what_was_shown(value)
+        for key, value in stored.items()
+        if key not in dropped and value is not None and not _is_failure(key, value)
+    }
+
+
+def _is_failure(key: str, value: Any) -> bool:
+    return key in _DECISIONS and not isinstance(value, dict) and value not in (True, "confirmed", *PASSES)
 
 
 def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Literal
 from glassbox.core.schema import Json
 from glassbox.notebook.fields import follow
 from glassbox.notebook.investigation import Notebook
-from glassbox.records.base import Record, omitted_if_none
+from glassbox.records.base import Record, omitted_if_none, plain
 from glassbox.records.entries import (
     Budget,
     DatasetEntry,
@@ -21,11 +21,12 @@ from glassbox.records.entries import (
     VerificationEntry,
 )
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.verification import Status, VerificationRecord
+from glassbox.records.verification import Explains, Status, StepCount, VerificationRecord
 from glassbox.tools.paging import folded, paged, rounded
 
-_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time")
+_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time", "protocol")
 _TORN = "The last line is incomplete. It was never acknowledged, and the next entry moves it to notebook.torn."
+_OF_VERDICT = {"id", "verdict", "explains", "steps", "mechanism"}
 _SHOWN_MISSES = 3
 _SHOWN_IN_OVERVIEW = 8
 
@@ -94,10 +95,12 @@ class VerificationReply:
 
     def dump(self) -> Json:
         variables = self.record.variables
+        further = self.record.model_dump(include={"shifted", "replacement", "padding"})
         return {
             **_brief(self.entry, without=("kind", "program", "refuted")),
             "variables": {name: _brief(variables[name], without=("claim", "sites")) for name in variables},
             "evidence": rounded(self.record.evidence.dump()),
+            **rounded(plain(further)),
             "first_misses": self._misses()[:_SHOWN_MISSES],
             **self.receipt.dump(),
         }
@@ -154,7 +157,7 @@ class OverviewReply:
         lines = [_overview_line(entry) for entry in entries if not isinstance(entry, ModelEntry | DatasetEntry)]
         return reply | {
             "budget": self.budget.dump(),
-            "verdict": attempts[-1].model_dump(include={"id", "verdict", "mechanism"}) if attempts else None,
+            "verdict": attempts[-1].model_dump(include=_OF_VERDICT) if attempts else None,
             "datasets": [_brief(entry, without=("kind",)) for entry in entries if isinstance(entry, DatasetEntry)],
             "problems": [*self.notebook.problems, _TORN] if self.notebook.is_torn else self.notebook.problems,
             **paged("entries", lines, self.page),
@@ -183,6 +186,8 @@ class ReportReply(Record):
     """write_report replies with this."""
 
     verdict: str
+    explains: Explains | None
+    steps: StepCount | None
     mechanism: Status
     circuit: list[str]
     caveats: list[str]

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glassbox.core import stats
 from glassbox.core.estimate import Estimate
+from glassbox.core.stats import Tally
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.sandbox import Failure, Output, Sandbox, program_input
+from glassbox.experiments.methods.choices import model_choices, text_of
+from glassbox.experiments.programs.runs import ProgramRunner, Run
+from glassbox.experiments.programs.sandbox import Failure, Output
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.verification import VerificationRecord
 
 _MOST_CONSTANTS = 200
 
@@ -17,6 +21,9 @@ _MOST_CONSTANTS = 200
 @dataclass(frozen=True)
 class Agreement:
     share: Estimate
+    """This is over this attempt's rows, and those of earlier attempts at the same program."""
+    with_working_rows: float | None
+    """This also counts the working rows. They cannot make a program pass, but they show one that passed by luck."""
     best_constant: float
     """This is the score of the best constant guess."""
     best_copy: tuple[int, float]
@@ -25,6 +32,8 @@ class Agreement:
     predicted: list[Output | None]
     hits: list[bool]
     failures: list[str]
+    unaddressed: int
+    """This many rows lack a position that the hypothesis names. They are misses."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +52,19 @@ class _Target:
         return len(output) <= self.set_size and self.wrong.isdisjoint(output) and not self.right.isdisjoint(output)
 
 
-def measure_agreement(sandbox: Sandbox, rows: Rows, said: Sequence[Tokens], tokenizer: Tokenizer) -> Agreement:
-    """Compare the program with `said`: the model's top token on each row, or its choice among the row's candidates."""
-    inputs = [program_input(row, tokenizer) for row in rows]
-    results = [sandbox.predict(given) for given in inputs]
-    predicted = [None if isinstance(result, Failure) else result for result in results]
-    targets = [_target(row, ids, tokenizer) for row, ids in zip(rows, said, strict=True)]
+def measure_agreement(
+    context: ExperimentContext,
+    rows: Rows,
+    runner: ProgramRunner,
+    positions: Sequence[int | str],
+    earlier: Sequence[VerificationRecord],
+    working: Sequence[Example],
+) -> Agreement:
+    """Compare the program with the model's top token on each row, or its choice among the row's candidates."""
+    outcomes = runner.outcomes(rows.examples)
+    predicted = _outputs(outcomes)
+    said = _said(context, rows, predicted)
+    targets = [_target(row, tokens, context.tokenizer) for row, tokens in zip(rows, said, strict=True)]
 
     def hits(outputs: Sequence[Output | None]) -> list[bool]:
         return [target.is_hit(output) for target, output in zip(targets, outputs, strict=True)]
@@ -56,35 +72,53 @@ def measure_agreement(sandbox: Sandbox, rows: Rows, said: Sequence[Tokens], toke
     def score(outputs: Sequence[Output | None]) -> float:
         return sum(hits(outputs)) / len(rows)
 
-    shortest = min(len(given.tokens) for given in inputs)
-    positions = (*range(shortest), *range(-shortest, 0))
-    copy_scores = {position: score([given.tokens[position] for given in inputs]) for position in positions}
+    shortest = min(len(row.prompt) for row in rows)
+    copied = {at: [runner.piece(row.prompt[at]) for row in rows] for at in (*range(shortest), *range(-shortest, 0))}
+    is_addressed = [all(row.index(position) is not None for position in positions) for row in rows]
+    own_hits = [hit and addressed for hit, addressed in zip(hits(predicted), is_addressed, strict=True)]
+    held_out = sum((Tally.of(attempt.per_row.agrees) for attempt in earlier), Tally.of(own_hits))
+    with_working_rows = None
+    if working:
+        with_working_rows = (held_out + _on_working_rows(context, rows.with_examples(working), runner)).share.value
     return Agreement(
-        share=stats.proportion(hits(predicted)),
+        share=held_out.share,
+        with_working_rows=with_working_rows,
         best_constant=max(score([constant] * len(rows)) for constant in _constants(targets)),
-        best_copy=max(copy_scores.items(), key=lambda item: item[1]),
-        said=[_text(ids, tokenizer) for ids in said],
+        best_copy=max(((at, score(tokens)) for at, tokens in copied.items()), key=lambda item: item[1]),
+        said=[text_of(tokens, context.tokenizer) for tokens in said],
         predicted=predicted,
-        hits=hits(predicted),
+        hits=own_hits,
         failures=[
-            f"row {row.row}: {result.message}"
-            for row, result in zip(rows, results, strict=True)
-            if isinstance(result, Failure)
+            f"row {row.row}: {outcome.message}"
+            for row, outcome in zip(rows, outcomes, strict=True)
+            if isinstance(outcome, Failure)
         ],
+        unaddressed=is_addressed.count(False),
     )
 
 
-def _text(ids: Tokens, tokenizer: Tokenizer) -> str:
-    return "".join(map(tokenizer.piece, ids))
+def _on_working_rows(context: ExperimentContext, rows: Rows, runner: ProgramRunner) -> Tally:
+    outputs = _outputs(runner.outcomes(rows.examples))
+    judged = zip(rows, _said(context, rows, outputs), outputs, strict=True)
+    return Tally.of([_target(row, tokens, context.tokenizer).is_hit(output) for row, tokens, output in judged])
+
+
+def _outputs(outcomes: Sequence[Run | Failure]) -> list[Output | None]:
+    return [None if isinstance(outcome, Failure) else outcome.output for outcome in outcomes]
+
+
+def _said(context: ExperimentContext, rows: Rows, outputs: Sequence[Output | None]) -> list[Tokens]:
+    """A dataset's own rows have the right candidates already, so the program may offer no other."""
+    return [choice.tokens for choice in model_choices(context, rows, () if rows.dataset.spec.candidates else outputs)]
 
 
 def _target(row: Example, said: Tokens, tokenizer: Tokenizer) -> _Target:
     """A candidate of several tokens also goes by its first, unless one on the other side starts the same way."""
-    right = {_text(said, tokenizer)}
+    right = {text_of(said, tokenizer)}
     opposite = row.wrongs if said in row.answers else row.answers
     if all(ids[0] != said[0] for ids in opposite):
-        right.add(_text(said[:1], tokenizer))
-    return _Target(right, {_text(ids, tokenizer) for ids in row.wrongs}, max(1, len(row.answers)))
+        right.add(text_of(said[:1], tokenizer))
+    return _Target(right, {text_of(ids, tokenizer) for ids in row.wrongs}, max(1, len(row.answers)))
 
 
 def _constants(targets: Sequence[_Target]) -> list[Output]:

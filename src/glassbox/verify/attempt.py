@@ -2,8 +2,9 @@
 
 1. Try the program on working rows, so that a slip costs nothing.
 2. Take held-out rows that nothing has used, drawing fresh ones from templates if they run short.
-3. Measure the circuit, the program and the mechanism on them.
-4. Record the verdict with its scope, and mark the rows as spent.
+3. Measure the circuit, the program and its steps on them, together with earlier attempts at the same.
+4. Try the program on shifted rows, and inside the model if it has selectors.
+5. Record the verdict with its scope, and mark the rows as spent.
 """
 
 import random
@@ -13,26 +14,36 @@ from dataclasses import replace
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
+from glassbox.core.thresholds import Thresholds
+from glassbox.experiments.causal.replacement import circuit_heads, measure_replacement
+from glassbox.experiments.causal.selectors import require_selectors_run
+from glassbox.experiments.causal.shifted import Shifter
+from glassbox.experiments.causal.steps import unsupported_reads
 from glassbox.experiments.inputs.datasets import resolve_dataset, store_dataset
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods.ablation import ablatable
 from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
-from glassbox.experiments.programs.sandbox import Sandbox, program_input, require_runs, sandboxed
+from glassbox.experiments.programs.causal_model import CausalModel, compile_model
+from glassbox.experiments.programs.runs import ProgramRunner, running
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.records.entries import VerificationEntry
-from glassbox.records.verification import VerificationHeadline, VerificationRecord
+from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
 from glassbox.verify.agreement import measure_agreement
-from glassbox.verify.circuit import MODEL, measure_circuit
+from glassbox.verify.circuit import measure_circuit, pooled_shares
+from glassbox.verify.evidence import Evidence
+from glassbox.verify.explains import shifted_result
 from glassbox.verify.held_out import fresh_rows, seen_prompts
+from glassbox.verify.history import History
 from glassbox.verify.hypothesis import Hypothesis
-from glassbox.verify.mechanism import measure_variables
+from glassbox.verify.mechanism import Step, measure_steps
 from glassbox.verify.record import record_of
-from glassbox.verify.verdict import Evidence
 
 _TRIAL_ROWS = 256
+_SHIFTED_ROWS = 32
+"""At most this many rows of each kind are made."""
 
 
 def verify(
@@ -46,15 +57,14 @@ def verify(
     working = resolved.working_rows()
     earlier = investigation.entries(VerificationEntry)
     context = ExperimentContext(model, saved_artifacts(investigation))
-    _resolve(context, hypothesis, program)
 
-    with sandboxed(program) as sandbox:
-        trial_rows = working.examples[:_TRIAL_ROWS]
-        require_runs(sandbox, {row.row: program_input(row, context.tokenizer) for row in trial_rows})
+    with running(context, compiled(context, working, hypothesis, program)) as runner:
+        runner.require_runs(working.examples[:_TRIAL_ROWS])
+        require_selectors_run(runner, working.examples[:1])
         held_out = working.with_examples(fresh_rows(model, dataset, hypothesis.rows, _seed(earlier)))
         call = repr(hypothesis), [row.model_dump() for row in held_out], len(earlier)
         context = replace(context, checkpoints=checkpoints_for(model, resolved, *call))
-        record = judge(context, held_out, sandbox, hypothesis, earlier)
+        record = judge(context, held_out, runner, hypothesis, earlier)
     context.checkpoints.discard()
 
     # Another process may have spent the budget or these rows meanwhile, so both are checked under the lock.
@@ -70,10 +80,21 @@ def verify(
     return entry, record.model_copy(update={"id": entry.id})
 
 
+def compiled(context: ExperimentContext, rows: Rows, hypothesis: Hypothesis, program: Program) -> CausalModel:
+    """Return the hypothesis as a causal model. One that names what is not there is refused."""
+    circuit = resolve_sites(context, hypothesis.circuit)
+    circuit_kinds(circuit)
+    names = rows.dataset.position_names
+    model = compile_model(context, program, hypothesis.variables, hypothesis.selectors, circuit, names)
+    if model.selectors:
+        circuit_heads(context, model, circuit)
+    return model
+
+
 def judge(
     context: ExperimentContext,
     held_out: Rows,
-    sandbox: Sandbox,
+    runner: ProgramRunner,
     hypothesis: Hypothesis,
     earlier: Sequence[VerificationEntry],
 ) -> VerificationRecord:
@@ -81,36 +102,75 @@ def judge(
 
     This stores nothing, so a replay calls it too.
     """
-    circuit, variables = _resolve(context, hypothesis, sandbox.program)
-    rows = held_out.scorable().having(site.position for sites in variables.values() for site in sites)
-    rows = ablatable(rows, hypothesis.ablation, ablated_positions(circuit))
+    model = runner.model
+    circuit = resolve_sites(context, hypothesis.circuit)
+    rows, circuit_rows = _usable_rows(context, held_out, runner, circuit, hypothesis)
+    history = History(context, rows, earlier)
     seed = _seed(earlier)
 
-    of_circuit = measure_circuit(context, rows, circuit, hypothesis.ablation, random.Random(seed))
-    if rows.dataset.spec.candidates:
-        said = of_circuit.behavior.choices[MODEL]
-    else:
-        said = [(token,) for token in of_circuit.behavior.top[MODEL].tolist()]
+    of_circuit = measure_circuit(context, circuit_rows, circuit, hypothesis.ablation, random.Random(seed))
+    same_circuit = history.of_circuit(circuit, hypothesis.ablation)
+    alone, ablated = pooled_shares(of_circuit, same_circuit)
+
+    sites = [*circuit, *(site for variable in model.tied for site in variable.sites)]
+    positions = [site.position for site in sites if site.position is not None]
+    same_program = history.of_program(model.program)
+    working = [row for row in rows.dataset.working[:_TRIAL_ROWS] if row.answers]
+    agreement = measure_agreement(context, rows, runner, positions, same_program, working)
+    steps = measure_steps(context, rows, runner, history, seed)
+    made = frozenset().union(*(step.own.made for step in steps))
+
+    shifted = None
+    if agreement.share.value >= min(hypothesis.thresholds.agreement, Thresholds().agreement):
+        shifter = Shifter(context, rows, runner, "held out", _SHIFTED_ROWS)
+        shifted = shifted_result(shifter.with_unseen_values() + shifter.with_other_lengths())
+        made |= shifter.made
+    pooled_with = {"program": same_program, "circuit": same_circuit}
     evidence = Evidence(
         circuit=of_circuit,
-        agreement=measure_agreement(sandbox, rows, said, context.tokenizer),
-        variables=measure_variables(context, rows, sandbox, variables, circuit, earlier, seed),
+        alone=alone,
+        ablated=ablated,
+        agreement=agreement,
+        steps=steps,
+        shifted=shifted,
+        replacement=_replacement(context, circuit_rows, runner, circuit, steps) if model.selectors else None,
+        pooled_with={name: [attempt.id for attempt in attempts] for name, attempts in pooled_with.items() if attempts},
+        made=made,
         rows=len(rows),
+        reads_label=model.program.reads_label,
         quantized=context.backend.stamp.grade != "full",
     )
-    return record_of(context.model, held_out, rows, hypothesis, sandbox.program, circuit, evidence, earlier)
+    return record_of(context, held_out, rows, circuit_rows, hypothesis, model, circuit, evidence, earlier)
 
 
 def _seed(earlier: Sequence[VerificationEntry]) -> str:
     return f"attempt {len(earlier) + 1}"
 
 
-def _resolve(
-    context: ExperimentContext, hypothesis: Hypothesis, program: Program
-) -> tuple[list[Site], dict[str, list[Site]]]:
-    """Return the circuit and each variable's sites. A hypothesis that names what is not there is refused."""
-    circuit = resolve_sites(context, hypothesis.circuit)
-    circuit_kinds(circuit)
-    for step in hypothesis.variables:
-        program.require_step(step)
-    return circuit, {step: resolve_sites(context, sites) for step, sites in hypothesis.variables.items()}
+def _usable_rows(
+    context: ExperimentContext, held_out: Rows, runner: ProgramRunner, circuit: Sequence[Site], hypothesis: Hypothesis
+) -> tuple[Rows, Rows]:
+    """Return the rows that count, and those of them on which the circuit can be ablated.
+
+    A row that lacks a position of the hypothesis still counts, as a miss. One that lacks an answer or a corrupt
+    prompt is the dataset's fault, and is set aside.
+    """
+    rows = runner.located(held_out.scorable())
+    with_variables = rows.having(position for variable in runner.model.tied for position in variable.positions)
+    if context.protocol == 1:
+        rows = ablatable(with_variables, hypothesis.ablation, ablated_positions(circuit))
+        return rows, rows
+    addressed = rows.with_examples(rows.having(ablated_positions(circuit)))
+    circuit_rows = ablatable(addressed, hypothesis.ablation, ablated_positions(circuit))
+    set_aside = {row.row for row in circuit_rows.set_aside}
+    return circuit_rows.with_examples(row for row in rows if row.row not in set_aside), circuit_rows
+
+
+def _replacement(
+    context: ExperimentContext, rows: Rows, runner: ProgramRunner, circuit: Sequence[Site], steps: Sequence[Step]
+) -> ReplacementResult:
+    """Fit the gains on the working rows or, in a dataset that has none, on the rows that are measured."""
+    result = measure_replacement(context, rows, rows.dataset.working or rows.examples, runner, circuit)
+    standings = {step.name: step.standing(Thresholds().mechanism) for step in steps}
+    faults = [*unsupported_reads(context.architecture, runner.model, standings), *result.faults]
+    return result.model_copy(update={"faults": faults})

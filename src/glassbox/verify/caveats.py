@@ -3,32 +3,70 @@
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.architecture import Architecture
+from glassbox.core.errors import listed
 from glassbox.core.sites import COMPONENT_CLASSES, Edge, SaeFeature, Site, Subspace, component
-from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.core.stats import Tally
+from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
 from glassbox.data.dataset import INLINE, Dataset
 from glassbox.experiments.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.experiments.programs.source import Program
 from glassbox.records.entries import VerificationEntry
 from glassbox.verify.agreement import Agreement
-from glassbox.verify.verdict import Evidence, is_faithful
+from glassbox.verify.circuit import EMPTY, CircuitEvidence
+from glassbox.verify.evidence import Evidence
+from glassbox.verify.explains import replacement_check, short_of_circuit
+from glassbox.verify.verdict import is_faithful, is_inconclusive
 
 
-def of_mechanism(evidence: Evidence, program: Program, thresholds: Thresholds) -> Iterator[str]:
-    tied = [variable.name for variable in evidence.variables]
-    untied = [step for step in program.steps if step not in tied]
-    if not tied:
+def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
+    untied = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
+    if not evidence.has_mechanism:
         yield "The mechanism is untested: the program matches outputs, but no step of it was tied to sites."
     elif untied:
         yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
-    for variable in evidence.variables:
-        status, reason = variable.status(thresholds.mechanism)
-        if status != "confirmed":
-            yield f"Step {variable.name} is {status}: {reason}."
-        elif variable.accuracy.fixes_output:
-            yield f"Step {variable.name} alone fixes the output, so its sites may carry nothing but the output."
+    for step in (step for step in evidence.steps if step.name not in untied):
+        judged, tallies = step.standing(thresholds.mechanism), step.pooled.tallies
+        if judged.status != "confirmed":
+            yield f"Step {step.name} is {judged.status}: {judged.reason}."
+        elif step.own.fixes_output and not tallies.get("held", Tally()).count:
+            yield f"Step {step.name} alone fixes the output, so its sites may carry nothing but the output."
+    if evidence.reads_label:
+        yield "The program is given each row's label, so it does not say how the model gets that from the tokens."
 
 
-def of_earlier_attempts(earlier: Sequence[VerificationEntry], program: Program, grade: str) -> Iterator[str]:
+def of_shifted_rows(evidence: Evidence) -> Iterator[str]:
+    shifted = evidence.shifted
+    if shifted is None:
+        return
+    if not shifted.passed:
+        counts = ", ".join(f"{each.hits} of {each.count} {shift}" for shift, each in shifted.by_shift.items())
+        yield f"The program does not hold on shifted rows. It agrees with the model on {counts}."
+    missing = [shift for shift in ("unseen values", "other lengths") if shift not in shifted.by_shift]
+    if missing:
+        yield f"The program was not tried on {' or '.join(missing)}: the lab could make no such rows."
+
+
+def of_replacement(evidence: Evidence) -> Iterator[str]:
+    if evidence.replacement is None:
+        return
+    reasons = [*short_of_circuit(evidence), *replacement_check(evidence.replacement).faults]
+    if reasons:
+        yield f"The circuit is not explained: {'; '.join(reasons)}."
+
+
+def of_padding(evidence: CircuitEvidence, circuit: Sequence[Site]) -> Iterator[str]:
+    if evidence.padding:
+        names = listed((site.name for site in evidence.padding), 12)
+        yield f"The circuit is as faithful without {len(evidence.padding)} of its {len(circuit)} members: {names}."
+    elif evidence.padding is None and evidence.alone is not None:
+        yield "The circuit is too large to be searched for padding."
+
+
+def of_earlier_attempts(
+    earlier: Sequence[VerificationEntry], program: Program, grade: str, evidence: Evidence
+) -> Iterator[str]:
+    for part, attempts in evidence.pooled_with.items():
+        yield f"The same {part} was tried in {', '.join(attempts)}, so its checks count those rows too."
     identity = program.identity()
     for attempt in earlier:
         # Any program's refutation is told, since one idle line would make this program another.
@@ -42,11 +80,14 @@ def of_earlier_attempts(earlier: Sequence[VerificationEntry], program: Program, 
 
 
 def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds) -> Iterator[str]:
-    if evidence.rows < FEWEST_ROWS:
+    if is_inconclusive(evidence, thresholds):
         yield (
-            f"Only {evidence.rows} held-out rows were used; fewer than {FEWEST_ROWS} cannot verify. "
-            "Raise the argument rows, or add rows to the dataset."
+            f"This is inconclusive. Only {evidence.rows} held-out rows were used, and fewer than {FEWEST_ROWS} can "
+            "neither verify nor fail. Raise the argument rows, or add rows to the dataset."
         )
+    prior = float(evidence.circuit.behavior.prefers[EMPTY].mean())
+    if prior >= EMPTY_CIRCUIT and evidence.circuit.alone is not None:
+        yield f"The empty circuit already prefers the answer on {prior:.2f} of rows. The circuit adds to that."
     if evidence.circuit.alone is None:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
     other = evidence.circuit.other_ablation
@@ -89,3 +130,5 @@ def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:
     if agreement.failures:
         count, first = len(agreement.failures), agreement.failures[0]
         yield f"predict failed on {count} rows, which count as misses; first on {first}."
+    if agreement.unaddressed:
+        yield f"{agreement.unaddressed} rows lack a position that the hypothesis names, and count as misses."

@@ -24,7 +24,8 @@ from glassbox.experiments.methods.circuits import ablated_positions
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.methods.gaps import least_gap
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.verification import AblationMode, OtherAblation, TemplateResult
+from glassbox.records.verification import AblationMode, OtherAblation, TemplateResult, VerificationRecord
+from glassbox.verify.padding import find_padding
 
 CONTROLS = 19
 """This is the fewest random sets with which a p-value can reach 0.05."""
@@ -32,6 +33,9 @@ CONTROLS = 19
 MODEL, EMPTY, ALONE, ABLATED = range(4)
 """These index the four variants: nothing ablated, everything, the circuit's complement, and the circuit."""
 _MOST_MEMBERS = 64
+_MOST_SCREENED = 512
+"""A circuit of up to this many members is screened for padding, on a few rows."""
+_SCREENED_PASSES = 2048
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ class CircuitEvidence:
     """For subspaces, this is the share that is left when each random one is projected out."""
     members: dict[str, Estimate] | None = None
     """This is the share that the circuit alone loses without each member."""
+    padding: list[Site] | None = None
+    is_mostly_padding: bool = True
+    """This is also true where the padding is not known."""
     by_template: dict[str, TemplateResult] = field(default_factory=dict)
     other_ablation: OtherAblation | None = None
 
@@ -64,7 +71,7 @@ def measure_circuit(
     if gap.mean() <= least_gap(context, rows):
         return CircuitEvidence(behavior, ablate.served)
 
-    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator)
+    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=context.protocol > 1)
     control_variants = [ablate.around(sites) for sites in random_sets]
     if any(isinstance(site, Subspace) for site in circuit):
         control_variants += [ablate.of(sites) for sites in random_sets]
@@ -73,11 +80,16 @@ def measure_circuit(
         values = context.measure(clean, control_variants, label="random controls")
         control_shares = [share.value for share in stats.ratios(values - metric[EMPTY], gap)]
 
-    members = None
+    losses = None
     if len(circuit) <= _MOST_MEMBERS:
-        left_out, held = ablate.leave_one_out(circuit, variants[ALONE])
-        losses = stats.ratios(metric[ALONE] - context.measure(clean, left_out, held, "each member"), gap)
-        members = dict(zip((site.name for site in circuit), losses, strict=True))
+        losses = _losses(context, rows, circuit, mode, gap)
+    elif len(circuit) <= _MOST_SCREENED:
+        count = _SCREENED_PASSES // len(circuit)
+        losses = _losses(context, rows.with_examples(rows.examples[:count]), circuit, mode, gap[:count])
+    padding = None
+    if losses:
+        shares = {site: loss.value for site, loss in losses.items()}
+        padding = find_padding(context, clean, ablate, circuit, shares, metric[ALONE], gap)
 
     return CircuitEvidence(
         behavior,
@@ -86,10 +98,39 @@ def measure_circuit(
         ablated=stats.ratio(metric[ABLATED] - metric[EMPTY], gap),
         controls=control_shares[: len(random_sets)],
         controls_ablated=control_shares[len(random_sets) :],
-        members=members,
+        members={site.name: losses[site] for site in circuit} if losses and len(circuit) <= _MOST_MEMBERS else None,
+        padding=padding,
+        is_mostly_padding=padding is None or 2 * len(padding) > len(circuit),
         by_template=_by_template(rows, behavior, gap),
         other_ablation=_other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean"),
     )
+
+
+def pooled_shares(
+    own: CircuitEvidence, earlier: Sequence[VerificationRecord]
+) -> tuple[Estimate | None, Estimate | None]:
+    """Return the circuit's shares alone and ablated, over this attempt's rows and those of the earlier ones."""
+    if own.alone is None:
+        return None, None
+    columns = [own.behavior.metric]
+    for rows in (attempt.per_row for attempt in earlier):
+        of_attempt = np.array([rows.model, rows.empty, rows.alone, rows.ablated], float)
+        columns.append(of_attempt[:, np.isfinite(of_attempt).all(0)])
+    metric = np.concatenate(columns, axis=1)
+    alone, ablated = stats.ratios(metric[[ALONE, ABLATED]] - metric[EMPTY], metric[MODEL] - metric[EMPTY])
+    return alone, ablated
+
+
+def _losses(
+    context: ExperimentContext, rows: Rows, circuit: Sequence[Site], mode: AblationMode, gap: Array
+) -> dict[Site, Estimate]:
+    """Return the share that the circuit alone loses without each member."""
+    clean = Prompts.clean(rows)
+    ablate = Ablation(context, clean, mode)
+    around = ablate.around(circuit)
+    left_out, held = ablate.leave_one_out(circuit, around)
+    values = context.measure(clean, [() if held else around, *left_out], held, "each member")
+    return dict(zip(circuit, stats.ratios(values[0] - values[1:], gap), strict=True))
 
 
 def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:

@@ -14,6 +14,8 @@ class Hypothesis:
     circuit: list[str] | str
     variables: dict[str, list[str] | str]
     """This maps a step of the program to the sites that carry it."""
+    selectors: dict[str, list[str] | str]
+    """This maps a selector of the program to the heads that attend by it."""
     ablation: AblationMode
     thresholds: Thresholds
     rows: int
@@ -22,4 +24,6 @@ class Hypothesis:
     def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int) -> "Hypothesis":
         """Return the hypothesis of an earlier attempt."""
         variables: dict[str, list[str] | str] = {name: result.sites for name, result in record.variables.items()}
-        return cls(record.predict, record.circuit, variables, record.ablation, thresholds, rows)
+        compiled = record.causal_model.selectors if record.causal_model else {}
+        selectors: dict[str, list[str] | str] = {name: selector.heads for name, selector in compiled.items()}
+        return cls(record.predict, record.circuit, variables, selectors, record.ablation, thresholds, rows)

@@ -1,98 +1,123 @@
 """Tests whether the model computes the program's steps where the hypothesis says that it does."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from glassbox.core.sites import Edge, Position, SaeFeature, Site, Subspace, component, positions_by_single
+from glassbox.core.sites import Site, positions_by_single
+from glassbox.core.stats import Tally
 from glassbox.core.thresholds import Thresholds
+from glassbox.experiments.causal.finer import FinerRival
+from glassbox.experiments.causal.interchange import StepEvidence
+from glassbox.experiments.causal.standing import Standing, standing
+from glassbox.experiments.causal.steps import evidence_on
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.interchange import FEWEST_PAIRS, InterchangeAccuracy, interchange_accuracy
-from glassbox.experiments.programs.sandbox import Sandbox
+from glassbox.experiments.programs.causal_model import Variable
+from glassbox.experiments.programs.runs import ProgramRunner
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.entries import VerificationEntry
-from glassbox.records.verification import Status, VariableResult
+from glassbox.records.verification import Count, FinerRivalResult, Status, VariableResult
+from glassbox.verify.history import History
 
 
 @dataclass(frozen=True)
-class Variable:
-    """A variable is a step of the program, tied to sites, with the evidence on that."""
+class Step:
+    """This is a variable of the causal model, with the evidence on it. One that is not tied to sites has none."""
 
-    name: str
-    sites: Sequence[Site]
+    variable: Variable
     claim: str
-    """This identifies the step of this program at these sites of these weights, across attempts."""
-    accuracy: InterchangeAccuracy
-    refuted_in: Sequence[str]
-    """These earlier attempts refuted the same claim. Asking again until it passes does not help."""
+    """This identifies the step of this program at these sites of these weights."""
+    own: StepEvidence
+    pooled: StepEvidence
+    """This adds the pairs of the earlier attempts `pooled_with`."""
+    pooled_with: Sequence[str] = ()
+    refuted_in: Sequence[str] = ()
 
-    def status(self, threshold: float) -> tuple[Status, str]:
-        """Return the variable's status, and the reason for it."""
-        accuracy = self.accuracy
-        if self.refuted_in:
-            return "refuted", f"it was refuted in {', '.join(self.refuted_in)}"
-        if accuracy.untestable or accuracy.changed is None:
-            return "untested", accuracy.untestable or ""
-        kinds = zip(("change", "stay"), (accuracy.changed, accuracy.unchanged), accuracy.pairs, strict=True)
-        for should, share, pairs in kinds:
-            if share and share.value < threshold and pairs >= FEWEST_PAIRS:
-                reason = f"the model follows it on {share.value:.2f} of the pairs where the output should {should}"
-                return "refuted", reason
-        if min(accuracy.pairs) < FEWEST_PAIRS:
-            needs = f"it needs {FEWEST_PAIRS} pairs that change the output and as many that do not"
-            return "untested", f"{needs}, and has {accuracy.pairs}; ask for more rows"
-        if accuracy.control and accuracy.control.value >= threshold:
-            return "untested", "other sites serve as well, so the test does not single these out"
-        return "confirmed", "the model follows it under interchange"
+    @property
+    def name(self) -> str:
+        return self.variable.name
+
+    def standing(self, threshold: float) -> Standing:
+        """Judge the step. An earlier refutation stands while the pooled pairs bear it out at the default threshold."""
+        if self.refuted_in and not self.variable.sites:
+            return Standing("refuted", f"it was refuted in {self.refuted_in[0]}, and has not been confirmed elsewhere")
+        if self.refuted_in and (self.pooled.untestable or self.is_refuted):
+            return Standing("refuted", f"it was refuted in {', '.join(self.refuted_in)}")
+        return standing(self.pooled, threshold)
 
     @property
     def is_refuted(self) -> bool:
         """Judge by the default threshold, so that moving it neither hides a refutation nor makes one."""
-        return self.status(Thresholds().mechanism)[0] == "refuted"
+        if self.pooled.untestable:
+            return bool(self.refuted_in)
+        return standing(self.pooled, Thresholds().mechanism).status == "refuted"
 
     def result(self, threshold: float) -> VariableResult:
-        status, reason = self.status(threshold)
+        judged, own = self.standing(threshold), self.own
+        finer = None
+        if own.finer:
+            finer = FinerRivalResult(name=own.finer.name, moves=own.finer.moves.share, pairs=own.finer.moves.count)
         return VariableResult(
-            sites=[site.name for site in self.sites],
-            status=status,
-            reason=reason,
-            changed=self.accuracy.changed,
-            unchanged=self.accuracy.unchanged,
-            control=self.accuracy.control,
-            pairs=self.accuracy.pairs,
+            sites=[site.name for site in self.variable.sites],
+            status=judged.status,
+            reason=judged.reason,
+            informative=judged.informative,
+            changed=own.share("changed"),
+            unchanged=own.share("unchanged"),
+            control=own.control,
+            pairs=own.pairs,
+            counts={kind: Count(hits=each.hits, count=each.count) for kind, each in own.tallies.items() if each.count},
+            size=own.size,
+            finer_rival=finer,
+            pooled_with=list(self.pooled_with) or None,
             claim=self.claim,
         )
 
 
-def measure_variables(
-    context: ExperimentContext,
-    rows: Rows,
-    sandbox: Sandbox,
-    variables: Mapping[str, Sequence[Site]],
-    circuit: Sequence[Site],
-    earlier: Sequence[VerificationEntry],
-    seed: str,
-) -> list[Variable]:
-    senders = [site.sender.at(site.position) for site in circuit if isinstance(site, Edge)]
-    members = positions_by_single([*circuit, *senders])
-    measured = []
-    for name, sites in variables.items():
-        outside = [site.name for site in sites if not _lies_in(site, members)]
-        if outside:
-            reason = f"{outside[0]} is not in the circuit, whose members' outputs must carry a step"
-            accuracy = InterchangeAccuracy(untestable=reason)
-        else:
-            accuracy = interchange_accuracy(context, rows, sandbox, name, sites, seed)
-        claim = _claim(context.backend.stamp.fingerprint, sandbox.program.identity(name), sites)
-        refuted_in = [attempt.id for attempt in earlier if claim in attempt.refuted.values()]
-        measured.append(Variable(name, sites, claim, accuracy, refuted_in))
-    return measured
+def measure_steps(
+    context: ExperimentContext, rows: Rows, runner: ProgramRunner, history: History, seed: str
+) -> list[Step]:
+    program = runner.model.program
+    steps = []
+    for variable in runner.model.variables.values():
+        claim = _claim(context.backend.stamp.fingerprint, program.identity(variable.name), variable.sites)
+        if not variable.sites:
+            untied = StepEvidence(untestable="it is not tied to sites")
+            refutation = history.standing_refutation(program, variable.name)
+            steps.append(Step(variable, claim, untied, untied, refuted_in=[refutation.id] if refutation else []))
+            continue
+        own = pooled = evidence_on(context, rows, runner, variable, seed)
+        earlier = history.of_step(program, variable.name, variable.sites)
+        for attempt, name in earlier:
+            pooled = _with_result(pooled, attempt.variables[name])
+        refuted_in = [attempt.id for attempt, name in earlier if name in attempt.refuted]
+        steps.append(Step(variable, claim, own, pooled, [attempt.id for attempt, _ in earlier], refuted_in))
+    return steps
 
 
-def overall_status(variables: Sequence[Variable], threshold: float) -> Status:
-    statuses = {variable.status(threshold)[0] for variable in variables}
-    if "refuted" in statuses:
+def overall_status(steps: Sequence[Step], threshold: float) -> Status:
+    """The mechanism is confirmed if no step is refuted and an informative one is confirmed."""
+    standings = [step.standing(threshold) for step in steps]
+    if any(judged.status == "refuted" for judged in standings):
         return "refuted"
-    return "confirmed" if statuses == {"confirmed"} else "untested"
+    return "confirmed" if any(judged.informative for judged in standings) else "untested"
+
+
+def _with_result(evidence: StepEvidence, result: VariableResult) -> StepEvidence:
+    """Add an earlier attempt's pairs. The earliest records give their counts as shares."""
+    if result.counts is None:
+        shares = zip(("changed", "unchanged"), (result.changed, result.unchanged), result.pairs, strict=True)
+        earlier = {kind: Tally(round(share.value * pairs), pairs) for kind, share, pairs in shares if share}
+    else:
+        earlier = {kind: Tally(count.hits, count.count) for kind, count in result.counts.items()}
+    tallies = {kind: tally + earlier.get(kind, Tally()) for kind, tally in evidence.tallies.items()}
+
+    finer, before = evidence.finer, result.finer_rival
+    if before:
+        moves = Tally(round(before.moves.value * before.pairs), before.pairs)
+        if finer and finer.name == before.name:
+            finer = FinerRival(before.name, finer.moves + moves)
+        elif finer is None or moves.share.value > finer.moves.share.value:
+            finer = FinerRival(before.name, moves)
+    return replace(evidence, tallies=tallies, finer=finer)
 
 
 def _claim(fingerprint: str, step_identity: str, sites: Sequence[Site]) -> str:
@@ -100,11 +125,3 @@ def _claim(fingerprint: str, step_identity: str, sites: Sequence[Site]) -> str:
     singles = positions_by_single(sites)
     names = sorted(single.at(position).name for single, positions in singles.items() for position in positions)
     return " ".join([fingerprint, step_identity, *names])
-
-
-def _lies_in(site: Site, members: Mapping[Site, set[Position]]) -> bool:
-    """Say whether a circuit holds a site. It holds a subspace or a feature if it holds the whole component, too."""
-    of_whole: set[Position] = set()
-    if isinstance(site, Subspace | SaeFeature):
-        of_whole = members.get(component(site.point), set())
-    return all({None, site.position} & (members.get(single, set()) | of_whole) for single in site.singles())

@@ -6,39 +6,63 @@ from dataclasses import asdict
 from glassbox.core import stats
 from glassbox.core.sites import Site
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.source import Program
-from glassbox.experiments.running.context import ModelContext
+from glassbox.experiments.programs.causal_model import CausalModel
+from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.entries import VerificationEntry
-from glassbox.records.verification import CircuitSummary, VerificationPerRow, VerificationRecord, WorstTemplate
+from glassbox.records.verification import (
+    CausalModelRecord,
+    CircuitSummary,
+    SelectorRecord,
+    StepCount,
+    StepRecord,
+    VerificationPerRow,
+    VerificationRecord,
+    WorstTemplate,
+)
 from glassbox.verify import caveats
 from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL, CircuitEvidence
+from glassbox.verify.evidence import Evidence
+from glassbox.verify.explains import explains
 from glassbox.verify.hypothesis import Hypothesis
 from glassbox.verify.mechanism import overall_status
-from glassbox.verify.verdict import Evidence, checks, verdict
+from glassbox.verify.verdict import checks, verdict
 
 
 def record_of(
-    model: ModelContext,
+    context: ExperimentContext,
     held_out: Rows,
     rows: Rows,
+    circuit_rows: Rows,
     hypothesis: Hypothesis,
-    program: Program,
+    causal_model: CausalModel,
     circuit: Sequence[Site],
     evidence: Evidence,
     earlier: Sequence[VerificationEntry],
 ) -> VerificationRecord:
     """Return the record. All of `held_out` counts as spent, though only `rows` could be used."""
+    model, program = context.model, causal_model.program
     stamp = model.backend.stamp
     thresholds = hypothesis.thresholds
+    outcome = verdict(evidence, thresholds)
+    compiled = _causal_model(causal_model, evidence, thresholds.mechanism)
+    confirmed = sum(step.status == "confirmed" for step in compiled.steps.values())
+    used = {row.row for row in rows}
+    padding = evidence.circuit.padding
     return VerificationRecord(
         attempt=len(earlier) + 1,
-        verdict=verdict(evidence, thresholds),
-        mechanism=overall_status(evidence.variables, thresholds.mechanism),
+        protocol=context.protocol,
+        verdict=outcome,
+        explains=explains(evidence, outcome),
+        steps=StepCount(confirmed=confirmed, total=len(compiled.steps)),
+        mechanism=overall_status(evidence.steps, thresholds.mechanism),
         checks=checks(evidence, thresholds),
         caveats=[
-            *caveats.of_mechanism(evidence, program, thresholds),
-            *caveats.of_earlier_attempts(earlier, program, stamp.grade),
+            *caveats.of_mechanism(evidence, thresholds),
+            *caveats.of_shifted_rows(evidence),
+            *caveats.of_replacement(evidence),
+            *caveats.of_earlier_attempts(earlier, program, stamp.grade, evidence),
             *caveats.of_measurement(evidence, rows.dataset, thresholds),
+            *caveats.of_padding(evidence.circuit, circuit),
             *caveats.of_what_was_left_on(circuit, model.backend.architecture),
             *caveats.of_data(rows.dataset, evidence.agreement),
             *rows.notes,
@@ -53,8 +77,8 @@ def record_of(
         metric=rows.metric,
         rows=len(rows),
         set_aside=rows.set_aside,
-        examples=list(rows),
-        spent=[list(prompt) for prompt in sorted(rows.dataset.keys(held_out))],
+        examples=[row for row in held_out if row.row in used],
+        spent=[list(prompt) for prompt in sorted(rows.dataset.keys(held_out) | evidence.made)],
         # The hypothesis
         predict=program.source,
         program=program.identity(),
@@ -62,17 +86,39 @@ def record_of(
         named=[end for site in circuit for end in site.name.split("->")],
         ablation=hypothesis.ablation,
         thresholds=thresholds,
+        causal_model=compiled,
         # The measurements
-        variables={variable.name: variable.result(thresholds.mechanism) for variable in evidence.variables},
-        refuted={variable.name: variable.claim for variable in evidence.variables if variable.is_refuted},
+        variables={step.name: step.result(thresholds.mechanism) for step in evidence.steps if step.variable.sites},
+        refuted={step.name: step.claim for step in evidence.steps if step.is_refuted},
+        shifted=evidence.shifted,
+        replacement=evidence.replacement,
+        pooled_with=dict(evidence.pooled_with) or None,
+        padding=None if padding is None else [site.name for site in padding],
         evidence=_circuit_summary(evidence.circuit),
         members=evidence.circuit.members,
         templates=evidence.circuit.by_template,
         controls=list(evidence.circuit.controls),
         controls_ablated=list(evidence.circuit.controls_ablated),
         served=evidence.circuit.served,
-        per_row=_per_row(rows, evidence),
+        per_row=_per_row(rows, circuit_rows, evidence),
     )
+
+
+def _causal_model(model: CausalModel, evidence: Evidence, threshold: float) -> CausalModelRecord:
+    steps = {
+        step.name: StepRecord(
+            parents=list(step.variable.parents),
+            at_every_position=step.variable.at_every_position,
+            sites=[site.name for site in step.variable.sites],
+            status=step.standing(threshold).status,
+        )
+        for step in evidence.steps
+    }
+    selectors = {
+        name: SelectorRecord(heads=[head.name for head in selector.heads], reads=selector.reads)
+        for name, selector in model.selectors.items()
+    }
+    return CausalModelRecord(steps=steps, output_parents=list(model.output_parents), selectors=selectors)
 
 
 def _circuit_summary(circuit: CircuitEvidence) -> CircuitSummary:
@@ -91,16 +137,22 @@ def _circuit_summary(circuit: CircuitEvidence) -> CircuitSummary:
     )
 
 
-def _per_row(rows: Rows, evidence: Evidence) -> VerificationPerRow:
-    agreement, metric = evidence.agreement, evidence.circuit.behavior.metric
+def _per_row(rows: Rows, circuit_rows: Rows, evidence: Evidence) -> VerificationPerRow:
+    agreement = evidence.agreement
+
+    def column(variant: int) -> list[float | None]:
+        numbers = (row.row for row in circuit_rows)
+        by_row = dict(zip(numbers, evidence.circuit.behavior.metric[variant].tolist(), strict=True))
+        return [by_row.get(row.row) for row in rows]
+
     return VerificationPerRow(
         row=[row.row for row in rows],
         text=[row.text for row in rows],
         said=agreement.said,
         predicted=[list(output) if isinstance(output, tuple) else output for output in agreement.predicted],
         agrees=agreement.hits,
-        model=metric[MODEL].tolist(),
-        empty=metric[EMPTY].tolist(),
-        alone=metric[ALONE].tolist(),
-        ablated=metric[ABLATED].tolist(),
+        model=column(MODEL),
+        empty=column(EMPTY),
+        alone=column(ALONE),
+        ablated=column(ABLATED),
     )

@@ -1,13 +1,12 @@
 """Turns measurements into checks, and checks into the verdict. It runs nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import median
 from typing import TypedDict
 
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate, Interval
-from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
 from glassbox.records.verification import (
     AgreementCheck,
     BehaviorCheck,
@@ -20,30 +19,33 @@ from glassbox.records.verification import (
 )
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import CONTROLS, EMPTY, MODEL, CircuitEvidence
-from glassbox.verify.mechanism import Variable, overall_status
+from glassbox.verify.evidence import Evidence
+from glassbox.verify.explains import replacement_check
+from glassbox.verify.mechanism import Step, overall_status
 
-
-@dataclass(frozen=True)
-class Evidence:
-    """This is all that an attempt measured."""
-
-    circuit: CircuitEvidence
-    agreement: Agreement
-    variables: Sequence[Variable]
-    rows: int
-    quantized: bool
+_REAL_EFFECT = 0.2
+"""Where the empty circuit prefers the answer too, the circuit's kinds must add this share of the metric."""
 
 
 def verdict(evidence: Evidence, thresholds: Thresholds) -> Verdict:
     checked = checks(evidence, thresholds)
-    passed = [name for name, check in checked.by_name().items() if check.passed]
-    if not checked.behavior.passed or passed == ["behavior"]:
+    if is_inconclusive(evidence, thresholds):
+        return "partial"
+    others = (checked.agreement, checked.alone, checked.ablated, checked.control)
+    is_confirmed = checked.mechanism is not None and checked.mechanism.status == "confirmed"
+    if not checked.behavior.passed or not (is_confirmed or any(check.passed for check in others)):
         return "failed"
-    if checked.failed() or evidence.rows < FEWEST_ROWS:
+    if checked.failed():
         return "partial"
     if checks(evidence, Thresholds()).failed():
         return "relaxed-pass"
     return "screening-pass" if evidence.quantized else "verified"
+
+
+def is_inconclusive(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """Say whether the rows are too few to decide. Even few can show that the model does not do the task."""
+    prefers = stats.proportion(evidence.circuit.behavior.prefers[MODEL])
+    return evidence.rows < FEWEST_ROWS and not prefers.is_surely_below(thresholds.behavior)
 
 
 def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
@@ -52,18 +54,19 @@ def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
         behavior=_behavior(circuit, thresholds),
         agreement=_agreement(evidence.agreement, thresholds),
         alone=FaithfulnessCheck(
-            **_measured(circuit.alone),
+            **_measured(evidence.alone),
             threshold=thresholds.alone,
             upper_threshold=thresholds.alone_max,
-            passed=circuit.alone is not None and is_faithful(circuit.alone.value, thresholds),
+            passed=evidence.alone is not None and is_faithful(evidence.alone.value, thresholds),
         ),
         ablated=Check(
-            **_measured(circuit.ablated),
+            **_measured(evidence.ablated),
             threshold=thresholds.ablated,
-            passed=circuit.ablated is not None and circuit.ablated.value <= thresholds.ablated,
+            passed=evidence.ablated is not None and evidence.ablated.value <= thresholds.ablated,
         ),
         control=_control(circuit, thresholds),
-        mechanism=_mechanism(evidence.variables, thresholds) if evidence.variables else None,
+        mechanism=_mechanism(evidence.steps, thresholds) if evidence.has_mechanism else None,
+        replacement=replacement_check(evidence.replacement) if evidence.replacement else None,
     )
 
 
@@ -72,30 +75,41 @@ def is_faithful(share: float, thresholds: Thresholds) -> bool:
 
 
 def _behavior(circuit: CircuitEvidence, thresholds: Thresholds) -> BehaviorCheck:
-    """Check that the model does the task, and that the empty circuit does not."""
+    """Check that the model does the task, and that the circuit's kinds matter to it.
+
+    An empty circuit may prefer the answer from a prior. That is no fault, if the metric still falls without them.
+    """
     model = stats.proportion(circuit.behavior.prefers[MODEL])
     empty = stats.proportion(circuit.behavior.prefers[EMPTY])
-    passed = model.value >= thresholds.behavior > empty.value and circuit.alone is not None
+    metric = circuit.behavior.metric
+    gap = stats.mean(metric[MODEL] - metric[EMPTY])
+    is_real = gap.excludes_zero and gap.value >= _REAL_EFFECT * abs(metric[[MODEL, EMPTY]].mean(1)).max()
+    kinds_matter = circuit.alone is not None and (empty.value < EMPTY_CIRCUIT or bool(is_real))
+    passed = model.value >= thresholds.behavior and kinds_matter
     return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty.value)
 
 
 def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
     share = agreement.share.value
+    lowest = share if agreement.with_working_rows is None else min(share, agreement.with_working_rows)
     return AgreementCheck(
         **_measured(agreement.share),
         threshold=thresholds.agreement,
-        passed=share >= thresholds.agreement and share > agreement.best_constant,
+        passed=lowest >= thresholds.agreement and share > agreement.best_constant,
         best_constant=agreement.best_constant,
+        with_working_rows=agreement.with_working_rows,
     )
 
 
 def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
     """Run a permutation test. A random set is ahead if its share is as near to 1, so overshooting is no advantage.
 
-    A random subspace is also ahead if projecting it out does as much harm.
+    A random subspace is also ahead if projecting it out does as much harm. A circuit that holds every site of its
+    kinds has no rival, and passes if it needs at least half of them.
     """
     if circuit.alone is None or circuit.ablated is None or not circuit.controls:
-        return ControlCheck(**_measured(None), threshold=thresholds.control, passed=False, sets=0, median=None)
+        passed = not circuit.is_mostly_padding
+        return ControlCheck(**_measured(None), threshold=thresholds.control, passed=passed, sets=0, median=None)
     is_ahead = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
     for index, share in enumerate(circuit.controls_ablated):
         is_ahead[index] |= share <= circuit.ablated.value
@@ -114,14 +128,12 @@ def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
     )
 
 
-def _mechanism(variables: Sequence[Variable], thresholds: Thresholds) -> MechanismCheck:
-    """Check that every variable is confirmed. The value is the worst accuracy of any."""
-    shares = [share for variable in variables for share in (variable.accuracy.changed, variable.accuracy.unchanged)]
+def _mechanism(steps: Sequence[Step], thresholds: Thresholds) -> MechanismCheck:
+    """Check that no step is refuted. The value is the worst accuracy of any."""
+    shares = [step.pooled.share(kind) for step in steps for kind in ("changed", "unchanged")]
     worst = min(filter(None, shares), key=lambda share: share.value, default=None)
-    status = overall_status(variables, thresholds.mechanism)
-    return MechanismCheck(
-        **_measured(worst), threshold=thresholds.mechanism, passed=status == "confirmed", status=status
-    )
+    status = overall_status(steps, thresholds.mechanism)
+    return MechanismCheck(**_measured(worst), threshold=thresholds.mechanism, passed=status != "refuted", status=status)
 
 
 class _Measured(TypedDict):

@@ -48,7 +48,9 @@ function overlaps(shown) {
 function card(entry) {
   const accuracy = entry.accuracy === null ? "" : `, accuracy ${entry.accuracy.toFixed(2)}`;
   const failed = Object.keys(entry.checks).filter(name => !entry.checks[name].passed);
-  const outcome = `: ${entry.verdict}${failed.length ? ` (fails ${failed.join(", ")})` : ""}${accuracy}`;
+  const explains = entry.explains ? `, explains ${entry.explains}` : "";
+  const steps = entry.steps?.total ? ` (${entry.steps.confirmed} of ${entry.steps.total} steps confirmed)` : "";
+  const outcome = `: ${entry.verdict}${explains}${steps}${failed.length ? ` (fails ${failed.join(", ")})` : ""}${accuracy}`;
   return element("details", {},
     element("summary", {}, element("strong", {}, entry.behavior), `${outcome}, ${entry.circuit.length} sites`),
     element("p", {}, `${entry.about} Area: ${entry.area}. Mechanism: ${entry.mechanism}. `,

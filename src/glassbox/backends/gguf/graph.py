@@ -83,10 +83,13 @@ class Walk:
 
     def _after(self, node: Node) -> None:
         closing, self._closing = self._closing, None
-        point = "pattern", self._layer
-        if closing == "pattern" and point in self._points:
-            self._left.discard(point)
-            self._visit(point, self._read(node).view(*reversed(node.sizes)))
+        if closing == "pattern":
+            for point in ("imposed", self._layer), ("pattern", self._layer):
+                if point in self._points:
+                    self._left.discard(point)
+                    pattern = self._visit(point, self._read(node).view(*reversed(node.sizes)))
+                    if point[0] == "imposed":
+                        self._write(node, pattern)
         elif closing == "attn":
             # The MLP's input is the residual stream itself, so what is added for the MLP alone is taken off behind it.
             self._shift = self._hook(("mlp_in", self._layer), node)

@@ -107,6 +107,11 @@ class GgufHost:
         def shaped(point: HookPoint, value: Tensor) -> Tensor:
             if point[0] == "pattern":
                 return visit(point, value[..., : ids.shape[1]].transpose(1, 2))
+            if point[0] == "imposed":
+                own = value[..., : ids.shape[1]]  # The cache has more cells than there are tokens.
+                imposed = visit(point, torch.zeros_like(own).transpose(1, 2)).transpose(1, 2)
+                own.copy_(torch.where(imposed.any(-1, keepdim=True), imposed, own))
+                return value
             before = self._reordered(point, value.view(*ids.shape, -1))
             if point == last:
                 held[0] = before

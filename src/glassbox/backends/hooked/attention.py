@@ -29,6 +29,8 @@ class AttentionCall:
     scaling: float
     softcap: float | None
     window: int | None
+    imposed: Tensor | None = None
+    """If there is such a pattern, it stands in for the one that the queries and keys would give."""
 
     def ungroup(self) -> None:
         """Give each query head its own copy of its keys and values."""
@@ -38,6 +40,8 @@ class AttentionCall:
 
     def pattern(self) -> Tensor:
         self.ungroup()
+        if self.imposed is not None:
+            return self.imposed
         scores = self.q @ self._centred_keys().mT * self.scaling
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
@@ -48,7 +52,7 @@ class AttentionCall:
     def output(self) -> Tensor:
         """Return the heads' outputs, as `[line, slot, head, d]`."""
         self.ungroup()
-        if self.softcap:
+        if self.softcap or self.imposed is not None:
             return (self.pattern() @ self.v).transpose(1, 2)
         keys = self._centred_keys()
         return scaled_dot_product_attention(self.q, keys, self.v, self.mask, scale=self.scaling).transpose(1, 2)

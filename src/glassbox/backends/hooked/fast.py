@@ -76,7 +76,7 @@ class _Attention:
                 unseen = torch.from_numpy(~_visible(hooks.batch, self._prefix, call.window))[:, None]
                 self._masks[call.window] = (unseen * torch.finfo(call.q.dtype).min).to(call.q.dtype)
             call.mask = self._masks[call.window] = self._masks[call.window].to(call.q.device)
-            hooks.keep_pattern(layer, call)
+            hooks.pattern(layer, call)
 
         return sublayer.units(resid, listener=listener, **arguments)
 

@@ -13,7 +13,7 @@ from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.cache import CachedRuns
 from glassbox.backends.hooked.schedule import PADDING, Batch
-from glassbox.backends.tensors import intervene
+from glassbox.backends.tensors import intervene, projected
 from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
 from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns
 
@@ -59,7 +59,7 @@ class Hooks:
         if point in self._interventions:
             scheduled = self._interventions[point]
             value = self._intervened(point, value, scheduled, self._path_shifts(scheduled))
-        if point == EMBEDDING and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (point == EMBEDDING or (point in self._watch and not value.requires_grad)):
             value = value.detach().requires_grad_()
         if point in self._watch:
             # A view gives one reader of the residual stream a gradient of its own.
@@ -84,15 +84,23 @@ class Hooks:
             value = getattr(call, kind).clone()
             for reaching, heads in heads_with.items():
                 if reaching:
-                    projected = project(self._intervened(point, resid, reaching, shifts))
-                    value[:, heads] = getattr(projected, kind)[:, heads]
+                    changed = project(self._intervened(point, resid, reaching, shifts))
+                    value[:, heads] = getattr(changed, kind)[:, heads]
             setattr(call, kind, value)
             if point in self._watch:
                 self.seen[point] = value
 
-    def keep_pattern(self, layer: int, call: AttentionCall) -> None:
-        """Keep the attention pattern of a call that is ready to compute, if it is watched."""
+    def pattern(self, layer: int, call: AttentionCall) -> None:
+        """Replace the attention pattern of a call that is ready to compute, and keep it if it is watched."""
         point = HookPoint("pattern", layer)
+        if point in self._interventions:
+            own = call.pattern().transpose(1, 2)  # Such a plan runs whole rows, so a slot is a position.
+            n_heads, n_keys = own.shape[2:]
+            source = self._interventions[point][0].intervention.source
+            assert isinstance(source, np.ndarray)
+            padded = torch.nn.functional.pad(own, (0, source.shape[-1] // n_heads - n_keys))
+            replaced = self._intervened(point, padded.flatten(2), self._interventions[point], {})
+            call.imposed = replaced.view_as(padded)[..., :n_keys].transpose(1, 2)
         if point in self._watch:
             self.seen[point] = call.pattern().transpose(1, 2)
 
@@ -187,7 +195,8 @@ class Hooks:
         shifts = {}
         for variant, patches in by_variant.items():
             total = self._summed_changes(patches, variant)
-            shifts.update({_Scheduled(patch, variant): total[:, index] for index, patch in enumerate(patches)})
+            for index, patch in enumerate(patches):
+                shifts[_Scheduled(patch, variant)] = projected(total[:, index], patch.basis)
         return shifts
 
     def _summed_changes(self, patches: Sequence[PathPatch], variant: int | None) -> Tensor:

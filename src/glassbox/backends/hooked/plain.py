@@ -59,7 +59,7 @@ class _BlockHooks:
         def listener(call: AttentionCall) -> None:
             attention = self._block.attention
             self._hooks.attend(self._layer, call, lambda view: attention.projections(view, others), self._resid)
-            self._hooks.keep_pattern(self._layer, call)
+            self._hooks.pattern(self._layer, call)
 
         return args, {**kwargs, "listener": listener}
 

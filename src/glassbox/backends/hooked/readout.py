@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.schedule import PADDING
+from glassbox.backends.hooked.scores import score_terms
 from glassbox.backends.tensors import attribution_terms, kl_divergence, top_tokens
 from glassbox.core.architecture import QKV, HookPoint
 from glassbox.core.plan import (
@@ -16,9 +17,11 @@ from glassbox.core.plan import (
     Array,
     DirectLogitAttribution,
     GradientAttribution,
+    Gradients,
     Output,
     Plan,
     Read,
+    ScoreAttribution,
     Scores,
     Top,
     as_result,
@@ -30,6 +33,7 @@ _FULL_LOGITS = 256
 
 def watched(plan: Plan) -> set[HookPoint]:
     points = {read.point for read in plan.reads if not isinstance(read, Output)}
+    points |= {sender for read in plan.reads if isinstance(read, ScoreAttribution) for sender in read.senders}
     return points | {HookPoint("resid", point.layer) for point in points if point.kind in QKV}
 
 
@@ -51,7 +55,8 @@ class Readout:
         return [self._results[index][: len(self._plan.variants)] for index in range(len(self._plan.reads))]
 
     def take(self, hooks: Hooks, final: Tensor) -> None:
-        attributions = _GradientTerms(hooks, self._gradients(hooks, final)) if self._plan.objective else None
+        gradients = self._gradients(hooks, final) if self._plan.objective else {}
+        attributions = _GradientTerms(hooks, gradients)
         with torch.no_grad():
             for index, read in enumerate(self._plan.reads):
                 if isinstance(read, Output):
@@ -60,7 +65,6 @@ class Readout:
                         self._written[index][variants, entries] = True
                     continue
                 if isinstance(read, GradientAttribution):
-                    assert attributions, "a plan that reads a gradient has an objective"
                     terms = attributions.terms(read)
                 for variant in np.setdiff1d(hooks.batch.variant, [PADDING]).tolist():
                     of_variant = hooks.batch.variant == variant
@@ -69,6 +73,12 @@ class Readout:
                         values = self._activations(read, hooks, lines)
                     elif isinstance(read, DirectLogitAttribution):
                         values = _direct(read, hooks, final, lines)
+                    elif isinstance(read, ScoreAttribution):
+                        values = score_terms(read, hooks, lines)
+                    elif isinstance(read, Gradients):
+                        wanted = read.positions[hooks.batch.rows[lines], :, None]
+                        is_here = (hooks.batch.position[lines, None] == wanted) & of_variant[lines, None]
+                        values = gradients[read.point][lines[:, None], is_here.argmax(-1)]
                     else:
                         masks = np.stack(
                             [of_variant if mask is None else of_variant & hooks.batch.at(mask) for mask in read.masks],
@@ -117,7 +127,7 @@ class Readout:
             (values * torch.from_numpy(objective.weights[variants, entries]).to(values)).sum()
             for variants, entries, values in self._outputs(objective.read, hooks, final)
         )
-        points = list({read.point for read in self._plan.reads if isinstance(read, GradientAttribution)})
+        points = list({read.point for read in self._plan.reads if isinstance(read, GradientAttribution | Gradients)})
         retain = any(point.kind in QKV for point in points)
         inputs = [hooks.seen[point] for point in points]
         gradients = torch.autograd.grad(torch.as_tensor(total), inputs, retain_graph=retain, materialize_grads=True)

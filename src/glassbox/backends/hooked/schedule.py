@@ -19,9 +19,11 @@ from glassbox.core.plan import (
     Array,
     DirectLogitAttribution,
     GradientAttribution,
+    Gradients,
     Intervention,
     PathPatch,
     Plan,
+    ScoreAttribution,
     SourceRuns,
     Variant,
 )
@@ -122,7 +124,8 @@ class Schedule:
     @cached_property
     def resumes(self) -> bool:
         """Say whether a cached run saves anything. It does not where all of the pass is to be read."""
-        return not any(isinstance(read, Activations | DirectLogitAttribution) for read in self._plan.reads)
+        whole_reads = Activations | DirectLogitAttribution | ScoreAttribution
+        return not self._plan.imposes_patterns and not any(isinstance(read, whole_reads) for read in self._plan.reads)
 
     @cached_property
     def _entries(self) -> list[tuple[HookPoint, Array]]:
@@ -138,14 +141,17 @@ class Schedule:
                 [first_scored, *(self._first(self._differs(sources)) for sources in gradient_sources)], axis=0
             )
             return [(EMBEDDING, np.minimum(needed, self._start(variant))) for variant in self._plan.variants]
+        gradients = [read for read in self._plan.reads if isinstance(read, Gradients)]
+        if gradients:
+            needed = np.min([first_scored, *(read.positions.min(1) for read in gradients)], axis=0)
+            return [
+                (_first_resume_point([*gradients, *variant]), np.minimum(needed, self._start(variant)))
+                for variant in self._plan.variants
+            ]
         last_attention = HookPoint("head", self._architecture.n_layers - 1).order
         entries = []
         for variant in self._plan.variants:
-            resume = min(
-                (_resume_point(intervention.point) for intervention in variant),
-                key=lambda p: p.order,
-                default=EMBEDDING,
-            )
+            resume = _first_resume_point(variant)
             starts = self._start(variant)
             entries.append((resume, np.maximum(starts, first_scored) if resume.order >= last_attention else starts))
         return [*entries, (self._architecture.final, first_scored)]
@@ -183,6 +189,10 @@ class Schedule:
     def _first(self, marked: Array) -> Array:
         marked = marked & self._inside
         return np.where(marked.any(1), marked.argmax(1), self._lengths)
+
+
+def _first_resume_point(items: Iterable[Intervention | PathPatch | Gradients]) -> HookPoint:
+    return min((_resume_point(item.point) for item in items), key=lambda point: point.order, default=EMBEDDING)
 
 
 def _resume_point(point: HookPoint) -> HookPoint:

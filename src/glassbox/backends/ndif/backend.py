@@ -109,6 +109,7 @@ def wiring_of(adapter: ModelAdapter) -> Data:
     for layer, block in enumerate(adapter.blocks):
         attention, mlp = block.attention, block.mlp
         hook("resid", layer, block.module, "input")
+        hook("imposed", layer, attention.module, "inputs")
         hook("head", layer, attention.out, "input")
         if attention.post:
             hook("pattern", layer, attention.module, "output")
@@ -126,6 +127,7 @@ def wiring_of(adapter: ModelAdapter) -> Data:
     return {
         "hooks": hooks,
         "writers": writers,
+        "heads": [layer.n_heads for layer in adapter.architecture.layers],
         "norm": paths.get(adapter.final_norm),
         "head": paths[adapter.head],
         "logit_scale": adapter.logit_scale,

@@ -28,9 +28,20 @@ class RemoteHost:
     ) -> None:
         """Run a pass to its end. After an early stop, the server's sandbox falls out of step in the next one."""
         hooks = self._wiring["hooks"]
+        imposed: dict[int, Tensor] = {}
+        mixed = [("head", layer) for kind, layer in points if kind == "imposed"]
+
+        def mixing(point: HookPoint, value: Tensor) -> Tensor:
+            if point in mixed:
+                value = _mixed(value, imposed[point[1]])
+            return visit(point, value) if point in points else value
+
         with self._model.trace(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=1):
-            for point in sorted(points, key=lambda point: hooks[point][0]):
-                self._hook(point, ids, visit)
+            for point in sorted({*points, *mixed}, key=lambda point: hooks[point][0]):
+                if point[0] == "imposed":
+                    imposed[point[1]] = self._expose_values(point, ids, visit)
+                else:
+                    self._hook(point, ids, mixing)
 
     def output(self, row: tuple[int, ...]) -> Tensor:
         ids, logits = torch.tensor([row]), []
@@ -63,6 +74,22 @@ class RemoteHost:
     def _module(self, path: str) -> Any:
         return self._model.get(path)
 
+    def _expose_values(self, point: HookPoint, ids: Tensor, visit: Callable[[HookPoint, Tensor], Tensor]) -> Tensor:
+        """Return the patterns to impose, and mask their heads so that each token attends to itself alone.
+
+        A sandbox cannot reach inside attention. But such a head's output is its value, which `_mixed` then mixes.
+        """
+        module = self._module(self._wiring["hooks"][point][1])
+        args, kwargs = module.inputs
+        mask = kwargs["attention_mask"]
+        lines, length = ids.shape
+        imposed = visit(point, torch.zeros(lines, length, self._wiring["heads"][point[1]], length, device=mask.device))
+        is_imposed = imposed.flatten(3).any(-1).any(1)[:, :, None, None]
+        others = ~torch.eye(length, dtype=torch.bool, device=mask.device)
+        mask = torch.where(is_imposed & others, torch.finfo(mask.dtype).min, mask[..., :length])
+        module.inputs = args, {**kwargs, "attention_mask": mask}
+        return imposed
+
     def _hook(self, point: HookPoint, ids: Tensor, visit: Callable[[HookPoint, Tensor], Tensor]) -> None:
         _, path, side, scale = self._wiring["hooks"][point]
         module = self._module(path)
@@ -77,3 +104,10 @@ class RemoteHost:
         if new is not value or value.requires_grad:
             new = (new / scale).reshape(tensor.shape)
             setattr(module, side, new if isinstance(whole, Tensor) else (new, *whole[1:]))
+
+
+def _mixed(heads: Tensor, imposed: Tensor) -> Tensor:
+    """Mix the values `[line, pos, head * d]` by the patterns `[line, query, head, key]` that are not zero."""
+    values = heads.unflatten(-1, (imposed.shape[2], -1))
+    mixed = torch.einsum("lqhk,lkhd->lqhd", imposed.to(values), values)
+    return torch.where(imposed.any(-1, keepdim=True).to(values.device), mixed, values).flatten(2)

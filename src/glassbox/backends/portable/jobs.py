@@ -15,11 +15,13 @@ from glassbox.core.plan import (
     DirectLogitAttribution,
     Divergence,
     GradientAttribution,
+    Gradients,
     Intervention,
     Output,
     PathPatch,
     Plan,
     Read,
+    ScoreAttribution,
     Scores,
     SourceRuns,
     Top,
@@ -91,6 +93,10 @@ class _JobWriter:
             case DirectLogitAttribution():
                 weights = _tensor(read.weights[entries_of(read.along, self._rows)])
                 return {"kind": "direct", "along": self._output(read.along), "weights": weights, **common}
+            case Gradients():
+                return {"kind": "gradients", "positions": self._table(read.positions), **common}
+            case ScoreAttribution():
+                raise NotImplementedError("A score is split by the heads' inputs, which these backends do not offer.")
             case GradientAttribution():
                 self._want(self._base, read.point)
                 return {
@@ -126,7 +132,10 @@ class _JobWriter:
             senders = [
                 (tuple(point), list(units), self._architecture.units(point)) for point, units in intervention.senders
             ]
-            return common | {"senders": senders, "source": self._want(intervention.source, *points)}
+            sent = {"senders": senders, "basis": self._sendable(intervention.basis)}
+            return common | sent | {"source": self._want(intervention.source, *points)}
+        if intervention.point.kind == "pattern":
+            common["point"] = "imposed", intervention.point.layer
         source: Any = intervention.source
         if isinstance(source, SourceRuns):
             source = self._want(source, intervention.read_at)

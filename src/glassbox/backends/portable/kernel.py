@@ -10,6 +10,9 @@ here, so only the reads travel back. The model is a *host*, which has these meth
     columns(tokens, like)                give some tokens' part of the unembedding
     lines(length)                        say how many prompts one pass may hold
     output(row)                          give the model's own logits after a row, to check the others by
+
+At the hook point ("imposed", layer), a host passes zeros `[line, query, head, key]`. The heads for which something else
+comes back must attend by that.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassbox.backends.tensors import FrozenNorm, attribution_terms, intervene, kl_divergence, top_tokens
+from glassbox.backends.tensors import FrozenNorm, attribution_terms, intervene, kl_divergence, projected, top_tokens
 
 Data = dict[str, Any]
 HookPoint = tuple[str, int]
@@ -71,7 +74,7 @@ def group_means(source: Data, host: Any) -> Activations:
 
 def order(point: HookPoint) -> tuple[int, int]:
     kind, layer = point
-    return layer, ("resid", "pattern", "head", "attn", "mlp_in", "neuron", "mlp").index(kind)
+    return layer, ("resid", "imposed", "pattern", "head", "attn", "mlp_in", "neuron", "mlp").index(kind)
 
 
 def batched(run: Data, host: Any) -> Iterator[list[Line]]:
@@ -129,6 +132,9 @@ class Pass:
             unvisited.discard(point)
             if point == first and self._start:
                 value = self.from_source(self.job["base"], point).to(value)
+            if point[0] == "imposed":
+                padded = torch.nn.functional.pad(value, (0, self.job["longest"] - value.shape[-1]))
+                return self._intervened(point, padded.flatten(2)).view_as(padded)[..., : value.shape[-1]]
             if point in self._interventions:
                 value = self._intervened(point, value)
             if point == first and needs_gradients:
@@ -195,7 +201,7 @@ class Pass:
                 source = projection.by_unit(source.to(base), n_units)[:, units].sum(1)
                 base = projection.by_unit(base, n_units)[:, units].sum(1)
             changes.append((source - base.to(source)).cpu())
-        return torch.stack(changes).sum(0)
+        return projected(torch.stack(changes).sum(0), patch["basis"])
 
 
 class Readout:
@@ -217,6 +223,9 @@ class Readout:
                 taken.append((index, every_line, self._activations(read)))
             elif read["kind"] == "direct":
                 taken.append((index, every_line, self._direct_attribution(read)))
+            elif read["kind"] == "gradients":
+                lines = torch.arange(len(self._pass.rows))[:, None]
+                taken.append((index, every_line, gradients[read["point"]][lines, read["positions"][self._pass.rows]]))
             elif read["kind"] == "gradient":
                 taken.append((index, every_line, self._gradient_attribution(read, gradients[read["point"]])))
             else:
@@ -283,7 +292,7 @@ class Readout:
         if objective is None:
             return {}
         total = sum((values * objective["weights"][at].to(values)).sum() for at, values in self._outputs(objective))
-        points = list({read["point"] for read in self._job["reads"] if read["kind"] == "gradient"})
+        points = list({read["point"] for read in self._job["reads"] if read["kind"] in ("gradient", "gradients")})
         inputs = [self._pass.seen[point] for point in points]
         gradients = torch.autograd.grad(torch.as_tensor(total), inputs, materialize_grads=True)
         return dict(zip(points, gradients, strict=True))

@@ -52,7 +52,10 @@ class Prompts:
         if position is None:
             return None
         if position not in self._masks:
-            self._masks[position] = np.arange(self.longest) == self.indices(position)[self.row_of, None]
+            marked = np.zeros((len(self.rows), self.longest), bool)
+            for number, (row, table) in enumerate(zip(self.rows, self._from_clean, strict=True)):
+                marked[number, [table[index] for index in row.span_of(position) if table[index] >= 0]] = True
+            self._masks[position] = marked[self.row_of]
         return self._masks[position]
 
     def sources_from(self, other: "Prompts", held: Variant = ()) -> SourceRuns:

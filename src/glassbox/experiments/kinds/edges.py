@@ -10,13 +10,18 @@ import numpy as np
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, GradientAttribution, PathPatch, SourceRuns
-from glassbox.core.sites import Edge, Site, every_edge
+from glassbox.core.sites import Edge, Site, Subspace, every_edge
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds.base import Extract, Interventions, PartitionKind, PositionSet
 
 
 class Edges(PartitionKind[Edge]):
+    def resolve(self, site: Edge) -> list[Edge]:
+        if isinstance(site.sender, Subspace):
+            self.context.artifacts.basis([site.sender])  # This refuses a direction that was not saved here.
+        return [site]
+
     def peers(self, site: Edge, rows: Rows) -> Sequence[Site]:
         return every_edge(self.context.architecture)
 
@@ -31,11 +36,25 @@ class Edges(PartitionKind[Edge]):
         for (point, positions, shared), units in receivers_of.items():
             if source is None:
                 raise GlassboxError("bad_argument", "An edge cannot be zero-ablated. Use mean or resample.")
-            yield PathPatch(point, source, _by_hook_point(shared), tuple(units), positions.mask(prompts))
+            where = positions.mask(prompts)
+            wholes = [sender for sender in shared if not isinstance(sender, Subspace)]
+            if wholes:
+                yield PathPatch(point, source, _by_hook_point(wholes), tuple(units), where)
+            subspaces = [sender for sender in shared if isinstance(sender, Subspace)]
+            if subspaces and (wholes or len({sender.point for sender in subspaces}) > 1):
+                raise GlassboxError(
+                    "bad_site",
+                    "A subspace may hold what another sender wrote, so it cannot send beside one. Name it alone.",
+                )
+            if subspaces:
+                basis = self.context.artifacts.basis(subspaces)
+                yield PathPatch(point, source, ((subspaces[0].point, (0,)),), tuple(units), where, basis)
 
     def gradient_read(
         self, sites: Sequence[Edge], whole: GradientAttribution
     ) -> tuple[GradientAttribution, Extract[Edge]]:
+        if any(isinstance(edge.sender, Subspace) for edge in sites):
+            raise GlassboxError("bad_site", "An edge from a subspace has no gradient estimate. Use path_patching.")
         senders = tuple(dict.fromkeys(edge.sender.point for edge in sites))
         # The read's last axis has all the senders' units, one sender after another.
         starts = accumulate(map(self.context.architecture.units, senders), initial=0)

@@ -67,8 +67,8 @@ def ablated_positions(circuit: Sequence[Site]) -> list[Position]:
 
 
 def _require_member(site: Site) -> None:
-    from_attention_layer = isinstance(site, Edge) and isinstance(site.sender, AttentionLayer)
-    if not isinstance(site, CIRCUIT_KINDS) or from_attention_layer:
+    has_no_complement = isinstance(site, Edge) and isinstance(site.sender, AttentionLayer | Subspace)
+    if not isinstance(site, CIRCUIT_KINDS) or has_no_complement:
         allowed = ", ".join(kind.plural for kind in CIRCUIT_KINDS)
         raise GlassboxError("bad_site", f"'{site.name}' cannot be part of a circuit. List {allowed}.")
     if isinstance(site, SaeFeature) and site.index == ERROR:

@@ -1,4 +1,4 @@
-"""Draws random sets of sites that match a given set in kind, number and positions."""
+"""Draws random sets of sites that match a given set in kind, number, positions and, if asked, layers."""
 
 import random
 from collections import defaultdict
@@ -20,25 +20,34 @@ def matched_sets(
     count: int,
     generator: random.Random,
     disjoint: bool = False,
+    by_layer: bool = False,
 ) -> list[list[Site]]:
-    """Return `count` distinct other sets, or all that there are. `disjoint` ones share no site with the given one."""
+    """Return `count` distinct other sets, or all that there are. `disjoint` ones share no site with the given one.
+
+    Sets that are matched `by_layer` have as many sites in each layer, unless there are too few such sets.
+    """
     positions = positions_by_single(sites)
     subspaces = [site for site in positions if isinstance(site, Subspace)]
     families: dict[Hashable, list[Site]] = defaultdict(list)
     for site in positions:
         if not isinstance(site, Subspace):
-            families[site.family].append(site)
+            families[site.family, site.layer if by_layer else None].append(site)
 
     pools = []
+    peers_of: dict[Hashable, Sequence[Site]] = {}
     for first, *_ in families.values():
-        peers = kind_of(first)(context).peers(first, rows)
+        if first.family not in peers_of:
+            peers_of[first.family] = kind_of(first)(context).peers(first, rows)
+        peers = [peer for peer in peers_of[first.family] if not by_layer or peer.layer == first.layer]
         pools.append([peer for peer in peers if not (disjoint and peer in positions)])
     sizes = [len(members) for members in families.values()]
     originals = [*chain(*families.values()), *subspaces]
+    possible = prod(map(comb, map(len, pools), sizes))
+    if by_layer and possible <= count:
+        return matched_sets(context, rows, sites, count, generator, disjoint)
 
     def draws() -> Iterator[list[Site]]:
         """Yield a replacement for each of the originals. Where there are few such sets, yield every one."""
-        possible = prod(map(comb, map(len, pools), sizes))
         if not possible or (possible <= count + 1 and not subspaces):
             yield from (list(chain(*choice)) for choice in product(*map(combinations, pools, sizes)))
             return

@@ -27,11 +27,11 @@ class Patcher:
 
     def around(self, circuit: Sequence[Site]) -> Variant:
         """Patch the circuit's complement, so that the circuit runs alone."""
-        return self._complement(circuit, kept=circuit)
+        return self.keeping(circuit, kept=circuit)
 
     def empty(self, circuit: Sequence[Site]) -> Variant:
         """Patch the circuit and its complement, which leaves the empty circuit."""
-        return self._complement(circuit, kept=[])
+        return self.keeping(circuit, kept=[])
 
     def leave_one_out(self, circuit: Sequence[Site], alone: Variant) -> tuple[list[Variant], Variant]:
         """Return a variant for the circuit alone without each member, and the interventions to hold beneath them.
@@ -40,9 +40,10 @@ class Patcher:
         """
         if all(kind.stacks for kind in by_kind(circuit)):
             return [self.of([member]) for member in circuit], alone
-        return [self._complement(circuit, [site for site in circuit if site != member]) for member in circuit], ()
+        return [self.keeping(circuit, [site for site in circuit if site != member]) for member in circuit], ()
 
-    def _complement(self, circuit: Sequence[Site], kept: Sequence[Site]) -> Variant:
+    def keeping(self, circuit: Sequence[Site], kept: Sequence[Site]) -> Variant:
+        """Patch everything of the circuit's kinds but some of its members."""
         kept_by_kind = by_kind(kept)
         interventions: list[Intervention | PathPatch] = []
         for kind, members in by_kind(circuit).items():

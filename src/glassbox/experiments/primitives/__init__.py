@@ -5,9 +5,11 @@ from glassbox.experiments.primitives import (
     ablation,
     activation_patching,
     activations,
+    alignment,
     attention,
     attribution_patching,
     baseline,
+    counterexamples,
     direction,
     edge_circuit,
     fourier,
@@ -16,6 +18,8 @@ from glassbox.experiments.primitives import (
     logit_lens,
     path_patching,
     probe,
+    program,
+    replacement,
     sae,
     steering,
     text,
@@ -42,7 +46,11 @@ SINGLE_EXPERIMENTS: dict[str, Primitive] = {
         sae,
         steering,
         fourier,
+        program,
+        alignment,
         interchange,
+        counterexamples,
+        replacement,
     )
 }
 """These are all the primitives but `compare`, which repeats one of them."""

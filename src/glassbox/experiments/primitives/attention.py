@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from glassbox.backends.registry import lacking
 from glassbox.core import stats
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
@@ -15,11 +16,13 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 from glassbox.core.schema import Json
 from glassbox.core.site_names import parse_position
-from glassbox.core.sites import Head, Position, Site, position_name
+from glassbox.core.sites import Head, Position, Site, position_name, require_units
+from glassbox.data.rows import Example
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods import head_scores
+from glassbox.experiments.methods.score_parts import score_parts
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.charts import Chart
@@ -40,9 +43,20 @@ class AttentionParams(Params):
         None, description="The position attended to, or whose token is copied. By default each head's favourite."
     )
     score: (
-        Literal[head_scores.PatternScore, "copy", "negative_copy", "q_composition", "k_composition", "v_composition"]
+        Literal[
+            head_scores.PatternScore,
+            "copy",
+            "negative_copy",
+            "q_composition",
+            "k_composition",
+            "v_composition",
+            "split",
+        ]
         | None
-    ) = Field(None, description="Score what kind of head each is, instead.")
+    ) = Field(None, description="Score what kind of head each is, instead. split says why one head attends to key.")
+    against: int | str | None = Field(
+        None, description="For split: the position that key is compared with. By default, the mean of the others."
+    )
     on: Literal["random", "rows"] = Field(
         "random", description="For previous_token, duplicate_token and induction: repeated random tokens, or the rows."
     )
@@ -56,12 +70,15 @@ def attention(context: ExperimentContext, rows: Rows, params: AttentionParams) -
     follows them (induction), and to the answer's and the wrong answer's tokens; and patterns the first row's. The
     scores are the first three of those over whole prompts; how often the key's token is in the top five of the head's
     OV map, or of its negative; and composition, |OV . R| / (|OV| |R|). These show what a head can do, not that it
-    matters."""
+    matters. split gives each earlier component's part of one head's score, once on the query's side and once on the
+    key's, and is exact with the norms' scales fixed."""
     heads = _heads(context, params.sites)
     details = {}
     match params.score:
         case None:
             return _patterns(context, rows, params, heads)
+        case "split":
+            return _split(context, rows, params, heads)
         case "q_composition" | "k_composition" | "v_composition":
             return _composition(context, rows, _heads(context, params.senders), heads, _COMPOSITIONS[params.score])
         case "copy" | "negative_copy":
@@ -97,6 +114,34 @@ def _heads(context: ExperimentContext, names: str | list[str]) -> list[Site]:
         reason = context.architecture.withdrawn.get("pattern", "those sites are not heads")
         raise GlassboxError("bad_site", f"There are no attention patterns to read: {reason}.")
     return heads
+
+
+def _split(context: ExperimentContext, rows: Rows, params: AttentionParams, heads: list[Site]) -> Result:
+    if "head inputs" not in context.backend.offers:
+        raise lacking(context.backend.stamp.backend, "split a score", ["head inputs"])
+    if len(heads) > 1 or params.key is None or params.query == "all":
+        raise GlassboxError("bad_argument", "split takes one head, one query and a key. Name them.")
+    (head,) = heads
+    require_units(f"{head.stem}.q", HookPoint("q", head.layer), context.architecture)
+    query = parse_position(params.query) if head.position is None else head.position
+    key = parse_position(params.key)
+    against = None if params.against is None else parse_position(params.against)
+
+    def can_compare(row: Example) -> bool:
+        seen = range(row.index_of(query) + 1)
+        others = set(seen[1:]) if against is None else {row.index_of(against)}
+        return row.index_of(key) in seen and bool(others.intersection(seen) - {row.index_of(key)})
+
+    rows = rows.having([query, key, against]).where(
+        can_compare, "the query does not see the key and another to compare it with", "Name keys before the query."
+    )
+    parts = score_parts(context, rows, head, query, key, against)
+    effects = {name: stats.mean(part) for name, part in parts.items()}
+    score = sum(part for name, part in parts.items() if name.endswith(".q"))
+    strongest = sorted(effects, key=lambda name: -abs(effects[name].value))[: 2 * _DESCRIBED_HEADS]
+    title = f"Why {head.stem} attends to {position_name(key)}"
+    chart = charts.bars(title, "part of the score", {name: effects[name] for name in strongest})
+    return Result(rows, {"score": stats.mean(score)}, chart, effects, {"score": score})
 
 
 def _composition(

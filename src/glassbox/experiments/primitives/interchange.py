@@ -3,56 +3,58 @@
 from pydantic import Field
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
+from glassbox.experiments.causal.standing import standing
+from glassbox.experiments.causal.steps import evidence_on
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.programs.interchange import interchange_accuracy
-from glassbox.experiments.programs.sandbox import program_input, require_runs, sandboxed
-from glassbox.experiments.programs.source import Program
+from glassbox.experiments.primitive import Primitive, Result, Sites
+from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
 from glassbox.experiments.running.context import ExperimentContext
 
 
-class InterchangeParams(Params):
-    predict: str = Field(description="The program, as for verify_hypothesis.")
+class InterchangeParams(ModelParams):
     step: str = Field(description="One of its steps: a function of (tokens, prompt) that predict calls.")
     sites: Sites = Field(description="The sites said to carry the step's value.")
 
 
 def interchange(context: ExperimentContext, rows: Rows, params: InterchangeParams) -> Result:
-    """Runs verification's test of a mechanism on working rows (Geiger et al. 2021): the step and the sites both take
-    their values from another prompt. changed and unchanged are the interchange intervention accuracies, where the
-    output should change and where it should not; control is changed at matched other sites. The step may not be simply
-    the output. Verification needs 16 pairs of each kind from its rows, and sites that are in the circuit."""
-    program = Program(params.predict)
-    sites = resolve_sites(context, params.sites)
-    program.require_step(params.step)
-    rows = rows.having(site.position for site in sites)
-    with sandboxed(program) as sandbox:
-        require_runs(sandbox, {row.row: program_input(row, context.tokenizer) for row in rows})
-        accuracy = interchange_accuracy(context, rows, sandbox, params.step, sites, seed=program.identity())
-    if accuracy.untestable:
+    """Runs verification's test of one step on working rows (Geiger et al. 2021): the step and the sites both take their
+    values from another prompt. changed and unchanged are the interchange intervention accuracies, where the output
+    should change and where it should not; apart is changed where a second input makes it neither prompt's; held is with
+    the later steps of variables held; control is changed at matched other sites. status is what verification would
+    say on these rows, after trying finer rivals and whether the step is informative."""
+    with program_on(context, rows, params, {params.step: params.sites}) as (runner, rows):
+        variable = runner.model.variables[params.step]
+        with_positions = rows.having(variable.positions)
+        rows = with_positions if context.protocol == 1 else rows
+        evidence = evidence_on(context, rows, runner, variable, seed=runner.model.program.identity())
+    if evidence.untestable:
         raise GlassboxError(
-            "bad_program", f"'{params.step}' cannot be tested: {accuracy.untestable}. Name another step."
+            "bad_program", f"'{params.step}' cannot be tested: {evidence.untestable}. Name another step."
         )
 
-    shares = {"changed": accuracy.changed, "unchanged": accuracy.unchanged, "control": accuracy.control}
-    measured = {name: share for name, share in shares.items() if share}
-    notes = []
-    if accuracy.fixes_output:
+    judged = standing(evidence, Thresholds().mechanism)
+    shares = {
+        "changed": evidence.share("changed"),
+        "unchanged": evidence.share("unchanged"),
+        "control": evidence.control,
+    }
+    further = {kind: evidence.share(kind) for kind in ("apart", "held", "attention")}
+    further |= {"size": evidence.size, "finer_rival": evidence.finer.moves.share if evidence.finer else None}
+    measured = {name: share for name, share in (shares | further).items() if share}
+    summary = shares | measured | {"pairs": evidence.pairs, "status": judged.status, "informative": judged.informative}
+    notes = [] if judged.status == "confirmed" else [f"The step is {judged.status}: {judged.reason}."]
+    if evidence.fixes_output and not evidence.share("held"):
         notes.append("This step alone fixes the output, so its sites may carry nothing but the output.")
     chart = charts.bars(f"Interchange of {params.step}", "share of pairs", measured)
-    return Result(rows, {**shares, "pairs": accuracy.pairs}, chart, notes=notes)
+    return Result(rows, summary, chart, notes=notes, spent=sorted(evidence.made) or None)
 
 
 PRIMITIVE = Primitive(
     interchange,
     InterchangeParams,
     needs=("interventions",),
-    example={
-        "predict": "def slot(tokens, prompt):\n    return 1 if tokens[-5] == tokens[3] else 3\n"
-        "def predict(tokens, prompt):\n    return tokens[slot(tokens, prompt)]",
-        "step": "slot",
-        "sites": ["1.0@end"],
-    },
+    spends_prompts=True,
+    example={"predict": EXAMPLE_PROGRAM, "step": "slot", "sites": ["1.0@end"]},
 )

@@ -9,8 +9,8 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Intervention, SourceRuns
-from glassbox.core.sites import Position, ResidualStream
+from glassbox.core.plan import Intervention, SourceRuns, Variant
+from glassbox.core.sites import Position, ResidualStream, Subspace
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
@@ -23,18 +23,21 @@ _SUMMARISED = 40
 
 class LensParams(Params):
     sites: Sites = Field(
-        "resid", description="Layers of the residual stream, as resid3. With @position, that token's is read instead."
+        "resid",
+        description="Layers of the residual stream, as resid3, or subspaces. With @position, that token's is read.",
     )
 
 
 def logit_lens(context: ExperimentContext, rows: Rows, params: LensParams) -> Result:
     """Gives the metric when the model's own final norm and unembedding are applied afresh to the residual stream at an
-    earlier layer (nostalgebraist 2020). The last layer gives the model's own output."""
+    earlier layer (nostalgebraist 2020). The last layer gives the model's own output. Of a subspace, it reads
+    the part of the activation that lies in it."""
     sites = resolve_sites(context, params.sites)
     for site in sites:
-        if not isinstance(site, ResidualStream):
+        if not isinstance(site, ResidualStream | Subspace):
             raise GlassboxError(
-                "bad_site", f"The lens reads residual streams, not '{site.name}'. Use logit_attribution for that."
+                "bad_site",
+                f"The lens reads residual streams and subspaces, not '{site.name}'. Use logit_attribution for that.",
             )
     rows = rows.scorable().having(site.position for site in sites)
     clean = Prompts.clean(rows)
@@ -42,7 +45,12 @@ def logit_lens(context: ExperimentContext, rows: Rows, params: LensParams) -> Re
     # The lens is an intervention: the final residual stream is replaced by an earlier one of the same run.
     sources = {position: _same_run(clean, position) for position in {site.position for site in sites}}
     final = context.architecture.final
-    variants = [(Intervention(final, sources[site.position], origin=site.point),) for site in sites]
+    variants: list[Variant] = []
+    for site in sites:
+        variant: Variant = (Intervention(final, sources[site.position], origin=site.point),)
+        if isinstance(site, Subspace):
+            variant += (Intervention(final, None, basis=context.artifacts.basis([site]), outside=True),)
+        variants.append(variant)
     values = context.measure(clean, variants, label="lens")
 
     names = [site.name for site in sites]
@@ -51,7 +59,8 @@ def logit_lens(context: ExperimentContext, rows: Rows, params: LensParams) -> Re
     top = {name: list(map(context.tokenizer.piece, ids)) for name, ids in zip(names, top_ids, strict=True)}
     series: dict[str, dict[float, Estimate]] = defaultdict(dict)
     for site in sites:
-        series[site.name.partition("@")[2] or "end"][site.layer] = effects[site.name]
+        position = site.name.partition("@")[2] or "end"
+        series[site.name if isinstance(site, Subspace) else position][site.layer] = effects[site.name]
     return Result(
         rows,
         summary={

@@ -18,7 +18,9 @@ _RECEIVERS_PER_VARIANT = 16
 
 
 class PathParams(PatchingParams):
-    senders: Sites = Field("heads", description="Heads, attention layers, MLPs or embed. Groups make a sweep.")
+    senders: Sites = Field(
+        "heads", description="Heads, attention layers, MLPs, subspaces or embed. Groups make a sweep."
+    )
     receivers: Sites = Field("logits", description="logits, MLPs, or heads' inputs as 1.2.q, 1.2.k and 1.2.v.")
     together: bool = Field(False, description="Patch all the senders at once, as one effect called together.")
 

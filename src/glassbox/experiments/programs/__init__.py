@@ -1,1 +1,1 @@
-"""Reads a hypothesis's program, runs it in a sandbox, and tests its steps against the model."""
+"""Reads a hypothesis's program, compiles it to a causal model, and runs it in a sandbox."""

@@ -4,17 +4,16 @@ Every call starts from a fresh interpreter, so a program cannot carry anything f
 """
 
 import string
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 import pydantic_monty as monty
 
-from glassbox.core.errors import GlassboxError
-from glassbox.core.tokenizer import Tokenizer
-from glassbox.data.rows import Example
+from glassbox.data.rows import Label
 from glassbox.experiments.programs.source import PRELUDE, Program
 
 _SECONDS = 2.0
@@ -23,6 +22,39 @@ _REPEATABLE: monty.OSPolicy = {"datetime": datetime(2000, 1, 1, tzinfo=UTC), "ra
 _STRING_CONSTANTS = ("ascii_letters", "ascii_lowercase", "ascii_uppercase", "digits", "punctuation", "whitespace")
 _MOST_OVERRUNS = 3
 _PROGRAM_FEED = "<python-input-1>"
+
+_LABEL = """
+def label(tokens, prompt):
+    if _lab_label is None:
+        raise ValueError("this row has no label")
+    return _lab_label
+"""
+_LOOKUP = """
+def lookup(name, token):
+    if token not in _lab_lookups[name]:
+        raise ValueError(f"lookup takes one of the prompt's tokens, not {token!r}")
+    return _lab_lookups[name][token]
+"""
+_FORCED = """
+def {step}(tokens, prompt):
+    return _lab_data["{step}"]
+"""
+_FORCED_AT = """
+_lab_own_{step} = {step}
+def {step}(tokens, prompt, position):
+    index = position + len(tokens) if position < 0 else position
+    if index in _lab_data["{step}"]:
+        return _lab_data["{step}"][index]
+    return _lab_own_{step}(tokens, prompt, position)
+"""
+_SCORING = """
+from collections import namedtuple
+_lab_Query = namedtuple("Query", _lab_data["query_fields"])
+_lab_Key = namedtuple("Key", _lab_data["key_fields"])
+_lab_queries = [_lab_Query(*fields) for fields in _lab_data["queries"]]
+_lab_keys = [_lab_Key(*fields) for fields in _lab_data["keys"]]
+[{selector}(_lab_queries[_lab_q], _lab_keys[_lab_k]) for _lab_q, _lab_k in _lab_data["pairs"]]
+"""
 
 Output = str | tuple[str, ...]
 """A program outputs a token, or a set of them."""
@@ -34,6 +66,20 @@ class Input:
 
     tokens: Sequence[str]
     prompt: str
+    label: Label | None = None
+    lookups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """This gives each lookup's value for each of the tokens."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """This is what a program computed on one prompt."""
+
+    output: Output
+    logits: Mapping[str, float] | None
+    """A graded program gives a logit for each token that it considers, and its output is the highest."""
+    values: Mapping[str, Any]
+    """A step that failed has no value. One that has a value at every position has a list."""
 
 
 @dataclass(frozen=True)
@@ -45,31 +91,84 @@ class Sandbox:
     def __init__(self, program: Program, pool: monty.Monty) -> None:
         self.program = program
         self._code = program.runnable
+        self._prelude = PRELUDE
+        if program.reads_label:
+            self._prelude += _LABEL
+        if program.lookups:
+            self._prelude += _LOOKUP
         self._pool = pool
         self._overruns = 0
 
-    def predict(self, given: Input, step: str | None = None, value: Any = None) -> Output | Failure:
-        """Run `predict`. With `step`, that step returns `value` whatever it is asked."""
-        forced = f"def {step}(tokens, prompt):\n    return _lab_value\n" if step else ""
-        result = self._run(f"{forced}predict(_lab_tokens, _lab_prompt)", given, value)
-        if isinstance(result, str | Failure):
+    def predict(self, given: Input) -> Output | Failure:
+        trace = self.trace(given)
+        return trace if isinstance(trace, Failure) else trace.output
+
+    def trace(
+        self, given: Input, steps: Sequence[str] = (), forced: Mapping[str, Any] | None = None
+    ) -> Trace | Failure:
+        """Run `predict`, and read these steps. A forced step returns the given value, whatever it is asked.
+
+        For a step at every position, that is a dict of the positions that are forced.
+        """
+        reads = ", ".join(f"_lab_attempt(lambda: {self._call_of(step)})" for step in steps)
+        code = f"{self._forcing(forced or {})}[predict(list(_lab_tokens), _lab_prompt), [{reads}]]"
+        result = self._run(code, given, forced)
+        if isinstance(result, Failure):
             return result
-        if isinstance(result, list | tuple | set) and all(isinstance(token, str) for token in result):
-            return tuple(sorted(set(result)))
-        return Failure(f"predict returned {str(result)[:40]}, not a token as text or a list of them")
+        returned, attempts = result
+        values = {step: attempt[0] for step, attempt in zip(steps, attempts, strict=True) if attempt}
+        if isinstance(returned, str):
+            return Trace(returned, None, values)
+        if isinstance(returned, list | tuple | set) and all(isinstance(token, str) for token in returned):
+            return Trace(tuple(sorted(set(returned))), None, values)
+        if _is_logits(returned):
+            return Trace(max(returned, key=returned.__getitem__), returned, values)
+        return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, or their logits")
 
-    def step(self, name: str, given: Input) -> Any:
-        return self._run(f"{name}(_lab_tokens, _lab_prompt)", given)
+    def looks_ahead(self, step: str, given: Input) -> bool:
+        """Say whether a step at every position has other values when the prompt is cut off behind each."""
+        cut = "_lab_tokens[: _lab_at + 1]"
+        alone = f"[{step}({cut}, ''.join({cut}), _lab_at) for _lab_at in range(len(_lab_tokens))]"
+        code = f"_lab_attempt(lambda: {alone}) != _lab_attempt(lambda: {self._call_of(step)})"
+        return self._run(code, given, None) is True
 
-    def _run(self, call: str, given: Input, value: Any = None) -> Any:
+    def scores(
+        self,
+        selector: str,
+        queries: Sequence[Mapping[str, Any]],
+        keys: Sequence[Mapping[str, Any]],
+        pairs: Sequence[tuple[int, int]],
+    ) -> list[Any] | Failure:
+        """Call a selector on these pairs of a query and a key, in this order. It is shown nothing else."""
+        data = {
+            "query_fields": list(queries[0]),
+            "key_fields": list(keys[0]),
+            "queries": [list(query.values()) for query in queries],
+            "keys": [list(key.values()) for key in keys],
+            "pairs": list(pairs),
+        }
+        result: list[Any] | Failure = self._run(_SCORING.format(selector=selector), Input((), ""), data)
+        return result
+
+    def _call_of(self, step: str) -> str:
+        if step in self.program.token_steps:
+            return f"[{step}(list(_lab_tokens), _lab_prompt, _lab_at) for _lab_at in range(len(_lab_tokens))]"
+        return f"{step}(list(_lab_tokens), _lab_prompt)"
+
+    def _forcing(self, forced: Mapping[str, Any]) -> str:
+        templates = {step: _FORCED_AT if step in self.program.token_steps else _FORCED for step in forced}
+        return "".join(template.format(step=step) for step, template in templates.items())
+
+    def _run(self, call: str, given: Input, data: Any) -> Any:
         if self._overruns >= _MOST_OVERRUNS:
             return Failure("predict had run out of time too often to be tried again")
-        inputs = {"_lab_tokens": list(given.tokens), "_lab_prompt": given.prompt, "_lab_value": value}
+        of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups}
+        inputs = {"_lab_tokens": list(given.tokens), "_lab_prompt": given.prompt, "_lab_data": data}
         modules = {"string": monty.ExternalModule({name: getattr(string, name) for name in _STRING_CONSTANTS})}
         try:
             with self._pool.checkout(limits=_LIMITS, os_policy=_REPEATABLE, external_modules=modules) as session:
-                for code in (PRELUDE, self._code):
-                    session.feed_run(code, print_callback=_discard)
+                session.feed_run(self._prelude, inputs=of_row, print_callback=_discard)
+                session.feed_run(self._code, print_callback=_discard)
                 return session.feed_run(call, inputs=inputs, print_callback=_discard)
         except monty.MontyError as error:
             if "TimeoutError" in str(error) or isinstance(error, monty.MontyCrashedError):
@@ -86,18 +185,14 @@ def sandboxed(program: Program) -> Iterator[Sandbox]:
         yield Sandbox(program, pool)
 
 
-def program_input(example: Example, tokenizer: Tokenizer) -> Input:
-    return Input([tokenizer.piece(token) for token in example.prompt], example.text)
+def _is_logits(returned: Any) -> bool:
+    if not isinstance(returned, dict) or not returned:
+        return False
+    return all(isinstance(token, str) and is_number(logit) for token, logit in returned.items())
 
 
-def require_runs(sandbox: Sandbox, inputs: dict[int, Input]) -> None:
-    """Refuse a program that fails on one of these rows, given by their numbers."""
-    for row, given in inputs.items():
-        result = sandbox.predict(given)
-        if isinstance(result, Failure):
-            raise GlassboxError(
-                "bad_program", f"{result.message}, on row {row} ({given.prompt[-80:]!r}). Mend it; nothing was spent."
-            )
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def _discard(stream: str, text: str) -> None:

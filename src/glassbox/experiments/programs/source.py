@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from glassbox.core.errors import GlassboxError, suggest
 
@@ -11,7 +11,19 @@ MOST_CHARACTERS = 100_000
 PRELUDE = """
 def _lab_next(items, *default):
     return next(iter(items), *default)
+
+def _lab_attempt(compute):
+    try:
+        return [compute()]
+    except Exception:
+        return []
 """
+
+LABEL = "label"
+"""A program that calls `label(tokens, prompt)` without defining it gets the row's label. That is a step too."""
+LOOKUP = "lookup"
+"""A program that calls `lookup("NAME", token)` without defining it gets what the model holds of that one token."""
+SELECTOR_PARAMETERS = ["query", "key"]
 
 _Splice = tuple[int, int, int, int, str]
 """A splice gives a start and an end, each as a line and a byte column, and the text that replaces what is between."""
@@ -29,17 +41,79 @@ class Program:
             raise GlassboxError(
                 "bad_program", f"predict, line {line}: {getattr(error, 'msg', error)}. Mend it."
             ) from None
-        functions = [node for node in self._tree.body if isinstance(node, ast.FunctionDef)]
-        names = [node.name for node in functions if len(node.args.posonlyargs + node.args.args) == 2]
-        if "predict" not in names:
+        self._functions = {node.name: node for node in self._tree.body if isinstance(node, ast.FunctionDef)}
+        self._parameters = {
+            name: [argument.arg for argument in node.args.posonlyargs + node.args.args]
+            for name, node in self._functions.items()
+        }
+        if len(self._parameters.get("predict", ())) != 2:
             raise GlassboxError("bad_program", "The source must define predict(tokens, prompt), which returns a token.")
-        self.steps = [name for name in names if name != "predict"]
+
+        self.reads_label = bool(self._calls_to_builtin(LABEL))
+        self.lookups = list(dict.fromkeys(map(_lookup_name, self._calls_to_builtin(LOOKUP))))
+        self.selectors = [name for name, given in self._parameters.items() if given == SELECTOR_PARAMETERS]
+        self.token_steps = [name for name, given in self._parameters.items() if given[2:] == ["position"]]
+        """These steps have a value at every position."""
+        self.steps = [LABEL] if self.reads_label else []
+        self.steps += [name for name in self._functions if name in self.token_steps or self._takes_the_prompt(name)]
+
+    def _takes_the_prompt(self, name: str) -> bool:
+        given = self._parameters[name]
+        return name != "predict" and (given == self._parameters["predict"] or given[1:] == ["prompt"])
+
+    def _calls_to_builtin(self, name: str) -> list[ast.Call]:
+        """List the calls to one of the lab's functions. There are none if the program has its own of that name."""
+        if name in self._functions or any(name in _assigned_names(statement) for statement in self._tree.body):
+            return []
+        calls = []
+        for function in self._functions.values():
+            if name not in _local_names(function):
+                calls += [node for node in ast.walk(function) if _called_name(node) == name]
+        return [call for call in calls if isinstance(call, ast.Call)]
 
     def require_step(self, name: str) -> None:
-        if name not in self.steps:
+        """Refuse a name that cannot be a step. Any function of two arguments can, whatever it calls them."""
+        if name not in self.steps and (name == "predict" or len(self._parameters.get(name, ())) != 2):
             raise GlassboxError(
                 "bad_program", f"'{name}' is not a step: define {name}(tokens, prompt). {suggest(name, self.steps)}"
             )
+
+    def require_selector(self, name: str) -> None:
+        if name not in self.selectors:
+            raise GlassboxError(
+                "bad_program", f"'{name}' is not a selector: define {name}(query, key). {suggest(name, self.selectors)}"
+            )
+        if any(isinstance(node, ast.Name) and node.id.startswith("_lab") for node in ast.walk(self._tree)):
+            raise GlassboxError("bad_program", "Names that start with _lab are the lab's own. Rename them.")
+
+    def steps_called_by(self, function: str, steps: Collection[str]) -> list[str]:
+        """List those of the steps that a function calls, itself or through helpers."""
+        names = {node.id for node in self._reached(function, steps) if isinstance(node, ast.Name)}
+        return [step for step in steps if step in names and step != function]
+
+    def attributes_read_by(self, selector: str, side: str) -> list[str]:
+        """List what a selector reads of its `query` or its `key`, as `previous` in `key.previous`."""
+        attributes = (
+            node.attr
+            for node in self._reached(selector, ())
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == side
+        )
+        return sorted(set(attributes))
+
+    def _reached(self, function: str, stops: Collection[str]) -> Iterator[ast.AST]:
+        """Yield the nodes of a function, and of those that it names. The `stops` are not entered."""
+        waiting = [function] if function in self._functions else []
+        entered = {function, *stops}
+        while waiting:
+            body = self._functions[waiting.pop()]
+            local = _local_names(body)
+            for node in ast.walk(body):
+                if isinstance(node, ast.Name) and node.id in local:
+                    continue
+                yield node
+                if isinstance(node, ast.Name) and node.id in self._functions and node.id not in entered:
+                    entered.add(node.id)
+                    waiting.append(node.id)
 
     def identity(self, step: str | None = None) -> str:
         """Return a hash of the program, or of one step in it, that comments, layout and renaming leave the same."""
@@ -68,6 +142,36 @@ class Program:
         return b"\n".join(lines).decode()
 
 
+def _called_name(node: ast.AST) -> str | None:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+
+
+def _assigned_names(statement: ast.AST) -> set[str]:
+    """Return the names that a statement binds in its own scope."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.alias):
+        return {statement.asname or statement.name}
+    if isinstance(statement, ast.Name) and isinstance(statement.ctx, ast.Store):
+        return {statement.id}
+    return {name for child in ast.iter_child_nodes(statement) for name in _assigned_names(child)}
+
+
+def _local_names(function: ast.FunctionDef) -> set[str]:
+    arguments = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
+    return arguments.union(*map(_assigned_names, function.body))
+
+
+def _lookup_name(call: ast.Call) -> str:
+    name = call.args[0] if len(call.args) == 2 else None
+    if not isinstance(name, ast.Constant) or not isinstance(name.value, str):
+        raise GlassboxError(
+            "bad_program",
+            f'predict, line {call.lineno}: write lookup("NAME", token), with a name that alignment saved.',
+        )
+    return name.value
+
+
 def _is_remark(node: ast.stmt) -> bool:
     return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
@@ -82,7 +186,7 @@ def _splices(node: ast.AST) -> Iterator[_Splice]:
             yield over(node, f"{ast.unparse(target.value)}.pop({ast.unparse(target.slice)})")
     if not isinstance(node, ast.Call):
         return
-    called = node.func.id if isinstance(node.func, ast.Name) else None
+    called = _called_name(node)
     if called == "next":
         yield over(node.func, "_lab_next")
     # The sandbox has no bound methods as values, as in key=counts.get or map(str.strip, tokens).

@@ -17,7 +17,7 @@ from glassbox.core.sites import SaeFeature, Subspace, component
 from glassbox.experiments.running.artifact_files import from_sae_file, sae_path
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
-from glassbox.records.primitives import DirectionRecord, SaeRecord
+from glassbox.records.primitives import AlignmentRecord, DirectionRecord, SaeRecord, SavedLookup
 
 _RANK_TOLERANCE = 1e-5
 
@@ -92,20 +92,36 @@ class ArtifactStore:
         """Return a direction's `[rank, d_model]`, or its control's. The name of a feature, as NAME.12, serves too."""
         if match := re.fullmatch(r"(\w+)\.([0-9]{1,9})", name):
             return self._decoder_row(SaeFeature.of(point, match[1], int(match[2])), control)
-        artifact = Artifact("direction", name)
-        if artifact not in self._saved:
-            remedy = suggest(name, self._names("direction"))
-            raise GlassboxError(
-                "bad_site", f"No direction '{name}' is saved; the direction primitive saves one. {remedy}"
-            )
-        record = self._record(artifact)
-        assert isinstance(record, DirectionRecord)
+        record = self._direction(name)
         site = component(point).name
         if site not in record.vectors:
             raise GlassboxError(
                 "bad_site", f"Direction '{name}' was not taken at {site}. Use one of {listed(record.vectors)}."
             )
         return np.array(record.controls[site] if control else record.vectors[site])
+
+    def lookup(self, name: str) -> SavedLookup:
+        record = self._direction(name) if Artifact("direction", name) in self._saved else None
+        if not isinstance(record, AlignmentRecord) or record.lookup is None:
+            raise GlassboxError(
+                "bad_program",
+                f"No lookup '{name}' is saved. Run alignment with that name, on a step that follows from one token, "
+                "and with sites at that token.",
+            )
+        return record.lookup
+
+    def _direction(self, name: str) -> DirectionRecord | AlignmentRecord:
+        artifact = Artifact("direction", name)
+        if artifact not in self._saved:
+            remedy = suggest(name, self._names("direction"))
+            raise GlassboxError(
+                "bad_site", f"No direction '{name}' is saved; direction and alignment save one. {remedy}"
+            )
+        record = self._record(artifact)
+        assert isinstance(record, DirectionRecord | AlignmentRecord)
+        if not record.vectors:
+            raise GlassboxError("bad_site", f"{record.id} found no subspace to save as '{name}'. Search other sites.")
+        return record
 
     def _decoder_row(self, feature: SaeFeature, control: bool) -> Array:
         """Return a feature's direction. Its control is another feature's, and always the same one."""

@@ -18,6 +18,7 @@ from glassbox.experiments.running.artifacts import ArtifactStore
 from glassbox.experiments.running.metrics import Metric
 from glassbox.experiments.running.sweeps import SweepCheckpoints, parts_of
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
+from glassbox.records.base import PROTOCOL
 
 _MOST_ACTIVATIONS = 2**25
 """This many numbers are brought back from the model at a time."""
@@ -43,6 +44,8 @@ class ExperimentContext:
     model: ModelContext
     artifacts: ArtifactStore
     checkpoints: SweepCheckpoints = field(default_factory=SweepCheckpoints)
+    protocol: int = PROTOCOL
+    """A replay sets this to that of the stored record."""
 
     @property
     def backend(self) -> Backend:

@@ -1,0 +1,172 @@
+"""Chooses the subspace that carries a variable, from the sites whose whole patch matters.
+
+1. Hold out a third of the tokens that give the step its value, or else a third of the rows.
+2. Take the site whose difference of means does best, if possible one that does not simply write the output.
+3. There, try each rank: first the difference of means, then DAS. Keep the least that is about as good as any.
+4. Search again with the labels shuffled. That must fail, or the search is strong enough to align anything.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from glassbox.core.estimate import Estimate
+from glassbox.core.plan import Array
+from glassbox.core.sites import Site
+from glassbox.core.stats import Tally
+from glassbox.data.rows import Example
+from glassbox.experiments.causal.following import PairTest
+from glassbox.experiments.causal.informative import WRITES_FROM, direct_shares
+from glassbox.experiments.causal.pairs import Pair, PairFinder
+from glassbox.experiments.causal.subspaces import SubspaceSearch, within
+
+Method = Literal["difference of means", "DAS"]
+
+_RANKS = (1, 2, 4, 8)
+_MOST_AXES = 64
+_AS_GOOD = 0.02
+_HELD_OUT_EVERY = 3
+_CHOOSING_PAIRS = 64
+
+
+@dataclass(frozen=True)
+class Candidate:
+    site: Site
+    method: Method
+    basis: Array
+    changed: Tally
+    unchanged: Tally
+
+    @property
+    def accuracy(self) -> Estimate:
+        """Return the worse of the two kinds of pair."""
+        return min((tally.share for tally in (self.changed, self.unchanged) if tally.count), key=lambda s: s.value)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    best: Candidate
+    tried: list[Candidate]
+    """These are the ranks and methods at the best one's site, on the held-out pairs."""
+    by_site: list[Candidate]
+    """This is each site's difference of means, on the pairs that it was fitted on."""
+    shuffled: Estimate
+    held_out: str
+    """This says in words what was held out."""
+
+
+def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trains: bool) -> Alignment | None:
+    """Return None if the pairs are too few to hold some out, or the variable's means differ at none of the sites."""
+    training, testing, held_out = _split(finder, pairs)
+    if not all(any(pair.changes for pair in part) for part in (training, testing)):
+        return None
+    choosing = _test(finder, random.Random(0).sample(training, min(len(training), _CHOOSING_PAIRS)))
+    axes = {site: SubspaceSearch(finder, site, training).class_axes()[:_MOST_AXES] for site in sites}
+    by_site = [_tried(choosing, site, "difference of means", basis) for site, basis in axes.items() if len(basis)]
+    if not by_site:
+        return None
+    site = _best_site(finder, [pair for pair in choosing.pairs if pair.changes], by_site)
+
+    search, test = SubspaceSearch(finder, site, training), _test(finder, testing)
+    tried: list[Candidate] = []
+    for rank in sorted({*_RANKS, len(axes[site])}):
+        if rank <= len(axes[site]):
+            tried.append(_tried(test, site, "difference of means", axes[site][:rank]))
+        if trains and rank in _RANKS and not _is_solved(tried):
+            basis = search.trained(axes[site], rank)
+            tried += [] if basis is None else [_tried(test, site, "DAS", basis)]
+        if _is_solved(tried):
+            break
+    best = _first_of_the_best(tried)
+    return Alignment(best, tried, by_site, _with_shuffled_labels(finder, best, training, testing), held_out)
+
+
+def determining_slot(finder: PairFinder) -> dict[int, int] | None:
+    """Find the slot whose token alone gives the step its value. Return its index in each base, by the row's number."""
+    indices: dict[str, dict[int, int]] = defaultdict(dict)
+    values: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for base in finder.bases:
+        for slot in finder.editor.slots(base.example):
+            indices[slot.name][base.example.row] = slot.index
+            values[slot.name][base.example.prompt[slot.index]].add(repr(base.values[finder.variable.name]))
+    names = [
+        name
+        for name, by_token in values.items()
+        if len(indices[name]) == len(finder.bases) and all(len(of_token) == 1 for of_token in by_token.values())
+    ]
+    return indices[min(names, key=lambda name: len(values[name]))] if names else None
+
+
+def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair], str]:
+    """Return the pairs to learn from, those whose source is held out, and what was held out."""
+    slot = determining_slot(finder)
+    for by_token in (True, False) if slot else (False,):
+
+        def group(example: Example, by_token: bool = by_token) -> Hashable:
+            return example.prompt[slot[example.row]] if slot and by_token else example.row
+
+        groups_of: dict[str, list[Hashable]] = defaultdict(list)
+        for base in finder.bases:
+            groups_of[repr(base.values[finder.variable.name]) if by_token else ""].append(group(base.example))
+        # Every value keeps a group to learn from.
+        held = {each for groups in groups_of.values() for each in list(dict.fromkeys(groups))[1::_HELD_OUT_EVERY]}
+        known = {each for groups in groups_of.values() for each in groups} - held
+        training = [pair for pair in pairs if {group(pair.base.example), group(pair.source.example)} <= known]
+        testing = [pair for pair in pairs if group(pair.source.example) not in known]
+        if len(testing) * 2 * _HELD_OUT_EVERY >= len(pairs):
+            break
+    return training, testing, "tokens" if by_token else "rows"
+
+
+def _test(finder: PairFinder, pairs: Sequence[Pair]) -> PairTest:
+    return PairTest(finder.context, finder.rows, pairs, finder.variable.positions)
+
+
+def _tried(test: PairTest, site: Site, method: Method, basis: Array) -> Candidate:
+    (follows,) = test.under([within(test, site, basis)], method).follows
+    changes = np.array([pair.changes for pair in test.pairs])
+    return Candidate(site, method, basis, Tally.of(follows[changes]), Tally.of(follows[~changes]))
+
+
+def _best_site(finder: PairFinder, changing: Sequence[Pair], by_site: Sequence[Candidate]) -> Site:
+    if changing:
+        test = _test(finder, changing)
+        patches = [within(test, each.site, each.basis) for each in by_site]
+        shares = direct_shares(finder.context.architecture, test, [[each.site] for each in by_site], patches)
+        by_site = [each for each, share in zip(by_site, shares, strict=True) if share < WRITES_FROM] or by_site
+    return max(by_site, key=lambda each: each.accuracy.value).site
+
+
+def _is_solved(tried: Sequence[Candidate]) -> bool:
+    return any(each.accuracy.value >= 1 - _AS_GOOD for each in tried)
+
+
+def _first_of_the_best(tried: Sequence[Candidate]) -> Candidate:
+    best = max(each.accuracy.value for each in tried)
+    return next(each for each in tried if each.accuracy.value >= best - _AS_GOOD)
+
+
+def _with_shuffled_labels(
+    finder: PairFinder, best: Candidate, training: Sequence[Pair], testing: Sequence[Pair]
+) -> Estimate:
+    search = SubspaceSearch(finder, best.site, _shuffled(finder, training))
+    axes, rank = search.class_axes(), len(best.basis)
+    trained = search.trained(axes, rank) if best.method == "DAS" else None
+    basis = axes[:rank] if trained is None else trained
+    return _tried(_test(finder, _shuffled(finder, testing)), best.site, best.method, basis).accuracy
+
+
+def _shuffled(finder: PairFinder, pairs: Sequence[Pair]) -> list[Pair]:
+    """Give each pair a source prompt at random. It keeps the value and the expected output that its own source gave."""
+    generator = random.Random(0)
+    shuffled = []
+    for pair in pairs:
+        length = len(pair.source.example.prompt)
+        sources = [other.source for other in pairs if len(other.source.example.prompt) == length]
+        drawn = generator.choice([source for source in sources if finder.can_be_source(pair.base, source)])
+        shuffled.append(replace(pair, source=replace(pair.source, example=drawn.example)))
+    return shuffled

@@ -1,0 +1,132 @@
+"""Patches the bases of some pairs from their sources, and asks whether the model follows the program.
+
+It follows if it prefers the program's new output to its rivals: the base's output, the source's, and the row's answer
+and wrong answer. For a set, its top token must be a member. Where a graded program keeps its output and only moves its
+lead, the model's lead must move the same way.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glassbox.core.plan import Array, Plan, SourceRuns, Top, Variant
+from glassbox.core.sites import Position, Site
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.data.rows import Example
+from glassbox.experiments.causal.pairs import Pair, leading_two
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.choices import member_scores, tokens_of
+from glassbox.experiments.methods.patcher import Patcher
+from glassbox.experiments.programs.runs import members
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.running.metrics import Metric
+
+_NO_RIVAL = ((0,),)
+"""The read needs an entry on both sides, so a side without any scores token 0."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """All arrays are `[variant, pair]`."""
+
+    follows: Array
+    leaves: Array
+    """This says whether the model has left the base's output, for the expected one or for any other."""
+    moved: Array
+    """This is how far the expected output has gained on the base's, in logits, against the unpatched run."""
+
+
+class Patching:
+    """Lines each base up with its source: by index if they are equally long, and at these positions by name."""
+
+    def __init__(
+        self,
+        context: ExperimentContext,
+        bases: Prompts,
+        sources: Sequence[Example],
+        positions: Sequence[Position],
+    ) -> None:
+        aligned = np.full((len(sources), bases.longest), -1)
+        for row, (base, source) in enumerate(zip(bases.rows, sources, strict=True)):
+            if len(base.prompt) == len(source.prompt):
+                aligned[row, : len(base.prompt)] = range(len(base.prompt))
+            for position in positions:
+                if position is not None:
+                    aligned[row, base.span_of(position)] = source.span_of(position)
+        groups = [(source.prompt,) for source in sources]
+        self.source = SourceRuns(groups, bases.row_of.tolist(), aligned[bases.row_of])
+        self.patch = Patcher(context, bases, self.source).of
+        """This gives the interventions with which some sites take the source's activations."""
+        self.hold = Patcher(context, bases, bases.sources_from(bases)).of
+        """This gives those with which they keep the base's, whatever else is patched."""
+
+
+class PairTest:
+    def __init__(
+        self, context: ExperimentContext, rows: Rows, pairs: Sequence[Pair], positions: Sequence[Position]
+    ) -> None:
+        self.pairs = pairs
+        self._context = context
+        contests = [_contest(pair, context.tokenizer) for pair in pairs]
+        self._goes_by_top_token = [
+            not (isinstance(pair.expected, str) and expected and rivals)
+            for pair, (expected, rivals) in zip(pairs, contests, strict=True)
+        ]
+        examples = (
+            pair.base.example.model_copy(update={"answers": expected or _NO_RIVAL, "wrongs": rivals or _NO_RIVAL})
+            for pair, (expected, rivals) in zip(pairs, contests, strict=True)
+        )
+        self.prompts = Prompts.clean(rows.with_examples(examples))
+        self.metric = Metric("logit_diff", self.prompts)
+        """This is the expected output's lead over its rivals."""
+        self.patching = Patching(context, self.prompts, [pair.source.example for pair in pairs], positions)
+
+    def at(self, site_sets: Sequence[Sequence[Site]], label: str = "interchange") -> Outcomes:
+        """Patch each set of sites in turn."""
+        return self.under(list(map(self.patching.patch, site_sets)), label)
+
+    def under(self, variants: Sequence[Variant], label: str = "interchange") -> Outcomes:
+        prompts = self.prompts
+        # The whole vocabulary costs a third of a pass, so it is read only if some pair needs it.
+        top_read = [Top(prompts.first, prompts.ends)] if any(self._goes_by_top_token) else []
+        plan = Plan(prompts.sequences, [self.metric.read, *top_read], [(), *variants])
+        result, *top = self._context.run(plan, label)
+
+        follows = np.zeros((len(variants), len(self.pairs)), bool)
+        leaves = np.zeros_like(follows)
+        moved = np.zeros(follows.shape)
+        for index, scores in enumerate(member_scores(prompts, self.metric, result)):
+            pair = self.pairs[index]
+            expected, rivals = np.split(scores, [len(prompts.rows[index].answers)], axis=1)
+            lead = np.logaddexp.reduce(expected, axis=1) - rivals[:, 0]
+            moved[:, index] = lead[1:] - lead[0]
+            if pair.shift is not None:
+                follows[:, index] = moved[:, index] * pair.shift > 0
+            elif self._goes_by_top_token[index]:
+                said = map(self._context.tokenizer.piece, top[0]["token"][1:, index, 0].tolist())
+                follows[:, index] = [token in members(pair.expected) for token in said]
+            else:
+                follows[:, index] = expected[1:, 0] > rivals[1:].max(1)
+            leaves[:, index] = follows[:, index] | (pair.shift is None and rivals[1:].argmax(1) > 0)
+        return Outcomes(follows, leaves, moved)
+
+
+def _contest(pair: Pair, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], tuple[Tokens, ...]]:
+    """Return the expected output's members, and its rivals with the base's output first."""
+    if not isinstance(pair.expected, str):
+        spelled = (tokens_of(member, tokenizer) for member in pair.expected)
+        return tuple(tokens for tokens in spelled if len(tokens) == 1), ((pair.said,),)
+    expected = tokens_of(pair.expected, tokenizer)
+    if not expected:
+        return (), ()
+    example = pair.base.example
+    if pair.shift is not None:
+        rivals = [tokens_of(leading_two(pair.base)[1], tokenizer)]
+    else:
+        rivals = [tokens_of(pair.base.output, tokenizer), tokens_of(pair.source.output, tokenizer), *example.wrongs]
+        rivals += example.answers if pair.changes else ()
+    # A program may give only an answer's first token, so a rival is cut to the same length.
+    shortened = dict.fromkeys(rival[: len(expected)] for rival in rivals)
+    return (expected,), tuple(rival for rival in shortened if rival != expected[: len(rival)])

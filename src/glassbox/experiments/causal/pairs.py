@@ -1,0 +1,246 @@
+"""Finds the pairs of an interchange intervention: a base prompt, and a source that gives a variable another value.
+
+Most sources are other rows, which differ from the base in everything at once, so that rival programs come apart. Where
+those give too few pairs of some kind, the base is edited, and the edit serves if the program still describes the model.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
+from glassbox.experiments.causal.edits import Editor
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.choices import model_choices, text_of
+from glassbox.experiments.programs.causal_model import Variable
+from glassbox.experiments.programs.runs import ProgramRunner, Run, members
+from glassbox.experiments.programs.sandbox import Failure, Output
+from glassbox.experiments.running.context import ExperimentContext
+
+_SOURCES_TRIED = 12
+_EDITS_TRIED = 24
+_CORRUPT_FIRST_EVERY = 4
+"""One base in this many tries its own corrupt prompts before other rows."""
+_CORRUPT_AGREEMENT = 0.8
+_LEAST_SHIFT = 0.25
+"""A graded program that moves a margin by fewer logits predicts no change."""
+
+Kind = Literal["changes", "apart", "stays"]
+"""On a pair that is `apart`, the output changes to one that is neither the base's nor the source's."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    base: Run
+    source: Run
+    said: int
+    """This is the model's top token on the base."""
+    expected: Output
+    """This is the program's output on the base, when the variable has the source's value."""
+    kind: Kind
+    shift: float | None = None
+    """Where a graded program keeps its output, this is the predicted change of its lead over the runner-up."""
+
+    @property
+    def changes(self) -> bool:
+        return self.kind != "stays"
+
+
+def counterparts(variable: Variable, base: Example, source: Example) -> dict[int, int] | None:
+    """Map each patched position of the base to the source's, or return None if the two do not line up."""
+    mapped = {}
+    if None in variable.positions:
+        if len(base.prompt) != len(source.prompt):
+            return None
+        mapped = {index: index for index in range(len(base.prompt))}
+    for position in variable.positions:
+        if position is not None:
+            if source.index(position) is None or len(base.span_of(position)) != len(source.span_of(position)):
+                return None
+            mapped |= dict(zip(base.span_of(position), source.span_of(position), strict=True))
+    return mapped
+
+
+def value_from(variable: Variable, base: Run, source: Run) -> Any:
+    """Return what the variable becomes on the base when its sites are patched from the source."""
+    value = source.values[variable.name]
+    if not variable.at_every_position:
+        return value
+    mapped = counterparts(variable, base.example, source.example) or {}
+    return {index: value[source_index] for index, source_index in mapped.items()}
+
+
+def has_same_value(variable: Variable, base: Run, source: Run) -> bool:
+    return bool(value_from(variable, base, source) == value_from(variable, base, base))
+
+
+def can_address(variable: Variable, run: Run) -> bool:
+    positions = (position for position in variable.positions if position is not None)
+    return variable.name in run.values and all(run.example.index(position) is not None for position in positions)
+
+
+class PairFinder:
+    """Finds, for each base, a source of each kind. Other variables at the same sites keep their values in all pairs."""
+
+    def __init__(
+        self,
+        context: ExperimentContext,
+        rows: Rows,
+        runner: ProgramRunner,
+        variable: Variable,
+        generator: random.Random,
+    ) -> None:
+        self.context = context
+        self.rows = rows
+        self.runner = runner
+        self.variable = variable
+        self.editor = Editor(rows, context.tokenizer)
+        self.made: set[Tokens] = set()
+        """These edited prompts were shown to the model."""
+        self._generator = generator
+        self._is_first_protocol = context.protocol == 1
+        self._companions = [] if self._is_first_protocol else runner.model.sharing_sites(variable)
+        self.bases = self.runs(rows.examples)
+
+    def pairs(self) -> list[Pair]:
+        said = self._top_tokens(self.bases)
+        wanted: set[Kind] = {"changes", "stays"} if self._is_first_protocol else {"changes", "apart", "stays"}
+        corrupt_runs = self._corrupt_runs()
+        found = []
+        for number, base in enumerate(self.bases):
+            nearest, further = self._other_rows(base)
+            corrupt = corrupt_runs[base.example.row]
+            sources = corrupt + nearest if number % _CORRUPT_FIRST_EVERY == 0 else nearest + corrupt
+            found.append(self._one_of_each_kind(base, said[number], sources + further, wanted))
+        pairs = [pair for of_base in found for pair in of_base]
+        return pairs if self._is_first_protocol else pairs + self._edited_pairs(found, said)
+
+    def runs(self, examples: Sequence[Example]) -> list[Run]:
+        """Run the program on each example, and leave out those that the variable cannot address."""
+        return [run for run in self.runner.runs(examples) if can_address(self.variable, run)]
+
+    def can_be_source(self, base: Run, source: Run) -> bool:
+        if counterparts(self.variable, base.example, source.example) is None:
+            return False
+        return all(
+            can_address(other, base) and can_address(other, source) and has_same_value(other, base, source)
+            for other in self._companions
+        )
+
+    def described(self, runs: Sequence[Run]) -> list[bool]:
+        """Say of each edited prompt whether the program gives the model's output on it."""
+        examples = [run.example for run in runs]
+        self.made |= self.editor.prompts_made(examples)
+        choices = model_choices(self.context, self.rows.with_examples(examples), [run.output for run in runs])
+        spellings = [(choice.tokens, choice.tokens[:1]) for choice in choices]
+        return [
+            any(text_of(tokens, self.context.tokenizer) in members(run.output) for tokens in of_choice)
+            for run, of_choice in zip(runs, spellings, strict=True)
+        ]
+
+    def edits_of(self, base: Run, generator: random.Random) -> Iterator[Run]:
+        for example in self.editor.sample(base.example, generator, _EDITS_TRIED):
+            yield from self.runs([example])
+
+    def _edited_pairs(self, found: Sequence[Sequence[Pair]], said: Sequence[int]) -> list[Pair]:
+        """Add pairs of a kind that most bases lack."""
+        has_kinds = [{pair.changes for pair in of_base} for of_base in found]
+        scarce = [changes for changes in (True, False) if 2 * sum(changes in has for has in has_kinds) <= len(found)]
+        generator = random.Random(0)
+        pairs = []
+        for base, token, has in zip(self.bases, said, has_kinds, strict=True):
+            wanted: set[Kind] = {"changes" if changes else "stays" for changes in scarce if changes not in has}
+            if wanted:
+                pairs += self._one_of_each_kind(base, token, self.edits_of(base, generator), wanted)
+        is_described = self.described([pair.source for pair in pairs])
+        return [pair for pair, described in zip(pairs, is_described, strict=True) if described]
+
+    def _other_rows(self, base: Run) -> tuple[list[Run], list[Run]]:
+        """Draw sources from the rows most like the base. Also draw some of other templates, as one may fix the step."""
+        others = [other for other in self.bases if other.example.prompt != base.example.prompt]
+        if not self._is_first_protocol:
+            others = [other for other in others if self.can_be_source(base, other)]
+        same_length = [other for other in others if len(other.example.prompt) == len(base.example.prompt)]
+        same_template = [other for other in same_length if other.example.template == base.example.template]
+        pool = same_template or same_length
+        if not pool and None not in self.variable.positions:
+            pool = others
+        nearest = self._sample(pool)
+        # If the step has many values, a sample would seldom hold the base's own.
+        nearest += [other for other in pool if has_same_value(self.variable, base, other)][:1]
+        further = self._sample(same_length) if same_template else []
+        if not self._is_first_protocol and len(others) > len(same_length):
+            further += self._sample(others)
+        return nearest, further
+
+    def _sample(self, runs: list[Run]) -> list[Run]:
+        return self._generator.sample(runs, min(len(runs), _SOURCES_TRIED))
+
+    def _one_of_each_kind(self, base: Run, said: int, sources: Iterable[Run], wanted: set[Kind]) -> list[Pair]:
+        """Return the first pair of each wanted kind. One that is apart also serves as one that changes."""
+        lacking = set(wanted)
+        pairs = []
+        for source in sources:
+            pair = self._pair(base, source, said) if self.can_be_source(base, source) else None
+            if pair is None:
+                continue
+            serves: set[Kind] = {"apart", "changes"} if pair.kind == "apart" else {pair.kind}
+            if serves & lacking:
+                pairs.append(pair)
+                lacking -= serves
+            if not lacking:
+                break
+        return pairs
+
+    def _pair(self, base: Run, source: Run, said: int) -> Pair | None:
+        trace = self.runner.forced(base.example, {self.variable.name: value_from(self.variable, base, source)})
+        if isinstance(trace, Failure) or not trace.output:
+            return None
+        expected = trace.output
+        # A set has changed only if it no longer holds what the model said.
+        if expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected):
+            return Pair(base, source, said, expected, "changes" if expected == source.output else "apart")
+        if base.logits and trace.logits and len(base.logits) > 1:
+            first, second = leading_two(base)
+            if second in trace.logits:
+                shift = trace.logits[first] - trace.logits[second] - (base.logits[first] - base.logits[second])
+                if abs(shift) >= _LEAST_SHIFT:
+                    return Pair(base, source, said, expected, "changes", shift)
+        return Pair(base, source, said, expected, "stays")
+
+    def _corrupt_runs(self) -> dict[int, list[Run]]:
+        """Return each row's corrupt prompts, of the corruptions on which the program still describes the model."""
+        dataset = self.rows.dataset
+        by_row = defaultdict(list)
+        for corruption in dataset.corruptions:
+            examples = []
+            for base in self.bases:
+                ids = base.example.corrupt.get(corruption, ())
+                if len(ids) == len(base.example.prompt):
+                    text = self.context.tokenizer.decode(dataset.key(ids))
+                    examples.append(base.example.model_copy(update={"prompt": ids, "text": text, "label": None}))
+            runs = self.runs(examples)
+            if not runs:
+                continue
+            said = map(self.runner.piece, self._top_tokens(runs))
+            hits = sum(token in members(run.output) for token, run in zip(said, runs, strict=True))
+            if hits >= _CORRUPT_AGREEMENT * len(examples):
+                for run in runs:
+                    by_row[run.example.row].append(run)
+        return by_row
+
+    def _top_tokens(self, runs: Sequence[Run]) -> list[int]:
+        prompts = Prompts.clean(self.rows.with_examples(run.example for run in runs), tails=False)
+        tokens: list[int] = self.context.top_tokens(prompts)[0].tolist()
+        return tokens
+
+
+def leading_two(run: Run) -> tuple[str, str]:
+    """Return the two tokens to which a graded program gives the highest logits."""
+    logits = run.logits or {}
+    first, second, *_ = sorted(logits, key=lambda token: -logits[token])
+    return first, second

@@ -1,0 +1,272 @@
+"""Makes shifted rows: prompts of the task that differ from every working row in some way that a program may rest on.
+
+    unseen values   a slot that the program reads gets a token that no working row has there
+    look-alikes     the same, on the tokens that break a spelling rule which all the working rows obey
+    other lengths   a word is inserted that leaves the model's answer as it was
+    other orders    two slots trade their tokens
+
+A row is kept only if it reads about as naturally as the row that it was made from, and if the model is about as sure of
+its answer as on the task. No choice depends on whether the program is right.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Literal
+
+import numpy as np
+
+from glassbox.core.plan import Array, Plan, Scores, Top
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
+from glassbox.experiments.causal.edits import Editor, Slot
+from glassbox.experiments.causal.spelling import SpellingRule, spelling_rule
+from glassbox.experiments.causal.unseen import Side, unseen_tokens
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.choices import Choice, model_choices, text_of
+from glassbox.experiments.programs.runs import ProgramRunner, Run, members
+from glassbox.experiments.programs.sandbox import Output
+from glassbox.experiments.running.context import ExperimentContext
+
+Shift = Literal["unseen values", "look-alikes", "other lengths", "other orders"]
+
+_TRIES = 2
+"""This many prompts are tried for each row that is wanted."""
+_LOOK_ALIKE_TRIES = 16
+_SURE_QUANTILE = 0.25
+"""The model must be surer than it is on this share of the task's rows."""
+_LEEWAY = 0.01
+"""Where the model is all but certain on every row, it may be this much less sure."""
+_STRANGEST = 6.0
+"""A prompt may be this many nats less likely than the row that it was made from."""
+_PROBED_ROWS = 16
+_PROBED_VALUES = 3
+_FEWEST_UNSEEN = 4
+_INSERTIONS = 16
+_SHOWN_MEMBERS = 8
+
+
+@dataclass(frozen=True)
+class ShiftedRow:
+    shift: Shift
+    example: Example
+    said: str
+    spellings: frozenset[str]
+    """What the model said also goes by its first token."""
+    predicted: Output | None
+    """This is None where the program failed."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.predicted is not None and not self.spellings.isdisjoint(members(self.predicted))
+
+    @property
+    def shown_prediction(self) -> str | list[str] | None:
+        """Return the program's output for a record, with a large set cut short."""
+        return list(self.predicted[:_SHOWN_MEMBERS]) if isinstance(self.predicted, tuple) else self.predicted
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    base: Example
+    example: Example
+    token: int | None = None
+    """This token is new in the prompt."""
+
+
+class Shifter:
+    """Makes up to `count` rows of each kind from some rows. `side` decides which of the unseen tokens may serve."""
+
+    def __init__(self, context: ExperimentContext, rows: Rows, runner: ProgramRunner, side: Side, count: int) -> None:
+        self.made: set[Tokens] = set()
+        """These prompts were shown to the model."""
+        self._context = context
+        self._rows = rows
+        self._runner = runner
+        self._side = side
+        self._count = count
+        self._editor = Editor(rows, context.tokenizer)
+        self._generator = random.Random(0)
+        self._choices = dict(zip((row.prompt for row in rows), model_choices(context, rows), strict=True))
+        sureness = [choice.sureness for choice in self._choices.values()]
+        self._least_sureness = float(np.quantile(sureness, _SURE_QUANTILE)) - _LEEWAY
+
+    def with_unseen_values(self) -> list[ShiftedRow]:
+        """Return the rows with unseen values and the look-alikes. A program that reads a label gets none."""
+        if self._runner.model.program.reads_label:
+            return []
+        unseen = self._unseen_by_slot()
+        tries = _TRIES * self._count
+        candidates = [
+            candidate
+            for name, tokens in unseen.items()
+            for candidate in self._renamed(name, list(islice(cycle(tokens), max(1, tries // len(unseen)))))
+        ]
+        self._generator.shuffle(candidates)
+        shifted = self._kept("unseen values", candidates)
+        for name, tokens in unseen.items():
+            rule = self._spelling_rule(name)
+            if rule:
+                shifted += self._look_alikes(rule, self._renamed(name, tokens[: _LOOK_ALIKE_TRIES * self._count]))
+        return shifted
+
+    def with_other_lengths(self) -> list[ShiftedRow]:
+        context = self._context
+        room = context.architecture.n_ctx
+        bases = [row for row in self._rows if len(row.prompt) + max(map(len, row.answers + row.wrongs or [()])) < room]
+        bases = self._generator.sample(bases, min(len(bases), self._count))
+        candidates = [
+            _Candidate(base, self._editor.lengthened(base, index, token))
+            for base, insertions in zip(bases, self._insertions(bases), strict=True)
+            for index, token in self._generator.sample(insertions, min(len(insertions), _TRIES))
+        ]
+        self._generator.shuffle(candidates)
+        return self._kept(
+            "other lengths", candidates, lambda candidate, said: said == self._choices[candidate.base.prompt].tokens
+        )
+
+    def with_other_orders(self) -> list[ShiftedRow]:
+        if self._runner.model.program.reads_label:
+            return []
+        candidates = [_Candidate(row, example) for row in self._rows for example in self._editor.reorderings(row)]
+        return self._kept(
+            "other orders", self._generator.sample(candidates, min(len(candidates), _TRIES * self._count))
+        )
+
+    # Unseen values
+
+    def _unseen_by_slot(self) -> dict[str, list[int]]:
+        """Propose tokens for each slot that the program reads. Where the rows use up the vocabulary, a token that is
+        new to the slot serves."""
+        working = self._rows.dataset.working or self._rows.examples
+        values: dict[str, set[int]] = defaultdict(set)
+        for row in working:
+            for slot in self._editor.slots(row):
+                values[slot.name].add(row.prompt[slot.index])
+        anywhere = {token for row in working for token in row.prompt}
+        in_slots = set().union(*values.values())
+
+        unseen = {}
+        for name in self._slots_read():
+            excluded = values[name] | (anywhere - in_slots)
+            tokens = unseen_tokens(self._context, self._editor, sorted(values[name]), excluded, self._side)
+            wholly_new = [token for token in tokens if token not in anywhere]
+            tokens = wholly_new if len(wholly_new) >= _FEWEST_UNSEEN else [t for t in tokens if t in in_slots]
+            if tokens:
+                unseen[name] = tokens
+        return unseen
+
+    def _slots_read(self) -> list[str]:
+        """List the slots in which another token changes something that the program computes."""
+        read = []
+        for base in self._runner.runs(self._rows.examples[:_PROBED_ROWS]):
+            for slot in self._editor.slots(base.example):
+                edited = list(self._editor.renamings(base.example, slot, self._generator, _PROBED_VALUES))
+                if slot.name not in read and not all(_is_same(base, run) for run in self._runner.outcomes(edited)):
+                    read.append(slot.name)
+        known = {slot.name for row in self._rows.dataset.working or self._rows for slot in self._editor.slots(row)}
+        return [name for name in read if name in known]
+
+    def _having_slot(self, name: str) -> list[tuple[Example, Slot]]:
+        return [(row, slot) for row in self._rows for slot in self._editor.slots(row) if slot.name == name]
+
+    def _renamed(self, name: str, tokens: Sequence[int]) -> list[_Candidate]:
+        bases = self._having_slot(name)
+        candidates = []
+        for token in tokens:
+            base, slot = self._generator.choice(bases)
+            if token not in base.prompt:
+                candidates.append(_Candidate(base, self._editor.renamed(base, {base.prompt[slot.index]: token}), token))
+        return candidates
+
+    def _spelling_rule(self, name: str) -> SpellingRule | None:
+        if not self._context.tokenizer.has_text:
+            return None
+        piece = self._runner.piece
+        bases = self._having_slot(name)
+        return spelling_rule([(piece(row.prompt[slot.index]), self._choices[row.prompt].tokens) for row, slot in bases])
+
+    def _look_alikes(self, rule: SpellingRule, candidates: Sequence[_Candidate]) -> list[ShiftedRow]:
+        def breaks_the_rule(candidate: _Candidate, said: Tokens) -> bool:
+            return candidate.token is not None and rule.is_broken_by(self._runner.piece(candidate.token), said)
+
+        return self._kept("look-alikes", candidates, breaks_the_rule)
+
+    # Other lengths
+
+    def _insertions(self, bases: Sequence[Example]) -> list[list[tuple[int, int]]]:
+        """List for each row some positions, each with a token that could be inserted before it."""
+        editor = self._editor
+        if not self._context.tokenizer.has_text:
+            tokens = sorted({token for row in self._rows for token in row.prompt})
+            return [
+                [(index, token) for index in range(1, len(base.prompt)) for token in tokens if token not in base.prompt]
+                for base in bases
+            ]
+        entries = []
+        for row, base in enumerate(bases):
+            gaps = [index for index in range(1, len(base.prompt)) if editor.shape(base.prompt[index]).startswith(" ")]
+            entries += [(row, index - 1) for index in self._generator.sample(gaps, min(len(gaps), _INSERTIONS))]
+        insertions: list[list[tuple[int, int]]] = [[] for _ in bases]
+        if not entries:
+            return insertions
+        rows, positions = np.array(entries).T
+        read = Top(rows, positions, min(_INSERTIONS, self._context.architecture.d_vocab_out))
+        (top,) = self._context.run(Plan([base.prompt for base in bases], [read]), "proposing other lengths")
+        for (row, position), tokens in zip(entries, top["token"][0].tolist(), strict=True):
+            words = [token for token in tokens if editor.shape(token) == " word" and token not in bases[row].prompt]
+            insertions[row] += [(position + 1, token) for token in words]
+        return insertions
+
+    # What is kept
+
+    def _kept(
+        self,
+        shift: Shift,
+        candidates: Sequence[_Candidate],
+        suits: Callable[[_Candidate, Tokens], bool] = lambda candidate, said: True,
+    ) -> list[ShiftedRow]:
+        distinct = {candidate.example.prompt: candidate for candidate in candidates}
+        candidates = [candidate for candidate in distinct.values() if self._editor.is_allowed(candidate.example)]
+        examples = [candidate.example for candidate in candidates]
+        self.made |= self._editor.prompts_made(examples)
+        outputs = [run.output if isinstance(run, Run) else None for run in self._runner.outcomes(examples)]
+        choices = model_choices(self._context, self._rows.with_examples(examples), outputs)
+        kept = [
+            index
+            for index, (candidate, choice) in enumerate(zip(candidates, choices, strict=True))
+            if choice.sureness >= self._least_sureness and suits(candidate, choice.tokens)
+        ]
+        is_natural = self._is_natural([candidates[index] for index in kept])
+        kept = [index for index, natural in zip(kept, is_natural, strict=True) if natural][: self._count]
+        return [self._judged(shift, examples[index], choices[index], outputs[index]) for index in kept]
+
+    def _is_natural(self, candidates: Sequence[_Candidate]) -> list[bool]:
+        if not candidates or not self._context.tokenizer.has_text:
+            return [True] * len(candidates)
+        prompts = [candidate.base.prompt for candidate in candidates]
+        prompts += [candidate.example.prompt for candidate in candidates]
+        before, after = np.split(_log_likelihoods(self._context, prompts), 2)
+        return list(after >= before - _STRANGEST)
+
+    def _judged(self, shift: Shift, example: Example, choice: Choice, output: Output | None) -> ShiftedRow:
+        tokenizer = self._context.tokenizer
+        said = text_of(choice.tokens, tokenizer)
+        return ShiftedRow(shift, example, said, frozenset({said, text_of(choice.tokens[:1], tokenizer)}), output)
+
+
+def _is_same(base: Run, other: object) -> bool:
+    return isinstance(other, Run) and (other.output, other.values) == (base.output, base.values)
+
+
+def _log_likelihoods(context: ExperimentContext, prompts: Sequence[Tokens]) -> Array:
+    distinct = list(dict.fromkeys(prompts))
+    entries = [(row, at, token) for row, prompt in enumerate(distinct) for at, token in enumerate(prompt[1:])]
+    if not entries:
+        return np.zeros(len(prompts))
+    rows, positions, tokens = np.array(entries).T
+    (scores,) = context.run(Plan(distinct, [Scores(rows, positions, tokens)]), "weighing shifted rows")
+    totals = dict(zip(distinct, np.bincount(rows, scores[0], len(distinct)), strict=True))
+    return np.array([totals[prompt] for prompt in prompts])

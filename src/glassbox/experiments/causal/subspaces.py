@@ -1,0 +1,139 @@
+"""Finds a linear subspace of one site that carries a variable.
+
+A difference of means needs no gradients. Distributed alignment search (DAS; Geiger et al. 2023) trains a basis towards
+the program's counterfactual output. It stays in the span of the differences that the pairs really have, since a
+direction outside it may move the logits although the model never uses it (Makelov et al. 2023).
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import expit
+
+from glassbox.core.plan import Array, Gradients, Intervention, Plan, Variant
+from glassbox.core.sites import Site
+from glassbox.core.tokenizer import Tokens
+from glassbox.experiments.causal.following import PairTest
+from glassbox.experiments.causal.pairs import Pair, PairFinder, counterparts
+from glassbox.experiments.programs.runs import Run
+
+_NEGLIGIBLE = 1e-4
+"""A direction with less than this share of the largest singular value is rounding."""
+_STEPS = 48
+_BATCH = 16
+_LEARNING_RATE = 0.1
+_MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
+
+
+def within(test: PairTest, site: Site, basis: Array) -> Variant:
+    """Patch only the part of a site that lies in the span of some orthonormal rows."""
+    return (Intervention(site.point, test.patching.source, where=test.prompts.mask(site.position), basis=basis),)
+
+
+def principal_axes(vectors: Array) -> Array:
+    """Return orthonormal rows that span some vectors, with the largest first."""
+    _, sizes, axes = np.linalg.svd(vectors.astype(np.float64), full_matrices=False)
+    principal: Array = axes[sizes > _NEGLIGIBLE * sizes.max()]
+    return principal
+
+
+class SubspaceSearch:
+    """Searches one site, on the pairs that it may learn from."""
+
+    def __init__(self, finder: PairFinder, site: Site, pairs: Sequence[Pair]) -> None:
+        self.site = site
+        self.finder = finder
+        self._variable = replace(finder.variable, sites=(site,))
+        self._pairs = pairs
+        self._runs = {run.example.prompt: run for pair in pairs for run in (pair.base, pair.source)}
+        self._activations: dict[Tokens, dict[int, Array]] = {}
+        prompts = list(self._runs)
+        for chunk, values in finder.context.activations(prompts, [site.point]):
+            for prompt, value in zip(prompts[chunk], values[site.point], strict=True):
+                self._activations[prompt] = {
+                    index: value[index, 0].copy() for index in self._indices(self._runs[prompt])
+                }
+
+    def class_axes(self) -> Array:
+        """Return the axes along which the means of the variable's values differ."""
+        by_value = defaultdict(list)
+        for prompt, run in self._runs.items():
+            value = run.values[self._variable.name]
+            for index, vector in self._activations[prompt].items():
+                by_value[repr(value[index] if self._variable.at_every_position else value)].append(vector)
+        means = np.array([np.mean(vectors, 0, dtype=np.float64) for vectors in by_value.values()])
+        return principal_axes(means - means.mean(0))[: len(means) - 1]
+
+    def trained(self, start: Array, rank: int) -> Array | None:
+        """Train a basis by DAS, from the first of some axes. None means that the pairs differ in too few directions."""
+        pairs = [pair for pair in self._pairs if pair.shift is None]
+        if not any(pair.changes for pair in pairs):
+            return None
+        span = principal_axes(np.concatenate([self.differences(pair)[1] for pair in pairs]))
+        if len(span) <= rank:
+            return None
+        coordinates = _orthonormal(np.concatenate([start[:rank] @ span.T, np.eye(len(span))]))[:rank]
+
+        order = np.random.default_rng(0).permutation(len(pairs))
+        parts = np.array_split(order, max(1, len(pairs) // _BATCH))
+        batches = [_Batch(self, [pairs[index] for index in part]) for part in parts]
+        mean, square = np.zeros_like(coordinates), np.zeros_like(coordinates)
+        for step in range(1, _STEPS + 1):
+            label = f"DAS of rank {rank}", (step - 1) / _STEPS, 1 / _STEPS
+            ascent = batches[step % len(batches)].ascent(coordinates @ span, label) @ span.T
+            ascent -= ascent @ coordinates.T @ coordinates  # Turning the basis within its own span changes nothing.
+            # This is Adam with one scale for all coordinates, so that the span's faintest directions stay faint.
+            mean = _MOMENTUM * mean + (1 - _MOMENTUM) * ascent
+            square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * np.square(ascent).sum(1, keepdims=True)
+            size = np.sqrt(square / (1 - _SQUARE_MOMENTUM**step)).clip(np.finfo(float).tiny)
+            coordinates = _orthonormal(coordinates + _LEARNING_RATE * mean / (1 - _MOMENTUM**step) / size)
+        basis: Array = coordinates @ span
+        return basis
+
+    def _indices(self, run: Run) -> list[int]:
+        return list(counterparts(self._variable, run.example, run.example) or {})
+
+    def differences(self, pair: Pair) -> tuple[list[int], Array]:
+        """Return the base's patched positions, and the source's activation less the base's at each."""
+        base, source = pair.base.example, pair.source.example
+        mapped = counterparts(self._variable, base, source) or {}
+        of_base, of_source = self._activations[base.prompt], self._activations[source.prompt]
+        return list(mapped), np.array([of_source[there] - of_base[here] for here, there in mapped.items()])
+
+
+class _Batch:
+    def __init__(self, search: SubspaceSearch, pairs: Sequence[Pair]) -> None:
+        finder = search.finder
+        self._context, self._site = finder.context, search.site
+        self._test = PairTest(finder.context, finder.rows, pairs, [search.site.position])
+        patched = [search.differences(pair) for pair in pairs]
+        most = max(len(indices) for indices, _ in patched)
+        row_of = self._test.prompts.row_of
+        self._positions = np.array([np.pad(indices, (0, most - len(indices)), "edge") for indices, _ in patched])[
+            row_of
+        ]
+        self._differences = np.array([np.pad(each, ((0, most - len(each)), (0, 0))) for _, each in patched])[row_of]
+        self._scores = np.zeros((1, len(self._test.metric.read.rows)))
+        """The rivals are weighed by their scores at this batch's last step, which saves a pass."""
+
+    def ascent(self, basis: Array, label: tuple[str, float, float]) -> Array:
+        """Return the gradient in the basis of the log-probability that the expected output beats its rivals."""
+        test = self._test
+        reads = [test.metric.read, Gradients(self._site.point, self._positions)]
+        objective = test.metric.objective(self._scores)
+        plan = Plan(test.prompts.sequences, reads, [within(test, self._site, basis)], objective=objective)
+        self._scores, gradients = self._context.run(plan, *label)
+        weights = expit(-test.metric.values(self._scores)[0])[test.prompts.row_of, None, None]
+        gradient = (gradients[0] * weights).reshape(-1, basis.shape[1])
+        difference = self._differences.reshape(gradient.shape)
+        ascent: Array = basis @ gradient.T @ difference + basis @ difference.T @ gradient
+        return ascent
+
+
+def _orthonormal(rows: Array) -> Array:
+    """Orthonormalize some rows in their order. Each keeps its sign, so that the momentum stays right."""
+    q, r = np.linalg.qr(rows.T)
+    orthonormal: Array = (q * np.where(np.diag(r) < 0, -1, 1)).T
+    return orthonormal

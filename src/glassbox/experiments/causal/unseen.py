@@ -1,0 +1,57 @@
+"""Finds tokens that could stand in a slot, and that no working row has there. The model itself proposes them.
+
+They are divided by a hash between verification and experiments. So the counterexamples that a scientist has seen, and
+may have copied into a table, never serve to verify it.
+"""
+
+import hashlib
+import random
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+import numpy as np
+
+from glassbox.core.plan import Plan, Top
+from glassbox.experiments.causal.edits import Editor
+from glassbox.experiments.running.context import ExperimentContext
+
+Side = Literal["working", "held out"]
+
+_LISTS = 4
+_LIST_LENGTH = 12
+_PROPOSALS = 2000
+
+
+def unseen_tokens(
+    context: ExperimentContext, editor: Editor, values: Sequence[int], excluded: Collection[int], side: Side
+) -> list[int]:
+    """Return tokens that look like a slot's values, with the likeliest first."""
+    proposed = _continuations(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
+    shapes = {editor.shape(value) for value in values}
+    return [
+        token
+        for token in proposed
+        if token not in excluded and editor.shape(token) in shapes and _side_of(token) == side
+    ]
+
+
+def _side_of(token: int) -> Side:
+    return "held out" if hashlib.sha256(str(token).encode()).digest()[0] % 2 else "working"
+
+
+def _continuations(context: ExperimentContext, values: Sequence[int]) -> list[int]:
+    """Show the model some lists of the values, and rank the tokens by how well they would go on."""
+    tokenizer, architecture = context.tokenizer, context.architecture
+    comma = tokenizer.encode("a,")[-1]
+    opening = (tokenizer.bos,) if tokenizer.adds_bos and tokenizer.bos is not None else ()
+    length = min(len(values), _LIST_LENGTH, (architecture.n_ctx - len(opening)) // 2)
+    generator = random.Random(0)
+    lists = [
+        (*opening, *(token for value in generator.sample(values, length) for token in (value, comma)))
+        for _ in range(_LISTS)
+    ]
+    sayable = min(architecture.d_vocab, architecture.d_vocab_out)
+    read = Top(np.arange(_LISTS), np.full(_LISTS, len(lists[0]) - 1), min(_PROPOSALS, sayable))
+    (top,) = context.run(Plan(lists, [read]), "proposing unseen values")
+    ranked = np.sort(top.ravel(), order=["logprob", "token"])[::-1]
+    return [token for token in dict.fromkeys(ranked["token"].tolist()) if token < sayable]

@@ -1,0 +1,95 @@
+"""Asks what the model says on some prompts, and how sure it is, in a form that a program's output can be held against.
+
+That is its top token or, in a dataset of candidates, its choice among the row's answers and wrong answers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glassbox.core.plan import Array, Plan, Top
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.data.rows import Example
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.running.metrics import Metric
+
+
+@dataclass(frozen=True)
+class Choice:
+    tokens: Tokens
+    sureness: float
+    """This is the top token's log-probability, or the chosen candidate's lead over the other side."""
+
+
+def model_choices(context: ExperimentContext, rows: Rows, offered: Sequence[object] = ()) -> list[Choice]:
+    """Return the model's choice on each row.
+
+    `offered` has a program's output on each. One of several tokens is the choice if greedy decoding writes it. Among
+    candidates, one that the row lacks competes too, if it is some row's candidate or the model's top token.
+    """
+    if not len(rows):
+        return []
+    offers = [tokens_of(output, context.tokenizer) for output in offered or [None] * len(rows)]
+    prompts = Prompts.clean(rows, tails=False)
+    (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)]), "top tokens")
+    choices = [Choice((token,), logprob) for token, logprob in top[0, :, 0].tolist()]
+    if rows.dataset.spec.candidates:
+        return _among_candidates(context, rows, offers, choices)
+
+    longer = [index for index, offer in enumerate(offers) if offer[1:] and offer[:1] == choices[index].tokens]
+    if longer:
+        examples = [rows[index].model_copy(update={"answers": (offers[index],), "wrongs": ()}) for index in longer]
+        (is_greedy,) = context.measure(Prompts.clean(rows.with_examples(examples).with_metric("accuracy")))
+        for index in np.array(longer)[is_greedy > 0].tolist():
+            choices[index] = Choice(offers[index], choices[index].sureness)
+    return choices
+
+
+def task_outputs(rows: Rows) -> list[Tokens]:
+    """List every answer and wrong answer of these rows and of the working ones."""
+    examples = (*rows.dataset.working, *rows)
+    return list(dict.fromkeys(tokens for example in examples for tokens in example.answers + example.wrongs))
+
+
+def tokens_of(output: object, tokenizer: Tokenizer) -> Tokens:
+    """Return the tokens that spell a program's output. A set has none, and nor has a text that the model cannot say."""
+    if not isinstance(output, str) or not output or not (tokenizer.has_text or output.isdecimal()):
+        return ()
+    whole, unspaced = tokenizer.encode(output), tokenizer.encode(output.lstrip(" "))
+    # SentencePiece puts a space before a text, so the right spelling may lack the first token or the space.
+    spellings = (whole[-1:], unspaced[-1:], whole, unspaced, whole[1:])
+    return next((tokens for tokens in spellings if tokens and text_of(tokens, tokenizer) == output), ())
+
+
+def text_of(tokens: Tokens, tokenizer: Tokenizer) -> str:
+    return "".join(map(tokenizer.piece, tokens))
+
+
+def member_scores(prompts: Prompts, metric: Metric, result: Array) -> list[Array]:
+    """Split a metric's read by row. Each row gets `[variant, member]`, with its answers before its wrong answers."""
+    counts = [len(row.answers) + len(row.wrongs) for row in prompts.rows]
+    return np.split(metric.members(result), np.cumsum(counts)[:-1], axis=1)
+
+
+def _among_candidates(
+    context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], top: Sequence[Choice]
+) -> list[Choice]:
+    known = set(task_outputs(rows))
+
+    def with_offer(row: Example, offer: Tokens, said: Choice) -> Example:
+        is_new = all(candidate[: len(offer)] != offer for candidate in row.answers + row.wrongs)
+        if is_new and (offer in known or offer == said.tokens):
+            return row.model_copy(update={"answers": (offer,), "wrongs": row.answers + row.wrongs})
+        return row
+
+    prompts = Prompts.clean(rows.with_examples(map(with_offer, rows, offers, top)))
+    metric = Metric("logit_diff", prompts)
+    (result,) = context.run(Plan(prompts.sequences, [metric.read]), "choices")
+    choices = []
+    for row, (scores,) in zip(prompts.rows, member_scores(prompts, metric, result), strict=True):
+        lead = scores[: len(row.answers)].max() - scores[len(row.answers) :].max()
+        choices.append(Choice((row.answers + row.wrongs)[int(scores.argmax())], abs(float(lead))))
+    return choices

@@ -1,0 +1,204 @@
+"""Searches the sites and subspaces that carry a step of a program, and saves the best subspace."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.schema import Json
+from glassbox.core.site_names import ARTIFACT_NAME
+from glassbox.core.sites import Site, component, position_name
+from glassbox.core.thresholds import Thresholds
+from glassbox.experiments import charts
+from glassbox.experiments.causal.alignment import Alignment, Candidate, determining_slot, find_subspace
+from glassbox.experiments.causal.following import PairTest
+from glassbox.experiments.causal.interchange import design
+from glassbox.experiments.causal.pairs import PairFinder
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.kinds import at_positions, resolve_sites
+from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
+from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ProgramParams, program_on
+from glassbox.experiments.programs.lookups import lone_activations
+from glassbox.experiments.programs.source import Program
+from glassbox.experiments.running.artifact_files import as_safetensors
+from glassbox.experiments.running.artifacts import Artifact
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.running.sweeps import require_sweep_size
+from glassbox.records.charts import Chart, Panels
+from glassbox.records.primitives import SavedLookup
+
+_SWEPT_PAIRS = 32
+_MATTERS = 0.5
+"""A site is searched if its whole patch takes the model off the base's output on this share of pairs."""
+_MOST_SEARCHED = 32
+
+
+class AlignmentParams(ProgramParams):
+    step: str = Field(description="The step to look for.")
+    sites: Sites = Field("resid", description="Sites or groups. Subspaces are sought in resid, attn and mlps.")
+    positions: Positions = Field(
+        None, description="Take each site at each of these. By default, the residual stream goes by position."
+    )
+    name: str | None = Field(
+        None,
+        pattern=f"^{ARTIFACT_NAME}$",
+        description='Saves the subspace, as resid6:NAME. At the token that decides, also lookup("NAME", token).',
+    )
+    das: bool = Field(True, description="Also train a subspace, where the backend has gradients.")
+
+
+def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> Result:
+    """Finds where a step lives. A site's effect is its interchange intervention accuracy when it is patched whole, on
+    pairs whose output should change. At the sites that matter, it then seeks the subspace of the least rank: by a
+    difference of means, and by DAS (Geiger et al. 2023). accuracy is that subspace's worse kind of pair, on held-out
+    tokens or rows; shuffled is the same search with shuffled labels, which must fail. found says that both hold."""
+    if params.name:
+        context.artifacts.require_new(params.name)
+    sites = _swept_sites(context, rows, params)
+    require_sweep_size(len(sites), rows)
+    with program_on(context, rows, params, {params.step: [site.name for site in sites]}) as (runner, rows):
+        variable = runner.model.variables[params.step]
+        rows = rows.having(variable.positions)
+        finder = PairFinder(context, rows, runner, variable, random.Random(0))
+        planned = design(finder)
+        if planned.untestable:
+            raise GlassboxError(
+                "bad_program", f"'{params.step}' cannot be tested: {planned.untestable}. Name another step."
+            )
+        swept = random.Random(0).sample(planned.changing, min(len(planned.changing), _SWEPT_PAIRS))
+        outcomes = PairTest(context, rows, swept, variable.positions).at([[site] for site in sites], "alignment")
+        effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
+
+        searched = _worth_searching(sites, outcomes.leaves.mean(1), variable.at_every_position)
+        trains = params.das and "gradients" in context.backend.offers
+        found = find_subspace(finder, planned.pairs, searched, trains) if searched else None
+        agreement = stats.proportion(finder.described(finder.bases))
+
+    whole_site = max(effects, key=lambda name: effects[name].value)
+    result = Result(
+        rows,
+        summary={"pairs": len(swept), "best_whole_site": whole_site, "agreement": agreement, "found": False},
+        chart=charts.by_site(f"Where {params.step} lives", "interchange accuracy", sites, effects),
+        effects=effects,
+        details={"vectors": {}, "controls": {}},
+        notes=["No subspace was found: none of these sites can hold one and matters, or the rows are too few."],
+        spent=sorted(finder.made - rows.dataset.keys(rows)) or None,
+    )
+    return _with_subspace(result, finder, found, params, agreement, trains) if found else result
+
+
+def _swept_sites(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> list[Site]:
+    at_every_position = params.step in Program(params.predict).token_steps
+    by_position = params.positions is None and params.sites in ("resid", ["resid"]) and not at_every_position
+    sites = at_positions(resolve_sites(context, params.sites), "each" if by_position else params.positions, rows)
+    if at_every_position and len({site.position for site in sites}) > 1:
+        raise GlassboxError("bad_site", f"'{params.step}' has a value at every position. Sweep one position, or none.")
+    return sites
+
+
+def _worth_searching(sites: Sequence[Site], leaves: Sequence[float], at_every_position: bool) -> list[Site]:
+    shares = {
+        site: share
+        for site, share in zip(sites, leaves, strict=True)
+        if site.is_residual_vector and share >= _MATTERS and (at_every_position or site.position is not None)
+    }
+    strongest = sorted(shares, key=lambda site: -shares[site])[:_MOST_SEARCHED]
+    return [site for site in shares if site in strongest]
+
+
+def _with_subspace(
+    sweep: Result, finder: PairFinder, found: Alignment, params: AlignmentParams, agreement: Estimate, trains: bool
+) -> Result:
+    best, thresholds = found.best, Thresholds()
+    doubts = {
+        "The model does not do what the program says, so no subspace can carry its step.": (
+            agreement.value < thresholds.behavior
+        ),
+        "The best subspace falls short of verification's threshold.": best.accuracy.value < thresholds.mechanism,
+        "The search also succeeds with shuffled labels, so its success means nothing.": (
+            found.shuffled.value >= thresholds.mechanism
+        ),
+    }
+    notes = [doubt for doubt, applies in doubts.items() if applies]
+    is_found = not notes
+    if params.das and not trains:
+        notes.append("This backend has no gradients, so only the difference of means was tried.")
+
+    whole = component(best.site.point).name
+    suffix = "" if best.site.position is None else f"@{position_name(best.site.position)}"
+    lookup = _lookup(finder, best) if params.name else None
+    summary = {
+        **sweep.summary,
+        "found": is_found,
+        "site": f"{whole}:{params.name}{suffix}" if params.name else best.site.name,
+        "method": best.method,
+        "rank": len(best.basis),
+        "accuracy": best.accuracy,
+        "shuffled": found.shuffled,
+        "held_out": found.held_out,
+        "held_out_pairs": (best.changed.count, best.unchanged.count),
+        "lookup": lookup is not None,
+    }
+    control = np.linalg.qr(np.random.default_rng(0).normal(size=best.basis.T.shape)).Q.T
+    details: Json = {
+        "vectors": {whole: best.basis} if params.name else {},
+        "controls": {whole: control} if params.name else {},
+        "lookup": lookup,
+        "difference_of_means": {each.site.name: each.accuracy for each in found.by_site},
+        "ranks": {_label(each): each.accuracy for each in found.tried},
+    }
+    files = {}
+    if params.name:
+        point, fingerprint = best.site.point, finder.context.backend.stamp.fingerprint
+        files[f"directions/{params.name}.safetensors"] = as_safetensors(
+            {point: best.basis}, {point: control}, fingerprint
+        )
+    return replace(sweep, summary=summary, chart=_chart(sweep.chart, found), details=details, notes=notes, files=files)
+
+
+def _label(candidate: Candidate) -> str:
+    return f"{candidate.method}, rank {len(candidate.basis)}"
+
+
+def _chart(sweep: Chart, found: Alignment) -> Chart:
+    estimates = {_label(each): each.accuracy for each in found.tried} | {"shuffled labels": found.shuffled}
+    ranks = charts.bars(f"Subspaces of {found.best.site.name}", "held-out interchange accuracy", estimates)
+    assert not isinstance(sweep, Panels)
+    return charts.panels("Alignment", sweep, ranks)
+
+
+def _lookup(finder: PairFinder, best: Candidate) -> SavedLookup | None:
+    """Fit a lookup, if the token at the subspace's position alone gives the step a simple value."""
+    slot, position = determining_slot(finder), best.site.position
+    if slot is None or position is None:
+        return None
+    tokens_of = defaultdict(set)
+    for base in finder.bases:
+        value, index = base.values[finder.variable.name], slot[base.example.row]
+        if base.example.index(position) != index or not isinstance(value, str | int | float):
+            return None
+        tokens_of[value].add(base.example.prompt[index])
+    opening = finder.bases[0].example.prompt[0]
+    means = [
+        lone_activations(finder.context, best.site.point, opening, sorted(tokens)).mean(0) @ best.basis.T
+        for tokens in tokens_of.values()
+    ]
+    site = component(best.site.point).name
+    return SavedLookup(site=site, opening=opening, values=list(tokens_of), means=np.array(means).tolist())
+
+
+PRIMITIVE = Primitive(
+    alignment,
+    AlignmentParams,
+    needs=("interventions", "activations"),
+    example={"predict": EXAMPLE_PROGRAM, "step": "slot", "sites": ["resid1"], "positions": ["end"], "das": False},
+    saves=lambda params: Artifact("direction", params["name"]) if params.get("name") else None,
+    spends_prompts=True,
+    on_other_model=lambda params: params | {"name": None},
+)

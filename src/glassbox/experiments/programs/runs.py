@@ -1,0 +1,111 @@
+"""Runs a causal model on rows. It supplies the labels and the lookups, and finds the positions that steps name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example, Label
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.programs.causal_model import CausalModel
+from glassbox.experiments.programs.lookups import Lookup
+from glassbox.experiments.programs.sandbox import Failure, Input, Output, Sandbox, Trace, sandboxed
+from glassbox.experiments.running.context import ExperimentContext
+
+
+@dataclass(frozen=True)
+class Run:
+    """This is a row on which the program ran. The example has the positions that the program's steps name."""
+
+    example: Example
+    output: Output
+    logits: Mapping[str, float] | None
+    values: Mapping[str, Any]
+
+
+class ProgramRunner:
+    def __init__(self, context: ExperimentContext, model: CausalModel, sandbox: Sandbox) -> None:
+        self.model = model
+        self.sandbox = sandbox
+        self.piece = cache(context.tokenizer.piece)
+        self._lookups = {name: Lookup(context, name) for name in model.program.lookups}
+        read_by_selectors = [name for selector in model.selectors.values() for name in selector.reads]
+        tied = [variable.name for variable in model.tied]
+        self._steps = list(dict.fromkeys([*tied, *model.locators, *read_by_selectors]))
+        self._traces: dict[tuple[Tokens, str, Label | None, str], Trace | Failure] = {}
+
+    def outcomes(self, examples: Sequence[Example]) -> list[Run | Failure]:
+        for lookup in self._lookups.values():
+            lookup.read(token for example in examples for token in example.prompt)
+        traces = [self.forced(example, {}) for example in examples]
+        return [
+            trace
+            if isinstance(trace, Failure)
+            else Run(self._located(example, trace), trace.output, trace.logits, trace.values)
+            for example, trace in zip(examples, traces, strict=True)
+        ]
+
+    def runs(self, examples: Sequence[Example]) -> list[Run]:
+        """Run the program on each example, and leave out those on which it fails."""
+        return [outcome for outcome in self.outcomes(examples) if isinstance(outcome, Run)]
+
+    def located(self, rows: Rows) -> Rows:
+        """Return the rows with the positions that steps name. A row on which the program fails lacks them."""
+        outcomes = zip(rows, self.outcomes(rows.examples), strict=True)
+        return rows.with_examples(outcome.example if isinstance(outcome, Run) else row for row, outcome in outcomes)
+
+    def require_runs(self, examples: Sequence[Example]) -> None:
+        """Refuse a program that fails on one of these rows."""
+        for example, outcome in zip(examples, self.outcomes(examples), strict=True):
+            if isinstance(outcome, Failure):
+                raise GlassboxError(
+                    "bad_program",
+                    f"{outcome.message}, on row {example.row} ({example.text[-80:]!r}). Mend it; nothing was spent.",
+                )
+
+    def forced(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
+        """Intervene on the program: run it with these values for some steps. The example must have been run before."""
+        key = example.prompt, example.text, example.label, repr(values)
+        if key not in self._traces:
+            self._traces[key] = self.sandbox.trace(self._input(example), self._steps, values)
+        return self._traces[key]
+
+    def looks_ahead(self, step: str, examples: Sequence[Example]) -> bool:
+        return any(self.sandbox.looks_ahead(step, self._input(run.example)) for run in self.runs(examples))
+
+    def _input(self, example: Example) -> Input:
+        lookups = {
+            name: {self.piece(token): lookup[token] for token in example.prompt}
+            for name, lookup in self._lookups.items()
+        }
+        label = example.label if self.model.program.reads_label else None
+        return Input(list(map(self.piece, example.prompt)), example.text, label, lookups)
+
+    def _located(self, example: Example, trace: Trace) -> Example:
+        if not self.model.locators:
+            return example
+        spans = {name: _span(trace.values.get(name), len(example.prompt)) for name in self.model.locators}
+        positions = {name: index for name, index in example.positions.items() if name not in spans}
+        positions |= {name: span[-1] for name, span in spans.items() if span}
+        return example.model_copy(update={"positions": positions, "spans": {n: s for n, s in spans.items() if s}})
+
+
+@contextmanager
+def running(context: ExperimentContext, model: CausalModel) -> Iterator[ProgramRunner]:
+    with sandboxed(model.program) as sandbox:
+        yield ProgramRunner(context, model, sandbox)
+
+
+def members(output: Output) -> tuple[str, ...]:
+    return (output,) if isinstance(output, str) else output
+
+
+def _span(value: Any, length: int) -> tuple[int, ...]:
+    """Return the indices that a step's value names: one index or a list of them. Anything else names none."""
+    indices = value if isinstance(value, list | tuple) else [value]
+    if not all(type(index) is int and -length <= index < length for index in indices):
+        return ()
+    return tuple(sorted({index % length for index in indices}))

@@ -1,0 +1,95 @@
+"""Says how much a pass has shown: the outputs, the variables, or the circuit. It runs nothing.
+
+All of it goes by the default thresholds, so that `explains` means the same in every report.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from glassbox.core.stats import Tally
+from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT, SHIFTED_AGREEMENT, Thresholds
+from glassbox.experiments.causal.shifted import ShiftedRow
+from glassbox.records.verification import (
+    PASSES,
+    Count,
+    Explains,
+    ReplacementCheck,
+    ReplacementResult,
+    ShiftedMiss,
+    ShiftedResult,
+    Verdict,
+)
+from glassbox.verify.evidence import Evidence
+from glassbox.verify.mechanism import overall_status
+
+_SHOWN_MISSES = 8
+
+
+def explains(evidence: Evidence, verdict: Verdict) -> Explains | None:
+    if verdict not in PASSES:
+        return None
+    if any(short_of_variables(evidence)):
+        return "outputs"
+    return "variables" if any(short_of_circuit(evidence)) else "circuit"
+
+
+def short_of_variables(evidence: Evidence) -> Iterator[str]:
+    """Yield each reason for which a pass does not explain the variables."""
+    status = overall_status(evidence.steps, Thresholds().mechanism)
+    if status != "confirmed":
+        yield "a step is refuted" if status == "refuted" else "no informative step is confirmed"
+    if evidence.shifted is None or not evidence.shifted.passed:
+        yield "the program does not hold on shifted rows"
+
+
+def short_of_circuit(evidence: Evidence) -> Iterator[str]:
+    """Yield each further reason for which a pass does not explain the circuit."""
+    if evidence.reads_label:
+        yield "the program reads each row's label, where the model reads the tokens"
+    unshown = [step.name for step in evidence.steps if not step.standing(Thresholds().mechanism).holds]
+    if unshown:
+        yield f"the model was not shown to follow {', '.join(unshown)}"
+    if evidence.replacement is None:
+        yield "no selectors stand in for the circuit's attention"
+    elif not replacement_check(evidence.replacement).passed:
+        yield "the replacement check fails"
+    if evidence.circuit.is_mostly_padding:
+        yield "the circuit was not shown to need half of its members"
+
+
+def replacement_check(result: ReplacementResult) -> ReplacementCheck:
+    faults = list(result.faults)
+    if result.beyond_mean_pattern.value < BEYOND_MEAN_PATTERN:
+        faults.append("the template's mean pattern does about as well, so these rows cannot show the selectors")
+    is_close = result.recovered.value >= RECOVERED_KL and result.same_output.value >= SAME_OUTPUT
+    return ReplacementCheck(
+        value=result.recovered.value,
+        interval=result.recovered.interval,
+        threshold=RECOVERED_KL,
+        passed=is_close and not faults,
+        same_output=result.same_output.value,
+        same_output_threshold=SAME_OUTPUT,
+        beyond_mean_pattern=result.beyond_mean_pattern.value,
+        faults=faults,
+    )
+
+
+def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
+    """The program must agree on enough of all the rows, and no kind of row may surely fall short."""
+    by_shift = {
+        shift: Tally.of([row.agrees for row in rows if row.shift == shift])
+        for shift in dict.fromkeys(row.shift for row in rows)
+    }
+    overall = sum(by_shift.values(), Tally())
+    falls_short = any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in by_shift.values())
+    misses = [
+        ShiftedMiss(shift=row.shift, prompt=row.example.text[-200:], model=row.said, predict=row.shown_prediction)
+        for row in rows
+        if not row.agrees
+    ]
+    return ShiftedResult(
+        agreement=overall.share if rows else None,
+        threshold=SHIFTED_AGREEMENT,
+        passed=not rows or (overall.reaches(SHIFTED_AGREEMENT) and not falls_short),
+        by_shift={shift: Count(hits=tally.hits, count=tally.count) for shift, tally in by_shift.items()},
+        first_misses=misses[:_SHOWN_MISSES],
+    )
