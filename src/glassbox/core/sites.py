@@ -13,7 +13,8 @@ These classes are plain data, and say where each kind may be used. What needs a 
 interventions, is in `experiments/kinds/`. `site_names.py` parses their names.
 """
 
-from collections.abc import Hashable, Iterable
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -279,6 +280,24 @@ def position_name(position: Position) -> str:
     if position is None:
         return "all"
     return "end" if position == -1 else str(position)
+
+
+def position_index(position: int | str, named: Mapping[str, int], length: int) -> int | None:
+    """Return a position as an index into a prompt with these named positions, or None if the prompt lacks it."""
+    if isinstance(position, int):
+        return position % length if -length <= position < length else None
+    name, *offsets = re.split(r"(?=[+-])", position)
+    start = {"end": length - 1, **named}.get(name)
+    if start is None:
+        return None
+    index = start + sum(map(int, offsets))
+    return index if 0 <= index < length else None
+
+
+def is_later(one: int | str, other: int | str, prompts: Sequence[tuple[Mapping[str, int], int]]) -> bool:
+    """Say whether one position comes after another in most prompts, each given by its named positions and length."""
+    indices = [(position_index(one, *prompt), position_index(other, *prompt)) for prompt in prompts]
+    return 2 * sum(a is not None and b is not None and a > b for a, b in indices) > len(prompts)
 
 
 def require_units(name: str, point: HookPoint, architecture: Architecture) -> int:

@@ -9,6 +9,13 @@ FEWEST_ROWS = 50
 EMPTY_CIRCUIT = 0.7
 """An empty circuit that prefers the answer on this share of rows may still carry the task."""
 
+NOTABLE = 0.02
+"""This is the least share of the behavior that counts as an effect, in any experiment."""
+ATTENDS = 0.1
+"""This is the least attention that is worth naming."""
+COPIES = 0.5
+"""A head copies from this copy score on."""
+
 # `explains` means the same in every report, so these cannot be overridden.
 SHIFTED_AGREEMENT = 0.8
 RECOVERED_KL = 0.7

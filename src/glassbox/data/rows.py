@@ -5,6 +5,7 @@ import re
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
 from glassbox.core.schema import Schema
+from glassbox.core.sites import position_index
 from glassbox.core.tokenizer import Tokens
 
 Message = dict[str, str]
@@ -60,15 +61,7 @@ class Example(BaseModel):
 
     def index(self, position: int | str) -> int | None:
         """Return a position as an index into the prompt, or None if the row lacks it."""
-        length = len(self.prompt)
-        if isinstance(position, int):
-            return position % length if -length <= position < length else None
-        name, *offsets = re.split(r"(?=[+-])", position)
-        named = {"end": length - 1, **self.positions}
-        if name not in named:
-            return None
-        index = named[name] + sum(map(int, offsets))
-        return index if 0 <= index < length else None
+        return position_index(position, self.positions, len(self.prompt))
 
     def index_of(self, position: int | str) -> int:
         """Return the index of a position that the row is known to have."""

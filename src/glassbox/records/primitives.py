@@ -8,6 +8,7 @@ from typing import Any
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
+from glassbox.core.thresholds import Thresholds
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
@@ -135,6 +136,12 @@ class InterchangeSummary(Summary):
     status: Status | None = omitted_if_none()
     """This is what verification would say on these rows. The earliest records lack it."""
 
+    @property
+    def is_confirmed(self) -> bool:
+        if self.status:
+            return self.status == "confirmed"
+        return min(self.changed or 0, self.unchanged or 0) >= Thresholds().mechanism > (self.control or 0)
+
 
 class InterchangeRecord(ExperimentRecord):
     PRIMITIVE = "interchange"
@@ -181,9 +188,15 @@ class SavedLookup(Record):
     means: list[list[float]]
 
 
+class AlignmentSummary(Summary):
+    found: bool
+    site: str | None = omitted_if_none()
+
+
 class AlignmentRecord(ExperimentRecord):
     PRIMITIVE = "alignment"
 
+    summary: AlignmentSummary
     vectors: dict[str, list[list[float]]]
     """The site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
     controls: dict[str, list[list[float]]]

@@ -4,13 +4,17 @@ import json
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.estimate import Estimate
-from glassbox.core.text import counted, format_number, with_interval
+from glassbox.core.text import counted, format_number
+from glassbox.core.thresholds import FEWEST_ROWS
 from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.sentences import SentenceChecker
 from glassbox.records.charts import Heatmap
 from glassbox.records.entries import DatasetEntry, ModelEntry, NoteEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import AttentionRecord, AttributionPatchingRecord, InterchangeRecord
-from glassbox.records.verification import Check, Checks, VerificationRecord
+from glassbox.records.primitives import AttentionRecord, AttributionPatchingRecord
+from glassbox.records.verification import Checks, VerificationRecord
+from glassbox.report import algorithm
+from glassbox.report.algorithm import estimate
 from glassbox.report.blocks import Block, Item
 from glassbox.report.conclusion import UNVERIFIED, conclusion_of
 
@@ -21,6 +25,13 @@ _MEANING = {
     "partial": "Some checks passed, but this account is not verified.",
     "failed": "This is a negative result.",
     UNVERIFIED: "No hypothesis was put to the test.",
+}
+_EXPLAINS = {
+    "outputs": "The program gives the model's outputs and the circuit is faithful. It was not shown that the model "
+    "works as the program does.",
+    "variables": "The model computes the confirmed steps at their sites, and the program holds on shifted rows. It was "
+    "not shown how the circuit gets from one step to the next.",
+    "circuit": "Every step is tied to sites, and the program stands in for the attention of the circuit's heads.",
 }
 _DIAGRAM = (
     "The circuit, by layer and token position. Each site is drawn at the position where patching it, exactly or by "
@@ -35,7 +46,7 @@ def blocks(investigation: Investigation, title: str | None, experiments: Sequenc
     attempt = conclusion_of(investigation).attempt
     yield from summary(investigation, title)
     if attempt:
-        yield from _steps(attempt, experiments)
+        yield from algorithm.steps(attempt, experiments)
         yield from _circuit(attempt)
         yield from _checks(attempt)
     yield from findings(investigation)
@@ -58,8 +69,11 @@ def summary(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("title", title or question or f"Investigation {investigation.name}")
     if title and question:
         yield Block("text", question)
-    yield Block("verdict", f"Verdict: {conclusion.verdict}. Mechanism: {conclusion.mechanism}.", id=conclusion.verdict)
-    yield Block("text", _MEANING[conclusion.verdict])
+    yield Block("verdict", f"Verdict: {conclusion.worded}. Mechanism: {conclusion.mechanism}.", id=conclusion.verdict)
+    meaning = _MEANING[conclusion.verdict]
+    if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
+        meaning = "The rows were too few to decide."
+    yield Block("text", f"{meaning} {_EXPLAINS[conclusion.explains]}" if conclusion.explains else meaning)
 
     models = investigation.models()
     scope = [f"Weights: {_weights(models.pop(attempt.model if attempt else None))}"]
@@ -69,15 +83,15 @@ def summary(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield _items([*scope, *conclusion.caveats, *investigation.notebook().problems])
 
     if attempt:
-        links = {entry.id: entry.id for entry in investigation.results()}
-        links |= {site.partition("@")[0]: "circuit" for site in attempt.circuit}
-        links |= {step: f"step-{number}" for number, step in enumerate(attempt.variables, 1)}
-        yield Block("heading", "The algorithm", id="algorithm")
-        yield Block("code", attempt.predict, links=links)
+        yield from algorithm.program(investigation, attempt)
 
 
 def findings(investigation: Investigation) -> Iterator[Block]:
-    items = [Item(note.text, note.cites) for note in investigation.entries(NoteEntry) if note.kind == "finding"]
+    notes = [note for note in investigation.entries(NoteEntry) if note.kind == "finding"]
+    checker = SentenceChecker(investigation)
+    items = [
+        Item(algorithm.with_problems(note.text, checker.problems(note.text, note.cites)), note.cites) for note in notes
+    ]
     if items:
         yield Block("heading", "Findings", id="findings")
         yield Block("items", items=items)
@@ -91,32 +105,9 @@ def _weights(model: ModelEntry) -> str:
     return f"{model.provenance}; {model.backend}, {model.precision}, fingerprint {model.fingerprint}."
 
 
-def _estimate(estimate: Estimate | Check | None) -> str:
-    return with_interval(estimate.value, estimate.interval) if estimate else "none"
-
-
 def _ran_on(result: ExperimentRecord | VerificationEntry) -> str:
     model = result.model or "the first model"
     return f"{result.rows} rows of {result.dataset}, on {model} ({result.backend}, {result.precision})."
-
-
-def _steps(attempt: VerificationRecord, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
-    interchanges = [experiment for experiment in experiments if isinstance(experiment, InterchangeRecord)]
-    rows: list[list[str | Item]] = []
-    for number, (name, step) in enumerate(attempt.variables.items(), 1):
-        tried = [interchange.id for interchange in interchanges if interchange.step == name]
-        rows.append(
-            [
-                Item(name, anchor=f"step-{number}"),
-                Item(", ".join(step.sites), link="circuit"),
-                *map(_estimate, (step.changed, step.unchanged, step.control)),
-                Item(step.status, [*tried, attempt.id]),
-            ]
-        )
-    if rows:
-        yield Block("text", "Interchange intervention accuracy, the share of pairs on which the model follows a step:")
-        header = ["Step", "Sites", "Output should change", "Output should stay", "At other sites", "Status"]
-        yield Block("table", rows=[header, *rows])
 
 
 def _circuit(attempt: VerificationRecord) -> Iterator[Block]:
@@ -136,7 +127,7 @@ def _checks(attempt: VerificationRecord) -> Iterator[Block]:
     yield Block("heading", "The checks", id="checks")
     requirements = _requirements(attempt.checks)
     rows = [
-        [name, _estimate(check), requirements[name], "passed" if check.passed else "FAILED"]
+        [name, estimate(check), requirements[name], "passed" if check.passed else "FAILED"]
         for name, check in attempt.checks.by_name().items()
     ]
     yield Block("table", rows=[["Check", "Value [95% interval]", "Required", "Result"], *rows])
@@ -148,7 +139,7 @@ def _requirements(checks: Checks) -> dict[str, str]:
     behavior, agreement, alone, control = checks.behavior, checks.agreement, checks.alone, checks.control
     requirements = {
         "behavior": f"the model prefers the answer on at least {behavior.threshold} of rows, and the empty circuit "
-        f"({format_number(behavior.empty)}) on less",
+        f"({format_number(behavior.empty)}) does so seldom or clearly less strongly",
         "agreement": f"the program matches the model on at least {agreement.threshold}, and beats a constant "
         f"({format_number(agreement.best_constant)})",
         "alone": f"faithfulness, the share that the circuit keeps alone, is {alone.threshold} to "
@@ -158,7 +149,13 @@ def _requirements(checks: Checks) -> dict[str, str]:
         f"({format_number(control.median)}) would fail",
     }
     if checks.mechanism:
-        requirements["mechanism"] = f"the model follows every step on at least {checks.mechanism.threshold} of pairs"
+        requirements["mechanism"] = f"no step is shown to fall short of {checks.mechanism.threshold} of pairs"
+    if checks.replacement:
+        replacement = checks.replacement
+        requirements["replacement"] = (
+            f"for explains alone: the selectors recover {replacement.threshold} of the KL, beat the mean pattern, and "
+            f"give the same output on {replacement.same_output_threshold} ({format_number(replacement.same_output)})"
+        )
     return requirements
 
 
@@ -168,20 +165,20 @@ def _evidence(attempt: VerificationRecord) -> Iterator[str]:
     yield f"Ablation: {attempt.served} (corruption: {attempt.corruption or 'none'})."
     yield f"{attempt.metric}: {_listed_estimates(means)}."
     yield (
-        f"Top-1 accuracy: the model {_estimate(evidence.model_top1)}, "
-        f"the circuit alone {_estimate(evidence.circuit_top1)}."
+        f"Top-1 accuracy: the model {estimate(evidence.model_top1)}, "
+        f"the circuit alone {estimate(evidence.circuit_top1)}."
     )
-    yield f"KL from the model to the circuit alone: {_estimate(evidence.circuit_kl)} nats."
+    yield f"KL from the model to the circuit alone: {estimate(evidence.circuit_kl)} nats."
     other, worst = evidence.other_ablation, evidence.worst_template
     if other:
-        shares = f"alone {_estimate(other.alone)}, ablated {_estimate(other.ablated)}"
+        shares = f"alone {estimate(other.alone)}, ablated {estimate(other.ablated)}"
         yield f"Under {other.mode} ablation, the shares are: {shares}."
     if worst:
-        yield f"The worst template, with faithfulness {_estimate(worst.alone)} on {worst.rows} rows: {worst.template}"
+        yield f"The worst template, with faithfulness {estimate(worst.alone)} on {worst.rows} rows: {worst.template}"
 
 
 def _listed_estimates(estimates: dict[str, Estimate]) -> str:
-    return "; ".join(f"{name} {_estimate(estimate)}" for name, estimate in estimates.items())
+    return "; ".join(f"{name} {estimate(value)}" for name, value in estimates.items())
 
 
 def _main_figures(experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
@@ -200,9 +197,9 @@ def _attempts(attempts: Sequence[VerificationEntry]) -> Iterator[Block]:
     yield Block("heading", "Every attempt", id="attempts")
     for attempt in attempts:
         checks = attempt.checks.by_name()
-        failed = [f"{name} ({_estimate(checks[name])})" for name in attempt.checks.failed()]
+        failed = [f"{name} ({estimate(checks[name])})" for name in attempt.checks.failed()]
         refuted = f" Refuted: {', '.join(attempt.refuted)}." if attempt.refuted else ""
-        yield Block("subheading", f"{attempt.id}: {attempt.verdict}, mechanism {attempt.mechanism}", id=attempt.id)
+        yield Block("subheading", f"{attempt.id}: {attempt.worded}, mechanism {attempt.mechanism}", id=attempt.id)
         yield Block("text", f"{_ran_on(attempt)} Failed checks: {', '.join(failed) or 'none'}.{refuted}")
 
 

@@ -63,7 +63,7 @@ def _investigate(client: LabClient) -> None:
     circuit, survey = circuit_and_survey
     locate(client, survey, circuit.sites, positions)
 
-    stages, mlps = _explain(client, circuit, survey, baseline.summary)
+    stages, mlps = _explain(client, circuit, survey, tokens, baseline.summary)
     account = sorted(stages, key=lambda stage: (stage.role == UNEXPLAINED, stage.depth))
     if fits[0].fits:
         fourier = find_fourier_circuit(client, fits[0].rule, baseline.summary, mlps.sites[0] if mlps else None)
@@ -108,13 +108,13 @@ def _find_circuit(
 
 
 def _explain(
-    client: LabClient, circuit: Circuit, survey: Survey, baseline: BaselineSummary
+    client: LabClient, circuit: Circuit, survey: Survey, tokens: TokensRecord, baseline: BaselineSummary
 ) -> tuple[list[Stage], Stage | None]:
     """Return the stages, and the MLPs that matter. Heads with no part go, if they can. MLPs join if no head writes."""
     stages = find_stages(client, circuit.sites, survey)
     if survey.group != "heads":
         return stages, None
-    trace_paths(client, stages)
+    trace_paths(client, stages, tokens)
     check_copying(client, stages)
 
     is_traced = any(stage.feeds for stage in stages)
@@ -125,7 +125,8 @@ def _explain(
     others = [site for site in circuit.ranking[: circuit.size] if site not in explained]
     others = drop_if_faithful(client, circuit, others, baseline)
     if others:
-        stages.append(Stage(UNEXPLAINED, others, clauses=[Clause(_UNPLACED, survey.by_position_id)]))
+        evidence = survey.evidence(others)
+        stages.append(Stage(UNEXPLAINED, others, clauses=[Clause(_UNPLACED, evidence)] if evidence else []))
 
     mlps = weigh_mlps(client)
     if mlps and not survey.writers:

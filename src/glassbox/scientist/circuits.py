@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from glassbox.core.sites import FourierComponent, Head, Site
+from glassbox.core.thresholds import NOTABLE
 from glassbox.records.primitives import AblationRecord, AblationSummary, BaselineSummary
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.survey import NOTABLE, ROWS, Survey
+from glassbox.scientist.survey import ROWS, Survey
 
 _MOST_CANDIDATES = 64
 _GROWTH = 1.25

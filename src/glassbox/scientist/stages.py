@@ -7,12 +7,11 @@ from statistics import mean
 from typing import NamedTuple
 
 from glassbox.core.sites import Mlp, Position, Site, position_name
+from glassbox.core.thresholds import ATTENDS, NOTABLE
 from glassbox.records.primitives import AttentionRecord
 from glassbox.scientist.client import LabClient, quoted
-from glassbox.scientist.survey import NOTABLE, ROWS, Survey
+from glassbox.scientist.survey import ROWS, Survey
 
-_ATTENDS = 0.1
-"""This is the least attention that is worth naming."""
 _NEARLY = 0.9
 _CONCENTRATED = 0.3
 """A site acts at a position that holds this share of its effect at all of them."""
@@ -70,6 +69,12 @@ class Stage:
     def members(self) -> list[Site]:
         return [site.at(None) for site in self.sites]
 
+    def of_some(self, heads: Sequence[Site], text: str) -> str:
+        """Word a clause, which names its heads unless it holds for all the members."""
+        if len(heads) == len(self.sites):
+            return text
+        return f"heads {', '.join(head.name for head in heads)} {text}"
+
     @property
     def depth(self) -> float:
         return mean(site.layer + 0.5 if isinstance(site, Mlp) else site.layer for site in self.sites)
@@ -102,8 +107,8 @@ def find_stages(client: LabClient, sites: Sequence[Site], survey: Survey) -> lis
         stage.writes = all(map(survey.writes, stage.members))
         if record and target:
             _describe_attention(client, stage, record.id, attention, target)
-        elif position is not None:
-            stage.clauses.append(Clause(f"act at {position_name(position)}", survey.by_position_id))
+        elif position is not None and (evidence := survey.evidence(members)):
+            stage.clauses.append(Clause(f"act at {position_name(position)}", evidence))
         if stage.writes:
             _describe_writes(client, stage, survey)
         stages.append(stage)
@@ -133,7 +138,7 @@ def _role(site: Site, survey: Survey, attention: _Attention) -> tuple[Role, Targ
     related = attention.relations
     keys = _fixed_keys(site, survey, attention)
     pattern = max(_PATTERNS, key=related.__getitem__)
-    rivals = [_ATTENDS, related["itself"], *(_NEARLY * attention.positions[key] for key in keys)]
+    rivals = [ATTENDS, related["itself"], *(_NEARLY * attention.positions[key] for key in keys)]
     follows_pattern = related[pattern] >= max(rivals) and len(keys) < 2
 
     if survey.writes(head):
@@ -142,13 +147,13 @@ def _role(site: Site, survey: Survey, attention: _Attention) -> tuple[Role, Targ
         is_negative = not is_backup and survey.direct[head] < 0
         if follows_pattern and related[pattern] >= related["answer"] / 2:
             return Role(_PATTERNS[pattern][0], is_backup, is_negative), pattern
-        if related["answer"] >= _ATTENDS:
+        if related["answer"] >= ATTENDS:
             return Role("mover heads", is_backup, is_negative), "answer"
         return Role("writing heads", is_backup, is_negative), keys
 
     if follows_pattern and related[pattern] >= related["wrong"] / 2:
         return Role(_PATTERNS[pattern][0]), pattern
-    attends_to_wrong = related["wrong"] >= max(_ATTENDS, 2 * related["answer"])
+    attends_to_wrong = related["wrong"] >= max(ATTENDS, 2 * related["answer"])
     if site.position == -1 and survey.effects[head] > 0 and attends_to_wrong:
         return Role("inhibition heads"), "wrong"
     return Role("fetching heads") if keys else UNEXPLAINED, keys
@@ -157,7 +162,7 @@ def _role(site: Site, survey: Survey, attention: _Attention) -> tuple[Role, Targ
 def _fixed_keys(site: Site, survey: Survey, attention: _Attention) -> tuple[str, ...]:
     """Return the positions that a head attends to, other than its own. Named ones come before indices."""
     query = position_name(site.position)
-    keys = [key for key, weight in attention.positions.items() if weight >= 2 * _ATTENDS and key != query]
+    keys = [key for key, weight in attention.positions.items() if weight >= 2 * ATTENDS and key != query]
     named = tuple(key for key in keys if key.isidentifier())
     return named or tuple(key for key in keys if key != "0" or not survey.has_sink)
 
@@ -175,9 +180,10 @@ def _describe_attention(
             where = _PATTERNS[target][1]
         else:
             where = "the wrong answer's token" if target == "wrong" else "the answer's token"
-        if stage.key:
-            where += f", at {stage.key}"
         fields = [f"relations[{{}}].{target}"]
+        if stage.key and all(attention[site].positions[stage.key] >= ATTENDS for site in stage.sites):
+            where += f", at {stage.key}"
+            fields = [f"attends[{{}}][{stage.key}]"]
 
     position = stage.sites[0].position
     text = f"attend from {'each token' if position is None else position_name(position)} to {where}"

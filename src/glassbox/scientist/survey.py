@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from glassbox.core.sites import Site
+from glassbox.core.thresholds import NOTABLE
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import (
     AblationRecord,
@@ -17,8 +18,6 @@ from glassbox.records.primitives import (
 from glassbox.scientist.client import LabClient, quoted
 
 ROWS = 64
-NOTABLE = 0.02
-"""This is the least share of the behavior that counts, in any experiment."""
 _SCREEN_ROWS = 32
 _EXACT_ROWS = 16
 _FEW_ROWS = 8
@@ -50,11 +49,15 @@ class Survey:
     """These write most of the answer."""
     as_backup: dict[Site, float] = field(default_factory=dict)
     """These are the direct effects once the writers are ablated."""
-    by_position_id: str = ""
+    strongest_in: dict[Site, tuple[float, str]] = field(default_factory=dict)
+    """This is the experiment in which each site stood out most, with its share of the largest effect there."""
     direct_id: str = ""
     as_backup_id: str = ""
 
-    def add(self, effects: Mapping[Site, float]) -> None:
+    def add(self, effects: Mapping[Site, float], id: str) -> None:
+        largest = max(map(abs, effects.values()), default=0) or 1
+        for site, effect in effects.items():
+            self.strongest_in[site] = max(self.strongest_in.get(site, (0, id)), (abs(effect) / largest, id))
         self.screens.append({site: effect for site, effect in effects.items() if site.position is None})
         for site, effect in effects.items():
             if site.position is not None:
@@ -71,6 +74,13 @@ class Survey:
         for screen in self.screens:
             for site, effect in screen.items():
                 self.effects[site] = max(self.effects.get(site, 0.0), effect, key=abs)
+
+    def evidence(self, sites: Sequence[Site]) -> str | None:
+        """Name the experiments that show an effect of these sites, or return None if one has shown none."""
+        strongest = [self.strongest_in.get(site, (0, "")) for site in sites]
+        if any(share < NOTABLE for share, _ in strongest):
+            return None
+        return ", ".join(dict.fromkeys(id for _, id in strongest))
 
     def writes(self, site: Site) -> bool:
         """Say whether most of a site's effect goes straight to the logits."""
@@ -121,8 +131,7 @@ def locate(client: LabClient, survey: Survey, sites: list[Site], positions: Sequ
         return
     record = client.try_to_run(AblationRecord, reserve=3, sites=sites, positions=positions, each=True, rows=_FEW_ROWS)
     if record:
-        survey.add({site: -change for site, change in client.effects(record).items()})
-        survey.by_position_id = record.id
+        survey.add({site: -change for site, change in client.effects(record).items()}, record.id)
 
 
 def _screen(client: LabClient, survey: Survey, positions: Sequence[str], reserve: int, **params: Any) -> None:
@@ -136,8 +145,7 @@ def _screen(client: LabClient, survey: Survey, positions: Sequence[str], reserve
             ActivationPatchingRecord, reserve=reserve, sites=survey.group, direction="noise", rows=_FEW_ROWS, **params
         )
     if record:
-        survey.add(client.effects(record))
-        survey.by_position_id = survey.by_position_id or record.id
+        survey.add(client.effects(record), record.id)
 
 
 def _ablate_each(client: LabClient, survey: Survey) -> None:
@@ -148,8 +156,7 @@ def _ablate_each(client: LabClient, survey: Survey) -> None:
     changes = client.effects(record)
     largest = max(map(abs, changes.values()))
     if largest:
-        survey.add({site: -change / largest / 2 for site, change in changes.items()})
-        survey.by_position_id = record.id
+        survey.add({site: -change / largest / 2 for site, change in changes.items()}, record.id)
 
 
 def _confirm(client: LabClient, survey: Survey) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from glassbox.core.sites import Site
 from glassbox.core.thresholds import Thresholds
-from glassbox.records.primitives import BaselineRecord, InterchangeRecord, InterchangeSummary, TokensRecord
+from glassbox.records.primitives import BaselineRecord, InterchangeRecord, TokensRecord
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.rules.search import Fit, Observation, search
 from glassbox.scientist.stages import Stage
@@ -98,7 +98,7 @@ def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage])
                     steps.remove(step)
                     continue
                 tests_left -= 1
-                if _holds(record.summary):
+                if record.summary.is_confirmed:
                     _tie(client, theory, step, stage, record.id)
                     break
                 client.say(f"  {step} does not hold at {', '.join(names(stage.sites))}")
@@ -116,10 +116,3 @@ def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, id: str) ->
         f"it on {{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the "
         "others.",
     )
-
-
-def _holds(summary: InterchangeSummary) -> bool:
-    """Go by the lab's status or, in a record that was stored without one, by its accuracies."""
-    if summary.status:
-        return summary.status == "confirmed"
-    return min(summary.changed or 0, summary.unchanged or 0) >= Thresholds().mechanism > (summary.control or 0)

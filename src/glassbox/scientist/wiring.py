@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from glassbox.core.architecture import QKV, HookPoint, Kind
-from glassbox.core.sites import Edge, Site, component
-from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord
+from glassbox.core.sites import Edge, Site, component, is_later
+from glassbox.core.thresholds import COPIES, NOTABLE
+from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord, TokensRecord
 from glassbox.scientist.client import LabClient, quoted
 from glassbox.scientist.stages import MLPS, UNEXPLAINED, Clause, Stage
-from glassbox.scientist.survey import NOTABLE, ROWS
+from glassbox.scientist.survey import ROWS
 
 _INPUT_WORDS: dict[Kind, str] = {"q": "queries", "k": "keys", "v": "values"}
 _MOST_STAGES = 6
 _SCREEN_ROWS = 8
 _PATH_ROWS = 24
-_COPIES = 0.5
 _RESERVE = 5
 
 
-def trace_paths(client: LabClient, stages: Sequence[Stage]) -> None:
+def trace_paths(client: LabClient, stages: Sequence[Stage], tokens: TokensRecord) -> None:
     """Screen the edges between the stages' strongest heads, and then patch each stage's strongest path whole."""
     explained = [stage for stage in stages if stage.role != UNEXPLAINED and not stage.role.is_backup]
     major = [stage for stage in explained if stage.effect >= 2 * NOTABLE][:_MOST_STAGES]
@@ -28,6 +28,7 @@ def trace_paths(client: LabClient, stages: Sequence[Stage]) -> None:
         for receiver_index, receiver in enumerate(major)
         for kind in QKV
         if not sender.writes and sender.sites[0].layer < receiver.sites[0].layer
+        if not _acts_later(sender, receiver, tokens)
     }
     if not edges:
         return
@@ -45,6 +46,13 @@ def trace_paths(client: LabClient, stages: Sequence[Stage]) -> None:
         senders_into[target].append(major[sender_index])
     for (receiver_index, kind), senders in senders_into.items():
         _confirm(client, senders, major[receiver_index], kind)
+
+
+def _acts_later(sender: Stage, receiver: Stage, tokens: TokensRecord) -> bool:
+    """Say whether a stage acts at a later token than another, which therefore cannot read it."""
+    start, end = sender.sites[0].position, receiver.sites[0].position
+    prompts = list(zip(tokens.per_row.positions, map(len, tokens.per_row.tokens), strict=True))
+    return start is not None and end is not None and is_later(start, end, prompts)
 
 
 def _input(head: Site, kind: Kind) -> Site:
@@ -65,7 +73,7 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
         feeding = [head for head in stage.members if effects.get(head, 0) >= NOTABLE]
         if feeding:
             text = f"feed the {_INPUT_WORDS[kind]} of the {receiver.role}"
-            stage.clauses.append(Clause(text, record.id))
+            stage.clauses.append(Clause(stage.of_some(feeding, text), record.id))
             stage.feeds = True
             shares = quoted(record.id, feeding)
             client.write("finding", f"{stage.role.title} {text}. Corrupting that path alone loses: {shares}.")
@@ -81,9 +89,10 @@ def check_copying(client: LabClient, stages: Sequence[Stage]) -> None:
     )
     if not record:
         return
-    copying = [head for head, score in client.strongest(record).items() if score >= _COPIES]
+    copying = [head for head, score in client.strongest(record).items() if score >= COPIES]
     if copying:
-        stage.clauses.insert(1, Clause("copy what they attend to", record.id))
+        clause = Clause(stage.of_some(copying, "copy what they attend to"), record.id)
+        stage.clauses.insert(1 if len(copying) == len(stage.sites) else len(stage.clauses), clause)
         measure = "The share of tokens that are among the five which a head's OV map promotes most"
         client.write("finding", f"{stage.role.title} copy. {measure}: {quoted(record.id, copying)}.")
 

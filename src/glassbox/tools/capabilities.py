@@ -26,7 +26,18 @@ _SITES = {
     "resid1:NAME.12, resid1:NAME.error, resid1:NAME.*": "a feature of a saved SAE, its error term, or all of those",
     "freq3/113": "one Fourier component of the embeddings of the numbers below 113",
     "SITE@end, SITE@3, SITE@-2, SITE@NAME, SITE@NAME+1": "at one position; without @, at all of them",
+    "SITE@STEP": "with a program: at the index, or the list of indices, that this step of it returns",
     "heads, mlps, attn, resid, neurons": "groups, which also take @",
+}
+_PROGRAMS = {
+    "def predict(tokens, prompt)": "returns the next token as text, a longer text, a list of tokens (a set of answers), "
+    "or a dict of tokens' logits, with which several steps can each add a part",
+    "def STEP(tokens, prompt)": "a variable; variables ties it to sites. Several may share their sites",
+    "def STEP(tokens, prompt, position)": "a variable with a value at every position, from the tokens up to there",
+    "label(tokens, prompt)": "if it is called and not defined, the row's label. It is a step too",
+    'lookup("NAME", token)': "the class that the model gives one of the prompt's tokens; alignment saves NAME",
+    "def SELECTOR(query, key)": "where a head attends: True or a score for the keys that it may choose, else False or "
+    "None. Both have .token and .position; query.STEP is a step's value, and key.STEP that of a step at every position",
 }
 _TEMPLATES_EXAMPLE = {
     "name": "copying",
@@ -63,6 +74,7 @@ class CapabilitiesReply(Record):
     common_params: dict[str, str]
     tools: dict[str, dict[str, str]] | None = omitted_if_none()
     sites: dict[str, str] | None = omitted_if_none()
+    programs: dict[str, str] | None = omitted_if_none()
     tasks: dict[str, TaskDescription] | None = omitted_if_none()
     dataset: Json | None = omitted_if_none()
     thresholds: dict[str, str] | None = omitted_if_none()
@@ -85,6 +97,7 @@ def capabilities(
     general = {
         "tools": {name: _parameters(tool.arguments) for name, tool in tools.items() if name in _EXPLAINED},
         "sites": _SITES,
+        "programs": _PROGRAMS,
         "tasks": {name: TaskDescription(about=task.about, question=task.question) for name, task in tasks().items()},
         "dataset": {"options": _parameters(DatasetSpec), "example": _TEMPLATES_EXAMPLE},
         "thresholds": _parameters(Thresholds),

@@ -19,6 +19,7 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.notebook.claims import check_claim
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.sentences import SentenceChecker
 from glassbox.records.base import Record
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, NoteEntry, NoteKind, ResultEntry, VerificationEntry
 from glassbox.records.verification import AblationMode
@@ -238,12 +239,14 @@ class Lab:
 
         A finding must cite experiments. Write its numbers as references, which the lab fills in: {e2.summary.clean},
         {e7.effects[1.2]}, or {e2.summary.top1:%} for a percentage. A decimal or percentage typed bare must round from
-        a cited result. Write a head as 'head 1.2', so that it is not taken for a number.
+        a cited result. Write a head as 'head 1.2', so that it is not taken for a number. If the cited experiments
+        did not test a named site, or show another effect, the reply says so under unsupported, and so does the report.
         """
         opened = Investigation(self._home, investigation)
         claim = check_claim(opened, text, cites, finding=kind == "finding")
+        unsupported = SentenceChecker(opened).problems(claim.text, claim.cites) if claim.cites else []
         with opened.writing() as writer:
-            return NoteReply(writer.append(NoteEntry(kind=kind, text=claim.text, cites=claim.cites)))
+            return NoteReply(writer.append(NoteEntry(kind=kind, text=claim.text, cites=claim.cites)), unsupported)
 
     @tool
     def notebook_read(

@@ -126,9 +126,10 @@ class NoteReply:
     """notebook_append replies with this."""
 
     entry: NoteEntry
+    unsupported: list[str]
 
     def dump(self) -> Json:
-        return _brief(self.entry)
+        return _brief(self.entry) | ({"unsupported": self.unsupported} if self.unsupported else {})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A verb agrees with its subject across a distractor. Number is found on regular nouns, and tried on irregular ones."""
 
-REGULAR = "author farmer pilot teacher officer manager singer driver doctor lawyer student painter".split()
+REGULAR = "author farmer pilot teacher officer manager singer driver doctor lawyer student".split()
 REGULAR += "soldier player dancer worker nurse judge senator customer".split()
 IRREGULAR = {
     **{"child": "children", "man": "men", "woman": "women", "person": "people", "mouse": "mice", "tooth": "teeth"},
@@ -50,13 +50,15 @@ def regular(seed=0):
 
 
 def find_number(session, seed=0):
-    """Return the subspace of number at the subject, without its position."""
-    sites = [f"resid{layer}@noun" for layer in range(1, 5)]
-    found = session.run("alignment", regular(seed), predict=BY_LABEL, step="number", sites=sites, name="number")
-    return found["summary"]["site"].partition("@")[0]
+    """Return the subspaces of number at the subject, in the last two layers from which attention reads it."""
+    sites = []
+    for layer, name in ((2, "early_number"), (3, "number")):
+        params = {"predict": BY_LABEL, "step": "number", "sites": [f"resid{layer}@noun"], "name": name}
+        sites.append(session.run("alignment", regular(seed), **params)["summary"]["site"].replace("@noun", "@subject"))
+    return sites
 
 
 def account(session, seed=0):
-    site = f"{find_number(session, seed)}@subject"
+    sites = find_number(session, seed)
     held_out = dataset("irregular", IRREGULAR.items(), seed, holdout=1)
-    return {"dataset": held_out, "predict": BY_LOOKUP, "circuit": [site], "variables": {"number": [site]}}
+    return {"dataset": held_out, "predict": BY_LOOKUP, "circuit": sites, "variables": {"number": sites}}

@@ -1,1 +1,68 @@
-account = None
+"""Indirect object identification (Wang et al. 2022), with both signals of the S-inhibition heads."""
+
+from support.accounts.induction import PREVIOUS_TOKEN_HEADS
+from support.ioi import CIRCUIT, CLASSES
+from support.planted import at_end
+
+PROGRAM = """\
+def is_name(token):
+    return token[:1] == " " and token[1:2].isupper()
+
+def previous(tokens, prompt, position):
+    return tokens[position - 1] if position else None
+
+def names(tokens):
+    return [token for token in tokens if is_name(token)]
+
+def repeated_position(tokens, prompt):
+    return 0 if names(tokens)[0] == names(tokens)[2] else 1
+
+def repeated_token(tokens, prompt):
+    return names(tokens)[2]
+
+def predict(tokens, prompt):
+    logits = {}
+    for position, name in enumerate(names(tokens)[:2]):
+        by_position = 2.3 if position == repeated_position(tokens, prompt) else 0
+        by_token = 1.0 if name == repeated_token(tokens, prompt) else 0
+        logits[name] = -by_position - by_token
+    return logits
+
+def previous_token(query, key):
+    return key.position == query.position - 1
+
+def same_token(query, key):
+    return -key.position if key.token == query.token and key.position else None
+
+def after_same_token(query, key):
+    return key.previous == query.token and key.position < query.position
+
+def last_name(query, key):
+    return key.position if is_name(key.token) else None
+
+def any_name(query, key):
+    return is_name(key.token)
+
+def uninhibited_name(query, key):
+    is_inhibited = (key.position <= 2) == (query.repeated_position == 0)
+    return -key.position if is_name(key.token) and not is_inhibited else None
+"""
+VARIABLES = {
+    "previous": PREVIOUS_TOKEN_HEADS,
+    "repeated_position": at_end(CLASSES["S-inhibition"]),
+    "repeated_token": at_end(CLASSES["S-inhibition"]),
+}
+_MOVERS = CLASSES["name mover"] + CLASSES["negative name mover"] + CLASSES["backup name mover"]
+SELECTORS = {
+    "previous_token": CLASSES["previous token"],
+    "same_token": CLASSES["duplicate token"],
+    "after_same_token": CLASSES["induction"],
+    "last_name": at_end(CLASSES["S-inhibition"]),
+    "uninhibited_name": at_end([head for head in _MOVERS if head != "9.7"]),
+    "any_name": ["9.7@end"],
+}
+
+
+def account(session, seed=0):
+    dataset = {"name": "names", "task": "ioi", "seed": seed}
+    return {"dataset": dataset, "predict": PROGRAM, "circuit": CIRCUIT, "variables": VARIABLES, "selectors": SELECTORS}

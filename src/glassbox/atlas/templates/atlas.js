@@ -57,6 +57,7 @@ function card(entry) {
       entry.report ? element("a", {href: entry.report}, "The report") : ""),
     element("p", {}, `Circuit: ${entry.circuit.join(", ") || "none"}.`),
     element("ul", {}, ...entry.caveats.map(caveat => element("li", {}, caveat))),
+    entry.predict ? element("p", {}, "The program's comments are the scientist's words, which the report checks.") : "",
     entry.predict ? element("pre", {}, entry.predict) : "");
 }
 

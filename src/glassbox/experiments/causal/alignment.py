@@ -153,20 +153,22 @@ def _first_of_the_best(tried: Sequence[Candidate]) -> Candidate:
 def _with_shuffled_labels(
     finder: PairFinder, best: Candidate, training: Sequence[Pair], testing: Sequence[Pair]
 ) -> Estimate:
-    search = SubspaceSearch(finder, best.site, _shuffled(finder, training))
+    search = SubspaceSearch(finder, best.site, _shuffled(finder, training, training))
     axes, rank = search.class_axes(), len(best.basis)
     trained = search.trained(axes, rank) if best.method == "DAS" else None
     basis = axes[:rank] if trained is None else trained
-    return _tried(_test(finder, _shuffled(finder, testing)), best.site, best.method, basis).accuracy
+    return _tried(
+        _test(finder, _shuffled(finder, testing, [*training, *testing])), best.site, best.method, basis
+    ).accuracy
 
 
-def _shuffled(finder: PairFinder, pairs: Sequence[Pair]) -> list[Pair]:
+def _shuffled(finder: PairFinder, pairs: Sequence[Pair], pool: Sequence[Pair]) -> list[Pair]:
     """Give each pair a source prompt at random. It keeps the value and the expected output that its own source gave."""
     generator = random.Random(0)
     shuffled = []
     for pair in pairs:
         length = len(pair.source.example.prompt)
-        sources = [other.source for other in pairs if len(other.source.example.prompt) == length]
+        sources = [other.source for other in pool if len(other.source.example.prompt) == length]
         drawn = generator.choice([source for source in sources if finder.can_be_source(pair.base, source)])
         shuffled.append(replace(pair, source=replace(pair.source, example=drawn.example)))
     return shuffled

@@ -10,7 +10,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from glassbox.experiments.programs.runs import Run
 FEWEST_PAIRS = 8
 _VALUES_TRIED = 24
 _MOST_PAIRS = 128
+_LEAST_GAP = 1.0
+"""Between two prompts that the model tells apart, its lead moves by this many logits. Any patch can flip a tie."""
 _WHOLE_PROMPT = "the whole prompt"
 
 
@@ -55,16 +57,18 @@ def strongest_rival(finder: PairFinder, pairs: Sequence[Pair]) -> FinerRival | N
     twins += _edited_twins(finder)
     if not twins:
         return None
-    on_base, on_source = np.split(_said(finder, [each.base for each in twins] + [each.source for each in twins]), 2)
-    differs = on_base != on_source
-    twins = [each for each, is_told_apart in zip(twins, differs, strict=True) if is_told_apart]
+    bases, sources = [each.base for each in twins], [each.source for each in twins]
+    on_base, on_source = np.split(_said(finder, bases + sources), 2)
+    sides = np.stack([on_base, on_source], 1)
+    leads = [-np.diff(_logits(finder, _prompts(finder, runs), sides))[:, 0] for runs in (bases, sources)]
+    is_told_apart = leads[0] - leads[1] >= _LEAST_GAP
+    twins = list(compress(twins, is_told_apart))
     if not twins:
         return None
 
-    bases = Prompts.clean(finder.rows.with_examples(each.base.example for each in twins), tails=False)
-    patching = Patching(finder.context, bases, [each.source.example for each in twins], variable.positions)
-    sides = np.stack([on_base[differs], on_source[differs]], 1)
-    takes_source = _logits(finder, bases, sides, patching.patch(variable.sites)).argmax(1) == 1
+    prompts = _prompts(finder, [each.base for each in twins])
+    patching = Patching(finder.context, prompts, [each.source.example for each in twins], variable.positions)
+    takes_source = _logits(finder, prompts, sides[is_told_apart], patching.patch(variable.sites)).argmax(1) == 1
     tallies: dict[str, Tally] = defaultdict(Tally)
     for each, moved in zip(twins, takes_source, strict=True):
         tallies[each.rival] += Tally.of([moved])
@@ -94,17 +98,21 @@ def _edited_twins(finder: PairFinder) -> list[_Twins]:
     return twins
 
 
+def _prompts(finder: PairFinder, runs: Sequence[Run]) -> Prompts:
+    return Prompts.clean(finder.rows.with_examples(run.example for run in runs), tails=False)
+
+
 def _said(finder: PairFinder, runs: Sequence[Run]) -> Array:
     """Return the model's top token on each prompt or, in a dataset of candidates, the first of all the task's."""
-    prompts = Prompts.clean(finder.rows.with_examples(run.example for run in runs), tails=False)
+    prompts = _prompts(finder, runs)
     if not finder.rows.dataset.spec.candidates:
         (top,) = finder.context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)]), "finer rivals")
         return top["token"][0, :, 0]
     options = np.unique([tokens[0] for tokens in task_outputs(finder.rows)])
-    return options[_logits(finder, prompts, np.tile(options, (len(runs), 1)), ()).argmax(1)]
+    return options[_logits(finder, prompts, np.tile(options, (len(runs), 1))).argmax(1)]
 
 
-def _logits(finder: PairFinder, prompts: Prompts, tokens: Array, variant: Variant) -> Array:
+def _logits(finder: PairFinder, prompts: Prompts, tokens: Array, variant: Variant = ()) -> Array:
     """Return the logits of `[row, n]` tokens after each prompt."""
     rows = np.repeat(np.arange(len(tokens)), tokens.shape[1])
     read = Scores(rows, prompts.ends[rows], tokens.ravel(), normalized=False)

@@ -1,8 +1,8 @@
 """Patches the bases of some pairs from their sources, and asks whether the model follows the program.
 
 It follows if it prefers the program's new output to its rivals: the base's output, the source's, and the row's answer
-and wrong answer. For a set, its top token must be a member. Where a graded program keeps its output and only moves its
-lead, the model's lead must move the same way.
+and wrong answer. For a set, its top token must be a member. A graded program predicts how far a lead moves, and the
+model's must move the same way, by at least a quarter of that.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from glassbox.experiments.programs.runs import members
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.metrics import Metric
 
+_LEAST_MOVE = 0.25
 _NO_RIVAL = ((0,),)
 """The read needs an entry on both sides, so a side without any scores token 0."""
 
@@ -35,7 +36,7 @@ class Outcomes:
     leaves: Array
     """This says whether the model has left the base's output, for the expected one or for any other."""
     moved: Array
-    """This is how far the expected output has gained on the base's, in logits, against the unpatched run."""
+    """This is how far the expected output has gained on the base's, or a graded program's lead has moved."""
 
 
 class Patching:
@@ -103,7 +104,7 @@ class PairTest:
             lead = np.logaddexp.reduce(expected, axis=1) - rivals[:, 0]
             moved[:, index] = lead[1:] - lead[0]
             if pair.shift is not None:
-                follows[:, index] = moved[:, index] * pair.shift > 0
+                follows[:, index] = moved[:, index] / pair.shift >= _LEAST_MOVE
             elif self._goes_by_top_token[index]:
                 said = map(self._context.tokenizer.piece, top[0]["token"][1:, index, 0].tolist())
                 follows[:, index] = [token in members(pair.expected) for token in said]
@@ -118,15 +119,15 @@ def _contest(pair: Pair, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], tupl
     if not isinstance(pair.expected, str):
         spelled = (tokens_of(member, tokenizer) for member in pair.expected)
         return tuple(tokens for tokens in spelled if len(tokens) == 1), ((pair.said,),)
-    expected = tokens_of(pair.expected, tokenizer)
-    if not expected:
-        return (), ()
     example = pair.base.example
     if pair.shift is not None:
-        rivals = [tokens_of(leading_two(pair.base)[1], tokenizer)]
+        expected, *rivals = (tokens_of(output, tokenizer) for output in leading_two(pair.base))
     else:
+        expected = tokens_of(pair.expected, tokenizer)
         rivals = [tokens_of(pair.base.output, tokenizer), tokens_of(pair.source.output, tokenizer), *example.wrongs]
         rivals += example.answers if pair.changes else ()
+    if not expected:
+        return (), ()
     # A program may give only an answer's first token, so a rival is cut to the same length.
     shortened = dict.fromkeys(rival[: len(expected)] for rival in rivals)
     return (expected,), tuple(rival for rival in shortened if rival != expected[: len(rival)])

@@ -3,6 +3,9 @@
 It does not in two cases, in which any program with the right outputs would pass. The sites may hold all of an input
 token at that token's own position, so that patching them is just editing the prompt. Or they may simply write the
 output, so that the change reaches the logits with every later layer held.
+
+Sites that add one part of the output, as a fact's subject does beside its relation, also reach the logits directly. But
+patching them gives an output that the source does not have, which no mere copy of the output could.
 """
 
 from collections import defaultdict
@@ -22,19 +25,25 @@ from glassbox.experiments.methods.activations import site_vectors
 _NEARLY_ALL = 0.9
 _MOST = 0.5
 WRITES_FROM = 0.5
-"""Sites write the output if this share of their effect needs no later layer."""
+"""Sites that decide the output write it if this share of their effect needs no later layer.
+
+Those of a graded step add only some logits to it, and count as writing it if nearly all of that needs none.
+"""
 
 HOLDS_THE_INPUT = "its sites hold all of an input token at that token's own position"
 WRITES_THE_OUTPUT = "its sites simply write the output: the change reaches the logits with every later layer held"
 
 
-def why_uninformative(finder: PairFinder, test: PairTest) -> str | None:
+def why_uninformative(finder: PairFinder, test: PairTest, has_second_input: bool) -> str | None:
     """Return the reason, or None for a variable that is informative. The test's pairs are those that change."""
     sites = finder.variable.sites
     if holds_the_input(finder, test):
         return HOLDS_THE_INPUT
+    if has_second_input:
+        return None
     (share,) = direct_shares(finder.context.architecture, test, [sites], [test.patching.patch(sites)])
-    return WRITES_THE_OUTPUT if share >= WRITES_FROM else None
+    is_graded = all(pair.shift is not None for pair in test.pairs)
+    return WRITES_THE_OUTPUT if share >= (_NEARLY_ALL if is_graded else WRITES_FROM) else None
 
 
 def direct_shares(

@@ -137,7 +137,8 @@ def measure_step(
         if planned.fixes_output:
             tallies["held"] = _with_later_steps_held(finder, changing)
         finer = strongest_rival(finder, pairs)
-        evidence = replace(evidence, finer=finer, uninformative=why_uninformative(finder, of_changing))
+        uninformative = why_uninformative(finder, of_changing, tallies["apart"].count >= FEWEST_PAIRS)
+        evidence = replace(evidence, finer=finer, uninformative=uninformative)
     return replace(evidence, made=frozenset(finder.made))
 
 

@@ -4,10 +4,12 @@ Most sources are other rows, which differ from the base in everything at once, s
 those give too few pairs of some kind, the base is edited, and the edit serves if the program still describes the model.
 """
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
 
 from glassbox.core.tokenizer import Tokens
@@ -18,7 +20,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import model_choices, text_of
 from glassbox.experiments.programs.causal_model import Variable
 from glassbox.experiments.programs.runs import ProgramRunner, Run, members
-from glassbox.experiments.programs.sandbox import Failure, Output
+from glassbox.experiments.programs.sandbox import Failure, Output, Trace
 from glassbox.experiments.running.context import ExperimentContext
 
 _SOURCES_TRIED = 12
@@ -26,7 +28,7 @@ _EDITS_TRIED = 24
 _CORRUPT_FIRST_EVERY = 4
 """One base in this many tries its own corrupt prompts before other rows."""
 _CORRUPT_AGREEMENT = 0.8
-_LEAST_SHIFT = 0.25
+_LEAST_SHIFT = 0.5
 """A graded program that moves a margin by fewer logits predicts no change."""
 
 Kind = Literal["changes", "apart", "stays"]
@@ -43,11 +45,18 @@ class Pair:
     """This is the program's output on the base, when the variable has the source's value."""
     kind: Kind
     shift: float | None = None
-    """Where a graded program keeps its output, this is the predicted change of its lead over the runner-up."""
+    """For a graded program, this is the predicted change of the base's output's lead over the runner-up."""
 
     @property
     def changes(self) -> bool:
         return self.kind != "stays"
+
+    @property
+    def strength(self) -> float:
+        """Rank pairs by how plainly they would show an effect. A change of the output is plainer than any shift."""
+        if self.shift is not None:
+            return abs(self.shift)
+        return math.inf if self.changes else 0
 
 
 def counterparts(variable: Variable, base: Example, source: Example) -> dict[int, int] | None:
@@ -116,8 +125,9 @@ class PairFinder:
             corrupt = corrupt_runs[base.example.row]
             sources = corrupt + nearest if number % _CORRUPT_FIRST_EVERY == 0 else nearest + corrupt
             found.append(self._one_of_each_kind(base, said[number], sources + further, wanted))
-        pairs = [pair for of_base in found for pair in of_base]
-        return pairs if self._is_first_protocol else pairs + self._edited_pairs(found, said)
+        if not self._is_first_protocol:
+            found = self._with_edits(found, said)
+        return [pair for of_base in found for pair in of_base]
 
     def runs(self, examples: Sequence[Example]) -> list[Run]:
         """Run the program on each example, and leave out those that the variable cannot address."""
@@ -146,18 +156,27 @@ class PairFinder:
         for example in self.editor.sample(base.example, generator, _EDITS_TRIED):
             yield from self.runs([example])
 
-    def _edited_pairs(self, found: Sequence[Sequence[Pair]], said: Sequence[int]) -> list[Pair]:
-        """Add pairs of a kind that most bases lack."""
+    def _with_edits(self, found: Sequence[list[Pair]], said: Sequence[int]) -> list[list[Pair]]:
+        """Add pairs of a kind that most bases lack. An edit also replaces a graded pair, if its shift is larger."""
         has_kinds = [{pair.changes for pair in of_base} for of_base in found]
         scarce = [changes for changes in (True, False) if 2 * sum(changes in has for has in has_kinds) <= len(found)]
         generator = random.Random(0)
-        pairs = []
-        for base, token, has in zip(self.bases, said, has_kinds, strict=True):
-            wanted: set[Kind] = {"changes" if changes else "stays" for changes in scarce if changes not in has}
+        edited = []
+        for number, base in enumerate(self.bases):
+            lacking = {changes for changes in scarce if changes not in has_kinds[number]}
+            if any(pair.shift for pair in found[number]):
+                lacking.add(True)
+            wanted: set[Kind] = {"changes" if changes else "stays" for changes in lacking}
             if wanted:
-                pairs += self._one_of_each_kind(base, token, self.edits_of(base, generator), wanted)
-        is_described = self.described([pair.source for pair in pairs])
-        return [pair for pair, described in zip(pairs, is_described, strict=True) if described]
+                pairs = self._one_of_each_kind(base, said[number], self.edits_of(base, generator), wanted)
+                edited += [(number, pair) for pair in pairs]
+
+        merged = list(found)
+        for number, edit in compress(edited, self.described([pair.source for _, pair in edited])):
+            rivals = [pair for pair in merged[number] if pair.changes == edit.changes]
+            if all(pair.strength < edit.strength for pair in rivals):
+                merged[number] = [*(pair for pair in merged[number] if pair not in rivals), edit]
+        return merged
 
     def _other_rows(self, base: Run) -> tuple[list[Run], list[Run]]:
         """Draw sources from the rows most like the base. Also draw some of other templates, as one may fix the step."""
@@ -181,13 +200,14 @@ class PairFinder:
         return self._generator.sample(runs, min(len(runs), _SOURCES_TRIED))
 
     def _one_of_each_kind(self, base: Run, said: int, sources: Iterable[Run], wanted: set[Kind]) -> list[Pair]:
-        """Return the first pair of each wanted kind. One that is apart also serves as one that changes."""
+        """Return the first pair of each wanted kind, or for a graded program the strongest. Apart counts as changes."""
         lacking = set(wanted)
+        possible = (self._pair(base, source, said) for source in sources if self.can_be_source(base, source))
+        candidates: Iterable[Pair] = filter(None, possible)
+        if base.logits:
+            candidates = sorted(candidates, key=lambda pair: -pair.strength)
         pairs = []
-        for source in sources:
-            pair = self._pair(base, source, said) if self.can_be_source(base, source) else None
-            if pair is None:
-                continue
+        for pair in candidates:
             serves: set[Kind] = {"apart", "changes"} if pair.kind == "apart" else {pair.kind}
             if serves & lacking:
                 pairs.append(pair)
@@ -201,15 +221,16 @@ class PairFinder:
         if isinstance(trace, Failure) or not trace.output:
             return None
         expected = trace.output
-        # A set has changed only if it no longer holds what the model said.
-        if expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected):
-            return Pair(base, source, said, expected, "changes" if expected == source.output else "apart")
-        if base.logits and trace.logits and len(base.logits) > 1:
+        if base.logits and trace.logits and min(len(base.logits), len(trace.logits)) > 1:
             first, second = leading_two(base)
-            if second in trace.logits:
+            if {first, second} == set(leading_two(trace)):
                 shift = trace.logits[first] - trace.logits[second] - (base.logits[first] - base.logits[second])
                 if abs(shift) >= _LEAST_SHIFT:
                     return Pair(base, source, said, expected, "changes", shift)
+        # A set has changed only if it no longer holds what the model said.
+        if expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected):
+            is_apart = set(members(expected)).isdisjoint(members(source.output))
+            return Pair(base, source, said, expected, "apart" if is_apart else "changes")
         return Pair(base, source, said, expected, "stays")
 
     def _corrupt_runs(self) -> dict[int, list[Run]]:
@@ -239,7 +260,7 @@ class PairFinder:
         return tokens
 
 
-def leading_two(run: Run) -> tuple[str, str]:
+def leading_two(run: Run | Trace) -> tuple[str, str]:
     """Return the two tokens to which a graded program gives the highest logits."""
     logits = run.logits or {}
     first, second, *_ = sorted(logits, key=lambda token: -logits[token])

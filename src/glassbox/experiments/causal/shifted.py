@@ -34,17 +34,21 @@ Shift = Literal["unseen values", "look-alikes", "other lengths", "other orders"]
 
 _TRIES = 2
 """This many prompts are tried for each row that is wanted."""
+_INSERTION_TRIES = 4
 _LOOK_ALIKE_TRIES = 16
 _SURE_QUANTILE = 0.25
 """The model must be surer than it is on this share of the task's rows."""
-_LEEWAY = 0.01
-"""Where the model is all but certain on every row, it may be this much less sure."""
-_STRANGEST = 6.0
-"""A prompt may be this many nats less likely than the row that it was made from."""
+_LEEWAY = 0.25
+"""It may fall short of that by this many nats, since on some tasks it is all but certain of every row."""
+_STRANGEST_VALUE = 8.0
+"""An unseen value or another order may make a prompt this many nats less likely."""
+_STRANGEST_INSERTION = 3.0
+"""An inserted word may make the other tokens this many nats less likely."""
 _PROBED_ROWS = 16
 _PROBED_VALUES = 3
 _FEWEST_UNSEEN = 4
-_INSERTIONS = 16
+_GAPS = 16
+_PROPOSALS = 8
 _SHOWN_MEMBERS = 8
 
 
@@ -74,6 +78,7 @@ class _Candidate:
     example: Example
     token: int | None = None
     """This token is new in the prompt."""
+    inserted_at: int | None = None
 
 
 class Shifter:
@@ -118,9 +123,9 @@ class Shifter:
         bases = [row for row in self._rows if len(row.prompt) + max(map(len, row.answers + row.wrongs or [()])) < room]
         bases = self._generator.sample(bases, min(len(bases), self._count))
         candidates = [
-            _Candidate(base, self._editor.lengthened(base, index, token))
+            _Candidate(base, self._editor.lengthened(base, index, token), token, index)
             for base, insertions in zip(bases, self._insertions(bases), strict=True)
-            for index, token in self._generator.sample(insertions, min(len(insertions), _TRIES))
+            for index, token in self._generator.sample(insertions, min(len(insertions), _INSERTION_TRIES))
         ]
         self._generator.shuffle(candidates)
         return self._kept(
@@ -208,12 +213,12 @@ class Shifter:
         entries = []
         for row, base in enumerate(bases):
             gaps = [index for index in range(1, len(base.prompt)) if editor.shape(base.prompt[index]).startswith(" ")]
-            entries += [(row, index - 1) for index in self._generator.sample(gaps, min(len(gaps), _INSERTIONS))]
+            entries += [(row, index - 1) for index in self._generator.sample(gaps, min(len(gaps), _GAPS))]
         insertions: list[list[tuple[int, int]]] = [[] for _ in bases]
         if not entries:
             return insertions
         rows, positions = np.array(entries).T
-        read = Top(rows, positions, min(_INSERTIONS, self._context.architecture.d_vocab_out))
+        read = Top(rows, positions, min(_PROPOSALS, self._context.architecture.d_vocab_out))
         (top,) = self._context.run(Plan([base.prompt for base in bases], [read]), "proposing other lengths")
         for (row, position), tokens in zip(entries, top["token"][0].tolist(), strict=True):
             words = [token for token in tokens if editor.shape(token) == " word" and token not in bases[row].prompt]
@@ -246,10 +251,16 @@ class Shifter:
     def _is_natural(self, candidates: Sequence[_Candidate]) -> list[bool]:
         if not candidates or not self._context.tokenizer.has_text:
             return [True] * len(candidates)
-        prompts = [candidate.base.prompt for candidate in candidates]
-        prompts += [candidate.example.prompt for candidate in candidates]
-        before, after = np.split(_log_likelihoods(self._context, prompts), 2)
-        return list(after >= before - _STRANGEST)
+        examples = [example for candidate in candidates for example in (candidate.base, candidate.example)]
+        logprobs = _token_logprobs(self._context, list(dict.fromkeys(example.prompt for example in examples)))
+        is_natural = []
+        for candidate in candidates:
+            before, after = logprobs[candidate.base.prompt], logprobs[candidate.example.prompt]
+            if candidate.inserted_at is None:
+                is_natural.append(after.sum() >= before.sum() - _STRANGEST_VALUE)
+            else:
+                is_natural.append(np.delete(after, candidate.inserted_at).sum() >= before.sum() - _STRANGEST_INSERTION)
+        return is_natural
 
     def _judged(self, shift: Shift, example: Example, choice: Choice, output: Output | None) -> ShiftedRow:
         tokenizer = self._context.tokenizer
@@ -261,12 +272,13 @@ def _is_same(base: Run, other: object) -> bool:
     return isinstance(other, Run) and (other.output, other.values) == (base.output, base.values)
 
 
-def _log_likelihoods(context: ExperimentContext, prompts: Sequence[Tokens]) -> Array:
-    distinct = list(dict.fromkeys(prompts))
-    entries = [(row, at, token) for row, prompt in enumerate(distinct) for at, token in enumerate(prompt[1:])]
-    if not entries:
-        return np.zeros(len(prompts))
-    rows, positions, tokens = np.array(entries).T
-    (scores,) = context.run(Plan(distinct, [Scores(rows, positions, tokens)]), "weighing shifted rows")
-    totals = dict(zip(distinct, np.bincount(rows, scores[0], len(distinct)), strict=True))
-    return np.array([totals[prompt] for prompt in prompts])
+def _token_logprobs(context: ExperimentContext, prompts: Sequence[Tokens]) -> dict[Tokens, Array]:
+    """Return the log-probability of each token of each prompt, with 0 for the first."""
+    logprobs = {prompt: np.zeros(len(prompt)) for prompt in prompts}
+    entries = [(row, at, token) for row, prompt in enumerate(prompts) for at, token in enumerate(prompt[1:])]
+    if entries:
+        rows, positions, tokens = np.array(entries).T
+        (scores,) = context.run(Plan(prompts, [Scores(rows, positions, tokens)]), "weighing shifted rows")
+        for (row, at, _), score in zip(entries, scores[0], strict=True):
+            logprobs[prompts[row]][at + 1] = score
+    return logprobs

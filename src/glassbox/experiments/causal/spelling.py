@@ -14,6 +14,8 @@ from glassbox.core.tokenizer import Tokens
 _PARTS = (slice(-1, None), slice(-2, None), slice(-3, None), slice(0, 1), slice(0, 2))
 """A rule looks at the end of a word or at its start."""
 _FITS = 0.9
+_RAREST = 0.2
+"""A rule about an answer that is rarer than this would fit by never applying."""
 _FEWEST_WORDS = 3
 """A rule needs this many different words on each side, or it is just a table."""
 
@@ -42,6 +44,7 @@ def spelling_rule(observed: Sequence[tuple[str, Tokens]]) -> SpellingRule | None
             rule = SpellingRule(part, letters, answer)
             matching = sum(map(rule.applies_to, words))
             fit = np.mean([not rule.is_broken_by(word, said) for word, said in observed])
-            if fit >= _FITS and _FEWEST_WORDS <= matching <= len(words) - _FEWEST_WORDS:
+            is_balanced = _RAREST <= np.mean([said == answer for _, said in observed]) <= 1 - _RAREST
+            if fit >= _FITS and is_balanced and _FEWEST_WORDS <= matching <= len(words) - _FEWEST_WORDS:
                 return rule
     return None

@@ -1,0 +1,211 @@
+"""Knows the kinds of claim that a sentence can make about a site, and whether a record bears one out.
+
+Each check returns None if it does, and otherwise what the record lacks.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glassbox.core.architecture import Architecture, Kind
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.site_names import parse_position, parse_sites
+from glassbox.core.sites import Edge, Site
+from glassbox.core.thresholds import ATTENDS, COPIES, NOTABLE
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import (
+    AlignmentRecord,
+    AttentionRecord,
+    InterchangeRecord,
+    LogitAttributionRecord,
+    PathPatchingRecord,
+)
+from glassbox.records.verification import VerificationRecord
+
+OWNERS: dict[Kind, Kind] = {"q": "head", "k": "head", "v": "head", "mlp_in": "mlp"}
+"""This gives the kind of component that each kind of input belongs to."""
+
+_INPUTS = {"queries": "q", "query": "q", "keys": "k", "key": "k", "values": "v", "value": "v"}
+_RELATIONS = {
+    "the token before": "previous_token",
+    "the previous token": "previous_token",
+    "the earlier copy of that token": "duplicate_token",
+    "the token after the earlier copy": "induction",
+    "the answer's token": "answer",
+    "the wrong answer's token": "wrong",
+    "itself": "itself",
+}
+_POSITION = r"-?\w+(?:[+-]\d+)?"
+_INTERVENTIONS = ("ablation", "activation_patching", "attribution_patching", "path_patching", "edge_circuit")
+
+
+@dataclass(frozen=True)
+class Cited:
+    """This is a cited record, with the model whose sites it names."""
+
+    record: ExperimentRecord | VerificationRecord
+    architecture: Architecture
+
+    def parsed(self, names: Sequence[str] | str) -> list[Site]:
+        """Parse those of some names that are sites."""
+        sites = []
+        for name in [names] if isinstance(names, str) else names:
+            with suppress(GlassboxError):
+                sites += parse_sites(name, self.architecture)
+        return sites
+
+    def effects_of(self, site: Site) -> dict[Site, Estimate]:
+        """Return a site's effects. One that is named without a position has those at every position."""
+        if not isinstance(self.record, ExperimentRecord):
+            return {}
+        return {
+            measured: effect
+            for name, effect in self.record.effect_estimates().items()
+            for measured in self.parsed(name)
+            if _covers(site, measured)
+        }
+
+    def has_tested(self, site: Site) -> bool:
+        record = self.record
+        names = [*record.named]
+        if isinstance(record, ExperimentRecord):
+            names += record.effects
+        else:
+            names += [name for result in record.variables.values() for name in result.sites]
+        tested = self.parsed(names)
+        tested += [edge.sender for edge in tested if isinstance(edge, Edge)]
+        return any(_is_same_part(site, other) for other in tested)
+
+
+Check = Callable[[Cited, Site, re.Match[str], str | None], str | None]
+"""A check is given a record, a site, the claim's words, and the step in whose function the claim stands."""
+
+
+class ClaimKind(NamedTuple):
+    verb: re.Pattern[str]
+    """A clause with this verb makes such a claim."""
+    whole: re.Pattern[str]
+    """A clause that is worded just so, from its verb on, claims nothing else."""
+    check: Check
+
+
+def _covers(claimed: Site, measured: Site) -> bool:
+    return claimed.at(None) == measured.at(None) and claimed.position in (None, measured.position)
+
+
+def _is_same_part(one: Site, other: Site) -> bool:
+    """Say whether two sites are the same head or MLP, or one is the other's input."""
+    same_kind = OWNERS.get(one.point.kind, one.point.kind) == OWNERS.get(other.point.kind, other.point.kind)
+    return same_kind and one.layer == other.layer and not set(one.units).isdisjoint(other.units)
+
+
+def _attends(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    record = cited.record
+    if not isinstance(record, AttentionRecord) or record.attends is None or record.relations is None:
+        return "does not show where heads attend"
+    stated = words.groupdict()
+    default = record.params.get("query", "end")
+    query = None if stated.get("query") in (None, "each token") else _position(stated["query"])
+    for measured in cited.effects_of(site.at(None)):
+        own = measured.position if measured.position is not None or default == "all" else parse_position(default)
+        if stated.get("query") and own != query:
+            continue
+        weights = [record.attends[measured.name].get(key, 0) for key in _listed(stated.get("keys"))]
+        if stated.get("relation"):
+            weights.append(record.relations[measured.name].get(_RELATIONS[stated["relation"]], 0))
+        if min(weights, default=1) >= ATTENDS:
+            return None
+    return "does not show that attention"
+
+
+def _position(word: str) -> int | str:
+    """Parse a position. A word that is none stays as it is, and matches nothing."""
+    with suppress(GlassboxError):
+        return parse_position(word)
+    return word
+
+
+def _listed(text: str | None) -> list[str]:
+    return re.split(r", and |, | and ", text) if text else []
+
+
+def _copies(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    if not isinstance(cited.record, AttentionRecord) or cited.record.params.get("score") != "copy":
+        return "does not score copying"
+    return None if any(score.value >= COPIES for score in cited.effects_of(site).values()) else "shows no copying"
+
+
+def _feeds(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    record = cited.record
+    if not isinstance(record, PathPatchingRecord):
+        return "patches no path"
+    kind = _INPUTS.get(words.groupdict().get("input") or "")
+    if kind and any(receiver.point.kind != kind for receiver in cited.parsed(record.receivers)):
+        return f"does not patch just {words['input']}"
+    is_notable = any(abs(effect.value) >= NOTABLE for effect in cited.effects_of(site.at(None)).values())
+    return None if is_notable else "shows no effect along that path"
+
+
+def _writes(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    record, stated = cited.record, words.groupdict()
+    sign = -1 if "against" in words.string[words.start() :] else 1
+    if isinstance(record, LogitAttributionRecord):
+        least = NOTABLE * abs(record.summary.total)
+    elif isinstance(record, PathPatchingRecord) and record.receivers == ["logits"]:
+        least = NOTABLE
+    else:
+        return "does not measure what is written to the logits"
+    if stated.get("ablated") and not record.held:
+        return "ablates nothing"
+    is_notable = any(sign * effect.value >= least for effect in cited.effects_of(site.at(None)).values())
+    return None if is_notable else "shows no direct effect of that sign"
+
+
+def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    record = cited.record
+    step = words.groupdict().get("step") or step
+    carriers: dict[str, Sequence[str] | str] = {}
+    if isinstance(record, VerificationRecord):
+        carriers = {name: each.sites for name, each in record.variables.items() if each.status == "confirmed"}
+    elif isinstance(record, InterchangeRecord) and record.summary.is_confirmed:
+        carriers = {record.step: record.params["sites"]}
+    elif isinstance(record, AlignmentRecord) and record.summary.found and record.summary.site:
+        carriers = {record.params["step"]: record.summary.site}
+    tested = [each for name, names in carriers.items() if step in (None, name) for each in cited.parsed(names)]
+    return None if any(_covers(site, each) for each in tested) else "does not confirm that step there"
+
+
+def _matters(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
+    record, position = cited.record, words.groupdict().get("query")
+    if not isinstance(record, ExperimentRecord) or record.primitive not in (*_INTERVENTIONS, "logit_attribution"):
+        return "measures no effect"
+    least = NOTABLE * max(map(abs, record.effects.values()), default=0)
+    effects = cited.effects_of(site.at(_position(position)) if position else site)
+    return None if any(abs(effect.value) >= least > 0 for effect in effects.values()) else "shows no such effect"
+
+
+def _kind(verb: str, whole: str, check: Check) -> ClaimKind:
+    return ClaimKind(re.compile(rf"\b(?:{verb})\b"), re.compile(whole), check)
+
+
+_KEYS = rf"(?:positions? |, at )?(?P<keys>{_POSITION}(?:(?:, and |, | and ){_POSITION})*)"
+CLAIM_KINDS = (
+    _kind(
+        "attends?",
+        rf"attends? (?:from (?P<query>each token|{_POSITION}) )?to (?P<relation>{'|'.join(_RELATIONS)})?(?:{_KEYS})?",
+        _attends,
+    ),
+    _kind("copy|copies", r"cop(?:y|ies)(?: what (?:it|they) attends? to)?", _copies),
+    _kind("feeds?", rf"feeds? (?:the (?P<input>{'|'.join(_INPUTS)}) of )?(?P<receivers>[\w\s.,@+-]+)", _feeds),
+    _kind(
+        "writes? (?:against )?the answer",
+        r"writes? (?:against )?the answer(?P<ablated> when the main writers are ablated)?",
+        _writes,
+    ),
+    _kind("carry|carries|[Cc]arried by", r"carr(?:y|ies) (?:the step )?(?P<step>\w+)|[Cc]arried by [^;]+", _carries),
+    _kind("acts? at", rf"acts? at (?P<query>{_POSITION})", _matters),
+    _kind("(?:is|are) needed|ha(?:s|ve) an effect", r"(?:(?:is|are) needed|ha(?:s|ve) an effect)(?: too)?", _matters),
+)

@@ -1,0 +1,128 @@
+"""Writes a report's section on the algorithm: the program, its steps and selectors, and the scientist's account."""
+
+from collections.abc import Iterator, Sequence
+
+from glassbox.core.estimate import Estimate
+from glassbox.core.text import format_number, with_interval
+from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.sentences import Sentence, SentenceChecker
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import InterchangeRecord
+from glassbox.records.verification import Check, VariableResult, VerificationRecord
+from glassbox.report.blocks import Block, Item
+from glassbox.report.prose import split_program
+
+_INTRODUCTIONS = {
+    "checked": "The lab found each of these effects of each site in the experiment cited. The roles' names are the "
+    "scientist's own.",
+    "unsupported": "The scientist also wrote this, which the experiments do not support:",
+    "unchecked": "These are the scientist's unchecked words:",
+}
+
+
+def program(investigation: Investigation, attempt: VerificationRecord) -> Iterator[Block]:
+    """Yield the program, and the claims that were written into it, by their standing."""
+    checker = SentenceChecker(investigation)
+    code, passages = split_program(attempt.predict, checker.makes_claims)
+    links = {entry.id: entry.id for entry in investigation.results()}
+    links |= {site.partition("@")[0]: "circuit" for site in attempt.circuit}
+    links |= {step: f"step-{number}" for number, step in enumerate(attempt.variables, 1)}
+    yield Block("heading", "The algorithm", id="algorithm")
+    yield Block("text", "The lab ran this program. Its names and comments are the scientist's unchecked words.")
+    yield Block("code", code, links=links)
+
+    checked = zip(passages, checker.check(passages), strict=True)
+    sentences = [(passage.step, sentence) for passage, of_passage in checked for sentence in of_passage]
+    for standing, introduction in _INTRODUCTIONS.items():
+        items = [_item(step, sentence) for step, sentence in sentences if sentence.standing == standing]
+        if items:
+            yield Block("text", introduction)
+            yield Block("items", items=items)
+
+
+def _item(step: str | None, sentence: Sentence) -> Item:
+    text = f"{step}: {sentence.text}" if step else sentence.text
+    return Item(with_problems(text, sentence.problems), sentence.cites)
+
+
+def with_problems(text: str, problems: Sequence[str]) -> str:
+    return f"{text} Not supported: {'; '.join(problems)}." if problems else text
+
+
+def estimate(measured: Estimate | Check | None) -> str:
+    return with_interval(measured.value, measured.interval) if measured else "none"
+
+
+def steps(attempt: VerificationRecord, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    interchanges = [experiment for experiment in experiments if isinstance(experiment, InterchangeRecord)]
+    compiled = attempt.causal_model.steps if attempt.causal_model else {}
+    rows: list[list[str | Item]] = []
+    for number, (name, step) in enumerate(attempt.variables.items(), 1):
+        tried = [interchange.id for interchange in interchanges if interchange.step == name]
+        parents = compiled[name].parents if name in compiled else []
+        rows.append(
+            [
+                Item(f"{name}, from {', '.join(parents)}" if parents else name, anchor=f"step-{number}"),
+                Item(", ".join(step.sites), link="circuit"),
+                *map(estimate, (step.changed, step.unchanged, step.control)),
+                Item(step.status, [*tried, attempt.id]),
+            ]
+        )
+    if rows:
+        yield Block("text", "Interchange intervention accuracy, the share of pairs on which the model follows a step:")
+        header = ["Step", "Sites", "Output should change", "Output should stay", "At other sites", "Status"]
+        yield Block("table", rows=[header, *rows])
+    further = [Item(f"{name}: {line}.") for name, step in attempt.variables.items() for line in _further_tests(step)]
+    if further:
+        yield Block("items", items=further)
+    yield from _shifted_rows(attempt)
+    yield from _selectors(attempt)
+
+
+def _further_tests(step: VariableResult) -> Iterator[str]:
+    where = {
+        "apart": "the model follows where a second input makes the output neither prompt's",
+        "held": "holding the later steps undoes the change",
+        "attention": "the heads that read it attend as predicted",
+    }
+    for kind, count in (step.counts or {}).items():
+        if kind in where:
+            yield f"{where[kind]}, on {count.hits} of {count.count} pairs"
+    if step.size:
+        yield f"the model's logits move {estimate(step.size)} times as far as the program's"
+    if step.finer_rival:
+        rival = step.finer_rival
+        moves = f"{estimate(rival.moves)} of {rival.pairs} pairs"
+        yield f"its strongest finer rival, {rival.name}, moves the model on {moves}"
+
+
+def _shifted_rows(attempt: VerificationRecord) -> Iterator[Block]:
+    shifted = attempt.shifted
+    if shifted and shifted.agreement:
+        counts = "; ".join(f"{shift} {each.hits} of {each.count}" for shift, each in shifted.by_shift.items())
+        yield Block(
+            "text", f"On shifted rows, the program agrees with the model on {estimate(shifted.agreement)}: {counts}."
+        )
+        if shifted.first_misses:
+            rows = [[miss.prompt, miss.model, format_number(miss.predict)] for miss in shifted.first_misses]
+            yield Block("table", rows=[["A miss", "The model says", "The program says"], *rows])
+
+
+def _selectors(attempt: VerificationRecord) -> Iterator[Block]:
+    result, compiled = attempt.replacement, attempt.causal_model
+    if not result or not compiled:
+        return
+    rows = []
+    for name, selector in compiled.selectors.items():
+        gains = [f"{head} ({format_number(gains[name])})" for head, gains in result.gains.items() if name in gains]
+        rows.append([name, ", ".join(selector.reads) or "tokens and positions", ", ".join(gains)])
+    kl = {name: estimate(value) for name, value in result.kl.items()}
+    yield Block(
+        "text",
+        f"With these selectors in place of the heads' attention, the KL from the model is {kl['program']} nats. It is "
+        f"{kl['first_token']} with all attention on the first token, and {kl['mean_pattern']} with the mean pattern.",
+    )
+    yield Block("table", rows=[["Selector", "Reads", "Heads, with the share of attention that goes by it"], *rows])
+    if result.tables:
+        tables = "; ".join(f"{mlp} by {', '.join(keys) or 'nothing'}" for mlp, keys in result.table_keys.items())
+        yield Block("text", f"Tables in place of the MLPs ({tables}) recover {estimate(result.tables)} of their KL.")
