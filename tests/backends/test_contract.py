@@ -193,6 +193,41 @@ def test_gradients_are_right_or_the_error_names_a_backend_that_has_them(case):
     close(case.run("attribution_patching", sites=["0.1"])["per_row"]["change"]["0.1"], expected, case.within)
 
 
+def test_a_selector_stands_in_for_a_heads_attention(case):
+    source = "def predict(tokens, prompt):\n    return 'a'\ndef before(query, key):\n    return key.position == query.position - 1"
+    found = case.run("replacement", predict=source, selectors={"before": ["1.2"]})
+    gain, expected = found["gains"]["1.2"]["before"], []
+    for row in found["per_row"]["row"]:
+        ids = ROWS[row]["prompt"]
+        pattern = gain * torch.eye(len(ids)).roll(-1, 1).tril()
+        pattern[:, 0] += 1 - pattern.sum(1)
+        expected.append(case.oracle.kl_with_attention(ids, "1.2", pattern))
+    close(found["kl"]["program"]["value"], sum(expected) / len(expected), case.within)
+    assert found["kl"]["program"]["value"] != pytest.approx(found["kl"]["first_token"]["value"], 0.01)
+
+
+def test_a_step_is_aligned_and_tested(case):
+    """The step is a label that says which of two tokens the model prefers, so the last layer must carry it."""
+    pieces = case.run("tokens", [{"prompt": list(range(64, 96))}])["per_row"]["tokens"][0]
+    prompts = [[5, 100 + number, 300 - 7 * number] for number in range(36)]
+    logits = torch.stack([case.oracle.run(prompt)[0][-1, 64:96] for prompt in prompts])
+    wins = (logits[:, :, None] > logits[:, None]).float().mean(0)
+    sides = divmod(int((wins - 0.5).abs().argmin()), len(pieces))
+    rows = []
+    for prompt, of_prompt in zip(prompts, logits, strict=True):
+        answer, wrong = sorted(sides, key=lambda side: -of_prompt[side])
+        rows.append({"prompt": prompt, "answer": 64 + answer, "wrong": 64 + wrong, "label": sides.index(answer)})
+    source = f"def predict(tokens, prompt):\n    return {[pieces[side] for side in sides]}[label(tokens, prompt)]"
+    dataset, last = case.session.dataset(rows, candidates=True), f"resid{case.last + 1}"
+
+    found = case.run("alignment", dataset, predict=source, step="label", sites=[f"{last}@end"], name="side", das=False)
+    assert (found["summary"]["method"], found["effects"][f"{last}@end"] > 0.9) == ("difference of means", True)
+    tested = case.run("interchange", dataset, predict=source, step="label", sites=[f"{last}@end"])["summary"]
+    assert (tested["status"], tested["informative"]) == ("untested", False)
+    part = case.run("interchange", dataset, predict=source, step="label", sites=[f"{last}:side@end"])["summary"]
+    assert part["changed"] > part["control"]
+
+
 def test_text_is_tokenized_as_the_checkpoint_does(case, lab):
     rows = [{"prompt": "When Mary , John and 17 cafés met", "answer": " New York", "positions": {"name": "John"}}]
     if not case.twin or case.session.loaded["backend"] == "local-4bit":

@@ -82,10 +82,12 @@ def test_every_primitives_example_runs_and_is_drawn(lab, plant, source):
     session, rows = Session(lab, model.folder), model.rows(32)
     listed = re.findall(r"^\| `(\w+)` \|.*\| `(\{.*\})` \|$", (ROOT / "docs/primitives.md").read_text("utf-8"), re.M)
     examples = {name: json.loads(params) for name, params in listed}
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/primitives.md").read_text("utf-8"), re.M)) >= set(PRIMITIVES)
     if source != "manual":
         examples = {name: each["example"] for name, each in lab.backend_capabilities()["primitives"].items()}
     for name in PRIMITIVES:
-        if name not in ("interchange", "compare", "sae"):  # Those need a program, a second model, or a file.
+        # Those need a program that suits the rows, a second model, or a file.
+        if name in examples and name not in ("interchange", "alignment", "compare", "sae"):
             reply = lab.run_experiment(name, session.dataset(rows), examples[name], investigation=session.name)
             assert Path(reply["plot"]).read_bytes().startswith(b"\x89PNG")
             assert len(json.dumps(reply)) < 6000

@@ -3,6 +3,7 @@
 import pytest
 import transformers
 from support import ioi, planted
+from support.accounts import ACCOUNTS
 from support.oracle import Oracle
 from support.session import Session, close
 
@@ -35,14 +36,22 @@ def test_the_edge_ranking_holds_on_other_prompts(real):
     assert (found["edges"], found["tested_on"], found["cmd"] <= 0.03) == (32491, 32, True)
 
 
-@pytest.mark.long
 def test_the_s_inhibition_heads_carry_the_repeated_names_slot_and_not_the_name(real):
     sites = planted.at_end(ioi.CLASSES["S-inhibition"])
     by_slot = real.verify("ioi", ioi.BY_SLOT, ioi.CIRCUIT, variables={"repeated_slot": sites})
     by_name = real.verify("ioi", ioi.BY_NAME, ioi.CIRCUIT, variables={"repeated_name": sites})
-    assert (by_slot["verdict"], by_slot["mechanism"]) == ("verified", "confirmed")
+    assert (by_slot["verdict"], by_slot["explains"], by_slot["mechanism"]) == ("verified", "variables", "confirmed")
     assert (by_name["verdict"], by_name["mechanism"]) == ("partial", "refuted")
     assert [name for name, check in by_name["checks"].items() if not check["passed"]] == ["mechanism"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ACCOUNTS)
+def test_an_account_that_was_written_by_hand_gets_its_due(lab, name):
+    session = Session(lab, ioi.MODEL, device="cpu")
+    claimed = ACCOUNTS[name](session)
+    reply = session.verify(**claimed)
+    assert (reply["verdict"], reply["explains"]) == ("verified", "circuit" if "selectors" in claimed else "variables")
 
 
 def test_smollm2_agrees_with_the_oracle(lab):

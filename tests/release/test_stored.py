@@ -1,6 +1,7 @@
 """What the release 16d60cc stored still opens, reports, replays and goes on. `pin.py` made it, with that code."""
 
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -37,6 +38,14 @@ def shape(value, path=""):
     return {f"{path}: {'number' if type(value) in (int, float) else type(value).__name__}"}
 
 
+def lost(old, new):
+    """The paths of a value that a later one lacks. What was null for want of a measurement may be measured now."""
+    paths = shape(new)
+    filled = {path for path in shape(old) if path.endswith(": NoneType")}
+    filled = {path for path in filled if any(re.match(rf"{re.escape(path[:-10])}[.:[]", other) for other in paths)}
+    return shape(old) - paths - filled
+
+
 @pytest.mark.parametrize("name", VERDICTS)
 def test_it_opens_whole(name):
     lab = Lab()
@@ -55,7 +64,7 @@ def test_it_opens_whole(name):
 @pytest.mark.parametrize(("name", "verdict"), VERDICTS.items())
 def test_it_reports(glassbox, name, verdict):
     reply = Lab().write_report(investigation=name)
-    assert reply["verdict"] == verdict
+    assert (reply["verdict"], reply["explains"]) == (verdict, "outputs" if verdict == "verified" else None)
     page = Path(reply["html"]).read_text("utf-8")
     for entry in stored_entries(name):
         if entry["kind"] in ("experiment", "verification"):
@@ -100,12 +109,12 @@ def test_the_same_calls_give_replies_entries_and_records_with_every_field_that_t
     lab = Lab()
     for call in json.loads(Path("calls.json").read_bytes()):
         reply = getattr(lab, call["tool"])(**call["arguments"])
-        assert shape(call["reply"]) - shape(reply) == set(), call["tool"]
+        assert lost(call["reply"], reply) == set(), call["tool"]
     for name, entries in stored.items():
         for old, new in zip(entries, stored_entries(name), strict=True):
-            assert shape(old) - shape(new) == set()
+            assert lost(old, new) == set()
             if "record" in old:
-                assert shape(records[name, old["id"]]) - shape(stored_record(name, new)) == set()
+                assert lost(records[name, old["id"]], stored_record(name, new)) == set()
 
 
 def test_the_ladder_keeps_its_results_and_goes_on(glassbox):
@@ -124,6 +133,7 @@ def test_the_atlas_opens_and_goes_on(glassbox, monkeypatch):
     published = json.loads(Path("published-atlas.json").read_bytes())["entries"]
     opened = json.loads(glassbox("atlas", "search", "--index", "published-atlas.json", "--json").stdout)["entries"]
     assert [{key: new[key] for key in old} for old, new in zip(published, opened, strict=True)] == published
+    assert {entry["explains"] for entry in opened if entry["verdict"] == "verified"} == {"outputs"}
     assert Path(glassbox("atlas", "open", "--index", "published-atlas.json").stdout.strip()).is_file()
 
     (old,) = json.loads(Path("investigations/atlas.json").read_bytes())["entries"]

@@ -36,7 +36,8 @@ def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, 
 def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, plant, task, words):
     model = plant(task)
     outcome, _ = investigate(model, model.rows(200))
-    assert (outcome["verdict"], outcome["mechanism"]) == ("verified", "confirmed")
+    assert (outcome["verdict"], outcome["explains"], outcome["mechanism"]) == ("verified", "variables", "confirmed")
+    assert "Not supported" not in Path(outcome["report"]).read_text("utf-8")
     assert sorted(outcome["circuit"]) == sorted(model.circuit)
     assert words in " ".join(Path(outcome["report"]).read_text("utf-8").split())
 

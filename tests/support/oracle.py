@@ -105,11 +105,11 @@ class Oracle:
                     hooks.enter_context(reader.register_forward_pre_hook(lambda _, a, d=delta: (a[0] + d,)))
             before(self.model.get_submodule(self.layout["final"]), f"resid{self.depth}")
             if self.layout["attention"]:
-                self._hook_attention(hooks, seen, shift)
+                self._hook_attention(hooks, seen, change, shift)
             logits = self.model(torch.tensor([list(ids)]), use_cache=False).logits[0]
         return logits, seen
 
-    def _hook_attention(self, hooks, seen, shift):
+    def _hook_attention(self, hooks, seen, change, shift):
         """A head with a shifted input gets the family's own eager attention, run again on the shifted projections."""
         family = sys.modules[type(self.blocks[0]).__module__]
         eager, calls, trial = family.eager_attention_forward, {}, []
@@ -132,6 +132,9 @@ class Oracle:
             layer = layers[module]
             output, pattern = eager(module, q, k, v, *args, **kwargs)
             seen[f"pattern{layer}"], output = pattern[0], output.clone()
+            if f"pattern{layer}" in change:
+                values = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+                output = (change[f"pattern{layer}"](pattern[0].clone()) @ values).transpose(1, 2).contiguous()
             for head in range(self.heads(layer)):
                 own = {"q": q, "k": k, "v": v}
                 for kind in own:
@@ -183,6 +186,13 @@ class Oracle:
             gain = post.weight + ("gemma" in self.config.model_type)
             share = share * gain * torch.rsqrt(out(seen[name]).square().mean(-1, True) + self.config.rms_norm_eps)
         return share * self.multiplier
+
+    def kl_with_attention(self, ids, head, pattern):
+        """The KL from the model's next token, when one head attends by a pattern `[query, key]`."""
+        layer, number = map(int, head.split("."))
+        change = {f"pattern{layer}": lambda own: own.index_copy(0, torch.tensor(number), pattern[None])}
+        own, changed = (self.run(ids, each)[0][-1].log_softmax(-1) for each in (None, change))
+        return (own.exp() * (own - changed)).sum().item()
 
     def unembed(self, stream):
         logits = self.model.get_output_embeddings()(self.model.get_submodule(self.layout["final"])(stream))

@@ -8,6 +8,7 @@ from glassbox.core.plan import (
     DirectLogitAttribution,
     Divergence,
     GradientAttribution,
+    Gradients,
     Intervention,
     Objective,
     PathPatch,
@@ -27,7 +28,7 @@ def same_results(one, other, plan, within=1e-4):
 
 class RandomPlans:
     def __init__(self, seed, architecture, gradients=True):
-        self.kinds = ["outputs"] * 3 + ["activations", "direct"] + ["slopes"] * gradients
+        self.kinds = ["outputs"] * 3 + ["activations", "direct"] + ["slopes", "gradients"] * gradients
         self.draw, self.architecture = np.random.default_rng(seed), architecture
         self.rows = [self.tokens(length) for length in self.draw.integers(1, 13, self.draw.integers(1, 5))]
         self.lengths = np.array([len(row) for row in self.rows])
@@ -85,7 +86,16 @@ class RandomPlans:
         writers = [EMBEDDING, *self.architecture.points("head", "mlp")]
         feeding = [sender for sender in writers if self.architecture.feeds(sender, point)]
         senders = {self.pick(feeding) for _ in range(3)}
-        return PathPatch(point, self.pick(self.donors), tuple((s, self.units(s)) for s in sorted(senders)), **common)
+        basis = self.pick([None, None, np.linalg.qr(self.draw.normal(size=(self.architecture.d_model, 2))).Q.T])
+        sent = tuple((sender, self.units(sender)) for sender in sorted(senders))
+        return PathPatch(point, self.pick(self.donors), sent, basis=basis, **common)
+
+    def imposed(self):
+        """A random causal pattern for some heads of one layer."""
+        point, (rows, longest) = self.pick(self.architecture.points("pattern")), self.shape
+        pattern = np.tril(self.draw.random((rows, self.architecture.units(point), longest, longest)))
+        pattern /= pattern.sum(-1, keepdims=True)
+        return Intervention(point, pattern.swapaxes(1, 2).reshape(rows, longest, -1), self.units(point))
 
     def plan(self):
         held = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
@@ -100,6 +110,14 @@ class RandomPlans:
         match self.pick(self.kinds):
             case "activations":
                 reads.append(Activations(self.pick(self.architecture.points("resid", "head", "pattern", "mlp"))))
+            case "outputs" if self.architecture.points("pattern") and self.draw.random() < 0.4:
+                variants = [
+                    (*variant, self.imposed()) if number != 1 else variant for number, variant in enumerate(variants)
+                ]
+            case "gradients":
+                read = Gradients(self.pick(self.architecture.points("resid", "attn", "mlp")), positions.reshape(-1, 2))
+                objective = Objective(scores, self.draw.normal(size=(len(variants), len(rows))))
+                return Plan(self.rows, [scores, read], variants, held, objective)
             case "direct":
                 along = Scores(rows, self.lengths[rows] - 1, scores.tokens)
                 point = self.pick(self.architecture.points("resid", "head", "neuron", "mlp"))

@@ -1,11 +1,12 @@
 """Each way in which a check can mislead, on models whose circuits are known."""
 
 import pytest
-from support import clock, hypotheses, planted
+from support import clock, planted
 from support.oracle import Oracle
 from support.session import Session, close, record
 
 from glassbox.core.thresholds import Thresholds
+from glassbox.experiments.methods.controls import matched_sets
 
 
 def failed(reply):
@@ -29,22 +30,8 @@ def attempt(lab, model):
     def attempt(dataset=rows, predict=model.program, circuit=model.circuit, **more):
         return session.verify(dataset, predict, circuit, **more)
 
+    attempt.session = session
     return attempt
-
-
-@pytest.mark.parametrize("task", planted.TASKS)
-def test_the_true_hypothesis_is_verified_and_one_with_any_fault_is_not(lab, plant, task):
-    replies = dict(hypotheses.attempts(lab, hypotheses.planted_subject(plant(task)), task, 1))
-    assert [kind for kind, reply in replies.items() if reply["verdict"] == "verified"] == ["true"]
-    assert replies["true"]["mechanism"] == ("confirmed" if plant(task).variables else "untested")
-    for kind, check in {
-        "wrong_rule": "agreement",
-        "lookup_table": "agreement",
-        "random_circuit": "alone",
-        "key_part_missing": "alone",
-        "nearly_everything": "control",
-    }.items():
-        assert check in failed(replies[kind])
 
 
 def test_every_check_has_its_numbers_and_the_evidence_stands_beside_them(attempt, model):
@@ -104,6 +91,74 @@ def test_too_few_rows_cannot_verify(attempt):
     assert attempt(rows=50)["verdict"] == "verified"
 
 
+def test_too_few_rows_are_inconclusive_unless_even_they_show_that_the_model_fails(lab, attempt, model):
+    def flipped(every):
+        rows = model.rows(8, seed=every)
+        turned = [row | {"answer": row["wrong"], "wrong": row["answer"]} for row in rows]
+        return [turned[number] if number % every == 0 else row for number, row in enumerate(rows)]
+
+    session = Session(lab, model.folder, "few")
+    session.run("baseline", flipped(2))
+    report = lab.write_report(investigation="few")
+    assert (report["verdict"], says(report, "inconclusive")) == ("unverified", True)
+    reply = attempt({"name": "half", "rows": flipped(2), "holdout": 1})
+    assert (reply["verdict"], "behavior" in failed(reply), says(reply, "inconclusive")) == ("partial", True, True)
+    assert attempt({"name": "all", "rows": flipped(1), "holdout": 1})["verdict"] == "failed"
+
+
+def test_a_prior_for_the_answer_does_not_fail_a_real_effect(attempt, model):
+    """The empty circuit copies the corrupt prompts' answers, and so always prefers a word to a token that is none."""
+    rows = [row | {"wrong": planted.OPEN} for row in model.rows(200)]
+    reply = attempt({"name": "prior", "rows": rows})
+    assert (reply["verdict"], reply["checks"]["behavior"]["empty"] > 0.7) == ("verified", True)
+    assert says(reply, "already prefers the answer")
+
+
+def test_loosening_behavior_fails_nothing(attempt):
+    assert attempt(thresholds={"behavior": 0.1})["verdict"] == "verified"
+
+
+def test_attempts_at_one_program_are_pooled_however_it_is_written(attempt, model):
+    mostly = model.program.replace("return tokens[1", "return '?' if int(tokens[2]) < 4 else tokens[1")
+    replies = [attempt(predict=f"IDLE = {number}\n{mostly}", rows=50) for number in range(3)]
+    hits = [hit for reply in replies for hit in record(reply)["per_row"]["agrees"]]
+    close(replies[-1]["checks"]["agreement"]["value"], sum(hits) / 150)
+    assert record(replies[-1])["pooled_with"] == {"program": ["v1", "v2"], "circuit": ["v1", "v2"]}
+    assert attempt()["verdict"] == "verified"
+
+
+def test_a_program_that_misses_the_working_rows_does_not_pass_by_luck(attempt, model):
+    rows = {"name": "rows", "rows": model.rows(600)}
+    working = attempt.session.run("tokens", rows)["per_row"]["text"][:60]
+    unlucky = model.program.replace("return tokens[1", f"return '?' if prompt in {working} else tokens[1")
+    agreement = attempt(predict=unlucky)["checks"]["agreement"]
+    assert (agreement["value"], agreement["passed"]) == (1, False)
+
+
+def test_a_row_that_lacks_a_position_of_the_hypothesis_is_a_miss(attempt, model):
+    rows = [row | {"positions": {"last": -1} if number % 3 else {}} for number, row in enumerate(model.rows(300))]
+    dataset, at_last = {"name": "marked", "rows": rows}, [f"{head}@last" for head in model.stages[0]]
+    for reply in (attempt(dataset, variables={"slot": at_last}), attempt(dataset, circuit=at_last + model.stages[1])):
+        assert (reply["rows"], "agreement" in failed(reply), says(reply, "count as misses")) == (64, True, True)
+
+
+def test_padding_is_reported(attempt, model):
+    idle = [head for head in model.heads if head not in model.circuit][::4]
+    reply = attempt(circuit=model.circuit + idle)
+    assert (reply["padding"], says(reply, f"without {len(idle)} of its")) == (idle, True)
+    assert attempt()["padding"] == []
+
+
+def test_random_sets_have_the_circuits_layers(attempt, model, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(
+        "glassbox.verify.circuit.matched_sets", lambda *args, **more: drawn.extend(matched_sets(*args, **more)) or drawn
+    )
+    attempt()
+    layers = sorted(int(head[0]) for head in model.circuit)
+    assert [sorted(site.layer for site in sites) for sites in drawn] == [layers] * 19
+
+
 def test_a_model_that_does_not_do_the_task_has_failed(attempt, model):
     flipped = [row | {"answer": row["wrong"], "wrong": row["answer"]} for row in model.rows(200)]
     assert attempt({"name": "flipped", "rows": flipped})["verdict"] == "failed"
@@ -137,10 +192,12 @@ def test_the_scope_stands_beside_the_verdict(lab, plant):
     assert "of unknown origin" in reply["provenance"]
 
 
-def test_in_a_model_with_few_sets_all_are_tried(lab, plant):
+def test_a_circuit_of_all_that_a_model_has_passes_only_if_it_needs_most_of_that(lab, plant):
     model = plant("adder")
-    reply = Session(lab, model.folder).verify({"name": "r", "rows": model.rows(200)}, model.program, ["attn0", "attn1"])
-    assert (reply["checks"]["control"]["sets"], failed(reply)) == (0, {"control"})
+    session, rows = Session(lab, model.folder), {"name": "rows", "rows": model.rows(300)}
+    needed, padded = (session.verify(rows, model.program, sites) for sites in (["attn0", "attn1"], "heads"))
+    assert (needed["checks"]["control"]["sets"], needed["verdict"]) == (0, "verified")
+    assert (padded["checks"]["control"]["sets"], failed(padded)) == (0, {"control"})
 
 
 def test_heads_at_positions(attempt, model):

@@ -183,6 +183,8 @@ class ShiftedResult(Record):
     threshold: float
     passed: bool
     by_shift: dict[str, Count]
+    by_slot: dict[str, Count]
+    """This counts the rows with an unseen value again, by the slot that has it."""
     first_misses: list[ShiftedMiss]
 
 

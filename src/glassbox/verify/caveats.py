@@ -41,6 +41,9 @@ def of_shifted_rows(evidence: Evidence) -> Iterator[str]:
     if not shifted.passed:
         counts = ", ".join(f"{each.hits} of {each.count} {shift}" for shift, each in shifted.by_shift.items())
         yield f"The program does not hold on shifted rows. It agrees with the model on {counts}."
+        for slot, each in shifted.by_slot.items():
+            if len(shifted.by_slot) > 1 and each.hits < shifted.threshold * each.count:
+                yield f"With an unseen value at position {slot}, it agrees on {each.hits} of {each.count} rows."
     missing = [shift for shift in ("unseen values", "other lengths") if shift not in shifted.by_shift]
     if missing:
         yield f"The program was not tried on {' or '.join(missing)}: the lab could make no such rows."

@@ -3,6 +3,7 @@
 All of it goes by the default thresholds, so that `explains` means the same in every report.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.stats import Tally
@@ -21,6 +22,7 @@ from glassbox.records.verification import (
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.mechanism import overall_status
 
+_ENOUGH_ROWS = 16
 _SHOWN_MISSES = 8
 
 
@@ -74,13 +76,17 @@ def replacement_check(result: ReplacementResult) -> ReplacementCheck:
 
 
 def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
-    """The program must agree on enough of all the rows, and no kind of row may surely fall short."""
-    by_shift = {
-        shift: Tally.of([row.agrees for row in rows if row.shift == shift])
-        for shift in dict.fromkeys(row.shift for row in rows)
-    }
+    """Judge all the rows together, and each kind and slot alone. A part with few rows fails only if it surely does."""
+    by_shift: dict[str, Tally] = defaultdict(Tally)
+    by_slot: dict[str, Tally] = defaultdict(Tally)
+    for row in rows:
+        by_shift[row.shift] += Tally.of([row.agrees])
+        if row.slot:
+            by_slot[row.slot] += Tally.of([row.agrees])
     overall = sum(by_shift.values(), Tally())
-    falls_short = any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in by_shift.values())
+    parts = [*by_shift.values(), *by_slot.values()]
+    decisive = [overall, *(tally for tally in parts if tally.count >= _ENOUGH_ROWS)]
+    surely_fails = any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in parts)
     misses = [
         ShiftedMiss(shift=row.shift, prompt=row.example.text[-200:], model=row.said, predict=row.shown_prediction)
         for row in rows
@@ -89,7 +95,8 @@ def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
     return ShiftedResult(
         agreement=overall.share if rows else None,
         threshold=SHIFTED_AGREEMENT,
-        passed=not rows or (overall.reaches(SHIFTED_AGREEMENT) and not falls_short),
+        passed=not rows or (all(tally.reaches(SHIFTED_AGREEMENT) for tally in decisive) and not surely_fails),
         by_shift={shift: Count(hits=tally.hits, count=tally.count) for shift, tally in by_shift.items()},
+        by_slot={slot: Count(hits=tally.hits, count=tally.count) for slot, tally in by_slot.items()},
         first_misses=misses[:_SHOWN_MISSES],
     )

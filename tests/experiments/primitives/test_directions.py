@@ -199,3 +199,19 @@ def test_folds_by_group_stop_a_probe_from_memorising(gpt2):
     by_prompt, by_word = (gpt2.run("probe", rows, sites=["resid0"], group=group) for group in ("prompt", "end"))
     assert by_prompt["effects"]["resid0"] > 0.95
     assert by_word["effects"]["resid0"] < 0.75
+
+
+def test_a_subspace_is_read_by_the_lens_and_sends_along_a_path(session, saved, oracle):
+    unit = difference(oracle, "resid1") / difference(oracle, "resid1").norm()
+    lenses, paths = [], []
+    for row in ROWS:
+        clean, corrupt = (oracle.run(row[side])[1]["resid1"] for side in ("prompt", "corrupt"))
+        logits = oracle.unembed(clean[-1] @ unit * unit)
+        lenses.append(logits[row["answer"]] - logits[row["wrong"]])
+        shift = {"mlp2.in": torch.outer((clean - corrupt) @ unit, unit)}
+        paths.append(oracle.logit_diff(row["corrupt"], row, None, shift) - oracle.logit_diff(row["corrupt"], row))
+    close(session.run("logit_lens", ROWS, sites=["resid1:ab"])["per_row"]["metric"]["resid1:ab"], lenses, 1e-3)
+    found = session.run("path_patching", ROWS, senders=["resid1:ab"], receivers=["mlp2"])
+    close(found["per_row"]["change"]["resid1:ab"], paths)
+    mixed = {"senders": ["resid1:ab", "mlp0"], "receivers": ["mlp2"], "together": True}
+    assert "Name it alone" in refusal(session.run, "path_patching", ROWS, **mixed).message

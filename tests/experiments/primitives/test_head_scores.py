@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from support import planted
 from support.oracle import Oracle
 from support.session import Session, close, pairs, refusal
 
@@ -94,3 +95,28 @@ def test_copy_scores(gpt2, checkpoint, score, sign):
         )
     close(gpt2.run("attention", rows, score=score, key=1)["effects"], expected)
     assert any(expected.values())
+
+
+def test_a_scores_parts_sum_to_it_on_either_side(session, oracle):
+    """The score of one key against another is the logarithm of the ratio of their attention."""
+    if not oracle.has_patterns(1) or getattr(oracle.config, "attn_logit_softcapping", None):
+        pytest.skip("the pattern does not give the score")
+    rows = pairs((5, 7, 12))
+    found = session.run("attention", rows, sites=["1.2"], score="split", key=-2, against=-3)
+    patterns = [oracle.run(row["prompt"])[1]["pattern1"][2, -1] for row in rows]
+    close(found["per_row"]["score"], [(pattern[-2] / pattern[-3]).log() for pattern in patterns])
+    for side in "qk":
+        close(sum(part for name, part in found["effects"].items() if name.endswith(side)), found["summary"]["score"])
+    if oracle.config.model_type in ("qwen3", "gemma3_text", "olmo2", "phi3"):  # These have no biases.
+        close([found["effects"][f"biases->1.2.{side}"] for side in "qk"], [0, 0])
+
+
+def test_a_split_says_why_a_head_attends(lab, plant):
+    model = plant("induction")
+    (previous, *others), (matcher, *_) = model.stages
+    rows = [row | {"positions": {"next": row["prompt"].index(row["answer"])}} for row in model.rows(16)]
+    session = Session(lab, model.folder)
+    found = session.run("attention", rows, sites=[matcher], score="split", key="next")
+    of_key = sum(found["effects"][f"{head}->{matcher}.k"] for head in (previous, *others))
+    close([found["effects"][f"embed->{matcher}.q"], of_key], [planted.SHARP] * 2, 0.5)
+    assert "one head" in refusal(session.run, "attention", rows, score="split", key="next").message

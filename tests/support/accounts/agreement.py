@@ -1,7 +1,7 @@
 """A verb agrees with its subject across a distractor. Number is found on regular nouns, and tried on irregular ones."""
 
-REGULAR = "author farmer pilot teacher officer manager singer driver doctor lawyer student".split()
-REGULAR += "soldier player dancer worker nurse judge senator customer".split()
+REGULAR = str.split("author farmer pilot teacher officer manager singer driver doctor lawyer student")
+REGULAR += ["soldier", "player", "dancer", "worker", "nurse", "judge", "senator", "customer"]
 IRREGULAR = {
     **{"child": "children", "man": "men", "woman": "women", "person": "people", "mouse": "mice", "tooth": "teeth"},
     **{"foot": "feet", "gentleman": "gentlemen", "policeman": "policemen", "businessman": "businessmen"},

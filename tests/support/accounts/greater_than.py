@@ -3,9 +3,10 @@
 import random
 
 import transformers
+
 from support.ioi import MODEL
 
-EVENTS = "war siege voyage famine reign dispute truce project dynasty expedition rivalry marriage".split()
+EVENTS = str.split("war siege voyage famine reign dispute truce project dynasty expedition rivalry marriage")
 FETCHERS = ["5.1", "5.5", "6.1", "6.9", "7.10", "8.8", "8.11", "9.1"]
 LATE_MLPS = ["mlp8", "mlp9", "mlp10", "mlp11"]
 CIRCUIT = ["0.1", "0.3", "0.5", "mlp0", "mlp1", "mlp2", "mlp3", *FETCHERS, *LATE_MLPS]
@@ -35,7 +36,12 @@ def dataset(seed=0, count=256):
                 f"The {event} lasted from the year {century}{each:02d} to the year {century}" for each in (year, 1)
             )
             years = [f"{each:02d}" for each in range(100)]
-            rows[prompt] = {"prompt": prompt, "corrupt": corrupt, "answer": years[year + 1 :], "wrong": years[: year + 1]}
+            rows[prompt] = {
+                "prompt": prompt,
+                "corrupt": corrupt,
+                "answer": years[year + 1 :],
+                "wrong": years[: year + 1],
+            }
     return {"name": "years", "rows": list(rows.values())}
 
 

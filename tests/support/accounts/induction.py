@@ -2,9 +2,12 @@
 
 import random
 
-_WORDS = """apple river window garden pencil mountain candle doctor engine forest guitar island jacket kitchen ladder
-market needle orange pocket rabbit silver table valley winter basket castle dragon finger hammer lemon monkey ocean
-pepper rocket shadow tiger wallet bottle camera button bridge carpet desert flower hotel letter mirror""".split()
+_WORDS = str.split(
+    "apple river window garden pencil mountain candle doctor engine forest guitar island jacket kitchen ladder "
+    "market needle orange pocket rabbit silver table valley winter basket castle dragon finger hammer lemon "
+    "monkey ocean pepper rocket shadow tiger wallet bottle camera button bridge carpet desert flower hotel letter "
+    "mirror"
+)
 PROGRAM = """\
 def previous(tokens, prompt, position):
     return tokens[position - 1] if position else None
@@ -27,12 +30,12 @@ def after_same_token(query, key):
 PREVIOUS_TOKEN_HEADS = ["2.2", "2.4", "2.9", "3.2", "3.3", "3.6", "3.7", "4.3", "4.11"]
 """These come before the first induction head. The two strongest alone do not carry the step."""
 SELECTORS = {
-    "previous_token": "0.7 1.0 2.2 2.9 3.3 3.6 3.7 4.3 4.6 4.11 5.6 6.8 8.7".split(),
+    "previous_token": ["0.7", "1.0", "2.2", "2.9", "3.3", "3.6", "3.7", "4.3", "4.6", "4.11", "5.6", "6.8", "8.7"],
     "itself": ["0.3", "0.4"],
     "same_token": ["0.1", "0.5", "0.10", "3.0"],
-    "after_same_token": (
-        "5.0 5.1 5.5 5.9 6.9 7.1 7.2 7.10 7.11 8.1 8.6 9.0 9.2 9.6 9.9 10.0 10.1 10.3 10.6 10.7 10.10 10.11 11.9 11.10"
-    ).split(),
+    "after_same_token": str.split(
+        "5.0 5.1 5.5 6.9 7.1 7.2 7.10 7.11 8.1 8.6 9.0 9.2 9.6 9.9 10.0 10.1 10.3 10.6 10.7 10.10 10.11 11.9 11.10"
+    ),
 }
 _REPEATED = 3
 

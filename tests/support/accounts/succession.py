@@ -26,10 +26,10 @@ def predict(tokens, prompt):
 CIRCUIT = ["0.1", "0.5", "1.5", "4.4", "6.1", "7.10", "7.11", "8.8", "8.11", "9.1", "10.2", "10.3", "10.7"]
 _SEQUENCES = [
     [str(number) for number in range(1, 12)],
-    "one two three four five six seven eight nine ten eleven".split(),
-    "January February March April May June July August September October November".split(),
+    ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"],
+    ["January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November"],
 ]
-_OPENINGS = "Next Then Now First Also Here Again List Items Order Note Count Series Steps Example Sequence".split()
+_OPENINGS = str.split("Next Then Now First Also Here Again List Items Order Note Count Series Steps Example Sequence")
 
 
 def dataset(seed=0):

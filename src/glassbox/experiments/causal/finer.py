@@ -24,6 +24,8 @@ from glassbox.experiments.programs.runs import Run
 
 FEWEST_PAIRS = 8
 _VALUES_TRIED = 24
+_PATIENCE = 12
+"""If this many bases have no such token for a slot, the step tells all its tokens apart."""
 _MOST_PAIRS = 128
 _LEAST_GAP = 1.0
 """Between two prompts that the model tells apart, its lead moves by this many logits. Any patch can flip a tie."""
@@ -81,8 +83,10 @@ def _edited_twins(finder: PairFinder) -> list[_Twins]:
     generator = random.Random(0)
     by_slot: dict[str, list[_Twins]] = defaultdict(list)
     is_read: set[str] = set()
-    for base in finder.bases:
+    for number, base in enumerate(finder.bases):
         for slot in finder.editor.slots(base.example):
+            if number >= _PATIENCE and slot.name in is_read and slot.name not in by_slot:
+                continue
             for example in finder.editor.renamings(base.example, slot, generator, _VALUES_TRIED):
                 sources = [source for source in finder.runs([example]) if finder.can_be_source(base, source)]
                 if sources and has_same_value(finder.variable, base, sources[0]):

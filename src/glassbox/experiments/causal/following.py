@@ -1,8 +1,9 @@
 """Patches the bases of some pairs from their sources, and asks whether the model follows the program.
 
 It follows if it prefers the program's new output to its rivals: the base's output, the source's, and the row's answer
-and wrong answer. For a set, its top token must be a member. A graded program predicts how far a lead moves, and the
-model's must move the same way, by at least a quarter of that.
+and wrong answer. Nor may its top token be some other row's answer. For a set, its top token must be a
+member. A graded program predicts how far a lead moves, and the model's must move the same way, by at least
+a quarter of that.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from glassbox.data.rows import Example
 from glassbox.experiments.causal.pairs import Pair, leading_two
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import member_scores, tokens_of
+from glassbox.experiments.methods.choices import member_scores, task_outputs, tokens_of
 from glassbox.experiments.methods.patcher import Patcher
 from glassbox.experiments.programs.runs import members
 from glassbox.experiments.running.context import ExperimentContext
@@ -79,6 +80,8 @@ class PairTest:
             pair.base.example.model_copy(update={"answers": expected or _NO_RIVAL, "wrongs": rivals or _NO_RIVAL})
             for pair, (expected, rivals) in zip(pairs, contests, strict=True)
         )
+        is_strict = context.protocol > 1 and not rows.dataset.spec.candidates
+        self._answers = {tokens[0] for tokens in task_outputs(rows)} if is_strict else set()
         self.prompts = Prompts.clean(rows.with_examples(examples))
         self.metric = Metric("logit_diff", self.prompts)
         """This is the expected output's lead over its rivals."""
@@ -91,7 +94,7 @@ class PairTest:
     def under(self, variants: Sequence[Variant], label: str = "interchange") -> Outcomes:
         prompts = self.prompts
         # The whole vocabulary costs a third of a pass, so it is read only if some pair needs it.
-        top_read = [Top(prompts.first, prompts.ends)] if any(self._goes_by_top_token) else []
+        top_read = [Top(prompts.first, prompts.ends)] if self._answers or any(self._goes_by_top_token) else []
         plan = Plan(prompts.sequences, [self.metric.read, *top_read], [(), *variants])
         result, *top = self._context.run(plan, label)
 
@@ -110,6 +113,9 @@ class PairTest:
                 follows[:, index] = [token in members(pair.expected) for token in said]
             else:
                 follows[:, index] = expected[1:, 0] > rivals[1:].max(1)
+                if self._answers:
+                    other_answers = list(self._answers - {prompts.rows[index].answers[0][0]})
+                    follows[:, index] &= ~np.isin(top[0]["token"][1:, index, 0], other_answers)
             leaves[:, index] = follows[:, index] | (pair.shift is None and rivals[1:].argmax(1) > 0)
         return Outcomes(follows, leaves, moved)
 

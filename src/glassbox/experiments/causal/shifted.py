@@ -47,6 +47,8 @@ _STRANGEST_INSERTION = 3.0
 _PROBED_ROWS = 16
 _PROBED_VALUES = 3
 _FEWEST_UNSEEN = 4
+_FEWEST_FOR_A_SLOT = 16
+_MOST_SLOTS = 8
 _GAPS = 16
 _PROPOSALS = 8
 _SHOWN_MEMBERS = 8
@@ -55,6 +57,8 @@ _SHOWN_MEMBERS = 8
 @dataclass(frozen=True)
 class ShiftedRow:
     shift: Shift
+    slot: str | None
+    """This slot has an unseen value."""
     example: Example
     said: str
     spellings: frozenset[str]
@@ -79,6 +83,7 @@ class _Candidate:
     token: int | None = None
     """This token is new in the prompt."""
     inserted_at: int | None = None
+    slot: str | None = None
 
 
 class Shifter:
@@ -103,15 +108,13 @@ class Shifter:
         if self._runner.model.program.reads_label:
             return []
         unseen = self._unseen_by_slot()
-        tries = _TRIES * self._count
-        candidates = [
-            candidate
-            for name, tokens in unseen.items()
-            for candidate in self._renamed(name, list(islice(cycle(tokens), max(1, tries // len(unseen)))))
-        ]
-        self._generator.shuffle(candidates)
-        shifted = self._kept("unseen values", candidates)
+        shifted = []
         for name, tokens in unseen.items():
+            # One slot's misses must not drown among the others' hits, so each gets enough rows to be judged alone.
+            count = max(min(self._count, _FEWEST_FOR_A_SLOT), self._count // len(unseen))
+            candidates = self._renamed(name, list(islice(cycle(tokens), _TRIES * count)))
+            self._generator.shuffle(candidates)
+            shifted += self._kept("unseen values", candidates)[:count]
             rule = self._spelling_rule(name)
             if rule:
                 shifted += self._look_alikes(rule, self._renamed(name, tokens[: _LOOK_ALIKE_TRIES * self._count]))
@@ -172,7 +175,7 @@ class Shifter:
                 if slot.name not in read and not all(_is_same(base, run) for run in self._runner.outcomes(edited)):
                     read.append(slot.name)
         known = {slot.name for row in self._rows.dataset.working or self._rows for slot in self._editor.slots(row)}
-        return [name for name in read if name in known]
+        return [name for name in read if name in known][:_MOST_SLOTS]
 
     def _having_slot(self, name: str) -> list[tuple[Example, Slot]]:
         return [(row, slot) for row in self._rows for slot in self._editor.slots(row) if slot.name == name]
@@ -183,7 +186,8 @@ class Shifter:
         for token in tokens:
             base, slot = self._generator.choice(bases)
             if token not in base.prompt:
-                candidates.append(_Candidate(base, self._editor.renamed(base, {base.prompt[slot.index]: token}), token))
+                example = self._editor.renamed(base, {base.prompt[slot.index]: token})
+                candidates.append(_Candidate(base, example, token, slot=name))
         return candidates
 
     def _spelling_rule(self, name: str) -> SpellingRule | None:
@@ -246,7 +250,7 @@ class Shifter:
         ]
         is_natural = self._is_natural([candidates[index] for index in kept])
         kept = [index for index, natural in zip(kept, is_natural, strict=True) if natural][: self._count]
-        return [self._judged(shift, examples[index], choices[index], outputs[index]) for index in kept]
+        return [self._judged(shift, candidates[index], choices[index], outputs[index]) for index in kept]
 
     def _is_natural(self, candidates: Sequence[_Candidate]) -> list[bool]:
         if not candidates or not self._context.tokenizer.has_text:
@@ -262,10 +266,11 @@ class Shifter:
                 is_natural.append(np.delete(after, candidate.inserted_at).sum() >= before.sum() - _STRANGEST_INSERTION)
         return is_natural
 
-    def _judged(self, shift: Shift, example: Example, choice: Choice, output: Output | None) -> ShiftedRow:
+    def _judged(self, shift: Shift, candidate: _Candidate, choice: Choice, output: Output | None) -> ShiftedRow:
         tokenizer = self._context.tokenizer
         said = text_of(choice.tokens, tokenizer)
-        return ShiftedRow(shift, example, said, frozenset({said, text_of(choice.tokens[:1], tokenizer)}), output)
+        spellings = frozenset({said, text_of(choice.tokens[:1], tokenizer)})
+        return ShiftedRow(shift, candidate.slot, candidate.example, said, spellings, output)
 
 
 def _is_same(base: Run, other: object) -> bool:

@@ -1,0 +1,168 @@
+"""The experiments that take a program: alignment, counterexamples and replacement."""
+
+import pytest
+import torch
+import transformers
+from support import planted
+from support.hypotheses import small
+from support.oracle import Oracle
+from support.session import Session, close, record, refusal
+
+from glassbox.experiments.causal.spelling import spelling_rule
+
+BY_LABEL = "def predict(tokens, prompt):\n    return tokens[1 + label(tokens, prompt)]\n"
+
+
+@pytest.fixture
+def model(plant):
+    return plant("pointer")
+
+
+@pytest.fixture
+def pointer(lab, model):
+    return Session(lab, model.folder)
+
+
+@pytest.mark.plots
+def test_alignment_finds_where_a_step_lives_and_saves_the_least_subspace(pointer, model):
+    rows = {"name": "rows", "rows": model.rows(200)}
+    found = pointer.run("alignment", rows, predict=model.program, step="slot", name="slot", das=False)
+    assert {site for site, accuracy in found["effects"].items() if accuracy > 0.8} == {"resid0@0", "resid1@end"}
+    summary = found["summary"]
+    assert [summary[key] for key in ("found", "rank", "accuracy", "held_out")] == [True, 3, 1, "tokens"]
+    assert summary["shuffled"] < 0.6
+
+    reply = pointer.verify(rows, model.program, model.circuit, variables={"slot": [summary["site"]]})
+    assert reply["explains"] == "variables"
+    heads = pointer.run("alignment", rows, predict=model.program, step="slot", sites="heads@end")
+    assert (heads["summary"]["best_whole_site"] in model.variables["slot"], heads["summary"]["found"]) == (True, False)
+
+
+def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path):
+    """One layer brings both summands, and in these rows they mostly go together, so their means are mixed up."""
+    builder = planted.Builder(0, 2, left=4, right=4)
+    for space, position in (("left", 0), ("right", 2)):
+        builder.fetch(0, builder.read("position", lambda _, at=position: at), lambda word: word % 4, space)
+    builder.table(1, "left", "right", lambda left, right: (left + right) % 4)
+    adder = planted.adder(tmp_path / "rows")
+    rows = [
+        row for at, row in enumerate(adder.rows(600)) if (row["prompt"][0] - row["prompt"][2]) % 4 == 0 or at % 6 == 0
+    ]
+    session = Session(lab, builder.save(tmp_path / "model"))
+    found = session.run("alignment", rows, predict=adder.program, step="left", sites=["resid1@end"])
+    assert [found["summary"][key] for key in ("found", "method", "rank")] == [True, "DAS", 4]
+    assert found["ranks"]["difference of means, rank 3"]["value"] < 0.8
+
+
+def test_a_lookup_covers_tokens_that_no_row_had(lab, tmp_path):
+    """Each word's embedding holds its remainder beside its identity, as a noun's holds its number."""
+    builder = planted.Builder(0, 2, slot=4, remainder=4)
+    remainders = torch.nn.functional.one_hot(torch.arange(planted.VOCABULARY) % 4).float()
+    builder.state["embed.W_E"] = builder.state["embed.W_E"] + 3 * remainders @ builder.spaces["remainder"].T
+    finders = builder.heads(
+        0, builder.read("position", lambda _: 1), builder.read("position"), builder.read("remainder") / 3, "slot"
+    )
+    movers = builder.fetch(1, builder.read("slot", lambda slot: 2 + slot), lambda word: word, "output")
+    model = planted.Planted(
+        builder.save(tmp_path / "model"), "", [finders, movers], {},
+        lambda draw: [planted.OPEN, *planted.words(5)(draw)], lambda prompt: prompt[2 + prompt[1] % 4], planted.WORDS, 2,
+    )  # fmt: skip
+    rows = [row | {"label": row["prompt"][1] % 4} for row in model.rows(400)]
+    seen, unseen = ([row for row in rows if (row["prompt"][1] < 16) == side] for side in (True, False))
+    session = Session(lab, model.folder)
+    by_label = BY_LABEL.replace("1 +", "2 +")
+    found = session.run(
+        "alignment", seen[:128], predict=by_label, step="label", sites=["resid0@1"], name="slot", das=False
+    )
+    assert (found["summary"]["found"], found["summary"]["lookup"]) == (True, True)
+
+    source = (
+        "def slot(tokens, prompt):\n    return lookup('slot', tokens[1])\n"
+        "def predict(tokens, prompt):\n    return tokens[2 + slot(tokens, prompt)]\n"
+    )
+    dataset = {"name": "unseen", "rows": unseen, "holdout": 1}
+    reply = session.verify(dataset, source, model.circuit, variables={"slot": planted.at_end(finders)})
+    assert (reply["checks"]["agreement"]["value"], reply["mechanism"]) == (1, "confirmed")
+    assert (
+        "Run alignment with that name"
+        in refusal(session.verify, dataset, source.replace("'slot'", "'x'"), movers).message
+    )
+
+
+def test_no_subspace_is_found_in_random_weights(lab, model):
+    session = Session(lab, small.untrained_subject(model).model)
+    found = session.run("alignment", model.rows(96), predict=model.program, step="slot", sites=["resid1@end"])
+    assert not found["summary"]["found"]
+
+
+def test_counterexamples_refute_a_table_and_tell_it_from_the_rule(pointer, model):
+    rows = [row for row in model.rows(300) if row["prompt"][0] < 8]
+    table = model.program.replace(
+        "int(tokens[0]) % 4", f"{ {str(word): word % 4 for word in range(8)} }.get(tokens[0], 0)"
+    )
+    found = pointer.run("counterexamples", rows, predict=table, rival=model.program)
+    summary = found["summary"]
+    assert (summary["rival_agreement"], summary["sides_with_predict"]) == (1, 0)
+    assert summary["sides_with_rival"] == len(found["disagreements"]) == len(found["apart"]) > 8
+    for miss in found["disagreements"]:
+        prompt = list(map(int, miss["prompt"].split()))
+        assert (prompt[0] >= 8, miss["model"]) == (True, str(model.rule(prompt)))
+    assert set(found["effects"]) == {"unseen values", "other lengths", "other orders"}
+
+
+def test_a_table_of_the_counterexamples_does_not_pass_verification(pointer, model):
+    dataset = {"name": "rows", "rows": [row for row in model.rows(600) if row["prompt"][0] < 8]}
+
+    def with_table(words):
+        return model.program.replace(
+            "int(tokens[0]) % 4", f"{ {str(word): word % 4 for word in words} }.get(tokens[0], 0)"
+        )
+
+    found = pointer.run("counterexamples", dataset, predict=with_table(range(8)), count=200)
+    shown = {int(miss["prompt"].split()[0]) for miss in found["disagreements"] if miss["shift"] == "unseen values"}
+    reply = pointer.verify(dataset, with_table({*range(8), *shown}), model.circuit, variables=model.variables)
+    assert (reply["verdict"], reply["explains"], reply["shifted"]["passed"]) == ("verified", "outputs", False)
+    assert set(map(tuple, found["spent"])).isdisjoint(tuple(row["prompt"]) for row in record(reply)["examples"])
+
+
+def test_a_spelling_rule_is_found_only_where_one_fits():
+    words = [(f" {noun}{ending}", (len(ending),)) for noun in ("cat", "dog", "hen", "cow") for ending in ("", "s")]
+    rule = spelling_rule(words)
+    assert [rule.is_broken_by(*each) for each in ((" mice", (1,)), (" bus", (0,)), (" pigs", (1,)))] == [
+        True,
+        True,
+        False,
+    ]
+    assert spelling_rule([(word, (number,)) for number, (word, _) in enumerate(words)]) is None
+
+
+@pytest.mark.plots
+def test_tables_over_the_variables_stand_in_for_an_mlp(lab, plant):
+    model = plant("adder")
+    truth, session = small.planted_subject("adder", model).truth, Session(lab, model.folder)
+
+    def recovered(*steps):
+        variables = {step: truth.variables[step] for step in steps}
+        params = {"predict": truth.predict, "selectors": truth.selectors, "circuit": truth.circuit}
+        return session.run("replacement", model.rows(256), variables=variables, **params)["summary"]
+
+    both, one = recovered("left", "right"), recovered("left")
+    assert (both["tables"] > 0.99, one["tables"] < 0.2) == (True, True)
+    assert (both["recovered"] > 0.99, abs(both["beyond_mean_pattern"]) < 0.01) == (True, True)
+
+
+def test_an_answer_may_have_several_tokens(gpt2, checkpoint):
+    oracle, pieces = Oracle(checkpoint("gpt2")), transformers.AutoTokenizer.from_pretrained(checkpoint("gpt2"))
+    rows, outputs = [], {}
+    for token in range(260, 400):
+        ids = [token, 270]
+        for _ in range(2):
+            ids.append(int(oracle.run(ids)[0][-1].argmax()))
+        if pieces.encode(pieces.decode(ids[2:])) == ids[2:]:
+            rows.append({"prompt": ids[:2], "answer": ids[2]})
+            outputs[pieces.decode(ids[:2])] = pieces.decode(ids[2:])
+    source = f"def predict(tokens, prompt):\n    return {outputs!r}[prompt]"
+    for name, program, agreement in (("right", source, 1), ("wrong", source + " + ' the'", 0)):
+        half = rows[agreement::2]
+        reply = gpt2.verify({"name": name, "rows": half, "holdout": 1}, program, ["0.1"])
+        close(reply["checks"]["agreement"]["value"], agreement, 0.1)

@@ -1,0 +1,92 @@
+"""Every sentence that a report prints under the algorithm is checked, or is marked as unchecked."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.session import Session
+
+from glassbox import Lab
+from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.sentences import Passage, SentenceChecker
+
+
+@pytest.fixture(scope="module")
+def studied(plant, tmp_path_factory):
+    """An investigation of the pointer model with one experiment of each kind, and the names of three of its heads."""
+    model, home = plant("pointer"), tmp_path_factory.mktemp("home")
+    session, rows = Session(Lab(home), model.folder), {"name": "rows", "rows": model.rows(200)}
+    finder, mover = (stage[0] for stage in model.stages)
+    idle, untested = [head for head in model.heads[:8] if head not in model.circuit][:2]
+    session.run("attention", rows, sites=[finder, mover, idle])
+    session.run("path_patching", rows, senders=[finder, idle], receivers=[f"{mover}.q"], direction="noise")
+    session.run("logit_attribution", rows)
+    session.run("interchange", rows, predict=model.program, step="slot", sites=model.variables["slot"], rows=32)
+    session.run("activation_patching", rows, sites=[finder, idle], positions=[0, "end"], rows=16)
+    names = {"finder": finder, "mover": mover, "idle": idle, "untested": untested}
+    return session, SentenceChecker(Investigation(home, session.name)), names
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("Head {finder} attends from end to position 0 (e1), and feeds the queries of the movers (e2).", "checked"),
+        ("Mover heads {mover} attend from end to the answer's token (e1), and write the answer (e3).", "checked"),
+        ("{finder}@end carries the step slot (e4).", "checked"),
+        ("Head {finder} acts at end (e5).", "checked"),
+        ("Head {finder} acts at 0 (e5).", "shows no such effect"),
+        ("Head {finder} attends from end to position 3 (e1).", "does not show that attention"),
+        ("Head {finder} attends from 2 to position 0 (e1).", "does not show that attention"),
+        ("Head {finder} feeds the keys of the movers (e2).", "does not patch just keys"),
+        ("Heads {finder}, {idle} feed the queries of the movers (e2).", "for {idle}, e2 shows no effect"),
+        ("Heads {finder} and {untested} feed the queries of the movers (e2).", "{untested} was not tested in e2"),
+        ("Head {mover} feeds head {finder}.", "backwards in layer"),
+        ("{finder}@end feeds the queries of {mover}@2 (e2).", "backwards in position"),
+        (
+            "Head {mover} acts at 2. Head {finder} attends from end to 0 (e1), and feeds the movers (e2).",
+            "backwards in",
+        ),
+        ("Head {mover} writes against the answer (e3).", "no direct effect of that sign"),
+        ("Head {finder} writes the answer (e3).", "no direct effect of that sign"),
+        ("Head {mover} writes the answer (e1).", "does not measure what is written"),
+        ("{finder}@end carries the step other (e4).", "does not confirm that step there"),
+        ("Head {mover} writes the answer (e9).", "e9 is no experiment"),
+        ("Head {mover} writes the answer.", "unchecked"),
+        ("Head {mover} writes the answer because it is wise (e3).", "unchecked"),
+        ("Head {idle} does not write the answer (e3).", "unchecked"),
+        ("The model is right on 0.7 of rows (e3).", "unchecked"),
+    ],
+)
+def test_a_sentence_is_checked_only_if_its_experiments_show_all_of_it(studied, text, outcome):
+    _, checker, names = studied
+    ((*_, sentence),) = checker.check([Passage(text.format(**names))])
+    if outcome in ("checked", "unchecked"):
+        assert (sentence.standing, sentence.problems) == (outcome, [])
+    else:
+        assert (sentence.standing, outcome.format(**names) in " ".join(sentence.problems)) == ("unsupported", True)
+
+
+def test_the_report_prints_no_claim_without_its_standing(studied, plant):
+    (session, _, names), model = studied, plant("pointer")
+    docstring = (
+        '"""\n1. Head {mover} writes the answer (e3).\n2. Head {idle} writes the answer (e3).\n3. It is élan.\n"""\n'
+    )
+    source = docstring.format(**names) + model.program.replace(
+        "% 4", "% 4  # Carried by {idle}@end (e4).".format(**names)
+    )
+    session.verify("rows", source + "# An idle remark.\n", model.circuit)
+    note = session.lab.notebook_append(
+        "Head {idle} writes the answer.".format(**names), kind="finding", cites=["e3"], investigation="test"
+    )
+    assert "no direct effect" in note["unsupported"][0]
+
+    report = Path(session.lab.write_report(investigation="test")["report"]).read_text("utf-8")
+    code = re.search(r"```python\n(.*?)```", report, re.DOTALL)[1]
+    assert code == model.program + "# An idle remark.\n"
+    checked, unsupported, unchecked = re.split(
+        "do not support:|are the scientist's unchecked words:", report.split("##")[1].split("```")[2]
+    )
+    assert (names["mover"] in checked, names["idle"] in checked) == (True, False)
+    assert (unsupported.count("Not supported"), "slot: Carried by" in unsupported) == (2, True)
+    assert "It is élan." in unchecked
+    assert "Not supported" in report.split("Findings")[1].split("##")[0]
