@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cases
+import torch
 import training
+from safetensors.torch import load_file
 from support import planted
 from support.hypotheses import gpt2, small
 from support.hypotheses.trials import Outcome, Subject, outcomes
@@ -43,7 +45,25 @@ def subjects(group: str, lab: Lab, home: Path, seeds: int) -> Iterator[tuple[str
             if task == "addition":
                 yield task, small.trained_addition(case.model, rows, training.MODULUS)
             else:
-                yield task, small.trained_induction(case.model, rows, case.truth["classes"])
+                classes = case.truth["classes"]
+                others = [head for head in needed_in_first_layer(case, rows) if head not in classes["previous token"]]
+                yield task, small.trained_induction(case.model, rows, classes, others)
+
+
+def needed_in_first_layer(case: cases.Case, rows: list[dict]) -> list[str]:
+    """The heads without which the answer's logit falls by a twentieth, by the model's own forward pass."""
+    state = load_file(Path(case.model, "model.safetensors"))
+    ids, answers = (torch.tensor([row[field] for row in rows]) for field in ("prompt", "answer"))
+
+    def logit(ablated: list[int]) -> float:
+        def tap(name: str, value: torch.Tensor) -> torch.Tensor:
+            if name == "z0":
+                value[:, :, ablated] = value[:, :, ablated].mean(0)
+            return value
+
+        return training.forward(state, ids, True, tap=tap)[range(len(ids)), -1, answers].mean().item()
+
+    return [f"0.{head}" for head in range(8) if logit([head]) < 0.95 * logit([])]
 
 
 def tell(label: str, outcome: Outcome, is_right: bool) -> None:

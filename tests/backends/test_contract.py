@@ -194,7 +194,8 @@ def test_gradients_are_right_or_the_error_names_a_backend_that_has_them(case):
 
 
 def test_a_selector_stands_in_for_a_heads_attention(case):
-    source = "def predict(tokens, prompt):\n    return 'a'\ndef before(query, key):\n    return key.position == query.position - 1"
+    source = "def predict(tokens, prompt):\n    return 'a'\n"
+    source += "def before(query, key):\n    return key.position == query.position - 1\n"
     found = case.run("replacement", predict=source, selectors={"before": ["1.2"]})
     gain, expected = found["gains"]["1.2"]["before"], []
     for row in found["per_row"]["row"]:
@@ -203,7 +204,7 @@ def test_a_selector_stands_in_for_a_heads_attention(case):
         pattern[:, 0] += 1 - pattern.sum(1)
         expected.append(case.oracle.kl_with_attention(ids, "1.2", pattern))
     close(found["kl"]["program"]["value"], sum(expected) / len(expected), case.within)
-    assert found["kl"]["program"]["value"] != pytest.approx(found["kl"]["first_token"]["value"], 0.01)
+    assert min(gain, *expected) > 0
 
 
 def test_a_step_is_aligned_and_tested(case):

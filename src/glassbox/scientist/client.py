@@ -3,6 +3,7 @@
 What the notebook already holds is read back, not run again. So a scientist that was stopped simply starts over.
 """
 
+import ast
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -129,7 +130,7 @@ class LabClient:
         claimed = {step: names(sites) for step, sites in variables.items()}
         for attempt in self.attempts():
             tested = {step: result.sites for step, result in attempt.variables.items()}
-            is_same = (attempt.predict, attempt.circuit, tested) == (predict, names(circuit), claimed)
+            is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), claimed)
             if is_same and attempt.dataset == self._dataset["name"]:
                 return attempt
         if self._budget_left == 0:
@@ -166,6 +167,15 @@ def quoted(id: str, sites: Iterable[Site]) -> str:
     return ", ".join(
         f"{'head ' if isinstance(site, Head) else ''}{site.stem} ({{{id}.effects[{site.name}]}})" for site in sites
     )
+
+
+def _code(source: str) -> str:
+    """Return a program without its docstrings. Other words about the same program do not need another attempt."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.dump(tree)
 
 
 def _spelled(value: Any) -> Any:

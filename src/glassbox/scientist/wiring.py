@@ -80,8 +80,9 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
 
 
 def check_copying(client: LabClient, stages: Sequence[Stage]) -> None:
-    """Ask whether the strongest stage that attends somewhere and writes the answer copies what it attends to."""
-    stage = next((stage for stage in stages if stage.writes and stage.effect > 0 and len(stage.clauses) > 1), None)
+    """Ask whether the main stage that attends somewhere and writes the answer copies what it attends to."""
+    writers = [stage for stage in stages if stage.writes and not stage.role.is_negative and len(stage.clauses) > 1]
+    stage = min(writers, key=lambda stage: stage.role.is_backup, default=None)
     if not stage:
         return
     record = client.try_to_run(

@@ -57,13 +57,14 @@ class History:
 
         On other kinds of row, only a refutation counts.
         """
+        names = tuple(site.name for site in sites)
         return [
             (attempt, name)
             for attempt in self._attempts
             for name, result in attempt.variables.items()
             if (name in attempt.refuted or attempt in self._on_such_rows)
             and self._are_the_same(result.sites, sites)
-            and self._behavior(attempt.predict, name) == self._behavior(program.source, step)
+            and self._behavior(attempt.predict, name, names) == self._behavior(program.source, step, names)
         ]
 
     def standing_refutation(self, program: Program, step: str) -> VerificationRecord | None:
@@ -91,15 +92,20 @@ class History:
             return positions_by_single(parse_sites(names, self._context.architecture)) == positions_by_single(sites)
         return False
 
-    def _read_behavior(self, source: str, step: str | None) -> list[object]:
-        """Return a program's outputs on the rows and, given a step, its outputs when that has another row's value."""
-        model = compile_model(self._context, Program(source), {step: "embed"} if step else {})
+    def _read_behavior(self, source: str, step: str | None, sites: Sequence[str] = ("embed",)) -> list[object]:
+        """Return a program's outputs on the rows.
+
+        Given a step, also return its outputs when that has another row's value, and where the step's sites stand.
+        """
+        named = self._rows.dataset.position_names
+        model = compile_model(self._context, Program(source), {step: sites} if step else {}, named_positions=named)
         with running(self._context, model) as runner:
             outcomes = runner.outcomes(self._rows.examples)
             behavior: list[object] = [run.output if isinstance(run, Run) else None for run in outcomes]
             runs = [run for run in outcomes if isinstance(run, Run) and step in run.values]
             runs.sort(key=lambda run: len(run.example.prompt))
             if step:
+                behavior += [run.example.spans for run in runs]
                 behavior += [_interchanged(runner, step, base, other) for base, other in pairwise(runs)]
         return behavior
 

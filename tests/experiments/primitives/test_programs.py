@@ -6,7 +6,7 @@ import transformers
 from support import planted
 from support.hypotheses import small
 from support.oracle import Oracle
-from support.session import Session, close, record, refusal
+from support.session import Session, record, refusal
 
 from glassbox.experiments.causal.spelling import spelling_rule
 
@@ -63,10 +63,14 @@ def test_a_lookup_covers_tokens_that_no_row_had(lab, tmp_path):
         0, builder.read("position", lambda _: 1), builder.read("position"), builder.read("remainder") / 3, "slot"
     )
     movers = builder.fetch(1, builder.read("slot", lambda slot: 2 + slot), lambda word: word, "output")
-    model = planted.Planted(
-        builder.save(tmp_path / "model"), "", [finders, movers], {},
-        lambda draw: [planted.OPEN, *planted.words(5)(draw)], lambda prompt: prompt[2 + prompt[1] % 4], planted.WORDS, 2,
-    )  # fmt: skip
+
+    def draw(generator):
+        return [planted.OPEN, *planted.words(5)(generator)]
+
+    def rule(prompt):
+        return prompt[2 + prompt[1] % 4]
+
+    model = planted.Planted(builder.save(tmp_path / "model"), "", [finders, movers], {}, draw, rule, planted.WORDS, 2)
     rows = [row | {"label": row["prompt"][1] % 4} for row in model.rows(400)]
     seen, unseen = ([row for row in rows if (row["prompt"][1] < 16) == side] for side in (True, False))
     session = Session(lab, model.folder)
@@ -154,15 +158,19 @@ def test_tables_over_the_variables_stand_in_for_an_mlp(lab, plant):
 def test_an_answer_may_have_several_tokens(gpt2, checkpoint):
     oracle, pieces = Oracle(checkpoint("gpt2")), transformers.AutoTokenizer.from_pretrained(checkpoint("gpt2"))
     rows, outputs = [], {}
-    for token in range(260, 400):
+    for token in range(260, len(pieces)):
         ids = [token, 270]
         for _ in range(2):
             ids.append(int(oracle.run(ids)[0][-1].argmax()))
-        if pieces.encode(pieces.decode(ids[2:])) == ids[2:]:
+        if (
+            max(ids) < len(pieces)
+            and "\ufffd" not in "".join(map(pieces.decode, ids))
+            and pieces.encode(pieces.decode(ids[2:])) == ids[2:]
+        ):
             rows.append({"prompt": ids[:2], "answer": ids[2]})
             outputs[pieces.decode(ids[:2])] = pieces.decode(ids[2:])
     source = f"def predict(tokens, prompt):\n    return {outputs!r}[prompt]"
     for name, program, agreement in (("right", source, 1), ("wrong", source + " + ' the'", 0)):
         half = rows[agreement::2]
         reply = gpt2.verify({"name": name, "rows": half, "holdout": 1}, program, ["0.1"])
-        close(reply["checks"]["agreement"]["value"], agreement, 0.1)
+        assert reply["checks"]["agreement"]["value"] == agreement, reply["first_misses"]

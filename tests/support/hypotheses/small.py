@@ -31,6 +31,9 @@ def predict(tokens, prompt):
 def previous_token(query, key):
     return key.position == query.position - 1
 
+def every_token(query, key):
+    return True
+
 def after_same_token(query, key):
     return key.previous == query.token and key.position < query.position
 """
@@ -149,9 +152,10 @@ def _pointing(task: str, model: planted.Planted, stages: list[list[str]]) -> tup
     return truth, subtle
 
 
-def induction(previous: list[str], matchers: list[str], layers: int) -> tuple[Hypothesis, dict]:
+def induction(previous: list[str], matchers: list[str], layers: int, averaging=()) -> tuple[Hypothesis, dict]:
     selectors = {"previous_token": previous, "after_same_token": matchers}
-    truth = Hypothesis(INDUCTION, previous + matchers, {"previous": previous}, selectors, "circuit")
+    selectors |= {"every_token": averaging} if averaging else {}
+    truth = Hypothesis(INDUCTION, [*previous, *averaging, *matchers], {"previous": previous}, selectors, "circuit")
     by_distance = (
         "def distance(tokens, prompt):\n    return len(tokens) - 1 - tokens.index(tokens[-1])\n\n"
         "def predict(tokens, prompt):\n    return tokens[-distance(tokens, prompt)]\n"
@@ -179,9 +183,11 @@ def induction(previous: list[str], matchers: list[str], layers: int) -> tuple[Hy
     }
 
 
-def trained_induction(folder: str, rows: list[dict], classes: dict[str, list[str]]) -> Subject:
+def trained_induction(folder: str, rows: list[dict], classes: dict[str, list[str]], averaging: list[str]) -> Subject:
+    """The `averaging` heads attend evenly to the whole prompt. The rows' templates go, as they fix the offset."""
     stages = [classes["previous token"], classes["induction"]]
-    truth, subtle = induction(*stages, layers=2)
+    rows = [{field: value for field, value in row.items() if field != "template"} for row in rows]
+    truth, subtle = induction(*stages, layers=2, averaging=averaging)
     every_kind = {
         "true": kinds.true,
         "key part missing": kinds.key_part_missing,

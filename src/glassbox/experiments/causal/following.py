@@ -15,7 +15,7 @@ from glassbox.core.plan import Array, Plan, SourceRuns, Top, Variant
 from glassbox.core.sites import Position, Site
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
-from glassbox.experiments.causal.pairs import Pair, leading_two
+from glassbox.experiments.causal.pairs import Pair
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import member_scores, task_outputs, tokens_of
@@ -127,7 +127,7 @@ def _contest(pair: Pair, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], tupl
         return tuple(tokens for tokens in spelled if len(tokens) == 1), ((pair.said,),)
     example = pair.base.example
     if pair.shift is not None:
-        expected, *rivals = (tokens_of(output, tokenizer) for output in leading_two(pair.base))
+        expected, *rivals = (tokens_of(output, tokenizer) for output in (pair.base.output, pair.rival))
     else:
         expected = tokens_of(pair.expected, tokenizer)
         rivals = [tokens_of(pair.base.output, tokenizer), tokens_of(pair.source.output, tokenizer), *example.wrongs]

@@ -34,16 +34,16 @@ HOLDS_THE_INPUT = "its sites hold all of an input token at that token's own posi
 WRITES_THE_OUTPUT = "its sites simply write the output: the change reaches the logits with every later layer held"
 
 
-def why_uninformative(finder: PairFinder, test: PairTest, has_second_input: bool) -> str | None:
+def why_uninformative(finder: PairFinder, test: PairTest, has_pairs_apart: bool) -> str | None:
     """Return the reason, or None for a variable that is informative. The test's pairs are those that change."""
     sites = finder.variable.sites
     if holds_the_input(finder, test):
         return HOLDS_THE_INPUT
-    if has_second_input:
+    if has_pairs_apart:
         return None
     (share,) = direct_shares(finder.context.architecture, test, [sites], [test.patching.patch(sites)])
-    is_graded = all(pair.shift is not None for pair in test.pairs)
-    return WRITES_THE_OUTPUT if share >= (_NEARLY_ALL if is_graded else WRITES_FROM) else None
+    adds_a_part = np.mean([pair.has_second_input for pair in test.pairs]) >= _NEARLY_ALL
+    return WRITES_THE_OUTPUT if share >= (_NEARLY_ALL if adds_a_part else WRITES_FROM) else None
 
 
 def direct_shares(

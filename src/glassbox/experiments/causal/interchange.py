@@ -98,7 +98,7 @@ def design(finder: PairFinder) -> Design:
         return Design(
             pairs, "no other row's value of the step changes the output: predict does not use it, or rows share it"
         )
-    second_input = sum(pair.kind == "apart" or pair.shift is not None for pair in changing)
+    second_input = sum(pair.has_second_input for pair in changing)
     fixes_output = second_input < min(FEWEST_PAIRS, (1 - _NEARLY_ALL) * len(changing))
     has_many_outputs = len({base.output for base in finder.bases}) >= _MANY_OUTPUTS
     is_spelled_alike = _is_spelled_like_the_output(finder.variable, finder.bases)

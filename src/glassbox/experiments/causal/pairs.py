@@ -20,7 +20,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import model_choices, text_of
 from glassbox.experiments.programs.causal_model import Variable
 from glassbox.experiments.programs.runs import ProgramRunner, Run, members
-from glassbox.experiments.programs.sandbox import Failure, Output, Trace
+from glassbox.experiments.programs.sandbox import Failure, Output
 from glassbox.experiments.running.context import ExperimentContext
 
 _SOURCES_TRIED = 12
@@ -45,11 +45,17 @@ class Pair:
     """This is the program's output on the base, when the variable has the source's value."""
     kind: Kind
     shift: float | None = None
-    """For a graded program, this is the predicted change of the base's output's lead over the runner-up."""
+    """For a graded program, this is the predicted change of the base's output's lead over `rival`."""
+    rival: str | None = None
 
     @property
     def changes(self) -> bool:
         return self.kind != "stays"
+
+    @property
+    def has_second_input(self) -> bool:
+        """Say whether the expected output is one that the source's own could not give."""
+        return self.kind == "apart" or (self.shift is not None and self.expected != self.source.output)
 
     @property
     def strength(self) -> float:
@@ -221,12 +227,14 @@ class PairFinder:
         if isinstance(trace, Failure) or not trace.output:
             return None
         expected = trace.output
-        if base.logits and trace.logits and min(len(base.logits), len(trace.logits)) > 1:
-            first, second = leading_two(base)
-            if {first, second} == set(leading_two(trace)):
-                shift = trace.logits[first] - trace.logits[second] - (base.logits[first] - base.logits[second])
+        if base.logits and trace.logits:
+            first = max(base.logits, key=base.logits.__getitem__)
+            others = [token for token in base.logits if token != first and token in trace.logits]
+            rival = max(others, key=trace.logits.__getitem__, default=None)
+            if rival is not None and first in trace.logits and expected in (first, rival):
+                shift = trace.logits[first] - trace.logits[rival] - (base.logits[first] - base.logits[rival])
                 if abs(shift) >= _LEAST_SHIFT:
-                    return Pair(base, source, said, expected, "changes", shift)
+                    return Pair(base, source, said, expected, "changes", shift, rival)
         # A set has changed only if it no longer holds what the model said.
         if expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected):
             is_apart = set(members(expected)).isdisjoint(members(source.output))
@@ -258,10 +266,3 @@ class PairFinder:
         prompts = Prompts.clean(self.rows.with_examples(run.example for run in runs), tails=False)
         tokens: list[int] = self.context.top_tokens(prompts)[0].tolist()
         return tokens
-
-
-def leading_two(run: Run | Trace) -> tuple[str, str]:
-    """Return the two tokens to which a graded program gives the highest logits."""
-    logits = run.logits or {}
-    first, second, *_ = sorted(logits, key=lambda token: -logits[token])
-    return first, second

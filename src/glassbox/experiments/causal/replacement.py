@@ -37,6 +37,7 @@ _MEMORY_ROWS = 4
 _MOST_NUMBERS = 2**26
 _PREFERENCE = 2
 """A head follows a selector if it gives the chosen keys this many times the attention that it gives another."""
+_EVEN = 0.7
 _MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN, _TABLES, _MEAN_OUTPUTS = range(6)
 
 
@@ -231,18 +232,24 @@ def _faults(runner: ProgramRunner, heads: Sequence[Site], rows: Sequence[_Row]) 
             if selector in _selectors_of(model, head) and not _follows(selector, head, index, rows)
         ]
         if strays:
-            yield f"{', '.join(strays)} do not attend where {selector.name} says"
+            yield f"the attention of {', '.join(strays)} does not go where {selector.name} says"
 
 
 def _follows(selector: Selector, head: Site, index: int, rows: Sequence[_Row]) -> bool:
-    """Compare the attention on a chosen key with that on another, other than the first, where idle heads rest."""
-    on_chosen, on_others = [], []
+    """Compare the attention on a chosen key with that on another, other than the first, where idle heads rest.
+
+    A selector that chooses every key leaves no other. Its head must then spread its attention about as evenly.
+    """
+    on_chosen, on_others, overlaps = [], [], []
     for row in rows:
         if row.selections:
-            weights = _weights(selector, head, row.selections)
+            real, weights = row.real[index], _weights(selector, head, row.selections)
             others = np.tril(weights == 0)
             others[:, 0] = False
             queries = weights.any(1) & others.any(1)
-            on_chosen += (row.real[index] * weights).sum(1)[queries].tolist()
-            on_others += ((row.real[index] * others).sum(1)[queries] / others.sum(1)[queries]).tolist()
-    return bool(on_chosen) and bool(np.mean(on_chosen) >= _PREFERENCE * np.mean(on_others))
+            on_chosen += (real * weights).sum(1)[queries].tolist()
+            on_others += ((real * others).sum(1)[queries] / others.sum(1)[queries]).tolist()
+            overlaps += np.minimum(real, weights).sum(1)[weights.any(1)].tolist()
+    if on_chosen:
+        return bool(np.mean(on_chosen) >= _PREFERENCE * np.mean(on_others))
+    return bool(overlaps) and bool(np.mean(overlaps) >= _EVEN)
