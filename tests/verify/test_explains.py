@@ -66,7 +66,7 @@ def test_it_stands_beside_the_verdict_wherever_that_is_shown(lab, attempt, glass
     (listed,) = json.loads(glassbox("list", "--json", env={"GLASSBOX_HOME": "home"}).stdout)["investigations"]
     for place in (reply, record(reply), report, lab.notebook_read(investigation="test")["verdict"], listed):
         assert {key: place[key] for key in shown} == shown
-    words = "verified, explains circuit (1 of 1 step confirmed)"
+    words = "Verdict: verified. Mechanism: confirmed. Explains: circuit. 1 of 1 step confirmed."
     assert all(words in Path(report[kind]).read_text("utf-8") for kind in ("report", "html"))
     assert words in glassbox("show", str(tmp_path / "home/test")).stdout
 

@@ -10,7 +10,7 @@ import typer
 from glassbox.cli.console import AsJson, Backend, Budget, Stored, finish, show, stored, working
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.notebook.folder import home_folder
-from glassbox.records.verification import worded
+from glassbox.records.verification import headline
 from glassbox.tools.call import call
 from glassbox.tools.lab import TOOLS, Lab
 
@@ -64,7 +64,7 @@ def investigate(
     if as_json:
         finish(outcome.dump())
     report = outcome.report
-    show(f"Verdict: {worded(report.verdict, report.explains, report.steps)}. Mechanism: {report.mechanism}.")
+    show(headline(report.verdict, report.mechanism, report.explains, report.steps))
     show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *report.caveats)))
     show(f"Circuit: {', '.join(report.circuit) or 'none'}", f"Report: {report.report} and {report.html}")
 

@@ -323,3 +323,13 @@ def worded(verdict: str, explains: Explains | None, steps: StepCount | None) -> 
     """Word a verdict with how much it has shown, as "verified, explains variables (1 of 2 steps confirmed)"."""
     text = f"{verdict}, explains {explains}" if explains else verdict
     return f"{text} ({steps})" if steps and steps.total else text
+
+
+def headline(verdict: str, mechanism: Status, explains: Explains | None, steps: StepCount | None) -> str:
+    """Word the line that opens a report. Scripts may look for its first two sentences, so they stay as they are."""
+    sentences = [f"Verdict: {verdict}.", f"Mechanism: {mechanism}."]
+    if explains:
+        sentences.append(f"Explains: {explains}.")
+    if steps and steps.total:
+        sentences.append(f"{steps}.")
+    return " ".join(sentences)

@@ -28,10 +28,6 @@ class Conclusion:
     def steps(self) -> StepCount | None:
         return self.attempt.steps if self.attempt else None
 
-    @property
-    def worded(self) -> str:
-        return self.attempt.worded if self.attempt else self.verdict
-
 
 def conclusion_of(investigation: Investigation) -> Conclusion:
     """Without an attempt, an investigation has failed if it has baselines and none shows the behavior."""

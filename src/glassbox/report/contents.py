@@ -12,7 +12,7 @@ from glassbox.records.charts import Heatmap
 from glassbox.records.entries import DatasetEntry, ModelEntry, NoteEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AttentionRecord, AttributionPatchingRecord
-from glassbox.records.verification import Checks, VerificationRecord
+from glassbox.records.verification import Checks, VerificationRecord, headline
 from glassbox.report import algorithm
 from glassbox.report.algorithm import estimate
 from glassbox.report.blocks import Block, Item
@@ -69,7 +69,8 @@ def summary(investigation: Investigation, title: str | None) -> Iterator[Block]:
     yield Block("title", title or question or f"Investigation {investigation.name}")
     if title and question:
         yield Block("text", question)
-    yield Block("verdict", f"Verdict: {conclusion.worded}. Mechanism: {conclusion.mechanism}.", id=conclusion.verdict)
+    verdict = headline(conclusion.verdict, conclusion.mechanism, conclusion.explains, conclusion.steps)
+    yield Block("verdict", verdict, id=conclusion.verdict)
     meaning = _MEANING[conclusion.verdict]
     if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
         meaning = "The rows were too few to decide."
