@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import planted
 from support.session import Session
 
 from glassbox import Lab
@@ -21,8 +22,11 @@ def studied(plant, tmp_path_factory):
     session.run("attention", rows, sites=[finder, mover, idle])
     session.run("path_patching", rows, senders=[finder, idle], receivers=[f"{mover}.q"], direction="noise")
     session.run("logit_attribution", rows)
-    session.run("interchange", rows, predict=model.program, step="slot", sites=model.variables["slot"], rows=32)
+    session.run(
+        "interchange", rows, predict=model.program, step="slot", sites=planted.at_end([*model.stages[0], idle]), rows=32
+    )
     session.run("activation_patching", rows, sites=[finder, idle], positions=[0, "end"], rows=16)
+    session.run("activation_patching", rows, sites=[idle], rows=16)
     names = {"finder": finder, "mover": mover, "idle": idle, "untested": untested}
     return session, SentenceChecker(Investigation(home, session.name)), names
 
@@ -51,6 +55,22 @@ def studied(plant, tmp_path_factory):
         ("Head {mover} writes the answer (e1).", "does not measure what is written"),
         ("{finder}@end carries the step other (e4).", "does not confirm that step there"),
         ("Head {mover} writes the answer (e9).", "e9 is no experiment"),
+        ("Head {finder} feeds {mover}.q (e2).", "checked"),
+        ("Head {finder} feeds {mover}.k (e2).", "does not patch those receivers"),
+        ("Head {finder} feeds the MLPs (e2).", "does not patch just MLPs"),
+        ("Head {idle} is needed (e6).", "shows no such effect"),
+        ("{mover}@0 writes the answer (e3).", "no direct effect"),
+        ("{finder}@2 attends to position 0 (e1).", "does not show that attention"),
+        ("Heads {mover} and 9.9 write the answer (e3).", "9.9 is no site of this model"),
+        ("{idle}@end carries the step slot (e4).", "does not confirm that step there"),
+        ("Head {finder} feeds the movers and stores the capital of France (e2).", "unchecked"),
+        ("{mover} and {untested} attend from end to the answer's token (e1).", "unchecked"),
+        ("Head {mover} writes the answer (e3), and the other heads write the answer (e3).", "unchecked"),
+        (
+            "Head {mover} writes the answer (e3), head {finder} acts at end (e5), and writes the answer (e3).",
+            "unchecked",
+        ),
+        ("Carried by {finder}@end, which also sorts the words (e4).", "unchecked"),
         ("Head {mover} writes the answer.", "unchecked"),
         ("Head {mover} writes the answer because it is wise (e3).", "unchecked"),
         ("Head {idle} does not write the answer (e3).", "unchecked"),

@@ -117,3 +117,31 @@ def test_a_selector_that_cannot_run_is_refused_and_spends_nothing(lab, attempt, 
     error = refusal(attempt, predict=source, selectors={"other": heads.format(head=truth.circuit[-1], idle=idle)})
     assert message in error.message
     assert lab.notebook_read(investigation="test")["budget"]["spent"] == 0
+
+
+def test_a_selector_cannot_carry_the_answer_beside_a_true_step(attempt, truth):
+    both = (
+        "def both(tokens, prompt):\n    return [slot(tokens, prompt), tokens[1 + slot(tokens, prompt)]]\n"
+        "def stage1(query, key):\n    return [key.position - 1, key.token] == query.both\n"
+    )
+    reply = attempt(predict=truth.predict + both, variables=truth.variables | {"both": truth.variables["slot"]})
+    assert reply["variables"]["both"]["status"] == "refuted"
+
+
+def test_a_step_that_only_names_a_position_need_not_be_tied(attempt, truth):
+    at_last = [site.replace("@end", "@last") for site in truth.variables["slot"]]
+    source = truth.predict + "def last(tokens, prompt):\n    return len(tokens) - 1\n"
+    assert attempt(predict=source, variables={"slot": at_last})["explains"] == "circuit"
+
+
+def test_a_list_of_guesses_on_unseen_values_is_a_miss_and_a_mended_program_starts_afresh(lab, plant, truth):
+    model = plant("pointer")
+    session, rows = (
+        Session(lab, model.folder),
+        {"name": "rows", "rows": [row for row in model.rows(900) if row["prompt"][0] < 8]},
+    )
+    hedging = model.program.replace("return tokens[1 +", "return tokens[1:5] if int(tokens[0]) >= 8 else tokens[1 +")
+    replies = [
+        session.verify(rows, source, model.circuit, variables=model.variables) for source in (hedging, model.program)
+    ]
+    assert [reply["explains"] for reply in replies] == ["outputs", "variables"]

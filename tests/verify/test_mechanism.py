@@ -80,7 +80,7 @@ def test_a_step_may_be_the_rows_label(lab, model):
     assert (reply["explains"], any("each row's label" in caveat for caveat in reply["caveats"])) == ("variables", True)
 
 
-def test_a_step_that_is_spelled_like_the_output_needs_a_later_step_to_be_held(lab, model):
+def test_a_step_that_fixes_the_output_is_tested_with_a_later_step_held(lab, model):
     """With the same four words in every row, the slot alone fixes the output."""
     rows = [
         {"prompt": [first, 12, 13, 14, 15, filler, planted.EQUALS], "answer": 12 + first % 4, "wrong": 0}
@@ -99,7 +99,7 @@ def test_a_step_that_is_spelled_like_the_output_needs_a_later_step_to_be_held(la
             "interchange", rows, predict=source, step="word", sites=finders, variables=variables, rows=48
         )
 
-    assert "may be simply the output" in tested()["notes"][0]
+    assert "alone fixes the output" in tested()["notes"][0]
     assert [tested(copy=movers)["summary"][key] for key in ("held", "status")] == [1, "confirmed"]
     idle = [f"{head}@end" for head in model.heads[8:] if head not in model.circuit]
     assert [tested(copy=idle)["summary"][key] for key in ("held", "status")] == [0, "refuted"]
@@ -176,3 +176,43 @@ def test_whether_a_step_can_be_tested_is_learned_for_free(lab, model):
     assert "depends on later tokens" in steps["next_word"]["reason"]
     at_input = session.run("program", model.rows(64), predict=model.program, variables={"slot": "resid0@0"})
     assert "hold all of an input token" in at_input["summary"]["steps"]["slot"]["reason"]
+
+
+def test_the_output_is_not_confirmed_at_sites_that_hold_only_its_inputs(lab, plant):
+    model = plant("adder")
+    source = (
+        "def total(tokens, prompt):\n    return (int(tokens[0]) + int(tokens[2])) % 4 + 10\n"
+        "def predict(tokens, prompt):\n    return str(total(tokens, prompt) - 10)\n"
+    )
+    params = {"predict": source, "step": "total", "sites": planted.at_end(model.stages[0] + model.stages[1])}
+    found = Session(lab, model.folder).run("interchange", model.rows(64), **params)
+    assert [found["summary"][key] for key in ("changed", "status")] == [1, "untested"]
+    assert "cannot be read off its sites" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("value", "used", "reason"),
+    [
+        ("tuple(tokens)", "int(step(tokens, prompt)[0]) % 4", "holds more than predict uses"),
+        ("range(int(tokens[0]) % 4 + 1)", "step(tokens, prompt)[-1] + 0", "cannot leave the sandbox"),
+    ],
+)
+def test_a_value_that_an_interchange_cannot_show_is_not_confirmed(attempt, model, value, used, reason):
+    source = (
+        f"def step(tokens, prompt):\n    return {value}\ndef predict(tokens, prompt):\n    return tokens[1 + {used}]\n"
+    )
+    reply = attempt(source, {"step": model.variables["slot"]})
+    assert (reply["explains"], reason in reply["variables"]["step"]["reason"]) == ("outputs", True)
+
+
+def test_a_steps_idle_sites_are_reported(attempt, model):
+    reply = attempt(model.program, {"slot": planted.at_end(model.heads[:8])})
+    assert set(reply["variables"]["slot"]["idle"]) == set(planted.at_end(model.heads[:8])) - set(
+        model.variables["slot"]
+    )
+
+
+def test_an_earlier_attempts_missing_position_is_not_held_against_the_program(attempt, model):
+    source = model.program + "def at(tokens, prompt):\n    return -1 if int(tokens[1]) % 2 else None\n"
+    assert attempt(source, {"slot": [f"{head}@at" for head in model.stages[0]]})["verdict"] == "partial"
+    assert attempt(model.program, model.variables)["explains"] == "variables"

@@ -59,7 +59,9 @@ def compare(context: ExperimentContext, rows: Rows, params: CompareParams) -> Re
     records, notes = _repeat(context, entry, rows, aliases)
     table = _table(records)
     if len(records) < 2 or not table:
-        raise GlassboxError("bad_dataset", f"There is nothing to compare. {' '.join(notes[-1:])}")
+        raise GlassboxError(
+            "bad_dataset", f"There is nothing to compare. {notes[-1] if notes else 'Name an experiment with effects.'}"
+        )
     first, *_, last = records
 
     used_by_all = set.intersection(*(set(record.per_row.row) for record in records.values()))

@@ -33,6 +33,7 @@ _SITE = re.compile(
 _AFTER_THE_WORD_HEAD = re.compile(r"\bheads?:?\s+(?:[\d.]+(?:@\S+?)?(?:,\s*|,?\s+(?:and|or)\s+))*$", re.IGNORECASE)
 _UNIT = re.compile(r"\s+(?:of|logits?|nats?|times|percent)\b")
 _NEGATION = re.compile(r"\b(?:not|no|never|neither|nor|without|hardly|barely)\b|n't")
+_JOINT = re.compile(r"[\s,]*(?:and |but )?")
 _ROLE = re.compile(
     r"[\s,]*(?:and |but )?(?:(?:[\w-]+ ){0,3}?(?:[Hh]eads?|MLPs?|[Nn]eurons?|[Ss]ites?))?(?:[\s,]|and\b)*"
 )
@@ -63,6 +64,8 @@ class _Clause:
     kind: ClaimKind | None
     words: re.Match[str] | None
     is_whole: bool
+    unknown: Sequence[str] = ()
+    """These are written as sites, and the model has none such."""
 
 
 class SentenceChecker:
@@ -102,6 +105,7 @@ class SentenceChecker:
 
     def _problems(self, clause: _Clause, step: str | None, positions: Mapping[Site, Position]) -> Iterator[str]:
         yield from (f"{id} is no experiment of this investigation" for id in clause.cites if id not in self._entries)
+        yield from (f"{name} is no site of this model" for name in clause.unknown)
         records = {id: self._record(id) for id in clause.cites if id in self._entries}
         if clause.kind and clause.words and clause.words[0].startswith("feed"):
             yield from self._backward_paths(clause, list(records.values()), positions)
@@ -150,37 +154,50 @@ class SentenceChecker:
             parts.append((rest, list(passage.cites)))
         clauses: list[_Clause] = []
         for text, cites in parts:
-            clauses.append(self._clause(text.rstrip(), cites, clauses[0].subjects if clauses else []))
+            clauses.append(self._clause(text.rstrip(), cites, clauses))
         return clauses
 
-    def _clause(self, text: str, cites: Sequence[str], earlier_subjects: list[Site]) -> _Clause:
-        sites = self._sites_in(text, cites)
+    def _clause(self, text: str, cites: Sequence[str], earlier: Sequence[_Clause]) -> _Clause:
+        found = self._sites_in(text, cites)
+        sites = {span: site for span, site in found.items() if site}
+        unknown = [text[slice(*span)] for span in found if span not in sites]
         verbs = [(match, kind) for kind in CLAIM_KINDS if (match := kind.verb.search(text))]
         if not verbs or _NEGATION.search(text):
-            return _Clause(cites, list(sites.values()) or earlier_subjects, [], None, None, is_whole=False)
-        verb, kind = min(verbs, key=lambda found: found[0].start())
+            return _Clause(cites, list(sites.values()), [], None, None, False, unknown)
+        verb, kind = min(verbs, key=lambda each: each[0].start())
         before = [site for span, site in sites.items() if span[0] < verb.start()]
         after = [site for span, site in sites.items() if span[0] > verb.start()]
-        if not before and (verb[0].lower() == "carried by" or ":" in text[verb.end() :]):
+        if not before and (verb[0].lower() == "carried by" or ": " in text[verb.end() :]):
             before, after = after, []
+
+        opening = text[: verb.start()]
+        for start, stop in sorted(sites, reverse=True):
+            opening = opening[:start] + opening[stop:]
+        # A clause without a subject takes the sentence's, unless another has come between.
+        if not before and earlier and _JOINT.fullmatch(opening) and earlier[-1].subjects == earlier[0].subjects:
+            before = earlier[0].subjects
         claim = re.split(r":\s|, in logits", text[verb.start() :])[0]
         words = kind.whole.fullmatch(claim)
-        opening = _SITE.sub("", text[: verb.start()])
         is_whole = bool(words and _ROLE.fullmatch(opening)) and claim == text[verb.start() :]
-        return _Clause(cites, before or earlier_subjects, after, kind, words or kind.verb.search(claim), is_whole)
+        return _Clause(cites, before, after, kind, words or kind.verb.search(claim), is_whole, unknown)
 
-    def _sites_in(self, text: str, cites: Sequence[str]) -> dict[tuple[int, int], Site]:
-        """Find the sites in a text. A bare number is a head behind that word, or if a cited record names it."""
+    def _sites_in(self, text: str, cites: Sequence[str]) -> dict[tuple[int, int], Site | None]:
+        """Find the sites in a text, with None for one that the model lacks.
+
+        A bare number is a head behind that word, or if a cited record names it.
+        """
         records = [self._record(id) for id in cites if id in self._entries]
         architecture = records[0].architecture if records else self._investigation.model().architecture
         named = {name.partition("@")[0] for cited in records for name in cited.record.named}
-        sites = {}
+        sites: dict[tuple[int, int], Site | None] = {}
         for match in _SITE.finditer(text):
             is_marked = match["bare"] != match[0] or _AFTER_THE_WORD_HEAD.search(text[: match.start()])
             is_known = match[0] in named and not _UNIT.match(text, match.end()) and text[match.start() - 1] != "("
             if is_marked or is_known:
-                with suppress(GlassboxError):
+                try:
                     (sites[match.span()],) = parse_sites(match[0], architecture)
+                except GlassboxError:
+                    sites[match.span()] = None
         return sites
 
     def _record(self, id: str) -> Cited:

@@ -13,8 +13,8 @@ from glassbox.core.architecture import Architecture, Kind
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import parse_position, parse_sites
-from glassbox.core.sites import Edge, Site
-from glassbox.core.thresholds import ATTENDS, COPIES, NOTABLE
+from glassbox.core.sites import Edge, Position, Site
+from glassbox.core.thresholds import ATTENDS, COPIES
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import (
     AlignmentRecord,
@@ -22,6 +22,7 @@ from glassbox.records.primitives import (
     InterchangeRecord,
     LogitAttributionRecord,
     PathPatchingRecord,
+    least_effect,
 )
 from glassbox.records.verification import VerificationRecord
 
@@ -29,6 +30,7 @@ OWNERS: dict[Kind, Kind] = {"q": "head", "k": "head", "v": "head", "mlp_in": "ml
 """This gives the kind of component that each kind of input belongs to."""
 
 _INPUTS = {"queries": "q", "query": "q", "keys": "k", "key": "k", "values": "v", "value": "v"}
+_RECEIVERS = {"heads": "head", "movers": "head", "MLPs": "mlp", "logits": "resid"}
 _RELATIONS = {
     "the token before": "previous_token",
     "the previous token": "previous_token",
@@ -39,7 +41,6 @@ _RELATIONS = {
     "itself": "itself",
 }
 _POSITION = r"-?\w+(?:[+-]\d+)?"
-_INTERVENTIONS = ("ablation", "activation_patching", "attribution_patching", "path_patching", "edge_circuit")
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,12 @@ def _attends(cited: Cited, site: Site, words: re.Match[str], step: str | None) -
         return "does not show where heads attend"
     stated = words.groupdict()
     default = record.params.get("query", "end")
-    query = None if stated.get("query") in (None, "each token") else _position(stated["query"])
+    queries: list[Position] = [] if site.position is None else [site.position]
+    if stated.get("query"):
+        queries.append(None if stated["query"] == "each token" else _position(stated["query"]))
     for measured in cited.effects_of(site.at(None)):
         own = measured.position if measured.position is not None or default == "all" else parse_position(default)
-        if stated.get("query") and own != query:
+        if any(query != own for query in queries):
             continue
         weights = [record.attends[measured.name].get(key, 0) for key in _listed(stated.get("keys"))]
         if stated.get("relation"):
@@ -142,26 +145,45 @@ def _feeds(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> 
     record = cited.record
     if not isinstance(record, PathPatchingRecord):
         return "patches no path"
-    kind = _INPUTS.get(words.groupdict().get("input") or "")
-    if kind and any(receiver.point.kind != kind for receiver in cited.parsed(record.receivers)):
-        return f"does not patch just {words['input']}"
-    is_notable = any(abs(effect.value) >= NOTABLE for effect in cited.effects_of(site.at(None)).values())
-    return None if is_notable else "shows no effect along that path"
+    stated = words.groupdict()
+    kind = _INPUTS.get(stated.get("input") or "") or _RECEIVERS.get(stated.get("role") or "")
+    receivers = cited.parsed(record.receivers)
+    if kind and any(kind not in (each.point.kind, OWNERS.get(each.point.kind)) for each in receivers):
+        return f"does not patch just {stated['input'] or stated['role']}"
+    named = cited.parsed(_listed(stated.get("sites")))
+    if not all(any(_is_input(each, receiver) for receiver in receivers) for each in named):
+        return "does not patch those receivers"
+    if named and not all(any(_is_input(each, receiver) for each in named) for receiver in receivers):
+        return "patches other receivers together with those"
+    positions = {receiver.position for receiver in receivers}
+    sender = site.at(None) if positions == {site.position} else site
+    return None if _has_effect(cited, sender, abs) else "shows no effect along that path"
+
+
+def _is_input(named: Site, receiver: Site) -> bool:
+    """Say whether a patched receiver is the named one, or an input of the named head or MLP."""
+    is_same_input = named.point.kind not in OWNERS or named.point == receiver.point
+    return _is_same_part(named, receiver) and is_same_input and named.position in (None, receiver.position)
+
+
+def _has_effect(cited: Cited, site: Site, size: Callable[[float], float]) -> bool:
+    least = least_effect(cited.record) if isinstance(cited.record, ExperimentRecord) else None
+    return bool(least) and any(size(effect.value) >= (least or 0) for effect in cited.effects_of(site).values())
 
 
 def _writes(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
     record, stated = cited.record, words.groupdict()
     sign = -1 if "against" in words.string[words.start() :] else 1
-    if isinstance(record, LogitAttributionRecord):
-        least = NOTABLE * abs(record.summary.total)
-    elif isinstance(record, PathPatchingRecord) and record.receivers == ["logits"]:
-        least = NOTABLE
-    else:
+    is_path_to_logits = isinstance(record, PathPatchingRecord) and record.receivers == ["logits"]
+    if not isinstance(record, ExperimentRecord) or not (
+        is_path_to_logits or isinstance(record, LogitAttributionRecord)
+    ):
         return "does not measure what is written to the logits"
     if stated.get("ablated") and not record.held:
         return "ablates nothing"
-    is_notable = any(sign * effect.value >= least for effect in cited.effects_of(site.at(None)).values())
-    return None if is_notable else "shows no direct effect of that sign"
+    writer = site.at(None) if site.position == -1 else site  # Only the last token's writes reach the logits.
+    has_effect = any(_has_effect(cited, each, lambda effect: sign * effect) for each in (site, writer))
+    return None if has_effect else "shows no direct effect of that sign"
 
 
 def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
@@ -169,9 +191,14 @@ def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -
     step = words.groupdict().get("step") or step
     carriers: dict[str, Sequence[str] | str] = {}
     if isinstance(record, VerificationRecord):
-        carriers = {name: each.sites for name, each in record.variables.items() if each.status == "confirmed"}
+        confirmed = {name: each for name, each in record.variables.items() if each.status == "confirmed"}
+        carriers = {name: [at for at in each.sites if at not in (each.idle or ())] for name, each in confirmed.items()}
     elif isinstance(record, InterchangeRecord) and record.summary.is_confirmed:
-        carriers = {record.step: record.params["sites"]}
+        carriers = {
+            record.step: [
+                at.name for at in cited.parsed(record.params["sites"]) if at.name not in (record.summary.idle or ())
+            ]
+        }
     elif isinstance(record, AlignmentRecord) and record.summary.found and record.summary.site:
         carriers = {record.params["step"]: record.summary.site}
     tested = [each for name, names in carriers.items() if step in (None, name) for each in cited.parsed(names)]
@@ -179,18 +206,18 @@ def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -
 
 
 def _matters(cited: Cited, site: Site, words: re.Match[str], step: str | None) -> str | None:
-    record, position = cited.record, words.groupdict().get("query")
-    if not isinstance(record, ExperimentRecord) or record.primitive not in (*_INTERVENTIONS, "logit_attribution"):
-        return "measures no effect"
-    least = NOTABLE * max(map(abs, record.effects.values()), default=0)
-    effects = cited.effects_of(site.at(_position(position)) if position else site)
-    return None if any(abs(effect.value) >= least > 0 for effect in effects.values()) else "shows no such effect"
+    position = words.groupdict().get("query")
+    has_effect = _has_effect(cited, site.at(_position(position)) if position else site, abs)
+    return None if has_effect else "shows no such effect"
 
 
 def _kind(verb: str, whole: str, check: Check) -> ClaimKind:
     return ClaimKind(re.compile(rf"\b(?:{verb})\b"), re.compile(whole), check)
 
 
+_ONE_SITE = r"(?:\d+\.|L\d|mlp\d|attn\d|resid\d)[\w.:@+-]*"
+_SITES = rf"{_ONE_SITE}(?:(?:, and |, | and ){_ONE_SITE})*"
+_ROLES = rf"the (?:[\w-]+ ){{0,3}}?(?P<role>{'|'.join(_RECEIVERS)})"
 _KEYS = rf"(?:positions? |, at )?(?P<keys>{_POSITION}(?:(?:, and |, | and ){_POSITION})*)"
 CLAIM_KINDS = (
     _kind(
@@ -199,13 +226,19 @@ CLAIM_KINDS = (
         _attends,
     ),
     _kind("copy|copies", r"cop(?:y|ies)(?: what (?:it|they) attends? to)?", _copies),
-    _kind("feeds?", rf"feeds? (?:the (?P<input>{'|'.join(_INPUTS)}) of )?(?P<receivers>[\w\s.,@+-]+)", _feeds),
+    _kind(
+        "feeds?",
+        rf"feeds? (?:the (?P<input>{'|'.join(_INPUTS)}) of )?(?:{_ROLES}|(?:heads? )?(?P<sites>{_SITES}))",
+        _feeds,
+    ),
     _kind(
         "writes? (?:against )?the answer",
         r"writes? (?:against )?the answer(?P<ablated> when the main writers are ablated)?",
         _writes,
     ),
-    _kind("carry|carries|[Cc]arried by", r"carr(?:y|ies) (?:the step )?(?P<step>\w+)|[Cc]arried by [^;]+", _carries),
+    _kind(
+        "carry|carries|[Cc]arried by", rf"carr(?:y|ies) (?:the step )?(?P<step>\w+)|[Cc]arried by {_SITES}", _carries
+    ),
     _kind("acts? at", rf"acts? at (?P<query>{_POSITION})", _matters),
     _kind("(?:is|are) needed|ha(?:s|ve) an effect", r"(?:(?:is|are) needed|ha(?:s|ve) an effect)(?: too)?", _matters),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
-from glassbox.core.thresholds import Thresholds
+from glassbox.core.thresholds import NOTABLE, Thresholds
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
@@ -82,6 +82,15 @@ class AblationRecord(ExperimentRecord):
     summary: AblationSummary
 
 
+def least_effect(record: ExperimentRecord) -> float | None:
+    """Return the least effect that counts, in a record's own units. None means that it measures no effects of sites."""
+    summary = dict(record.summary)
+    if record.primitive in ("activation_patching", "attribution_patching", "path_patching", "edge_circuit"):
+        return NOTABLE
+    whole = {"ablation": "clean", "logit_attribution": "total"}.get(record.primitive)
+    return NOTABLE * abs(summary[whole]) if whole else None
+
+
 class ActivationPatchingRecord(ExperimentRecord):
     PRIMITIVE = "activation_patching"
 
@@ -135,6 +144,7 @@ class InterchangeSummary(Summary):
     pairs: tuple[int, int]
     status: Status | None = omitted_if_none()
     """This is what verification would say on these rows. The earliest records lack it."""
+    idle: list[str] | None = omitted_if_none()
 
     @property
     def is_confirmed(self) -> bool:

@@ -136,6 +136,8 @@ class VariableResult(Record):
     size: Estimate | None = omitted_if_none()
     """For a graded program, this is how far the model's logits move, as a share of the prediction."""
     finer_rival: FinerRivalResult | None = omitted_if_none()
+    idle: list[str] | None = omitted_if_none()
+    """The other sites carry the step as well without these."""
 
 
 class StepRecord(Record):

@@ -208,6 +208,7 @@ def _limits(attempt: VerificationRecord | None, experiments: Sequence[Experiment
     items = [Item("The verdict is about these weights alone, and says nothing of a model that they were made from.")]
     if attempt:
         items.append(Item(f"It holds for prompts like those of {attempt.dataset}, under {attempt.ablation} ablation."))
+        items.append(Item("A step is tested by its values. How the program's code arrives at them is not."))
         items.append(Item("Other circuits may do the task as well, and a site may have other functions than this."))
     items.append(
         Item("The findings rest on working rows, which the scientist saw. Only the checks used held-out ones.")

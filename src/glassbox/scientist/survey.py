@@ -1,5 +1,6 @@
 """Screens for the sites that matter: under each corruption, by direct effect, and without the main writers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from glassbox.records.primitives import (
     AttributionPatchingRecord,
     LogitAttributionRecord,
     TokensRecord,
+    least_effect,
 )
 from glassbox.scientist.client import LabClient, quoted
 
@@ -50,14 +52,15 @@ class Survey:
     as_backup: dict[Site, float] = field(default_factory=dict)
     """These are the direct effects once the writers are ablated."""
     strongest_in: dict[Site, tuple[float, str]] = field(default_factory=dict)
-    """This is the experiment in which each site stood out most, with its share of the largest effect there."""
+    """This is the experiment in which each site had its largest effect, in units of the least that counts there."""
     direct_id: str = ""
     as_backup_id: str = ""
 
-    def add(self, effects: Mapping[Site, float], id: str) -> None:
-        largest = max(map(abs, effects.values()), default=0) or 1
-        for site, effect in effects.items():
-            self.strongest_in[site] = max(self.strongest_in.get(site, (0, id)), (abs(effect) / largest, id))
+    def add(self, effects: Mapping[Site, float], record: ExperimentRecord) -> None:
+        least = least_effect(record) or math.inf
+        for site in effects:
+            size = abs(record.effects.get(site.name, 0)) / least, record.id
+            self.strongest_in[site] = max(self.strongest_in.get(site, size), size)
         self.screens.append({site: effect for site, effect in effects.items() if site.position is None})
         for site, effect in effects.items():
             if site.position is not None:
@@ -78,7 +81,7 @@ class Survey:
     def evidence(self, sites: Sequence[Site]) -> str | None:
         """Name the experiments that show an effect of these sites, or return None if one has shown none."""
         strongest = [self.strongest_in.get(site, (0, "")) for site in sites]
-        if any(share < NOTABLE for share, _ in strongest):
+        if any(size < 1 for size, _ in strongest):
             return None
         return ", ".join(dict.fromkeys(id for _, id in strongest))
 
@@ -131,7 +134,7 @@ def locate(client: LabClient, survey: Survey, sites: list[Site], positions: Sequ
         return
     record = client.try_to_run(AblationRecord, reserve=3, sites=sites, positions=positions, each=True, rows=_FEW_ROWS)
     if record:
-        survey.add({site: -change for site, change in client.effects(record).items()}, record.id)
+        survey.add({site: -change for site, change in client.effects(record).items()}, record)
 
 
 def _screen(client: LabClient, survey: Survey, positions: Sequence[str], reserve: int, **params: Any) -> None:
@@ -145,7 +148,7 @@ def _screen(client: LabClient, survey: Survey, positions: Sequence[str], reserve
             ActivationPatchingRecord, reserve=reserve, sites=survey.group, direction="noise", rows=_FEW_ROWS, **params
         )
     if record:
-        survey.add(client.effects(record), record.id)
+        survey.add(client.effects(record), record)
 
 
 def _ablate_each(client: LabClient, survey: Survey) -> None:
@@ -156,7 +159,7 @@ def _ablate_each(client: LabClient, survey: Survey) -> None:
     changes = client.effects(record)
     largest = max(map(abs, changes.values()))
     if largest:
-        survey.add({site: -change / largest / 2 for site, change in changes.items()}, record.id)
+        survey.add({site: -change / largest / 2 for site, change in changes.items()}, record)
 
 
 def _confirm(client: LabClient, survey: Survey) -> None:

@@ -99,7 +99,7 @@ def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage])
                     continue
                 tests_left -= 1
                 if record.summary.is_confirmed:
-                    _tie(client, theory, step, stage, record.id)
+                    _tie(client, theory, step, stage, record)
                     break
                 client.say(f"  {step} does not hold at {', '.join(names(stage.sites))}")
         if theory.variables:
@@ -107,12 +107,13 @@ def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage])
     return Theory(shortest)
 
 
-def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, id: str) -> None:
-    theory.variables[step] = stage.sites
+def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, record: InterchangeRecord) -> None:
+    id = record.id
+    sites = theory.variables[step] = [site for site in stage.sites if site.name not in (record.summary.idle or ())]
     theory.evidence[step] = id
     client.write(
         "finding",
-        f"On working rows, {', '.join(names(stage.sites))} carry the step {step}: under interchange the model follows "
+        f"On working rows, {', '.join(names(sites))} carry the step {step}: under interchange the model follows "
         f"it on {{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the "
         "others.",
     )

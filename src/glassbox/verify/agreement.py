@@ -75,6 +75,7 @@ def measure_agreement(
     shortest = min(len(row.prompt) for row in rows)
     copied = {at: [runner.piece(row.prompt[at]) for row in rows] for at in (*range(shortest), *range(-shortest, 0))}
     is_addressed = [all(row.index(position) is not None for position in positions) for row in rows]
+    # A missing position is this hypothesis's fault, so it stays out of the hits that later attempts pool.
     own_hits = [hit and addressed for hit, addressed in zip(hits(predicted), is_addressed, strict=True)]
     held_out = sum((Tally.of(attempt.per_row.agrees) for attempt in earlier), Tally.of(own_hits))
     with_working_rows = None
@@ -87,7 +88,7 @@ def measure_agreement(
         best_copy=max(((at, score(tokens)) for at, tokens in copied.items()), key=lambda item: item[1]),
         said=[text_of(tokens, context.tokenizer) for tokens in said],
         predicted=predicted,
-        hits=own_hits,
+        hits=hits(predicted),
         failures=[
             f"row {row.row}: {outcome.message}"
             for row, outcome in zip(rows, outcomes, strict=True)

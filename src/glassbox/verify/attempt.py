@@ -7,6 +7,7 @@
 5. Record the verdict with its scope, and mark the rows as spent.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +35,7 @@ from glassbox.records.verification import ReplacementResult, VerificationHeadlin
 from glassbox.verify.agreement import measure_agreement
 from glassbox.verify.circuit import measure_circuit, pooled_shares
 from glassbox.verify.evidence import Evidence
-from glassbox.verify.explains import shifted_result
+from glassbox.verify.explains import earlier_shortfalls, shifted_result
 from glassbox.verify.held_out import fresh_rows, seen_prompts
 from glassbox.verify.history import History
 from glassbox.verify.hypothesis import Hypothesis
@@ -123,7 +124,11 @@ def judge(
     shifted = None
     if agreement.share.value >= min(hypothesis.thresholds.agreement, Thresholds().agreement):
         shifter = Shifter(context, rows, runner, "held out", _SHIFTED_ROWS)
-        shifted = shifted_result(shifter.with_unseen_values() + shifter.with_other_lengths())
+        shifted_rows = shifter.with_unseen_values() + shifter.with_other_lengths()
+        # A mended program differs on these rows alone, and starts afresh.
+        on_shifted = History(context, rows.with_examples(row.example for row in shifted_rows), earlier)
+        unmended = [attempt for attempt in on_shifted.of_program(model.program) if attempt in same_program]
+        shifted = shifted_result(shifted_rows, [attempt.shifted for attempt in unmended if attempt.shifted])
         made |= shifter.made
     pooled_with = {"program": same_program, "circuit": same_circuit}
     evidence = Evidence(
@@ -132,8 +137,9 @@ def judge(
         ablated=ablated,
         agreement=agreement,
         steps=steps,
+        mere_locators=model.mere_locators,
         shifted=shifted,
-        replacement=_replacement(context, circuit_rows, runner, circuit, steps) if model.selectors else None,
+        replacement=_replacement(context, circuit_rows, runner, circuit, steps, same_circuit),
         pooled_with={name: [attempt.id for attempt in attempts] for name, attempts in pooled_with.items() if attempts},
         made=made,
         rows=len(rows),
@@ -167,10 +173,30 @@ def _usable_rows(
 
 
 def _replacement(
-    context: ExperimentContext, rows: Rows, runner: ProgramRunner, circuit: Sequence[Site], steps: Sequence[Step]
-) -> ReplacementResult:
+    context: ExperimentContext,
+    rows: Rows,
+    runner: ProgramRunner,
+    circuit: Sequence[Site],
+    steps: Sequence[Step],
+    same_circuit: Sequence[VerificationRecord],
+) -> ReplacementResult | None:
     """Fit the gains on the working rows or, in a dataset that has none, on the rows that are measured."""
+    if not runner.model.selectors:
+        return None
     result = measure_replacement(context, rows, rows.dataset.working or rows.examples, runner, circuit)
     standings = {step.name: step.standing(Thresholds().mechanism) for step in steps}
-    faults = [*unsupported_reads(context.architecture, runner.model, standings), *result.faults]
+    # The gains are fitted on the same rows each time, so selectors that act alike have the same ones.
+    same_selectors = [
+        attempt for attempt in same_circuit if attempt.replacement and _are_alike(attempt.replacement, result)
+    ]
+    faults = [
+        *unsupported_reads(context.architecture, rows, runner.model, standings),
+        *result.faults,
+        *earlier_shortfalls(result, len(rows), same_selectors),
+    ]
     return result.model_copy(update={"faults": faults})
+
+
+def _are_alike(one: ReplacementResult, other: ReplacementResult) -> bool:
+    totals = [{head: sum(gains.values()) for head, gains in result.gains.items()} for result in (one, other)]
+    return all(math.isclose(total, totals[1].get(head, -1), abs_tol=1e-4) for head, total in totals[0].items())

@@ -30,6 +30,10 @@ def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
             yield f"Step {step.name} is {judged.status}: {judged.reason}."
         elif step.own.fixes_output and not tallies.get("held", Tally()).count:
             yield f"Step {step.name} alone fixes the output, so its sites may carry nothing but the output."
+        if judged.status == "confirmed" and step.own.unused:
+            yield f"The sites of step {step.name} may hold less than all of it: {step.own.unused}."
+        if judged.status == "confirmed" and step.own.idle:
+            yield f"Step {step.name} is carried as well without {listed((site.name for site in step.own.idle), 12)}."
     if evidence.reads_label:
         yield "The program is given each row's label, so it does not say how the model gets that from the tokens."
 

@@ -23,9 +23,9 @@ from glassbox.experiments.methods.behavior import Behavior, measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.methods.gaps import least_gap
+from glassbox.experiments.methods.padding import find_padding
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.verification import AblationMode, OtherAblation, TemplateResult, VerificationRecord
-from glassbox.verify.padding import find_padding
 
 CONTROLS = 19
 """This is the fewest random sets with which a p-value can reach 0.05."""
@@ -86,11 +86,12 @@ def measure_circuit(
     elif len(circuit) <= _MOST_SCREENED:
         count = _SCREENED_PASSES // len(circuit)
         losses = _losses(context, rows.with_examples(rows.examples[:count]), circuit, mode, gap[:count])
-    padding = None
-    if losses:
-        shares = {site: loss.value for site, loss in losses.items()}
-        padding = find_padding(context, clean, ablate, circuit, shares, metric[ALONE], gap)
 
+    def loss_with_only(kept: list[Site]) -> float:
+        (values,) = context.measure(clean, [ablate.keeping(circuit, kept)], label="padding")
+        return float((metric[ALONE] - values).mean() / gap.mean())
+
+    padding = find_padding({site: loss.value for site, loss in losses.items()}, loss_with_only) if losses else None
     return CircuitEvidence(
         behavior,
         ablate.served,

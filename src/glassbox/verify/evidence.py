@@ -1,6 +1,6 @@
 """Declares all that an attempt measures. `verdict.py` and `explains.py` judge it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from glassbox.core.estimate import Estimate
@@ -19,6 +19,8 @@ class Evidence:
     ablated: Estimate | None
     agreement: Agreement
     steps: Sequence[Step]
+    mere_locators: Collection[str]
+    """These steps only say where some site stands, and are no part of the algorithm."""
     shifted: ShiftedResult | None
     replacement: ReplacementResult | None
     pooled_with: Mapping[str, list[str]]

@@ -4,7 +4,7 @@ All of it goes by the default thresholds, so that `explains` means the same in e
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT, SHIFTED_AGREEMENT, Thresholds
@@ -18,6 +18,7 @@ from glassbox.records.verification import (
     ShiftedMiss,
     ShiftedResult,
     Verdict,
+    VerificationRecord,
 )
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.mechanism import overall_status
@@ -47,7 +48,8 @@ def short_of_circuit(evidence: Evidence) -> Iterator[str]:
     """Yield each further reason for which a pass does not explain the circuit."""
     if evidence.reads_label:
         yield "the program reads each row's label, where the model reads the tokens"
-    unshown = [step.name for step in evidence.steps if not step.standing(Thresholds().mechanism).holds]
+    between = (step for step in evidence.steps if step.name not in evidence.mere_locators)
+    unshown = [step.name for step in between if not step.standing(Thresholds().mechanism).holds]
     if unshown:
         yield f"the model was not shown to follow {', '.join(unshown)}"
     if evidence.replacement is None:
@@ -75,7 +77,7 @@ def replacement_check(result: ReplacementResult) -> ReplacementCheck:
     )
 
 
-def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
+def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult]) -> ShiftedResult:
     """Judge all the rows together, and each kind and slot alone. A part with few rows fails only if it surely does."""
     by_shift: dict[str, Tally] = defaultdict(Tally)
     by_slot: dict[str, Tally] = defaultdict(Tally)
@@ -85,6 +87,8 @@ def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
             by_slot[row.slot] += Tally.of([row.agrees])
     overall = sum(by_shift.values(), Tally())
     parts = [*by_shift.values(), *by_slot.values()]
+    parts += _pooled(by_shift, [result.by_shift for result in earlier])
+    parts += _pooled(by_slot, [result.by_slot for result in earlier])
     decisive = [overall, *(tally for tally in parts if tally.count >= _ENOUGH_ROWS)]
     surely_fails = any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in parts)
     misses = [
@@ -100,3 +104,20 @@ def shifted_result(rows: Sequence[ShiftedRow]) -> ShiftedResult:
         by_slot={slot: Count(hits=tally.hits, count=tally.count) for slot, tally in by_slot.items()},
         first_misses=misses[:_SHOWN_MISSES],
     )
+
+
+def _pooled(own: Mapping[str, Tally], earlier: Sequence[Mapping[str, Count]]) -> list[Tally]:
+    return [
+        sum((Tally(counts[name].hits, counts[name].count) for counts in earlier if name in counts), tally)
+        for name, tally in own.items()
+    ]
+
+
+def earlier_shortfalls(result: ReplacementResult, rows: int, earlier: Sequence[VerificationRecord]) -> Iterator[str]:
+    """Say so if a replacement falls short when the earlier attempts at the same one are counted in."""
+    results = [(result, rows), *((attempt.replacement, attempt.rows) for attempt in earlier if attempt.replacement)]
+    total = sum(count for _, count in results)
+    recovered = sum(each.recovered.value * count for each, count in results) / total
+    same_output = sum(each.same_output.value * count for each, count in results) / total
+    if len(results) > 1 and (recovered < RECOVERED_KL or same_output < SAME_OUTPUT):
+        yield f"with the earlier attempts, it recovers {recovered:.2f} and gives the same output on {same_output:.2f}"

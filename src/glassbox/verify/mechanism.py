@@ -67,6 +67,7 @@ class Step:
             counts={kind: Count(hits=each.hits, count=each.count) for kind, each in own.tallies.items() if each.count},
             size=own.size,
             finer_rival=finer,
+            idle=[site.name for site in own.idle] or None,
             pooled_with=list(self.pooled_with) or None,
             claim=self.claim,
         )

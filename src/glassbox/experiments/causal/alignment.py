@@ -23,6 +23,7 @@ from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.informative import WRITES_FROM, direct_shares
 from glassbox.experiments.causal.pairs import Pair, PairFinder
 from glassbox.experiments.causal.subspaces import SubspaceSearch, within
+from glassbox.experiments.causal.values import determining_slot
 
 Method = Literal["difference of means", "DAS"]
 
@@ -83,22 +84,6 @@ def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Sit
             break
     best = _first_of_the_best(tried)
     return Alignment(best, tried, by_site, _with_shuffled_labels(finder, best, training, testing), held_out)
-
-
-def determining_slot(finder: PairFinder) -> dict[int, int] | None:
-    """Find the slot whose token alone gives the step its value. Return its index in each base, by the row's number."""
-    indices: dict[str, dict[int, int]] = defaultdict(dict)
-    values: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for base in finder.bases:
-        for slot in finder.editor.slots(base.example):
-            indices[slot.name][base.example.row] = slot.index
-            values[slot.name][base.example.prompt[slot.index]].add(repr(base.values[finder.variable.name]))
-    names = [
-        name
-        for name, by_token in values.items()
-        if len(indices[name]) == len(finder.bases) and all(len(of_token) == 1 for of_token in by_token.values())
-    ]
-    return indices[min(names, key=lambda name: len(values[name]))] if names else None
 
 
 def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair], str]:

@@ -32,6 +32,7 @@ Those of a graded step add only some logits to it, and count as writing it if ne
 
 HOLDS_THE_INPUT = "its sites hold all of an input token at that token's own position"
 WRITES_THE_OUTPUT = "its sites simply write the output: the change reaches the logits with every later layer held"
+ONLY_THE_INPUTS = "it fixes the output and cannot be read off its sites, which may hold only what it is computed from"
 
 
 def why_uninformative(finder: PairFinder, test: PairTest, has_pairs_apart: bool) -> str | None:

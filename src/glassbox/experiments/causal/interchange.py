@@ -5,7 +5,7 @@
 3. Do the same at matched other sites. If they serve as well, the test says nothing about these.
 4. If the step fixes the output, its sites might carry nothing but the output. So also count the pairs whose second
    input differs, and hold a later step at the base's value, which must undo the change.
-5. Try finer rivals, and ask whether the step is informative.
+5. Try finer rivals, ask whether the step is informative and claims no more than is used, and find idle sites.
 
 `standing.py` turns these measurements into a status.
 """
@@ -13,23 +13,26 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate
-from glassbox.core.sites import ResidualStream
+from glassbox.core.plan import Array
+from glassbox.core.sites import ResidualStream, Site
 from glassbox.core.stats import Tally
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.causal.finer import FinerRival, strongest_rival
 from glassbox.experiments.causal.following import PairTest
-from glassbox.experiments.causal.informative import why_uninformative
+from glassbox.experiments.causal.informative import ONLY_THE_INPUTS, why_uninformative
 from glassbox.experiments.causal.pairs import Pair, PairFinder, can_address, value_from
+from glassbox.experiments.causal.values import cannot_be_forced, is_of_one_token, is_there_already, unused_distinctions
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.controls import matched_sets
+from glassbox.experiments.methods.padding import find_padding
 from glassbox.experiments.programs.causal_model import Variable
-from glassbox.experiments.programs.runs import ProgramRunner, Run
+from glassbox.experiments.programs.runs import ProgramRunner
 from glassbox.experiments.programs.sandbox import Failure
 from glassbox.experiments.running.context import ExperimentContext
 
@@ -37,6 +40,7 @@ FEWEST_PAIRS = 16
 """Fewer pairs of a kind cannot decide anything."""
 
 _CONTROLS = 3
+_MOST_SITES = 64
 _MANY_OUTPUTS = 8
 _NEARLY_ALL = 0.9
 _WORTH_PROBING = 0.5
@@ -62,6 +66,11 @@ class StepEvidence:
     finer: FinerRival | None = None
     uninformative: str | None = None
     """This says why passing would show nothing."""
+    unused: str | None = None
+    """This says how the step's values are finer than what the program makes of them, which is all that pairs show."""
+    is_of_one_token: bool = False
+    idle: Sequence[Site] = ()
+    """The other sites carry the step as well without these."""
     made: frozenset[Tokens] = frozenset()
     """These edited prompts were shown to the model."""
 
@@ -94,6 +103,8 @@ def design(finder: PairFinder) -> Design:
         return Design([], "the step fails on every row, or no row has its sites' positions")
     pairs = finder.pairs()
     changing = [pair for pair in pairs if pair.changes]
+    if not changing and cannot_be_forced(finder):
+        return Design(pairs, "its value cannot leave the sandbox; return numbers, text, lists, tuples, sets or dicts")
     if not changing:
         return Design(
             pairs, "no other row's value of the step changes the output: predict does not use it, or rows share it"
@@ -101,8 +112,7 @@ def design(finder: PairFinder) -> Design:
     second_input = sum(pair.has_second_input for pair in changing)
     fixes_output = second_input < min(FEWEST_PAIRS, (1 - _NEARLY_ALL) * len(changing))
     has_many_outputs = len({base.output for base in finder.bases}) >= _MANY_OUTPUTS
-    is_spelled_alike = _is_spelled_like_the_output(finder.variable, finder.bases)
-    return Design(pairs, None, fixes_output, fixes_output and (has_many_outputs or is_spelled_alike))
+    return Design(pairs, None, fixes_output, fixes_output and has_many_outputs)
 
 
 def measure_step(
@@ -138,7 +148,16 @@ def measure_step(
             tallies["held"] = _with_later_steps_held(finder, changing)
         finer = strongest_rival(finder, pairs)
         uninformative = why_uninformative(finder, of_changing, tallies["apart"].count >= FEWEST_PAIRS)
-        evidence = replace(evidence, finer=finer, uninformative=uninformative)
+        if not uninformative and planned.fixes_output and not is_there_already(finder):
+            uninformative = ONLY_THE_INPUTS
+        evidence = replace(
+            evidence,
+            finer=finer,
+            uninformative=uninformative,
+            unused=unused_distinctions(finder),
+            is_of_one_token=is_of_one_token(finder),
+            idle=_idle_sites(finder, changing),
+        )
     return replace(evidence, made=frozenset(finder.made))
 
 
@@ -158,7 +177,7 @@ def _control(
     return stats.proportion(test.at(controls).follows.mean(0)) if controls else None
 
 
-def _size(pairs: Sequence[Pair], moved: np.ndarray[Any, Any]) -> Estimate | None:
+def _size(pairs: Sequence[Pair], moved: Array) -> Estimate | None:
     shifts = np.array([pair.shift or 0 for pair in pairs])
     is_graded = shifts != 0
     if is_graded.sum() < FEWEST_PAIRS:
@@ -185,8 +204,14 @@ def _with_later_steps_held(finder: PairFinder, changing: Sequence[Pair]) -> Tall
     return Tally.of(test.under([variant], "two steps at once").follows)
 
 
-def _is_spelled_like_the_output(variable: Variable, bases: Sequence[Run]) -> bool:
-    def bare(value: Any) -> str:
-        return "".join(filter(str.isalnum, str(value))).lower()
-
-    return bool(np.mean([bare(base.values[variable.name]) == bare(base.output) for base in bases]) >= _NEARLY_ALL)
+def _idle_sites(finder: PairFinder, changing: Sequence[Pair]) -> list[Site]:
+    sites = finder.variable.sites
+    if not 1 < len(sites) <= _MOST_SITES:
+        return []
+    test = PairTest(finder.context, finder.rows, changing[:FEWEST_PAIRS], finder.variable.positions)
+    signs = np.sign([pair.shift or 1 for pair in test.pairs])
+    whole, *without = test.at([sites, *([other for other in sites if other != site] for site in sites)]).moved @ signs
+    if whole <= 0:
+        return []
+    losses = {site: float(1 - effect / whole) for site, effect in zip(sites, without, strict=True)}
+    return find_padding(losses, lambda kept: float(1 - test.at([kept]).moved[0] @ signs / whole))

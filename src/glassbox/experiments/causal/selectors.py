@@ -5,9 +5,9 @@ names, and nothing else of the prompt. The keys with the highest score share the
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from glassbox.core.sites import Site
 from glassbox.core.stats import Tally
 from glassbox.data.rows import Example
 from glassbox.experiments.causal.following import Patching
+from glassbox.experiments.causal.interchange import FEWEST_PAIRS
 from glassbox.experiments.causal.pairs import PairFinder, has_same_value, value_from
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.programs.causal_model import Selector
@@ -27,6 +28,8 @@ from glassbox.experiments.running.context import ExperimentContext
 
 _SOURCES_TRIED = 4
 _MOST_PAIRS = 64
+_AT_REST = 0.5
+"""Heads have settled on no key if none after the first gets this share of what the old keys got."""
 
 
 def selection(
@@ -99,42 +102,66 @@ def real_patterns(context: ExperimentContext, examples: Sequence[Example], heads
     return patterns
 
 
-def attention_follows(finder: PairFinder, selector: Selector) -> Tally:
-    """Patch a variable that a selector reads, and count how often the heads then prefer the new keys to the old."""
+def attention_follows(finder: PairFinder, selector: Selector) -> list[Tally]:
+    """Patch a variable that a selector reads, and count how often the heads' attention changes as predicted.
+
+    They should come to prefer the new keys to the old. Where a query's value leaves it with no key, they should settle
+    on none: if they find one all the same, the selector demands more of the value than the heads do.
+    """
+    moves = [_attention(finder, selector, change) for change in _changes(finder, selector, to_nothing=False)]
+    tallies = [Tally.of([(after * (change.new - change.old)).sum() > 0 for change, _, after in moves])]
+    if finder.variable.name in selector.query_reads:
+        losses = [_attention(finder, selector, change) for change in _changes(finder, selector, to_nothing=True)]
+        rests = [
+            after[change.old.any(1), 1:].max(1, initial=0).sum() < _AT_REST * (before * change.old).sum()
+            for change, before, after in losses
+        ]
+        tallies += [Tally.of(rests)] if len(rests) >= FEWEST_PAIRS else []
+    return tallies
+
+
+class _Change(NamedTuple):
+    """These are a selector's weights before and after a patch, at the queries that leave all their keys."""
+
+    base: Example
+    source: Example
+    old: Array
+    new: Array
+
+
+def _changes(finder: PairFinder, selector: Selector, to_nothing: bool) -> Iterator[_Change]:
+    """Yield for each base a source that moves some queries to other keys, or else to none."""
     generator = random.Random(0)
-    moves = []
     for base in finder.bases[:_MOST_PAIRS]:
         others = [other for other in finder.bases if other.example.template == base.example.template]
-        sources = chain(generator.sample(others, min(len(others), _SOURCES_TRIED)), finder.edits_of(base, generator))
-        for source in sources:
-            move = _predicted_move(finder, selector, base, source)
-            if move is not None:
-                moves.append((base.example, source.example, move))
+        sources: Iterable[Run] = generator.sample(others, min(len(others), _SOURCES_TRIED))
+        for source in sources if to_nothing else chain(sources, finder.edits_of(base, generator)):
+            old, new = _selections(finder, selector, base, source)
+            is_changed = (old.any(1) & (new.any(1) != to_nothing) & ~(old * new).any(1)).reshape(-1, 1)
+            if is_changed.any():
+                finder.made |= finder.editor.prompts_made([source.example])
+                yield _Change(base.example, source.example, old * is_changed, new * is_changed)
                 break
-    finder.made |= finder.editor.prompts_made([source for _, source, _ in moves])
-
-    points = {head.layer: HookPoint("pattern", head.layer) for head in selector.heads}
-    follows = []
-    for base_example, source_example, move in moves:
-        prompts = Prompts.clean(finder.rows.with_examples([base_example]), tails=False)
-        patch = Patching(finder.context, prompts, [source_example], finder.variable.positions).patch
-        plan = Plan(prompts.sequences, list(map(Activations, points.values())), [patch(finder.variable.sites)])
-        patterns = dict(zip(points, finder.context.run(plan, f"attention of {selector.name}"), strict=True))
-        attention = sum(patterns[head.layer][0, 0, :, head.units[0]] for head in selector.heads)
-        follows.append((attention * move).sum() > 0)
-    return Tally.of(follows)
 
 
-def _predicted_move(finder: PairFinder, selector: Selector, base: Run, source: Run) -> Array | None:
-    """Return the new selection less the old, at the queries that leave all their keys for others. None means none."""
+def _selections(finder: PairFinder, selector: Selector, base: Run, source: Run) -> tuple[Array, Array]:
+    """Return the weights on the base, without and with the source's value. Both are empty if that is no pair."""
     variable, runner = finder.variable, finder.runner
-    if not finder.can_be_source(base, source) or has_same_value(variable, base, source):
-        return None
-    trace = runner.forced(base.example, {variable.name: value_from(variable, base, source)})
-    if isinstance(trace, Failure):
-        return None
-    old, new = (selection(runner, selector, base.example, values) for values in (base.values, trace.values))
-    if isinstance(old, Failure) or isinstance(new, Failure):
-        return None
-    is_moved: Array = np.asarray(old.any(1) & new.any(1) & ~(old * new).any(1))
-    return (new - old) * is_moved[:, None] if is_moved.any() else None
+    if finder.can_be_source(base, source) and not has_same_value(variable, base, source):
+        trace = runner.forced(base.example, {variable.name: value_from(variable, base, source)})
+        if not isinstance(trace, Failure):
+            old, new = (selection(runner, selector, base.example, values) for values in (base.values, trace.values))
+            if not isinstance(old, Failure) and not isinstance(new, Failure):
+                return old, new
+    return np.zeros((0, 0)), np.zeros((0, 0))
+
+
+def _attention(finder: PairFinder, selector: Selector, change: _Change) -> tuple[_Change, Array, Array]:
+    """Return the change with the heads' summed `[query, key]`, before the patch and after it."""
+    prompts = Prompts.clean(finder.rows.with_examples([change.base]), tails=False)
+    patch = Patching(finder.context, prompts, [change.source], finder.variable.positions).patch(finder.variable.sites)
+    layers = list(dict.fromkeys(head.layer for head in selector.heads))
+    plan = Plan(prompts.sequences, [Activations(HookPoint("pattern", layer)) for layer in layers], [(), patch])
+    patterns = dict(zip(layers, finder.context.run(plan, f"attention of {selector.name}"), strict=True))
+    before, after = np.sum([patterns[head.layer][:, 0, :, head.units[0]] for head in selector.heads], axis=0)
+    return change, before, after

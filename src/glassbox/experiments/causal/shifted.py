@@ -63,12 +63,15 @@ class ShiftedRow:
     said: str
     spellings: frozenset[str]
     """What the model said also goes by its first token."""
+    largest_set: int
+    """A list that is longer than any set of answers is a miss, or listing all tokens would always hit."""
     predicted: Output | None
     """This is None where the program failed."""
 
     @property
     def agrees(self) -> bool:
-        return self.predicted is not None and not self.spellings.isdisjoint(members(self.predicted))
+        offered = () if self.predicted is None else members(self.predicted)
+        return len(offered) <= self.largest_set and not self.spellings.isdisjoint(offered)
 
     @property
     def shown_prediction(self) -> str | list[str] | None:
@@ -99,6 +102,7 @@ class Shifter:
         self._count = count
         self._editor = Editor(rows, context.tokenizer)
         self._generator = random.Random(0)
+        self._largest_set = max(1, *(len(row.answers) for row in rows))
         self._choices = dict(zip((row.prompt for row in rows), model_choices(context, rows), strict=True))
         sureness = [choice.sureness for choice in self._choices.values()]
         self._least_sureness = float(np.quantile(sureness, _SURE_QUANTILE)) - _LEEWAY
@@ -175,7 +179,8 @@ class Shifter:
                 if slot.name not in read and not all(_is_same(base, run) for run in self._runner.outcomes(edited)):
                     read.append(slot.name)
         known = {slot.name for row in self._rows.dataset.working or self._rows for slot in self._editor.slots(row)}
-        return [name for name in read if name in known][:_MOST_SLOTS]
+        read = [name for name in read if name in known]
+        return read if len(read) <= _MOST_SLOTS else random.Random(str(self._rows[0].prompt)).sample(read, _MOST_SLOTS)
 
     def _having_slot(self, name: str) -> list[tuple[Example, Slot]]:
         return [(row, slot) for row in self._rows for slot in self._editor.slots(row) if slot.name == name]
@@ -270,7 +275,7 @@ class Shifter:
         tokenizer = self._context.tokenizer
         said = text_of(choice.tokens, tokenizer)
         spellings = frozenset({said, text_of(choice.tokens[:1], tokenizer)})
-        return ShiftedRow(shift, candidate.slot, candidate.example, said, spellings, output)
+        return ShiftedRow(shift, candidate.slot, candidate.example, said, spellings, self._largest_set, output)
 
 
 def _is_same(base: Run, other: object) -> bool:

@@ -50,12 +50,18 @@ def standing(evidence: StepEvidence, threshold: float) -> Standing:
     if evidence.uninformative:
         reason = f"the model follows it, but that shows nothing, since {evidence.uninformative}"
         return Standing("untested", reason, holds=True, informative=False)
+    if evidence.unused and not evidence.is_of_one_token:
+        return Standing("untested", holds_too_much(evidence.unused))
     if evidence.may_be_the_output and evidence.tallies.get("held", Tally()).count < FEWEST_PAIRS:
         return Standing("untested", MAY_BE_THE_OUTPUT, holds=True)
     moves_attention = "attention" in _decisive(evidence)
     if "changed" not in evidence.tallies:
         return Standing("confirmed", "the heads that read it follow it under interchange", True, None, moves_attention)
     return Standing("confirmed", "the model follows it under interchange", True, True, moves_attention)
+
+
+def holds_too_much(unused: str) -> str:
+    return f"its value holds more than predict uses: {unused}; return just the part that is used"
 
 
 def too_few_pairs(pairs: tuple[int, int]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from glassbox.core.architecture import Architecture, HookPoint
+from glassbox.core.sites import Position
 from glassbox.core.stats import Tally
 from glassbox.experiments.causal.informative import HOLDS_THE_INPUT, holds_the_input
 from glassbox.experiments.causal.interchange import StepEvidence, measure_step
@@ -39,13 +40,13 @@ def evidence_on(
     else:
         evidence = StepEvidence()
     # Each selector must follow, so the one that does worst stands for all.
-    tallies = [attention_follows(finder, selector) for selector in readers]
+    tallies = [tally for selector in readers for tally in attention_follows(finder, selector)]
     worst = min(tallies, key=lambda tally: tally.share.value if tally.count else -1, default=Tally())
     return replace(evidence, tallies={**evidence.tallies, "attention": worst}, made=evidence.made | finder.made)
 
 
 def unsupported_reads(
-    architecture: Architecture, model: CausalModel, standings: Mapping[str, Standing]
+    architecture: Architecture, rows: Rows, model: CausalModel, standings: Mapping[str, Standing]
 ) -> Iterator[str]:
     """Say where a selector uses what the model was not shown to have in time. That would solve the task outside it."""
     for selector in model.selectors.values():
@@ -53,14 +54,20 @@ def unsupported_reads(
         for name in selector.reads:
             variable = model.variables[name]
             reading = f"{selector.name} reads {name}"
-            allowed = {None} if variable.at_every_position else {None, -1}
             if not variable.sites:
                 yield f"{reading}, which is tied to no sites"
             elif not all(architecture.feeds(site.point, first_reader) for site in variable.sites):
                 yield f"{reading}, whose sites are not all upstream of its heads"
-            elif not allowed.issuperset(variable.positions):
+            elif not all(_is_where_it_is_read(variable, position, rows) for position in variable.positions):
                 yield f"{reading}, whose sites are not at the positions where it is read"
             elif standings[name].status != "confirmed":
                 yield f"{reading}, which is {standings[name].status}"
             elif not standings[name].moves_attention:
                 yield f"{reading}, but too few pairs could show that it moves the heads' attention"
+
+
+def _is_where_it_is_read(variable: Variable, position: Position, rows: Rows) -> bool:
+    """A step at every position is read everywhere, and any other at the last token."""
+    if position is None:
+        return True
+    return not variable.at_every_position and all(row.index(position) in (None, len(row.prompt) - 1) for row in rows)

@@ -16,10 +16,11 @@ from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import Site, component, position_name
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
-from glassbox.experiments.causal.alignment import Alignment, Candidate, determining_slot, find_subspace
+from glassbox.experiments.causal.alignment import Alignment, Candidate, find_subspace
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.interchange import design
 from glassbox.experiments.causal.pairs import PairFinder
+from glassbox.experiments.causal.values import determining_slot
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites

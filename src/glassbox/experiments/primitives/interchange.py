@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
 from glassbox.experiments.causal.standing import standing
@@ -43,7 +44,10 @@ def interchange(context: ExperimentContext, rows: Rows, params: InterchangeParam
     further = {kind: evidence.share(kind) for kind in ("apart", "held", "attention")}
     further |= {"size": evidence.size, "finer_rival": evidence.finer.moves.share if evidence.finer else None}
     measured = {name: share for name, share in (shares | further).items() if share}
-    summary = shares | measured | {"pairs": evidence.pairs, "status": judged.status, "informative": judged.informative}
+    summary: Json = (
+        shares | measured | {"pairs": evidence.pairs, "status": judged.status, "informative": judged.informative}
+    )
+    summary["idle"] = [site.name for site in evidence.idle]
     notes = [] if judged.status == "confirmed" else [f"The step is {judged.status}: {judged.reason}."]
     if evidence.fixes_output and not evidence.share("held"):
         notes.append("This step alone fixes the output, so its sites may carry nothing but the output.")

@@ -10,8 +10,9 @@ from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.informative import HOLDS_THE_INPUT, holds_the_input
 from glassbox.experiments.causal.interchange import FEWEST_PAIRS, Design, design, holdable_steps
 from glassbox.experiments.causal.pairs import PairFinder
-from glassbox.experiments.causal.standing import MAY_BE_THE_OUTPUT, too_few_pairs
+from glassbox.experiments.causal.standing import MAY_BE_THE_OUTPUT, holds_too_much, too_few_pairs
 from glassbox.experiments.causal.steps import LOOKS_AHEAD
+from glassbox.experiments.causal.values import is_of_one_token, unused_distinctions
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
@@ -76,7 +77,10 @@ def _obstacle(finder: PairFinder, planned: Design, is_tied: bool) -> str | None:
     test = PairTest(finder.context, finder.rows, planned.changing, variable.positions)
     if is_tied and not needs_intervention and holds_the_input(finder, test):
         return HOLDS_THE_INPUT
-    return MAY_BE_THE_OUTPUT if planned.may_be_the_output and not holdable_steps(runner, variable) else None
+    if planned.may_be_the_output and not holdable_steps(runner, variable):
+        return MAY_BE_THE_OUTPUT
+    unused = unused_distinctions(finder)
+    return holds_too_much(unused) if unused and not is_of_one_token(finder) else None
 
 
 PRIMITIVE = Primitive(program, ModelParams, needs=(), example={"predict": EXAMPLE_PROGRAM}, cost=0, spends_prompts=True)

@@ -61,6 +61,12 @@ class CausalModel:
     def tied(self) -> list[Variable]:
         return [variable for variable in self.variables.values() if variable.sites]
 
+    @property
+    def mere_locators(self) -> set[str]:
+        """Return the steps that are there only to name positions: neither the output nor a selector depends on them."""
+        read = [name for selector in self.selectors.values() for name in selector.reads]
+        return self.variables.keys() - self.ancestors([*self.output_parents, *read, *(each.name for each in self.tied)])
+
     def ancestors(self, parents: Sequence[str]) -> set[str]:
         """Return these variables and all that they depend on."""
         return _closure(parents, {name: variable.parents for name, variable in self.variables.items()})
