@@ -7,8 +7,8 @@ lets two slots trade theirs. It never makes a held-out prompt.
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
-from typing import NamedTuple
 
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
@@ -18,13 +18,16 @@ _MOST_SLOTS = 16
 """A long prompt is edited at a sample of its slots."""
 
 
-class Slot(NamedTuple):
-    index: int  # type: ignore[assignment]
+@dataclass(frozen=True)
+class Slot:
+    index: int
     name: str
     """This is the dataset's name for the position, or else its index from the end. It is the same across rows."""
 
 
 class Editor:
+    """Edits rows, with the tokens that these rows and the working ones have in each slot."""
+
     def __init__(self, rows: Rows, tokenizer: Tokenizer) -> None:
         self._dataset = rows.dataset
         self._tokenizer = tokenizer

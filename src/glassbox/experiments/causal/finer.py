@@ -16,7 +16,7 @@ import numpy as np
 
 from glassbox.core.plan import Array, Plan, Scores, Top, Variant
 from glassbox.core.stats import Tally
-from glassbox.experiments.causal.following import Patching
+from glassbox.experiments.causal.following import PairPatcher
 from glassbox.experiments.causal.pairs import Pair, PairFinder, has_same_value
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.methods.choices import task_outputs
@@ -69,7 +69,7 @@ def strongest_rival(finder: PairFinder, pairs: Sequence[Pair]) -> FinerRival | N
         return None
 
     prompts = _prompts(finder, [each.base for each in twins])
-    patching = Patching(finder.context, prompts, [each.source.example for each in twins], variable.positions)
+    patching = PairPatcher(finder.context, prompts, [each.source.example for each in twins], variable.positions)
     takes_source = _logits(finder, prompts, sides[is_told_apart], patching.patch(variable.sites)).argmax(1) == 1
     tallies: dict[str, Tally] = defaultdict(Tally)
     for each, moved in zip(twins, takes_source, strict=True):

@@ -1,9 +1,8 @@
 """Patches the bases of some pairs from their sources, and asks whether the model follows the program.
 
 It follows if it prefers the program's new output to its rivals: the base's output, the source's, and the row's answer
-and wrong answer. Nor may its top token be some other row's answer. For a set, its top token must be a
-member. A graded program predicts how far a lead moves, and the model's must move the same way, by at least
-a quarter of that.
+and wrong answer. Nor may its top token be some other row's answer. For a set, its top token must be a member. A graded
+program predicts how far a lead moves, and the model's must move the same way, by at least a quarter of that.
 """
 
 from collections.abc import Sequence
@@ -40,7 +39,7 @@ class Outcomes:
     """This is how far the expected output has gained on the base's, or a graded program's lead has moved."""
 
 
-class Patching:
+class PairPatcher:
     """Lines each base up with its source: by index if they are equally long, and at these positions by name."""
 
     def __init__(
@@ -66,6 +65,8 @@ class Patching:
 
 
 class PairTest:
+    """Scores some pairs under any patches. `positions` are those at which they will be patched."""
+
     def __init__(
         self, context: ExperimentContext, rows: Rows, pairs: Sequence[Pair], positions: Sequence[Position]
     ) -> None:
@@ -85,7 +86,7 @@ class PairTest:
         self.prompts = Prompts.clean(rows.with_examples(examples))
         self.metric = Metric("logit_diff", self.prompts)
         """This is the expected output's lead over its rivals."""
-        self.patching = Patching(context, self.prompts, [pair.source.example for pair in pairs], positions)
+        self.patching = PairPatcher(context, self.prompts, [pair.source.example for pair in pairs], positions)
 
     def at(self, site_sets: Sequence[Sequence[Site]], label: str = "interchange") -> Outcomes:
         """Patch each set of sites in turn."""

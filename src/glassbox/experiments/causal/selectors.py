@@ -17,7 +17,7 @@ from glassbox.core.plan import Activations, Array, Plan
 from glassbox.core.sites import Site
 from glassbox.core.stats import Tally
 from glassbox.data.rows import Example
-from glassbox.experiments.causal.following import Patching
+from glassbox.experiments.causal.following import PairPatcher
 from glassbox.experiments.causal.interchange import FEWEST_PAIRS
 from glassbox.experiments.causal.pairs import PairFinder, has_same_value, value_from
 from glassbox.experiments.inputs.prompts import Prompts
@@ -159,7 +159,9 @@ def _selections(finder: PairFinder, selector: Selector, base: Run, source: Run) 
 def _attention(finder: PairFinder, selector: Selector, change: _Change) -> tuple[_Change, Array, Array]:
     """Return the change with the heads' summed `[query, key]`, before the patch and after it."""
     prompts = Prompts.clean(finder.rows.with_examples([change.base]), tails=False)
-    patch = Patching(finder.context, prompts, [change.source], finder.variable.positions).patch(finder.variable.sites)
+    patch = PairPatcher(finder.context, prompts, [change.source], finder.variable.positions).patch(
+        finder.variable.sites
+    )
     layers = list(dict.fromkeys(head.layer for head in selector.heads))
     plan = Plan(prompts.sequences, [Activations(HookPoint("pattern", layer)) for layer in layers], [(), patch])
     patterns = dict(zip(layers, finder.context.run(plan, f"attention of {selector.name}"), strict=True))

@@ -27,6 +27,8 @@ class Run:
 
 
 class ProgramRunner:
+    """Runs one causal model, and remembers each result."""
+
     def __init__(self, context: ExperimentContext, model: CausalModel, sandbox: Sandbox) -> None:
         self.model = model
         self.sandbox = sandbox
