@@ -44,6 +44,8 @@ _STRANGEST_VALUE = 8.0
 """An unseen value or another order may make a prompt this many nats less likely."""
 _STRANGEST_INSERTION = 3.0
 """An inserted word may make the other tokens this many nats less likely."""
+_LARGER_SET = 1.1
+"""An unseen value may have a few more answers than any known one, as an earlier year has more later ones."""
 _PROBED_ROWS = 16
 _PROBED_VALUES = 3
 _FEWEST_UNSEEN = 4
@@ -64,7 +66,7 @@ class ShiftedRow:
     spellings: frozenset[str]
     """What the model said also goes by its first token."""
     largest_set: int
-    """A list that is longer than any set of answers is a miss, or listing all tokens would always hit."""
+    """A list that is longer than this is a miss, or listing all tokens would always hit."""
     predicted: Output | None
     """This is None where the program failed."""
 
@@ -102,7 +104,8 @@ class Shifter:
         self._count = count
         self._editor = Editor(rows, context.tokenizer)
         self._generator = random.Random(0)
-        self._largest_set = max(1, *(len(row.answers) for row in rows))
+        largest_set = max(len(row.answers) for row in (*rows.dataset.working, *rows))
+        self._largest_set = max(1, int(_LARGER_SET * largest_set))
         self._choices = dict(zip((row.prompt for row in rows), model_choices(context, rows), strict=True))
         sureness = [choice.sureness for choice in self._choices.values()]
         self._least_sureness = float(np.quantile(sureness, _SURE_QUANTILE)) - _LEEWAY
