@@ -1,4 +1,8 @@
-"""Induction (Olsson et al. 2022): find the token whose previous token is the present one, and say it."""
+"""Induction (Olsson et al. 2022): find the token that came after the last two before, and say it.
+
+Matching the last token alone is not GPT-2's algorithm: it follows that step on under three quarters of the pairs.
+This program makes no prediction where only the last token matches.
+"""
 
 import random
 
@@ -9,11 +13,11 @@ _WORDS = str.split(
     "mirror"
 )
 PROGRAM = """\
-def previous(tokens, prompt, position):
-    return tokens[position - 1] if position else None
+def preceding(tokens, prompt, position):
+    return tokens[max(0, position - 2) : position]
 
 def predict(tokens, prompt):
-    return next(token for at, token in enumerate(tokens) if previous(tokens, prompt, at) == tokens[-1])
+    return next(token for at, token in enumerate(tokens) if preceding(tokens, prompt, at) == tokens[-2:])
 
 def previous_token(query, key):
     return key.position == query.position - 1
@@ -25,7 +29,7 @@ def same_token(query, key):
     return -key.position if key.token == query.token and key.position else None
 
 def after_same_token(query, key):
-    return key.previous == query.token and key.position < query.position
+    return key.preceding[-1:] == [query.token] and key.position < query.position
 """
 PREVIOUS_TOKEN_HEADS = ["2.2", "2.4", "2.9", "3.2", "3.3", "3.6", "3.7", "4.3", "4.11"]
 """These come before the first induction head. The two strongest alone do not carry the step."""
@@ -66,6 +70,6 @@ def account(session, seed=0):
         "dataset": dataset(seed),
         "predict": PROGRAM,
         "circuit": [head for heads in SELECTORS.values() for head in heads],
-        "variables": {"previous": PREVIOUS_TOKEN_HEADS},
+        "variables": {"preceding": PREVIOUS_TOKEN_HEADS},
         "selectors": SELECTORS,
     }

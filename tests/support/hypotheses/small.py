@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import planted
-from support.accounts.induction import PROGRAM
 from support.hypotheses import kinds
 from support.hypotheses.kinds import one_of, only_step
 from support.hypotheses.trials import Hypothesis, Subject, Trial
@@ -22,7 +21,22 @@ _KEYS = {
 }
 """Each stage of a planted model attends to this position."""
 _FIRST_STEP = re.compile(r"return int\(tokens\[0\]\) % (\d)")
-INDUCTION = PROGRAM + "\ndef every_token(query, key):\n    return True\n"
+INDUCTION = """\
+def previous(tokens, prompt, position):
+    return tokens[position - 1] if position else None
+
+def predict(tokens, prompt):
+    return next(token for at, token in enumerate(tokens) if previous(tokens, prompt, at) == tokens[-1])
+
+def previous_token(query, key):
+    return key.position == query.position - 1
+
+def every_token(query, key):
+    return True
+
+def after_same_token(query, key):
+    return key.previous == query.token and key.position < query.position
+"""
 
 
 def planted_subject(task: str, model: planted.Planted) -> Subject:
