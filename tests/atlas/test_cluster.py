@@ -53,8 +53,9 @@ def test_work_goes_on_when_a_worker_is_killed(cluster, checkpoint):
     for process in (*raylet.children(recursive=True), raylet):
         process.kill()
 
+    verdicts = ["failed", "unverified", "failed"]  # Too few rows of capital suit this tokenizer to decide.
     entries = json.loads(build.communicate(timeout=240)[0])["entries"]
-    assert [(entry["behavior"], entry["verdict"]) for entry in entries] == [(task, "failed") for task in tasks]
+    assert [(entry["behavior"], entry["verdict"]) for entry in entries] == list(zip(tasks, verdicts, strict=True))
     loads = [path.read_text().count('"kind": "model"') for path in Path("home").glob("*/notebook.jsonl")]
     assert sorted(loads) == [1, 1, 2]
 

@@ -130,5 +130,6 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     offered = replace(
         hooked.adapter.architecture, withdrawn=hooked.adapter.architecture.withdrawn | dict.fromkeys("qkv", "")
     )
+    is_gated = "hybrid" in family  # Its patterns cannot be imposed from outside, and a replacement refuses it.
     for seed in range(12):
-        same_results(staged, hooked, RandomPlans(seed, offered).plan())
+        same_results(staged, hooked, RandomPlans(seed, offered, imposes=not is_gated).plan())

@@ -27,7 +27,8 @@ def same_results(one, other, plan, within=1e-4):
 
 
 class RandomPlans:
-    def __init__(self, seed, architecture, gradients=True):
+    def __init__(self, seed, architecture, gradients=True, imposes=True):
+        self.imposes = imposes and architecture.points("pattern")
         self.kinds = ["outputs"] * 3 + ["activations", "direct"] + ["slopes", "gradients"] * gradients
         self.draw, self.architecture = np.random.default_rng(seed), architecture
         self.rows = [self.tokens(length) for length in self.draw.integers(1, 13, self.draw.integers(1, 5))]
@@ -110,7 +111,7 @@ class RandomPlans:
         match self.pick(self.kinds):
             case "activations":
                 reads.append(Activations(self.pick(self.architecture.points("resid", "head", "pattern", "mlp"))))
-            case "outputs" if self.architecture.points("pattern") and self.draw.random() < 0.4:
+            case "outputs" if self.imposes and self.draw.random() < 0.4:
                 variants = [
                     (*variant, self.imposed()) if number != 1 else variant for number, variant in enumerate(variants)
                 ]

@@ -25,10 +25,11 @@ FAILED_CHECKS = {
 @pytest.mark.parametrize(
     ("task", "kinds"),
     [
-        ("pointer", [*FAILED_CHECKS, "table on one token", "spelling proxy", "input restated", "last layer's output"]),
+        ("pointer", ["table on one token", "spelling proxy", "input restated", "last layer's output"]),
+        pytest.param("pointer", list(FAILED_CHECKS), marks=pytest.mark.slow),
         ("two_hops", ["smuggling selector"]),
         ("adder", ["DAS on shuffled labels"]),
-        ("induction", ["too coarse", "input restated", "smuggling selector"]),
+        pytest.param("induction", ["too coarse", "input restated", "smuggling selector"], marks=pytest.mark.slow),
     ],
 )
 def test_the_true_hypothesis_gets_its_due_and_one_with_a_fault_does_not(lab, tmp_path, plant, task, kinds):

@@ -8,6 +8,7 @@ from support.hypotheses import small
 from support.oracle import Oracle
 from support.session import Session, record, refusal
 
+from glassbox.experiments.causal.selectors import real_patterns
 from glassbox.experiments.causal.spelling import spelling_rule
 
 BY_LABEL = "def predict(tokens, prompt):\n    return tokens[1 + label(tokens, prompt)]\n"
@@ -174,3 +175,13 @@ def test_an_answer_may_have_several_tokens(gpt2, checkpoint):
         half = rows[agreement::2]
         reply = gpt2.verify({"name": name, "rows": half, "holdout": 1}, program, ["0.1"])
         assert reply["checks"]["agreement"]["value"] == agreement, reply["first_misses"]
+
+
+def test_a_replacement_is_refused_where_a_heads_own_pattern_changes_the_output(pointer, model, monkeypatch):
+    truth = small.planted_subject("pointer", model).truth
+    monkeypatch.setattr(
+        "glassbox.experiments.causal.replacement.real_patterns",
+        lambda *given: [pattern / 8 for pattern in real_patterns(*given)],
+    )
+    error = refusal(pointer.run, "replacement", model.rows(16), predict=truth.predict, selectors=truth.selectors)
+    assert (error.code, "own patterns" in error.message) == ("unsupported", True)

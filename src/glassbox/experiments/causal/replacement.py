@@ -3,6 +3,7 @@
 1. Fit one gain for each selector of each head. The rest of the head's attention rests on the first token.
 2. Impose those patterns, with the rest of the model on, and measure the KL from the model's own output.
 3. Do the same for two baselines: all attention on the first token, and the mean pattern of the row's template.
+   Check that the heads' own patterns, put back, change nothing.
 4. Also replace the circuit's MLPs by tables, against their mean outputs.
 """
 
@@ -38,7 +39,9 @@ _MOST_NUMBERS = 2**26
 _PREFERENCE = 2
 """A head follows a selector if it gives the chosen keys this many times the attention that it gives another."""
 _EVEN = 0.7
-_MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN, _TABLES, _MEAN_OUTPUTS = range(6)
+_UNCHANGED = 0.01
+"""With the heads' own patterns, the KL may be this share of that with all attention on the first token."""
+_MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN, _OWN_PATTERN, _TABLES, _MEAN_OUTPUTS = range(7)
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ def measure_replacement(
             program,
             _imposing(context, prompts, heads, [0 * row.real for row in chunk]),
             _imposing(context, prompts, heads, list(map(mean_patterns.without, chunk))),
+            _imposing(context, prompts, heads, [row.real for row in chunk]),
         ]
         runs = [row.run or Run(row.example, "", None, {}) for row in chunk]
         for use_keys in (True, False) if tables else ():
@@ -103,6 +107,12 @@ def measure_replacement(
             for row, own, replaced in zip(chunk, said[_MODEL], said[_PROGRAM], strict=True)
         ]
     kl = np.concatenate(kl_parts, axis=1).clip(np.finfo(np.float32).eps)
+    if kl[_OWN_PATTERN].mean() > _UNCHANGED * kl[_FIRST_TOKEN].mean() + max(1e-5, context.backend.epsilon):
+        raise GlassboxError(
+            "unsupported",
+            "Putting the heads' own patterns back changes the output, so this backend cannot replace this model's "
+            "attention, which may be gated. Use local-full, or leave out selectors.",
+        )
 
     return ReplacementResult(
         recovered=stats.ratio(kl[_FIRST_TOKEN] - kl[_PROGRAM], kl[_FIRST_TOKEN]),
