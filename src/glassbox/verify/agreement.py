@@ -10,7 +10,7 @@ from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import model_choices, text_of
-from glassbox.experiments.programs.runs import ProgramRunner, Run
+from glassbox.experiments.programs.runs import ProgramRunner
 from glassbox.experiments.programs.sandbox import Failure, Output
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.verification import VerificationRecord
@@ -62,7 +62,7 @@ def measure_agreement(
 ) -> Agreement:
     """Compare the program with the model's top token on each row, or its choice among the row's candidates."""
     outcomes = runner.outcomes(rows.examples)
-    predicted = _outputs(outcomes)
+    predicted = runner.outputs(rows.examples)
     said = _said(context, rows, predicted)
     targets = [_target(row, tokens, context.tokenizer) for row, tokens in zip(rows, said, strict=True)]
 
@@ -99,13 +99,9 @@ def measure_agreement(
 
 
 def _on_working_rows(context: ExperimentContext, rows: Rows, runner: ProgramRunner) -> Tally:
-    outputs = _outputs(runner.outcomes(rows.examples))
+    outputs = runner.outputs(rows.examples)
     judged = zip(rows, _said(context, rows, outputs), outputs, strict=True)
     return Tally.of([_target(row, tokens, context.tokenizer).is_hit(output) for row, tokens, output in judged])
-
-
-def _outputs(outcomes: Sequence[Run | Failure]) -> list[Output | None]:
-    return [None if isinstance(outcome, Failure) else outcome.output for outcome in outcomes]
 
 
 def _said(context: ExperimentContext, rows: Rows, outputs: Sequence[Output | None]) -> list[Tokens]:

@@ -100,9 +100,8 @@ class History:
         named = self._rows.dataset.position_names
         model = compile_model(self._context, Program(source), {step: sites} if step else {}, named_positions=named)
         with running(self._context, model) as runner:
-            outcomes = runner.outcomes(self._rows.examples)
-            behavior: list[object] = [run.output if isinstance(run, Run) else None for run in outcomes]
-            runs = [run for run in outcomes if isinstance(run, Run) and step in run.values]
+            behavior: list[object] = [*runner.outputs(self._rows.examples)]
+            runs = [run for run in runner.runs(self._rows.examples) if step in run.values]
             runs.sort(key=lambda run: len(run.example.prompt))
             if step:
                 behavior += [run.example.spans for run in runs]

@@ -14,7 +14,7 @@ from itertools import compress, islice
 
 import numpy as np
 
-from glassbox.core.plan import Array, Plan, Scores, Top, Variant
+from glassbox.core.plan import Array, Plan, Scores, Variant
 from glassbox.core.stats import Tally
 from glassbox.experiments.causal.following import PairPatcher
 from glassbox.experiments.causal.pairs import Pair, PairFinder, has_same_value
@@ -62,13 +62,13 @@ def strongest_rival(finder: PairFinder, pairs: Sequence[Pair]) -> FinerRival | N
     bases, sources = [each.base for each in twins], [each.source for each in twins]
     on_base, on_source = np.split(_said(finder, bases + sources), 2)
     sides = np.stack([on_base, on_source], 1)
-    leads = [-np.diff(_logits(finder, _prompts(finder, runs), sides))[:, 0] for runs in (bases, sources)]
+    leads = [-np.diff(_logits(finder, finder.prompts(runs), sides))[:, 0] for runs in (bases, sources)]
     is_told_apart = leads[0] - leads[1] >= _LEAST_GAP
     twins = list(compress(twins, is_told_apart))
     if not twins:
         return None
 
-    prompts = _prompts(finder, [each.base for each in twins])
+    prompts = finder.prompts([each.base for each in twins])
     patching = PairPatcher(finder.context, prompts, [each.source.example for each in twins], variable.positions)
     takes_source = _logits(finder, prompts, sides[is_told_apart], patching.patch(variable.sites)).argmax(1) == 1
     tallies: dict[str, Tally] = defaultdict(Tally)
@@ -102,16 +102,11 @@ def _edited_twins(finder: PairFinder) -> list[_Twins]:
     return twins
 
 
-def _prompts(finder: PairFinder, runs: Sequence[Run]) -> Prompts:
-    return Prompts.clean(finder.rows.with_examples(run.example for run in runs), tails=False)
-
-
 def _said(finder: PairFinder, runs: Sequence[Run]) -> Array:
     """Return the model's top token on each prompt or, in a dataset of candidates, the first of all the task's."""
-    prompts = _prompts(finder, runs)
+    prompts = finder.prompts(runs)
     if not finder.rows.dataset.spec.candidates:
-        (top,) = finder.context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)]), "finer rivals")
-        return top["token"][0, :, 0]
+        return finder.context.top_tokens(prompts)[0]
     options = np.unique([tokens[0] for tokens in task_outputs(finder.rows)])
     return options[_logits(finder, prompts, np.tile(options, (len(runs), 1))).argmax(1)]
 

@@ -19,7 +19,6 @@ from glassbox.core.plan import Array, Variant
 from glassbox.core.sites import Head, Neuron, ResidualStream, SaeFeature, Site, Subspace, component, every_component
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.pairs import Pair, PairFinder, can_address, counterparts
-from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.methods.activations import site_vectors
 
 _NEARLY_ALL = 0.9
@@ -149,7 +148,7 @@ def _holds_only_a_part(finder: PairFinder) -> bool:
     subspaces = [site for site in variable.sites if isinstance(site, Subspace) and site.position is not None]
     if not subspaces:
         return True
-    prompts = Prompts.clean(finder.rows.with_examples(base.example for base in finder.bases), tails=False)
+    prompts = finder.prompts(finder.bases)
     wholes = [component(site.point).at(site.position) for site in subspaces]
     variances = np.array(
         [vectors.var(0).sum() for vectors in site_vectors(finder.context, prompts, subspaces + wholes)]

@@ -139,6 +139,9 @@ class PairFinder:
         """Run the program on each example, and leave out those that the variable cannot address."""
         return [run for run in self.runner.runs(examples) if can_address(self.variable, run)]
 
+    def prompts(self, runs: Sequence[Run]) -> Prompts:
+        return Prompts.clean(self.rows.with_examples(run.example for run in runs), tails=False)
+
     def can_be_source(self, base: Run, source: Run) -> bool:
         if counterparts(self.variable, base.example, source.example) is None:
             return False
@@ -263,6 +266,5 @@ class PairFinder:
         return by_row
 
     def _top_tokens(self, runs: Sequence[Run]) -> list[int]:
-        prompts = Prompts.clean(self.rows.with_examples(run.example for run in runs), tails=False)
-        tokens: list[int] = self.context.top_tokens(prompts)[0].tolist()
+        tokens: list[int] = self.context.top_tokens(self.prompts(runs))[0].tolist()
         return tokens

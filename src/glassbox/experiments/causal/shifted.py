@@ -249,7 +249,7 @@ class Shifter:
         candidates = [candidate for candidate in distinct.values() if self._editor.is_allowed(candidate.example)]
         examples = [candidate.example for candidate in candidates]
         self.made |= self._editor.prompts_made(examples)
-        outputs = [run.output if isinstance(run, Run) else None for run in self._runner.outcomes(examples)]
+        outputs = self._runner.outputs(examples)
         choices = model_choices(self._context, self._rows.with_examples(examples), outputs)
         kept = [
             index

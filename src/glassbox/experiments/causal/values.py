@@ -10,7 +10,6 @@ from collections import defaultdict
 import numpy as np
 
 from glassbox.experiments.causal.pairs import PairFinder
-from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.programs.sandbox import Failure
 
@@ -79,7 +78,7 @@ def is_there_already(finder: PairFinder) -> bool:
         return True
     if not all(site.has_activation for site in variable.sites):
         return False
-    prompts = Prompts.clean(finder.rows.with_examples(base.example for base in bases), tails=False)
+    prompts = finder.prompts(bases)
     vectors = np.concatenate(site_vectors(finder.context, prompts, variable.sites), axis=1).astype(np.float64)
     _, classes = np.unique([repr(base.values[variable.name]) for base in bases], return_inverse=True)
     members = classes == np.arange(classes.max() + 1)[:, None]

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from glassbox.core.plan import Array, Plan, Top, Variant
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.choices import member_scores
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.metrics import Metric
 
@@ -45,11 +43,11 @@ def measure_behavior(
         top=top["token"][..., 0],
         top1=accuracy.values(of_accuracy) > 0,
         prefers=margin.values(of_margin) > 0,
-        choices=[_choices(prompts.rows, scores) for scores in margin.members(of_margin)] if has_wrong_answers else [],
+        choices=_choices(prompts, margin, of_margin) if has_wrong_answers else [],
     )
 
 
-def _choices(rows: Rows, scores: Array) -> list[Tokens]:
-    candidates = [row.answers + row.wrongs for row in rows]
-    by_row = np.split(scores, np.cumsum(list(map(len, candidates)))[:-1])
-    return [of_row[int(row_scores.argmax())] for of_row, row_scores in zip(candidates, by_row, strict=True)]
+def _choices(prompts: Prompts, margin: Metric, result: Array) -> list[list[Tokens]]:
+    by_row = zip(prompts.rows, member_scores(prompts, margin, result), strict=True)
+    chosen = [[(row.answers + row.wrongs)[best] for best in scores.argmax(1).tolist()] for row, scores in by_row]
+    return [list(of_variant) for of_variant in zip(*chosen, strict=True)]

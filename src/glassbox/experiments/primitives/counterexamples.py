@@ -14,7 +14,7 @@ from glassbox.experiments.causal.shifted import ShiftedRow, Shifter
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ProgramParams, program_on
-from glassbox.experiments.programs.runs import ProgramRunner, Run
+from glassbox.experiments.programs.runs import ProgramRunner
 from glassbox.experiments.running.context import ExperimentContext
 
 _SHOWN = 8
@@ -80,7 +80,7 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
 
 def _judged_by(runner: ProgramRunner, rows: Sequence[ShiftedRow]) -> list[ShiftedRow]:
     """Hold another program against what the model said on these rows."""
-    outputs = [run.output if isinstance(run, Run) else None for run in runner.outcomes([row.example for row in rows])]
+    outputs = runner.outputs([row.example for row in rows])
     return [replace(row, predicted=output) for row, output in zip(rows, outputs, strict=True)]
 
 

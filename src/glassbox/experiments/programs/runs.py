@@ -54,6 +54,10 @@ class ProgramRunner:
         """Run the program on each example, and leave out those on which it fails."""
         return [outcome for outcome in self.outcomes(examples) if isinstance(outcome, Run)]
 
+    def outputs(self, examples: Sequence[Example]) -> list[Output | None]:
+        """Return the program's output on each example, or None where it fails."""
+        return [outcome.output if isinstance(outcome, Run) else None for outcome in self.outcomes(examples)]
+
     def located(self, rows: Rows) -> Rows:
         """Return the rows with the positions that steps name. A row on which the program fails lacks them."""
         outcomes = zip(rows, self.outcomes(rows.examples), strict=True)
