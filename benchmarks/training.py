@@ -48,20 +48,20 @@ def forward(
     return stream @ state["unembed.W_U"]
 
 
-def _shapes(reads: int, says: int, context: int, width: int, layers: int, heads: int, head: int) -> dict[str, tuple]:
-    shapes = {"embed.W_E": (reads, width), "pos_embed.W_pos": (context, width), "unembed.W_U": (width, says)}
+def shapes(reads: int, says: int, context: int, width: int, layers: int, heads: int, head: int) -> dict[str, tuple]:
+    sizes = {"embed.W_E": (reads, width), "pos_embed.W_pos": (context, width), "unembed.W_U": (width, says)}
     for layer in range(layers):
-        shapes |= {f"blocks.{layer}.attn.W_{x}": (heads, width, head) for x in "QKV"}
-        shapes[f"blocks.{layer}.attn.W_O"] = heads, head, width
-    return shapes
+        sizes |= {f"blocks.{layer}.attn.W_{x}": (heads, width, head) for x in "QKV"}
+        sizes[f"blocks.{layer}.attn.W_O"] = heads, head, width
+    return sizes
 
 
 def addition(seed: int, steps: int = 2000) -> tuple[State, dict]:
     """One layer on `a b =`, full batch, on 40% of the pairs (Nanda et al. 2023). It goes on long after it is right."""
     torch.manual_seed(seed)
-    shapes = _shapes(MODULUS + 1, MODULUS, 3, 128, 1, 4, 32)
-    shapes |= {"blocks.0.mlp.W_in": (128, 512), "blocks.0.mlp.W_out": (512, 128)}
-    state = {name: (torch.randn(shape) / 128**0.5).requires_grad_() for name, shape in shapes.items()}
+    sizes = shapes(MODULUS + 1, MODULUS, 3, 128, 1, 4, 32)
+    sizes |= {"blocks.0.mlp.W_in": (128, 512), "blocks.0.mlp.W_out": (512, 128)}
+    state = {name: (torch.randn(shape) / 128**0.5).requires_grad_() for name, shape in sizes.items()}
     pairs = torch.cartesian_prod(*[torch.arange(MODULUS)] * 2)[torch.randperm(MODULUS**2)]
     ids, sums = torch.nn.functional.pad(pairs, (0, 1), value=MODULUS), pairs.sum(1) % MODULUS
     seen = int(0.4 * len(ids))
@@ -88,7 +88,7 @@ def induction(seed: int, steps: int = 2500) -> tuple[State, dict]:
     torch.manual_seed(seed)
     state = {
         name: (torch.randn(shape) if name.endswith(("W_E", "W_pos")) else (2 * torch.rand(shape) - 1) / 8)
-        for name, shape in _shapes(WORDS, WORDS, CONTEXT, 64, 2, 8, 16).items()
+        for name, shape in shapes(WORDS, WORDS, CONTEXT, 64, 2, 8, 16).items()
     }
     optimizer = torch.optim.AdamW([each.requires_grad_() for each in state.values()], 4e-3, weight_decay=0.3)
 

@@ -2,14 +2,15 @@
 
 A template holds placeholders, such as `{IO}`. Each names a position, and is filled by a *variable*: a slot's name with
 an optional number. `name1` and `name2` are two different values of the slot `name`. A corruption fills some
-placeholders with other variables.
+placeholders with other variables. A field that is a list gives a set of answers.
 """
 
+import math
 import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import count, product
 from string import Formatter
 
 from pydantic import Field, StrictStr
@@ -19,10 +20,11 @@ from glassbox.core.schema import Schema
 from glassbox.core.tokenizer import Tokenizer
 from glassbox.data.rows import DEFAULT_CORRUPTION, Label, Prompt, Row
 
-Value = StrictStr | int | dict[str, StrictStr | int]
+Value = StrictStr | int | dict[str, StrictStr | int | list[StrictStr | int]]
 Texts = StrictStr | list[StrictStr]
 
 _MOST_CHARACTERS = 100_000
+_MOST_MEMBERS = 10_000
 _PATIENCE = 2000
 """The templates count as used up after this many repeats in a row."""
 
@@ -33,15 +35,20 @@ class Template(Schema):
     answer: Texts | None = None
     wrong: Texts | None = None
     label: Label | None = None
+    template: str | None = None
+    """Templates with the same name here share their means, as if they were one."""
 
 
 class Recipe(Schema):
     templates: list[StrictStr | Template] = Field(
-        [], description="Prompts with {placeholders}, or objects with their own prompt, corrupt, answer, wrong, label."
+        [],
+        description="Prompts with {placeholders}, or objects with prompt and any of corrupt, answer, wrong, label and "
+        "template.",
     )
     slots: dict[str, list[Value]] = Field(
         {},
-        description="Values by slot. {name1} and {name2} draw different values of name; {noun.plural} takes a field.",
+        description="Values by slot. {name1} and {name2} draw different values of name; {noun.plural} takes a field. "
+        "In an answer, a field that is a list gives a set.",
     )
     fill: dict[str, str] = Field(
         {}, description='The variable behind a placeholder, as {"S1": "name1", "S2": "name1"}.'
@@ -121,7 +128,9 @@ class Drawer:
             return result, positions
 
         def answer(texts: Texts | None) -> list[str | int] | None:
-            return None if texts is None else [written(text, {}, {})[0] for text in _as_list(texts)]
+            if texts is None:
+                return None
+            return [member for text in _as_list(texts) for member in _members(text, bound, recipe.fill)]
 
         prompt, positions = written(template.prompt, {}, traded)
         corrupt: dict[str, Prompt] = (
@@ -137,7 +146,7 @@ class Drawer:
             corrupt=corrupt,
             label=written(template.label, {}, {})[0] if isinstance(template.label, str) else template.label,
             positions=positions,
-            template=template.prompt,
+            template=template.template or template.prompt,
         )
 
     def _slot(self, reference: str) -> str:
@@ -150,10 +159,7 @@ class Drawer:
     def _fitting(self, slot: str, space: str, tokenizer: Tokenizer) -> list[Value]:
         """Return the slot's values that have its most common token count, so that any two line up."""
         values = list({repr(value): value for value in self._recipe.slots[slot]}.values())
-        sizes = [
-            frozenset(len(tokenizer.encode(f"{space}{text}")) for text in (v.values() if isinstance(v, dict) else [v]))
-            for v in values
-        ]
+        sizes = [frozenset(len(tokenizer.encode(f"{space}{text}")) for text in _single(value)) for value in values]
         tally = Counter(sizes)
         usual = min(tally, key=lambda size: (-tally[size], sorted(size)), default=None)
         kept = [value for value, size in zip(values, sizes, strict=True) if size == usual]
@@ -192,13 +198,40 @@ def _pieces(text: str) -> list[tuple[str, str]]:
     )
 
 
-def _lookup(bound: Mapping[str, Value], reference: str) -> str:
+def _single(value: Value) -> list[str | int]:
+    """List those of a value's fields that are not lists."""
+    fields = value.values() if isinstance(value, dict) else [value]
+    return [field for field in fields if not isinstance(field, list)]
+
+
+def _field(bound: Mapping[str, Value], reference: str) -> str | int | list[str | int]:
     variable, _, field = reference.partition(".")
     value = bound[variable]
     fields = value if isinstance(value, dict) else {"": value}
     if field not in fields:
         raise GlassboxError(
             "bad_dataset",
-            f"{{{reference}}} does not fit the value {value!r}. Give all of a slot's values the same fields.",
+            f"{{{reference}}} does not fit the value {value!r:.200}. Give all of a slot's values the same fields.",
         )
-    return str(fields[field])
+    return fields[field]
+
+
+def _lookup(bound: Mapping[str, Value], reference: str) -> str:
+    field = _field(bound, reference)
+    if isinstance(field, list):
+        raise GlassboxError("bad_dataset", f"{{{reference}}} is a list. Use it only in an answer or a wrong answer.")
+    return str(field)
+
+
+def _members(text: str, bound: Mapping[str, Value], fill: Mapping[str, str]) -> list[str]:
+    """Write an answer once for each item of the lists that fill it."""
+    choices = []
+    for before, name in _pieces(text):
+        field = _field(bound, fill.get(name, name)) if name else ""
+        choices.append([f"{before}{item}" for item in (field if isinstance(field, list) else [field])])
+    longest = sum(max(map(len, parts), default=0) for parts in choices)
+    if math.prod(map(len, choices)) > _MOST_MEMBERS or longest > _MOST_CHARACTERS:
+        raise GlassboxError(
+            "bad_dataset", "An answer expands to over 10,000 members or 100,000 characters. Shorten it."
+        )
+    return ["".join(parts) for parts in product(*choices)]

@@ -12,6 +12,7 @@ from glassbox.core.schema import Json
 from glassbox.experiments.inputs.datasets import ResolvedDataset
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.programs.runs import located_by
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.base import plain
 from glassbox.records.experiment import ExperimentRecord
@@ -29,7 +30,10 @@ def perform(
     params = primitive.parse(given)
     if not context.backend.offers.issuperset(primitive.needs):
         raise lacking(context.backend.stamp.backend, f"run {primitive.name}", primitive.needs)
-    result = primitive.run(context, _rows(dataset, params), params)
+    rows = _rows(dataset, params)
+    if params.locate:
+        rows = located_by(context, rows, params.locate)
+    result = primitive.run(context, rows, params)
     # What building the dataset found is told once, and again by any experiment that is free.
     describes_dataset = dataset.is_new or not primitive.cost
     return _record(context, primitive.name, params, result, describes_dataset), result.files
@@ -66,7 +70,7 @@ def _record(
     ranked = sorted(effects, key=lambda site: -abs(effects[site].value))
     strongest = ranked if len(ranked) <= _ALL_SHOWN else ranked[:_STRONGEST]
     asked = params.model_dump(mode="json", exclude_unset=True)
-    named = (end for text in (*ranked[:_STRONGEST], *_texts(asked)) for end in text.split("->"))
+    named = (end for text in (*ranked[:_STRONGEST], *_texts(asked | {"locate": None})) for end in text.split("->"))
     fields = {
         "primitive": name,
         "dataset": rows.dataset.name,

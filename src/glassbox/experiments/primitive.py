@@ -37,6 +37,9 @@ class Params(Schema):
     metric: MetricName | None = Field(None, description="By default logit_diff where rows have wrong, else logprob.")
     corruption: str | None = Field(None, description="Which of the dataset's counterfactual prompts to use.")
     rows: int | None = Field(None, ge=1, description="Use only this many of the working rows, chosen at random.")
+    locate: str | None = Field(
+        None, description="A program. Each of its steps that returns an index then names a position, as in 1.2@STEP."
+    )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ A primitive needs a class here only once some code reads more of its record than
 is then checked against that class before it is stored.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
@@ -30,6 +30,7 @@ class TokensPerRow(PerRow):
     """A row has a set of answers, and each answer has its tokens. So has `wrong`."""
     wrong: list[list[list[str]]]
     positions: list[dict[str, int]]
+    template: list[str]
 
 
 class TokensRecord(ExperimentRecord):
@@ -55,6 +56,7 @@ def behavior_rate(baseline: ExperimentHeadline) -> Estimate | None:
 
 class BaselinePerRow(PerRow):
     top: list[str]
+    top1: list[bool] | None = omitted_if_none()
     choice: list[str] | None = omitted_if_none()
     """This is the likeliest of the row's answers and wrong answers, where rows have both."""
 
@@ -85,7 +87,7 @@ class AblationRecord(ExperimentRecord):
 def least_effect(record: ExperimentRecord) -> float | None:
     """Return the least effect that counts, in a record's own units. None means that it measures no effects of sites."""
     summary = dict(record.summary)
-    if record.primitive in ("activation_patching", "attribution_patching", "path_patching", "edge_circuit"):
+    if record.primitive in ("activation_patching", "attribution_patching", "path_patching", "edge_circuit", "pruning"):
         return NOTABLE
     whole = {"ablation": "clean", "logit_attribution": "total"}.get(record.primitive)
     return NOTABLE * abs(summary[whole]) if whole else None
@@ -145,6 +147,9 @@ class InterchangeSummary(Summary):
     status: Status | None = omitted_if_none()
     """This is what verification would say on these rows. The earliest records lack it."""
     idle: list[str] | None = omitted_if_none()
+    holds: bool | None = omitted_if_none()
+    """The model follows the step, whether or not that is informative."""
+    size: float | None = omitted_if_none()
 
     @property
     def is_confirmed(self) -> bool:
@@ -198,9 +203,50 @@ class SavedLookup(Record):
     means: list[list[float]]
 
 
+class Frame(Record):
+    """A frame is a prompt with one blank, in which the model is asked about any token."""
+
+    key: str | None
+    """In a table with two keys, this is the second."""
+    prompt: list[int]
+    blank: int
+
+
+class SavedTable(Record):
+    frames: list[Frame]
+    among: list[int] | None
+    """In a dataset of candidates, an entry is the likeliest of these tokens."""
+    tokens: list[int]
+    """The working rows had these tokens in the blank."""
+
+
+class TableSummary(Summary):
+    agreement: float
+
+
+class TableRecord(ExperimentRecord):
+    PRIMITIVE = "table"
+
+    summary: TableSummary
+    table: SavedTable
+    entries: dict[str, str | dict[str, str]]
+
+
+class PatchedOutput(Record):
+    """The model said this on one row, with a subspace patched from another."""
+
+    base: int
+    source: int
+    said: str
+
+
 class AlignmentSummary(Summary):
     found: bool
     site: str | None = omitted_if_none()
+    carriers: list[str] | None = omitted_if_none()
+    """With `together`, these sites carry the step."""
+    accuracy: float | None = omitted_if_none()
+    lookup: bool | None = omitted_if_none()
 
 
 class AlignmentRecord(ExperimentRecord):
@@ -211,6 +257,69 @@ class AlignmentRecord(ExperimentRecord):
     """The site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
     controls: dict[str, list[list[float]]]
     lookup: SavedLookup | None = omitted_if_none()
+    difference_of_means: dict[str, Estimate] | None = omitted_if_none()
+    outputs: list[PatchedOutput] | None = omitted_if_none()
+    """These are with the subspace of all the means, at the best site."""
+
+
+class EditedPrompt(Record):
+    """This is a row's prompt, cut to `length` and with some tokens put in, and what the model says after it."""
+
+    row: int
+    edit: Literal["none", "replaced", "swapped", "continued", "cut"]
+    length: int
+    tokens: dict[int, str]
+    says: dict[str, float]
+    """These are the likeliest next tokens, with their probabilities."""
+
+
+class PromptEditsRecord(ExperimentRecord):
+    PRIMITIVE = "prompt_edits"
+
+    prompts: list[EditedPrompt]
+
+
+class ShiftedPrompt(Record):
+    tokens: list[str]
+    model: str
+    agrees: bool
+
+
+class CounterexamplesSummary(Summary):
+    agreement: float
+
+
+class CounterexamplesRecord(ExperimentRecord):
+    PRIMITIVE = "counterexamples"
+
+    summary: CounterexamplesSummary
+    shifted: list[ShiftedPrompt] | None = omitted_if_none()
+
+
+class ReplacementSummary(Summary):
+    recovered: float
+    beyond_mean_pattern: float
+    same_output: float
+
+
+class ReplacementRecord(ExperimentRecord):
+    PRIMITIVE = "replacement"
+
+    summary: ReplacementSummary
+    strays: list[str] | None = omitted_if_none()
+    """These heads do not attend where their selectors say."""
+
+
+class PruningSummary(Summary):
+    circuit: list[str]
+    share: float
+    left: float
+
+
+class PruningRecord(ExperimentRecord):
+    PRIMITIVE = "pruning"
+
+    summary: PruningSummary
 
 
 class SaeRecord(ExperimentRecord):

@@ -72,6 +72,8 @@ class ReplacementResult(Record):
     """This gives the share of each head's attention that goes by each selector."""
     faults: list[str]
     """These say why the selectors are no account of the heads, whatever they recover."""
+    strays: list[str] = []
+    """These heads do not attend where their selectors say."""
 
 
 class ReplacementCheck(Check):

@@ -1,35 +1,36 @@
 """The built-in scientist needs no language model, and knows no task, model or head by name.
 
 1. Run a baseline. Stop if the model does not do the task.
-2. Find the shortest programs that match the model.
-3. Find a circuit: screen, confirm exactly, look for backups, grow it until it is faithful, and prune it.
-4. Give each member a role, and trace the paths between the roles. If the program wraps numbers around, look for a
-   circuit of Fourier components.
-5. Decide between the programs by which of their steps the circuit carries.
-6. Verify, revise what failed, and report.
+2. Find the shortest rules that match the model, on the rows, on edits of them and on counterexamples.
+3. Where a rule is a table over tokens, ask whether the model holds latent variables instead.
+4. Tie each step to the sites that carry it. That decides between the rules that no prompt told apart.
+5. Prune the model to a circuit of heads and MLPs at the rule's positions, and give its heads selectors.
+6. Give each member a role, from what it reads and writes, and trace the paths between the roles.
+7. Verify, revise a circuit that failed, and report.
 """
 
-from typing import get_args
+from dataclasses import replace
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
+from glassbox.core.sites import Site
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
-from glassbox.records.primitives import BaselineRecord, BaselineSummary, TokensRecord, TokensSummary, behavior_rate
-from glassbox.records.verification import Checks
-from glassbox.scientist.circuits import Circuit, accept_if_faithful, drop_if_faithful, grow_until_faithful
+from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
+from glassbox.records.verification import VerificationRecord
+from glassbox.scientist.account import account_of
+from glassbox.scientist.carriers import tie_steps
+from glassbox.scientist.circuits import find_circuit, find_writers
 from glassbox.scientist.client import LabClient, names
+from glassbox.scientist.constants import OBSERVED_ROWS, ROUNDS, TOLERANCE
 from glassbox.scientist.fourier import find_fourier_circuit
+from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.request import Outcome, Request, close_case, open_case
-from glassbox.scientist.stages import UNEXPLAINED, Clause, Stage, find_stages
-from glassbox.scientist.survey import Group, Survey, locate, positions_to_screen, run_survey
-from glassbox.scientist.theory import Theory, find_rules, find_theory
-from glassbox.scientist.wiring import check_copying, trace_paths, weigh_mlps
+from glassbox.scientist.rivals import Rivals, find_rivals
+from glassbox.scientist.roles import find_stages, read_attention
+from glassbox.scientist.selectors import with_selectors
+from glassbox.scientist.theory import Theory
+from glassbox.scientist.wiring import check_copying, trace_paths
 from glassbox.tools.lab import Lab
-
-_BASELINE_ROWS = 256
-_ATTEMPTS = 3
-_MAJOR = 0.1
-_UNPLACED = "have an effect too, but their place in this account is not known"
 
 
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
@@ -43,39 +44,48 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
 
 def _investigate(client: LabClient) -> None:
     client.say("Running the baseline")
-    tokens = client.tokens(_BASELINE_ROWS)
+    tokens = client.tokens(OBSERVED_ROWS)
     for note in tokens.notes:
         client.say(f"  {note}")
-    baseline = client.run(BaselineRecord, rows=_BASELINE_ROWS)
+    baseline = client.run(BaselineRecord, rows=client.rows(OBSERVED_ROWS))
     if not baseline:
         client.say("  The budget allows no experiment. Raise --budget.")
         return
     if not _does_the_task(client, baseline):
         return
+    if _is_a_choice(tokens, baseline):
+        text = "Its top token is often no answer, so the behavior is taken as its choice between answer and wrong."
+        client.write("finding", text, [baseline.id])
+        client = client.with_options("candidates", candidates=True)
+        tokens = client.tokens(OBSERVED_ROWS)
 
-    fits = find_rules(client, tokens, baseline)
-
-    positions = positions_to_screen(tokens)
-    circuit_and_survey = _find_circuit(client, tokens, positions, baseline.summary)
-    if not circuit_and_survey:
-        client.say("  No circuit could be looked for, on these rows and with this budget.")
-        return
-    circuit, survey = circuit_and_survey
-    locate(client, survey, circuit.sites, positions)
-
-    stages, mlps = _explain(client, circuit, survey, tokens, baseline.summary)
-    account = sorted(stages, key=lambda stage: (stage.role == UNEXPLAINED, stage.depth))
-    if fits[0].fits:
-        fourier = find_fourier_circuit(client, fits[0].rule, baseline.summary, mlps.sites[0] if mlps else None)
+    theory = _choose(client, find_rivals(client, tokens, baseline))
+    writers = find_writers(client, tokens)
+    rows_left, tried = tokens.summary.sealed, []
+    for round in range(ROUNDS):
+        circuit = find_circuit(client, theory, writers, TOLERANCE / (1 + round) ** 2)
+        if not circuit:
+            client.say("  No circuit could be looked for, on these rows and with this budget.")
+            return
+        if circuit.sites in tried:
+            return
+        tried.append(circuit.sites)
+        attention = read_attention(client, circuit, theory)
+        hypothesis, circuit = with_selectors(client, theory, circuit, attention) if attention else (theory, circuit)
+        stages = find_stages(client, hypothesis, circuit, writers, attention)
+        trace_paths(client, stages, hypothesis.places)
+        check_copying(client, stages, hypothesis.places)
+        sites = circuit.sites
+        fourier = find_fourier_circuit(client, hypothesis, circuit)
         if fourier:
-            circuit, stages = fourier
-            embedding = [stage for stage in stages if stage.sites]
-            heads = [stage for stage in account if stage is not mlps]
-            readout = [stage for stage in stages if not stage.sites]
-            account = embedding + heads + readout
+            sites, stages = fourier[0], [*stages, *fourier[1]]
 
-    theory = find_theory(client, fits, stages)
-    _verify(client, circuit, theory, account, tokens.summary)
+        attempt = _verify(client, hypothesis, sites, account_of(stages, hypothesis.places))
+        if not attempt or fourier or not _needs_a_larger_circuit(attempt):
+            return
+        rows_left -= attempt.rows
+        if not tokens.summary.draws_fresh_rows and rows_left < FEWEST_ROWS:
+            return
 
 
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
@@ -92,81 +102,45 @@ def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
     return True
 
 
-def _find_circuit(
-    client: LabClient, tokens: TokensRecord, positions: list[str], baseline: BaselineSummary
-) -> tuple[Circuit, Survey] | None:
-    """Find a circuit of heads or, where heads do not explain the behavior, of MLPs. Failing both, keep the first."""
-    first = None
-    for group in get_args(Group):
-        survey = run_survey(client, group, tokens, positions)
-        if survey.effects:
-            circuit = Circuit.of(survey)
-            if grow_until_faithful(client, circuit, baseline):
-                return circuit, survey
-            first = first or (circuit, survey)
-    return first
+def _is_a_choice(tokens: TokensRecord, baseline: BaselineRecord) -> bool:
+    """No program could give the top token often enough if that is seldom an answer, though one could give the choice."""
+    summary = baseline.summary
+    has_wrong_answers = summary.prefers is not None and all(tokens.per_row.wrong)
+    return has_wrong_answers and not tokens.summary.candidates and (summary.top1 or 0) < Thresholds().agreement
 
 
-def _explain(
-    client: LabClient, circuit: Circuit, survey: Survey, tokens: TokensRecord, baseline: BaselineSummary
-) -> tuple[list[Stage], Stage | None]:
-    """Return the stages, and the MLPs that matter. Heads with no part go, if they can. MLPs join if no head writes."""
-    stages = find_stages(client, circuit.sites, survey)
-    if survey.group != "heads":
-        return stages, None
-    trace_paths(client, stages, tokens)
-    check_copying(client, stages)
-
-    is_traced = any(stage.feeds for stage in stages)
-    stages = [stage for stage in stages if stage.role != UNEXPLAINED]
-    if is_traced:
-        stages = [stage for stage in stages if stage.writes or stage.feeds or stage.effect >= _MAJOR]
-    explained = {site for stage in stages for site in stage.members}
-    others = [site for site in circuit.ranking[: circuit.size] if site not in explained]
-    others = drop_if_faithful(client, circuit, others, baseline)
-    if others:
-        evidence = survey.evidence(others)
-        stages.append(Stage(UNEXPLAINED, others, clauses=[Clause(_UNPLACED, evidence)] if evidence else []))
-
-    mlps = weigh_mlps(client)
-    if mlps and not survey.writers:
-        accept_if_faithful(client, circuit, circuit.sites + mlps.sites, baseline)
-        stages.append(mlps)
-    return stages, mlps
+def _choose(client: LabClient, rivals: Rivals) -> Theory:
+    """Return the shortest rule with a confirmed step, or else the shortest rule."""
+    if not rivals.fits:
+        return rivals.theories[0]
+    tested = []
+    for theory in rivals.theories:
+        if tested:
+            client.say("Trying a rival that no prompt has told apart")
+        tested.append(tie_steps(client, with_latent_variables(client, theory, rivals.working)))
+        if any(tie.is_confirmed for tie in tested[-1].ties.values()):
+            return tested[-1]
+    return tested[0]
 
 
-def _verify(client: LabClient, circuit: Circuit, theory: Theory, account: list[Stage], dataset: TokensSummary) -> None:
-    """Verify, and try again only with another hypothesis, and only on enough rows to verify it."""
-    rows_left = dataset.sealed
-    tried: list[object] = []
-    while len(tried) < _ATTEMPTS:
-        program = theory.source(account)
-        if (circuit.sites, program) in tried:
-            return
-        tried.append((circuit.sites, program))
-        client.say("Verifying on held-out rows")
-        client.write("hypothesis", f"The circuit is {', '.join(names(circuit.sites))}.\n{program}")
-        try:
-            attempt = client.verify(program, circuit.sites, theory.variables)
-        except GlassboxError as error:
-            if error.code != "bad_program" or theory.guarded:
-                raise
-            theory.guarded = True  # It met a working row that the search had not been shown.
-            continue
-        if not attempt:
-            return
+def _verify(client: LabClient, theory: Theory, circuit: list[Site], account: str) -> VerificationRecord | None:
+    client.say("Verifying on held-out rows")
+    program = theory.source(circuit, account=account)
+    client.write("hypothesis", f"The circuit is {', '.join(names(circuit))}.\n{program}")
+    try:
+        attempt = client.verify(program, circuit, theory.alignments, theory.selector_heads)
+    except GlassboxError as error:
+        if error.code != "bad_program" or theory.rule.fails:
+            raise
+        # It met a working row that the search had not been shown.
+        return _verify(client, replace(theory, rule=replace(theory.rule, fails=True)), circuit, account)
+    if attempt:
         failed = attempt.checks.failed()
         client.say(f"  {attempt.worded}; failed: {', '.join(sorted(failed))}" if failed else f"  {attempt.worded}")
-        rows_left -= attempt.rows
-        has_rows = dataset.draws_fresh_rows or rows_left >= FEWEST_ROWS
-        if not has_rows or not _revise(circuit, attempt.checks):
-            return
+    return attempt
 
 
-def _revise(circuit: Circuit, checks: Checks) -> bool:
-    """Change the circuit as the failed checks suggest, and return whether it changed. A refuted step stays."""
-    if not (checks.behavior.passed and checks.agreement.passed):
-        return False
-    if not (checks.alone.passed and checks.ablated.passed):
-        return circuit.grow()
-    return not checks.control.passed and circuit.shrink()
+def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
+    """Only a circuit is revised. The program and its steps stay as they were tested."""
+    checks = attempt.checks
+    return checks.behavior.passed and checks.agreement.passed and not (checks.alone.passed and checks.ablated.passed)

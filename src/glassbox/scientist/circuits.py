@@ -1,148 +1,123 @@
-"""Turns a ranking into a circuit: grows it until it is faithful, and then prunes what it does as well without."""
+"""Finds one circuit of heads and MLPs at positions, with the writers' backups and the carriers of the steps."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from glassbox.core.sites import FourierComponent, Head, Site
-from glassbox.core.thresholds import NOTABLE
-from glassbox.records.primitives import AblationRecord, AblationSummary, BaselineSummary
+from glassbox.core.sites import Head, Mlp, Site
+from glassbox.core.thresholds import NOTABLE, Thresholds
+from glassbox.records.primitives import AblationRecord, LogitAttributionRecord, PathPatchingRecord, PruningRecord, TokensRecord
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.survey import ROWS, Survey
+from glassbox.scientist.constants import MAJOR, ROWS, TOLERANCE
+from glassbox.scientist.places import Places
+from glassbox.scientist.theory import Theory
 
-_MOST_CANDIDATES = 64
-_GROWTH = 1.25
-_TRIALS = 5
-_FAITHFUL = 0.15
-"""A circuit's faithfulness may be this far from 1. That is half of what verification allows, on other rows."""
-_TOP1_KEPT = 0.8
-_BROKEN = 0.35
-_PRUNING_ROWS = 32
+_RESERVE = 5
 
 
-@dataclass
+@dataclass(frozen=True)
+class DirectEffects:
+    """These are shares of the behavior, by head and MLP."""
+
+    shares: dict[Site, float] = field(default_factory=dict)
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Writers:
+    direct: DirectEffects = DirectEffects()
+    as_backups: DirectEffects = DirectEffects()
+    """These are the direct effects once the main heads are ablated."""
+
+    @property
+    def main(self) -> list[Site]:
+        return [site for site, share in self.direct.shares.items() if isinstance(site, Head) and share >= MAJOR]
+
+    @property
+    def backups(self) -> list[Site]:
+        """List the heads that write notably once the main ones are gone. Pruning would miss them."""
+        shares = self.as_backups.shares.items()
+        return [site for site, share in shares if isinstance(site, Head) and share >= NOTABLE and site not in self.main]
+
+
+@dataclass(frozen=True)
 class Circuit:
-    """A circuit is the first `size` sites of a ranking."""
-
-    ranking: list[Site]
-    size: int
-    spared: Collection[Site] = ()
-    """These stay without being needed. A backup shows no effect while what it backs up is there."""
-
-    @classmethod
-    def of(cls, survey: Survey) -> "Circuit":
-        ranking = sorted(survey.effects, key=lambda site: -survey.weight(site))
-        notable = sum(survey.weight(site) >= NOTABLE for site in ranking[:_MOST_CANDIDATES])
-        backups = [site for site, share in survey.as_backup.items() if share >= NOTABLE and survey.writes(site)]
-        return cls(ranking, max(1, notable), [*survey.writers, *backups])
+    effects: dict[Site, float]
+    """This is the share that the circuit alone loses without each member."""
+    evidence: str
 
     @property
     def sites(self) -> list[Site]:
-        return sorted(self.ranking[: self.size], key=_listing_order)
-
-    def grow(self) -> bool:
-        before = self.size
-        self.size = min(len(self.ranking), max(before + 1, round(before * _GROWTH)))
-        return self.size > before
-
-    def shrink(self) -> bool:
-        before = self.size
-        self.size = max(1, min(before - 1, round(before / _GROWTH)))
-        return self.size < before
+        return sorted(self.effects, key=lambda site: (site.point.order, site.units, str(site.position)))
 
 
-def _listing_order(site: Site) -> tuple[int, ...]:
-    if isinstance(site, FourierComponent):
-        return (site.frequency,)
-    return (site.layer, *site.units) if isinstance(site, Head) else (site.layer,)
+def find_writers(client: LabClient, tokens: TokensRecord) -> Writers:
+    members = [member for of_row in (*tokens.per_row.answer, *tokens.per_row.wrong) for member in of_row]
+    has_wrong_answers = all(tokens.per_row.wrong) and all(len(member) == 1 for member in members)
+
+    def direct_effects(total: float | None = None, **params: list[Site]) -> tuple[DirectEffects, float]:
+        record = client.try_to_run(
+            LogitAttributionRecord, reserve=_RESERVE, sites=client.groups, rows=client.rows(ROWS), **params
+        )
+        if not record or (total or record.summary.total) <= 0:
+            return DirectEffects(), 0
+        logits = {site: logit for site, logit in client.effects(record).items() if isinstance(site, Head | Mlp)}
+        shares = {site: logit / (total or record.summary.total) for site, logit in logits.items()}
+        return DirectEffects(shares, record.id), record.summary.total
+
+    if not has_wrong_answers:
+        return Writers(_by_path_patching(client))
+    direct, total = direct_effects()
+    main = Writers(direct).main
+    if not main:
+        return Writers(direct)
+    without, left = direct_effects(total, held=main)
+    if left < Thresholds().ablated * total / 2:
+        return Writers(direct)
+    client.write(
+        "finding",
+        f"Without the main writers, the logit difference goes from {{{direct.evidence}.summary.total}} to "
+        f"{{{without.evidence}.summary.total}}.",
+    )
+    return Writers(direct, without)
 
 
-def grow_until_faithful(client: LabClient, circuit: Circuit, baseline: BaselineSummary) -> bool:
-    """Return whether the circuit ends up doing the task alone while the model fails without it, or nearly so."""
-    client.say("Trying the circuit alone")
-    misses: dict[int, float] = {}
-    for _ in range(_TRIALS):
-        alone = _run_alone(client, circuit.sites)
-        if not alone:
-            break
-        misses[circuit.size] = abs(alone.faithfulness - 1)
-        if alone.is_faithful(baseline):
-            _prune(client, circuit, baseline)
-            without = client.try_to_run(AblationRecord, sites=circuit.sites, rows=ROWS)
-            if not without or without.summary.ablated - alone.empty <= _BROKEN * alone.gap:
-                return True
-        if not circuit.grow():
-            break
-    if not misses:
-        return False
-    circuit.size = min(misses, key=lambda size: (max(misses[size], _FAITHFUL), size))
-    return misses[circuit.size] <= 2 * _FAITHFUL
+def _by_path_patching(client: LabClient) -> DirectEffects:
+    """Without a logit difference, a direct effect is that of the path to the logits."""
+    record = client.paired.try_to_run(
+        PathPatchingRecord,
+        reserve=_RESERVE,
+        senders=client.groups,
+        receivers=["logits"],
+        direction="denoise",
+        rows=client.rows(ROWS // 4),
+    )
+    return DirectEffects(client.effects(record), record.id) if record else DirectEffects()
 
 
-def accept_if_faithful(
-    client: LabClient, circuit: Circuit, members: Collection[Site], baseline: BaselineSummary
-) -> bool:
-    """Make these sites the circuit, if they are faithful."""
-    sites = sorted(members, key=_listing_order)
-    if not sites or set(sites) == set(circuit.sites):
-        return False
-    alone = _run_alone(client, sites)
-    if not alone or not alone.is_faithful(baseline):
-        return False
-    circuit.ranking = sorted(dict.fromkeys([*circuit.ranking, *sites]), key=lambda site: site not in sites)
-    circuit.size = len(sites)
-    return True
-
-
-def drop_if_faithful(client: LabClient, circuit: Circuit, members: list[Site], baseline: BaselineSummary) -> list[Site]:
-    """Drop these members all at once, or else one by one from the weakest. Return those that have to stay."""
-    for dropped in (members, *([site] for site in reversed(members[-_TRIALS:]))):
-        rest = [site for site in circuit.sites if site not in dropped]
-        if members and client.affords(experiments=6) and accept_if_faithful(client, circuit, rest, baseline):
-            members = [site for site in members if site not in dropped]
-    return members
-
-
-def _prune(client: LabClient, circuit: Circuit, baseline: BaselineSummary) -> None:
-    """Drop the members that change little. Those that oppose the answer stay, since leaving them out overshoots."""
-    if all(site in circuit.spared for site in circuit.sites):
-        return
-    record = client.try_to_run(AblationRecord, reserve=4, sites=circuit.sites, keep=True, each=True, rows=_PRUNING_ROWS)
-    if not record:
-        return
-    gap = _Alone.of(record.summary).gap
-    changes = client.effects(record)
-    tried_sizes = {circuit.size}
-    for least in (NOTABLE, NOTABLE / 2, NOTABLE / 4):
-        kept = [site for site in circuit.sites if site in circuit.spared or abs(changes[site]) >= least * gap]
-        if len(kept) not in tried_sizes and accept_if_faithful(client, circuit, kept, baseline):
-            return
-        tried_sizes.add(len(kept))
-
-
-class _Alone(NamedTuple):
-    """This is how a circuit does with its complement ablated."""
-
-    faithfulness: float
-    top1: float
-    empty: float
-    gap: float
-
-    @classmethod
-    def of(cls, summary: AblationSummary) -> "_Alone":
-        assert summary.share is not None and summary.top1 is not None and summary.empty is not None
-        return cls(summary.share, summary.top1, summary.empty, summary.clean - summary.empty)
-
-    def is_faithful(self, baseline: BaselineSummary) -> bool:
-        return abs(self.faithfulness - 1) <= _FAITHFUL and self.top1 >= _TOP1_KEPT * (baseline.top1 or 0)
-
-
-def _run_alone(client: LabClient, sites: list[Site]) -> _Alone | None:
-    record = client.try_to_run(AblationRecord, sites=sites, keep=True, rows=ROWS)
+def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance: float = TOLERANCE) -> Circuit | None:
+    client.say("Pruning the model to a circuit")
+    carriers = [site for tie in theory.ties.values() for site in tie.needed or tie.sites if site.position is not None]
+    spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [site.at(-1) for site in writers.backups]
+    params = {"spare": list(dict.fromkeys(spared))} if spared else {}
+    record = client.try_to_run(
+        PruningRecord,
+        positions=theory.places.positions(),
+        tolerance=tolerance,
+        rows=client.rows(ROWS // 2),
+        **params,
+        **theory.places.program,
+    )
     if not record:
         return None
-    alone = _Alone.of(record.summary)
-    client.say(
-        f"  {len(sites)} sites have a faithfulness of {alone.faithfulness:.2f}, and top-1 accuracy {alone.top1:.2f}"
-    )
-    return alone
+    summary = record.summary
+    client.say(f"  {len(summary.circuit)} sites have a faithfulness of {summary.share:.2f}, and leave {summary.left:.2f}")
+    return Circuit(client.effects(record), record.id)
+
+
+def is_faithful(client: LabClient, sites: Sequence[Site], places: Places) -> bool:
+    """Say whether some sites do the task alone, with a margin for verification's other rows."""
+    record = client.try_to_run(AblationRecord, sites=list(sites), keep=True, rows=client.rows(ROWS), **places.program)
+    if not record or record.summary.share is None:
+        return False
+    client.say(f"  {len(sites)} sites have a faithfulness of {record.summary.share:.2f}")
+    return abs(record.summary.share - 1) <= (TOLERANCE + 1 - Thresholds().alone) / 2

@@ -6,6 +6,7 @@ What the notebook already holds is read back, not run again. So a scientist that
 import ast
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any, TypeVar
 
 from glassbox.core.errors import BackendLacks, GlassboxError
@@ -17,12 +18,15 @@ from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, Verif
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
 from glassbox.records.verification import VerificationRecord
+from glassbox.scientist.constants import FEWEST_ROWS, SHORT_PROMPT
 from glassbox.tools.lab import Lab
 from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
 from glassbox.tools.reply_dict import typed
 
 T = TypeVar("T")
 R = TypeVar("R", bound=ExperimentRecord)
+
+Alignments = Mapping[str, list[str]]
 
 _KEPT_FOR_VERIFYING = 1
 _DOES_NOT_APPLY = ("bad_dataset", "bad_site", "bad_program", "unsupported")
@@ -42,28 +46,64 @@ class LabClient:
         overview = typed(lab.notebook_read(investigation=investigation))
         assert isinstance(overview, OverviewReply)
         self._entries = list(overview.notebook.entries)
-        self._budget_left = overview.budget.left
+        self._budgets = [overview.budget]
+        """The last is the present one. Clients for other options share this list, as they do the entries."""
+        self._longest = 1
+        self._has_pairs = False
         self.model = overview.models[None]
         capabilities = typed(lab.backend_capabilities(backend=self.model.backend))
         self._offered = set(capabilities.backends[self.model.backend].primitives)
+
+    def with_options(self, suffix: str, **options: Any) -> "LabClient":
+        """Return a client for the same rows with more options, which are stored under another name."""
+        name = self._dataset["name"]
+        source = {} if self._dataset.keys() & {"path", "rows"} else {"task": name}
+        other = copy(self)
+        other._dataset = source | self._dataset | options | {"name": f"{name[:60]}-{suffix}"}
+        return other
+
+    @property
+    def paired(self) -> "LabClient":
+        """Return a client whose rows have corrupt prompts. If these have none, they are paired with each other."""
+        return self if self._has_pairs else self.with_options("paired", pair="rows")
+
+    @property
+    def groups(self) -> list[str]:
+        """List the groups of sites that a circuit is made of in this model."""
+        return [group for group, kind in (("heads", "head"), ("mlps", "mlp")) if self.model.architecture.points(kind)]
+
+    def rows(self, count: int) -> int:
+        """Say how many rows to take where this many short prompts would do."""
+        return min(count, max(FEWEST_ROWS, count * SHORT_PROMPT // self._longest))
+
+    def parsed(self, names: Sequence[str]) -> list[Site]:
+        return parse_sites(names, self.model.architecture)
 
     def offers(self, kind: type[ExperimentRecord]) -> bool:
         """Say whether the backend has a primitive, and has not refused it."""
         return kind.PRIMITIVE in self._offered
 
     def affords(self, experiments: int) -> bool:
-        return self._budget_left is None or self._budget_left - _KEPT_FOR_VERIFYING >= experiments
+        left = self._budgets[-1].left
+        return left is None or left - _KEPT_FOR_VERIFYING >= experiments
 
     # Experiments
 
     def tokens(self, rows: int) -> TokensRecord:
         """Run tokens, which is free. It is never read back, so the lab checks that the name still means these rows."""
-        return self._run(TokensRecord, {"rows": rows})
+        record = self._run(TokensRecord, {"rows": rows})
+        self._longest = record.summary.lengths[1]
+        self._has_pairs = bool(record.summary.corruptions)
+        return record
 
     def run(self, kind: type[R], *, reserve: int = 0, **params: Any) -> R | None:
         """Return an experiment's record, or None if the budget does not allow it and `reserve` more."""
         params = {name: _spelled(value) for name, value in params.items()}
-        recalled = self.recalled(kind, params)
+        # What is saved needs a name that is not taken. Each time, the same call comes to the same one.
+        stem, number = params.get("name"), 1
+        while not (recalled := self.recalled(kind, params)) and stem and self._has_saved(params["name"]):
+            number += 1
+            params["name"] = f"{stem}_{number}"
         if recalled:
             return recalled
         return self._run(kind, params) if self.affords(1 + reserve) else None
@@ -89,6 +129,10 @@ class LabClient:
                 return self._read(entry.id, kind)
         return None
 
+    def _has_saved(self, name: str) -> bool:
+        saved = (entry.params.get("name") for entry in self._entries if isinstance(entry, ExperimentEntry))
+        return name.lower() in (str(each).lower() for each in saved)
+
     def effects(self, record: ExperimentRecord) -> dict[Site, float]:
         """Return an experiment's effects by site. Those that are of no site, such as the biases', are left out."""
         effects = {}
@@ -108,7 +152,7 @@ class LabClient:
         )
         assert isinstance(reply, ExperimentReply) and isinstance(reply.record, kind)
         self._entries.append(reply.entry)
-        self._budget_left = reply.receipt.budget.left
+        self._budgets.append(reply.receipt.budget)
         return reply.record
 
     def _read(self, id: str, kind: type[T]) -> T:
@@ -124,24 +168,28 @@ class LabClient:
         return [self._read(entry.id, VerificationRecord) for entry in entries]
 
     def verify(
-        self, predict: str, circuit: Sequence[Site], variables: Mapping[str, Sequence[Site]]
+        self, predict: str, circuit: Sequence[Site], variables: Alignments, selectors: Alignments
     ) -> VerificationRecord | None:
         """Return the attempt at this hypothesis, or None if there was none and the budget is spent."""
-        claimed = {step: names(sites) for step, sites in variables.items()}
         for attempt in self.attempts():
             tested = {step: result.sites for step, result in attempt.variables.items()}
-            is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), claimed)
+            is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), variables)
             if is_same and attempt.dataset == self._dataset["name"]:
                 return attempt
-        if self._budget_left == 0:
+        if self._budgets[-1].left == 0:
             return None
         reply = typed(
             self._lab.verify_hypothesis(
-                self._dataset, predict, names(circuit), variables={**claimed}, investigation=self._investigation
+                self._dataset,
+                predict,
+                names(circuit),
+                variables={**variables},
+                selectors={**selectors},
+                investigation=self._investigation,
             )
         )
         assert isinstance(reply, VerificationReply)
-        self._budget_left = reply.receipt.budget.left
+        self._budgets.append(reply.receipt.budget)
         return reply.record
 
     def write(self, kind: NoteKind, text: str, cites: Sequence[str] = ()) -> None:

@@ -3,44 +3,41 @@
 from typing import Any
 
 from glassbox.core.architecture import HookPoint
-from glassbox.core.sites import FourierComponent, Site, component
-from glassbox.records.primitives import BaselineSummary, FourierRecord
-from glassbox.scientist.circuits import Circuit, grow_until_faithful
+from glassbox.core.sites import FourierComponent, Mlp, Site, component
+from glassbox.records.primitives import FourierRecord
+from glassbox.scientist.account import Clause, Role, Stage
+from glassbox.scientist.circuits import Circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.rules.language import Rule
-from glassbox.scientist.stages import Clause, Role, Stage
-
-_ROWS = 2048
-_MOSTLY = 0.5
+from glassbox.scientist.constants import MOST, ROUNDS, TABLE_ROWS
+from glassbox.scientist.theory import Theory
 
 
-def find_fourier_circuit(
-    client: LabClient, rule: Rule, baseline: BaselineSummary, mlp: Site | None
-) -> tuple[Circuit, list[Stage]] | None:
+def find_fourier_circuit(client: LabClient, theory: Theory, circuit: Circuit) -> tuple[list[Site], list[Stage]] | None:
     """Return a circuit of frequencies, if the embedding is sparse in them and they alone do the task."""
-    period, indices = rule.term.period, rule.term.indices
+    parts = theory.rule.term.parts()
+    period = max(part.operation.period or 0 for part in parts)
+    indices = sorted(part.operation.index for part in parts if part.operation.index is not None)
     if not (period and len(indices) in (1, 2) and client.offers(FourierRecord)):
         return None
     client.say("Looking for Fourier components")
     spectrum = client.try_to_run(FourierRecord, reserve=3, period=period)
     if not spectrum or not _is_mostly(spectrum.summary.key_share):
         return None
+    ranking, count = list(client.strongest(spectrum)), len(spectrum.summary.key_frequencies or ())
+    tried = (ranking[:size] for size in range(count, count + ROUNDS))
+    sites = next((sites for sites in tried if is_faithful(client, sites, theory.places)), None)
+    if not sites or len(sites) > MOST * len(ranking):
+        return None
     client.write(
         "finding",
         f"The embedding is sparse in the Fourier basis: the frequencies {{{spectrum.id}.summary.key_frequencies}} hold "
         f"{{{spectrum.id}.summary.key_share:%}} of its variance.",
     )
-    circuit = Circuit(list(client.strongest(spectrum)), len(spectrum.summary.key_frequencies or ()))
-    if not grow_until_faithful(client, circuit, baseline):
-        return None
-
-    stages = []
-    for variable, index in zip("ab", indices, strict=False):
-        text = f"embed {variable}, the number at position {index}, as cos and sin of w{variable}"
-        sites = [site.at(index) for site in circuit.sites]
-        stages.append(Stage(Role("frequencies"), sites, effect=1, clauses=[Clause(text, spectrum.id)]))
-    frequencies = [site.frequency for site in circuit.sites if isinstance(site, FourierComponent)]
-    return circuit, stages + _later_stages(client, period, indices, frequencies, mlp)
+    embedding = Stage(Role("frequencies"), sites, clauses=[Clause("embed each number a as cos and sin of wa", spectrum.id)])
+    frequencies = [site.frequency for site in sites if isinstance(site, FourierComponent)]
+    mlps = [site for site in circuit.sites if isinstance(site, Mlp)]
+    mlp = max(mlps, key=circuit.effects.__getitem__).at(None) if mlps else None
+    return sites, [embedding, *_later_stages(client, period, indices, frequencies, mlp)]
 
 
 def _later_stages(
@@ -50,7 +47,7 @@ def _later_stages(
 
     def run(of: str, **params: Any) -> FourierRecord | None:
         return client.try_to_run(
-            FourierRecord, reserve=2, of=of, period=period, rows=_ROWS, variables=indices, **params
+            FourierRecord, reserve=2, of=of, period=period, rows=TABLE_ROWS, variables=indices, **params
         )
 
     def state(stage: Stage, record: FourierRecord, text: str, evidence: str) -> None:
@@ -62,7 +59,7 @@ def _later_stages(
     angle = "a+b" if len(indices) == 2 else "a"
     stages = []
     if mlp:
-        neurons = Stage(Role(f"the neurons of {mlp.name}"), [], writes=True)
+        neurons = Stage(Role(f"neurons of {mlp.name}"), [], writes=True)
         stages.append(neurons)
         d_mlp = client.model.architecture.layers[mlp.layer].d_mlp
         tuning = run("activations", sites=[component(HookPoint("neuron", mlp.layer), unit) for unit in range(d_mlp)])
@@ -77,7 +74,7 @@ def _later_stages(
             evidence = "{key_frequencies} hold {key_share:%} of the variance of the map from them to the logits"
             state(neurons, readout, "are read out at a few frequencies", evidence)
 
-    output = Stage(Role("the logits"), [], writes=True)
+    output = Stage(Role("logits"), [], writes=True)
     logits = run("logits", frequencies=frequencies)
     if logits and _is_mostly(logits.summary.explained):
         evidence = "that explains {explained:%} of their variance"
@@ -86,4 +83,4 @@ def _later_stages(
 
 
 def _is_mostly(share: float | None) -> bool:
-    return share is not None and share >= _MOSTLY
+    return share is not None and share >= MOST

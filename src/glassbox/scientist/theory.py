@@ -1,119 +1,160 @@
-"""Finds the program: searches for rules that match the model, and asks which of their steps the circuit carries."""
+"""Holds a hypothesis as the scientist builds it: a rule, where its variables live, and where heads attend by it.
 
-import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+A *variable* is a value that the model must hold somewhere on the way to the output. It becomes a step of the program
+whether or not it was found. One that was found both where it is computed and at the last token becomes two steps.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 from glassbox.core.sites import Site
-from glassbox.core.thresholds import Thresholds
-from glassbox.records.primitives import BaselineRecord, InterchangeRecord, TokensRecord
-from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.rules.search import Fit, Observation, search
-from glassbox.scientist.stages import Stage
-from glassbox.scientist.survey import ROWS
+from glassbox.records.primitives import TableRecord
+from glassbox.scientist.client import names as site_names
+from glassbox.scientist.places import Places
+from glassbox.scientist.rules.fits import Rule
+from glassbox.scientist.rules.language import EARLIER_COPY, END, TOKEN, VALUE
+from glassbox.scientist.rules.printing import ERRORS, body, definitions, function, step
+from glassbox.scientist.rules.terms import Term
 
-_RIVALS = 2
-_INTERCHANGES = 8
-_CARRIES = 0.3
-"""A stage needs this effect to be tried as the carrier of a step."""
+_FOR_TEXT = re.compile(r"[\w.]+\.strip\(\)\.isdecimal\(\)\s+and |\.strip\(\)")
 
 
-@dataclass
+@dataclass(frozen=True)
+class Tie:
+    """A step is tied to these sites, on the evidence of this experiment."""
+
+    sites: Sequence[Site]
+    evidence: str
+    accuracy: float = 0
+    is_confirmed: bool = False
+    needed: Sequence[Site] = ()
+    """Once it is confirmed, these are the sites that are not idle."""
+    is_assumed: bool = False
+    """The experiment only suggests the sites, and made no interchange."""
+
+    @property
+    def shown(self) -> Sequence[Site]:
+        """List the sites that the evidence shows to carry the step."""
+        return self.needed or (() if self.is_assumed else self.sites)
+
+
+class Selector(NamedTuple):
+    source: str
+    heads: Sequence[Site]
+    definitions: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Theory:
-    fit: Fit
-    variables: dict[str, list[Site]] = field(default_factory=dict)
-    evidence: dict[str, str] = field(default_factory=dict)
-    """This names the experiment behind each variable."""
-    guarded: bool = False
+    rule: Rule
+    places: Places
+    ties: Mapping[str, Tie] = field(default_factory=dict)
+    selectors: Mapping[str, Selector] = field(default_factory=dict)
+    helpers: Sequence[Site] = ()
+    """These move the model as some step does, but were not tied to it. They belong in the circuit."""
+    table: TableRecord | None = None
+    """If the rule looks tokens up, this is what the model has memorised of them."""
 
-    def source(self, stages: Sequence[Stage] = ()) -> str:
-        """Write the program, under an account of the stages, which are in the order of the forward pass."""
-        remarks = {
-            step: f"Carried by {', '.join(names(sites))} ({self.evidence[step]})."
-            for step, sites in self.variables.items()
-        }
-        program = self.fit.rule.source(self.guarded or self.fit.fails, remarks)
-        sentences = [_sentence(stage) for stage in stages if stage.clauses]
-        if not sentences:
-            return program
-        steps = [
-            textwrap.fill(f"{number}. {sentence}", 96, subsequent_indent="   ")
-            for number, sentence in enumerate(sentences, 1)
-        ]
-        return "\n".join(['"""', *steps, '"""', "", "", program])
+    @property
+    def variables(self) -> list[Term]:
+        """List the variables, each after those that it depends on."""
+        return list(dict.fromkeys(_variables(self.rule.term, self.rule.is_copy)))
 
+    def name_of(self, variable: Term) -> str:
+        name = self.places.names.of(variable)
+        return f"{name}_position" if variable.result == "position" else name
 
-def _sentence(stage: Stage) -> str:
-    *clauses, last = (f"{clause.text} ({clause.evidence})" for clause in stage.clauses)
-    subject = f"{stage.role.title} {', '.join(names(stage.members))}".rstrip()
-    return f"{subject} {', '.join(clauses)}, and {last}." if clauses else f"{subject} {last}."
+    def moved(self, variable: Term) -> str:
+        """Name the second step of a variable, which is its copy at the last token."""
+        return f"{self.name_of(variable)}_at_end"
 
+    def tied(self, name: str, tie: Tie) -> "Theory":
+        return replace(self, ties={**self.ties, name: tie})
 
-def find_rules(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> list[Fit]:
-    client.say("Searching for the rule")
-    is_choice = tokens.summary.candidates
-    outputs = baseline.per_row.choice if is_choice else baseline.per_row.top
-    said = dict(zip(baseline.per_row.row, outputs or [], strict=True))
-    table = tokens.per_row
-    rows = [
-        Observation(prompt, said[row], frozenset(map("".join, wrong)), len(answer))
-        for row, prompt, answer, wrong in zip(table.row, table.tokens, table.answer, table.wrong, strict=True)
-        if row in said
-    ]
-    fits = search(rows, Thresholds().agreement)
-    hits = f"{round(fits[0].agreement * len(rows))} of {len(rows)} working rows"
-    if fits[0].fits:
-        client.say(f"  The shortest rule matches the model on {hits}")
-        return fits
-    text = f"No rule in the search's language fits the model. The nearest matches {hits}."
-    seldom_says_it = (baseline.summary.top1 or 0) < Thresholds().agreement
-    if not is_choice and seldom_says_it and baseline.summary.prefers is not None:
-        text += " Its top token is often not the answer; --candidates asks only which of the two it prefers."
-    client.write("finding", text, [baseline.id])
-    return fits
+    def untied(self, name: str) -> "Theory":
+        return replace(self, ties={other: tie for other, tie in self.ties.items() if other != name})
 
+    @property
+    def alignments(self) -> dict[str, list[str]]:
+        return {name: site_names(tie.sites) for name, tie in self.ties.items()}
 
-def find_theory(client: LabClient, fits: Sequence[Fit], stages: Sequence[Stage]) -> Theory:
-    """Return the shortest rule with steps that some stages carry, or else the shortest rule."""
-    shortest = fits[0]
-    carriers = [stage for stage in stages if stage.effect >= _CARRIES and not stage.writes]
-    if not shortest.fits or not carriers:
-        return Theory(shortest)
-    client.say("Testing the rule's steps by interchange")
-    tests_left = _INTERCHANGES
-    rivals = [fit for fit in fits[1:] if fit.agreement >= shortest.agreement]
-    rivals = [fit for fit in rivals if shortest.rule.term not in fit.rule.term.parts()]  # Those only dress it up.
-    for fit in (shortest, *rivals[:_RIVALS]):
-        theory = Theory(fit)
-        program = theory.source()
-        steps = [step for term, step in reversed(fit.rule.steps.items()) if term.operation.result != "positions"]
-        for stage in carriers[:2]:
-            for step in [step for step in steps if step not in theory.variables]:
-                record = None
-                if tests_left:
-                    record = client.try_to_run(
-                        InterchangeRecord, predict=program, step=step, sites=stage.sites, rows=ROWS
-                    )
-                if not record:
-                    steps.remove(step)
-                    continue
-                tests_left -= 1
-                if record.summary.is_confirmed:
-                    _tie(client, theory, step, stage, record)
-                    break
-                client.say(f"  {step} does not hold at {', '.join(names(stage.sites))}")
-        if theory.variables:
-            return theory
-    return Theory(shortest)
+    @property
+    def selector_heads(self) -> dict[str, list[str]]:
+        return {name: site_names(selector.heads) for name, selector in self.selectors.items()}
+
+    def with_steps(self, term: Term, also: str = "") -> Term:
+        """Mark the steps in a part of the rule. A second step or the output is one if it is tied, or named by `also`."""
+
+        def marked(variable: Term, rebuilt: Term) -> Term:
+            about = self.places.names.about(variable)
+            first = step(self.name_of(variable), f"This is {about}.", rebuilt)
+            if self.moved(variable) in (*self.ties, also):
+                return step(self.moved(variable), "Attention brings that value to the last token.", first)
+            return first
+
+        steps = self.variables
+        if self.name_of(self.rule.term) in (*self.ties, also):
+            steps.append(self.rule.term)
+        return term.replaced({variable: partial(marked, variable) for variable in steps})
+
+    def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:
+        """Write the program, with a function for each position at which its ties or these other sites stand."""
+        names, rule = self.places.names, self.rule
+        term = self.with_steps(rule.term, also)
+        functions = []
+        for part in term.parts():
+            if part.operation.is_step:
+                name = part.operation.name
+                functions.append(function(name, part.operation.about, body(part.arguments[0], names)))
+
+        lines = body(term, names)
+        if rule.otherwise or rule.fails:
+            otherwise = body(rule.otherwise, names) if rule.otherwise else ['return ""']
+            if rule.otherwise and rule.fails:
+                otherwise = _guarded(otherwise, ['return ""'])
+            lines = _guarded(lines, otherwise)
+        functions.append(function("predict", "", lines))
+
+        located = self.places.located([*sites, *(site for tie in self.ties.values() for site in tie.sites)])
+        needed = definitions([term, *filter(None, [rule.otherwise]), *located])
+        needed += [each for selector in self.selectors.values() for each in selector.definitions]
+        functions += [selector.source for selector in self.selectors.values()]
+        blocks = [*filter(None, [account]), *dict.fromkeys(needed), *functions, *map(self.places.locator, located)]
+        source = "\n\n\n".join(blocks) + "\n"
+        # Where a token's text is its id, it has no spaces and is always a number.
+        return source if self.places.has_text else _FOR_TEXT.sub("", source)
 
 
-def _tie(client: LabClient, theory: Theory, step: str, stage: Stage, record: InterchangeRecord) -> None:
-    id = record.id
-    sites = theory.variables[step] = [site for site in stage.sites if site.name not in (record.summary.idle or ())]
-    theory.evidence[step] = id
-    client.write(
-        "finding",
-        f"On working rows, {', '.join(names(sites))} carry the step {step}: under interchange the model follows "
-        f"it on {{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the "
-        "others.",
-    )
+def _guarded(lines: Sequence[str], otherwise: Sequence[str]) -> list[str]:
+    return ["try:", *(f"    {line}" for line in lines), f"except {ERRORS}:", *(f"    {line}" for line in otherwise)]
+
+
+def _variables(term: Term, is_copied: bool = False, is_inside: bool = False) -> Iterator[Term]:
+    """A chain of functions of one value is one variable: its last link that loses anything.
+
+    The token that is copied to the output is none, and nor is the last token, which is the query's own.
+    """
+    operation = term.operation
+    is_value = term.result in ("token", "number", "truth") and not operation.keeps_all
+    is_read = operation in (TOKEN, VALUE)
+    is_variable = operation == EARLIER_COPY or (is_value and not is_inside)
+    if is_read and (is_copied or term.arguments == (END,)):
+        is_variable = False
+    is_link = len(term.arguments) == 1 and term.arguments[0].result in ("token", "number")
+    for argument in term.arguments:
+        yield from _variables(argument, is_copied and operation.keeps_all, is_link and (is_value or is_inside))
+    if is_variable:
+        yield term
+
+
+def home_of(variable: Term) -> Term:
+    """Return the position at which a variable can first be computed. That is the last, if it reads several."""
+    if len(variable.arguments) != 1 or variable.arguments[0].result == "positions":
+        return END
+    (argument,) = variable.arguments
+    if argument.result != "position":
+        return home_of(argument)
+    return argument if variable.operation in (TOKEN, VALUE, EARLIER_COPY) else END

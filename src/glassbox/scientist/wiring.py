@@ -4,55 +4,48 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from glassbox.core.architecture import QKV, HookPoint, Kind
-from glassbox.core.sites import Edge, Site, component, is_later
+from glassbox.core.sites import Edge, Head, Site, component
 from glassbox.core.thresholds import COPIES, NOTABLE
-from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord, TokensRecord
+from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord
+from glassbox.scientist.account import UNEXPLAINED, Clause, Stage
 from glassbox.scientist.client import LabClient, quoted
-from glassbox.scientist.stages import MLPS, UNEXPLAINED, Clause, Stage
-from glassbox.scientist.survey import ROWS
+from glassbox.scientist.constants import FEWEST_ROWS, MAJOR, ROWS, SMALL_SET
+from glassbox.scientist.places import Places
 
 _INPUT_WORDS: dict[Kind, str] = {"q": "queries", "k": "keys", "v": "values"}
-_MOST_STAGES = 6
-_SCREEN_ROWS = 8
-_PATH_ROWS = 24
-_RESERVE = 5
+_RESERVE = 2
 
 
-def trace_paths(client: LabClient, stages: Sequence[Stage], tokens: TokensRecord) -> None:
+def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> None:
     """Screen the edges between the stages' strongest heads, and then patch each stage's strongest path whole."""
-    explained = [stage for stage in stages if stage.role != UNEXPLAINED and not stage.role.is_backup]
-    major = [stage for stage in explained if stage.effect >= 2 * NOTABLE][:_MOST_STAGES]
+    of_heads = [stage for stage in stages if isinstance(stage.sites[0], Head) and stage.role != UNEXPLAINED]
+    major = [stage for stage in of_heads if not stage.role.is_backup and stage.effect >= MAJOR / 2][:SMALL_SET]
     edges: dict[Site, tuple[int, int, Kind]] = {
         Edge.between(sender.members[0], _input(receiver.members[0], kind)): (sender_index, receiver_index, kind)
         for sender_index, sender in enumerate(major)
         for receiver_index, receiver in enumerate(major)
         for kind in QKV
         if not sender.writes and sender.sites[0].layer < receiver.sites[0].layer
-        if not _acts_later(sender, receiver, tokens)
+        if places.mean_index(sender.sites[0].position) <= places.mean_index(receiver.sites[0].position or -1)
     }
     if not edges:
         return
     client.say("Tracing the paths between the stages")
+    client = client.paired
     screen = client.try_to_run(
-        ActivationPatchingRecord, reserve=_RESERVE, sites=list(edges), direction="noise", rows=_SCREEN_ROWS
+        ActivationPatchingRecord, reserve=_RESERVE, sites=list(edges), direction="noise", rows=FEWEST_ROWS
     )
     effects = client.effects(screen) if screen else {}
     target_of = {}
     for edge in sorted(effects, key=effects.__getitem__):  # Each sender's strongest edge comes last, and stands.
         sender_index, receiver_index, kind = edges[edge]
-        target_of[sender_index] = receiver_index, kind
+        if effects[edge] >= NOTABLE / 2:
+            target_of[sender_index] = receiver_index, kind
     senders_into: dict[tuple[int, Kind], list[Stage]] = defaultdict(list)
     for sender_index, target in target_of.items():
         senders_into[target].append(major[sender_index])
     for (receiver_index, kind), senders in senders_into.items():
         _confirm(client, senders, major[receiver_index], kind)
-
-
-def _acts_later(sender: Stage, receiver: Stage, tokens: TokensRecord) -> bool:
-    """Say whether a stage acts at a later token than another, which therefore cannot read it."""
-    start, end = sender.sites[0].position, receiver.sites[0].position
-    prompts = list(zip(tokens.per_row.positions, map(len, tokens.per_row.tokens), strict=True))
-    return start is not None and end is not None and is_later(start, end, prompts)
 
 
 def _input(head: Site, kind: Kind) -> Site:
@@ -64,7 +57,7 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
     heads = [head for stage in senders for head in stage.members if head.layer < last_layer]
     inputs = [_input(head, kind) for head in receiver.members]
     record = client.try_to_run(
-        PathPatchingRecord, reserve=_RESERVE, senders=heads, receivers=inputs, direction="noise", rows=_PATH_ROWS
+        PathPatchingRecord, reserve=_RESERVE, senders=heads, receivers=inputs, direction="noise", rows=client.rows(ROWS // 4)
     )
     if not record:
         return
@@ -74,19 +67,19 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
         if feeding:
             text = f"feed the {_INPUT_WORDS[kind]} of the {receiver.role}"
             stage.clauses.append(Clause(stage.of_some(feeding, text), record.id))
-            stage.feeds = True
             shares = quoted(record.id, feeding)
             client.write("finding", f"{stage.role.title} {text}. Corrupting that path alone loses: {shares}.")
 
 
-def check_copying(client: LabClient, stages: Sequence[Stage]) -> None:
+def check_copying(client: LabClient, stages: Sequence[Stage], places: Places) -> None:
     """Ask whether the main stage that attends somewhere and writes the answer copies what it attends to."""
-    writers = [stage for stage in stages if stage.writes and not stage.role.is_negative and len(stage.clauses) > 1]
+    writers = [stage for stage in stages if stage.writes and stage.role.noun in ("mover heads", "induction heads")]
+    writers = [stage for stage in writers if not stage.role.is_negative]
     stage = min(writers, key=lambda stage: stage.role.is_backup, default=None)
     if not stage:
         return
     record = client.try_to_run(
-        AttentionRecord, reserve=_RESERVE, sites=stage.members, score="copy", key=stage.key or "end", rows=ROWS
+        AttentionRecord, reserve=_RESERVE, sites=stage.members, score="copy", key=stage.key or "end", rows=client.rows(ROWS), **places.program
     )
     if not record:
         return
@@ -98,18 +91,3 @@ def check_copying(client: LabClient, stages: Sequence[Stage]) -> None:
         client.write("finding", f"{stage.role.title} copy. {measure}: {quoted(record.id, copying)}.")
 
 
-def weigh_mlps(client: LabClient) -> Stage | None:
-    """Ask which MLPs matter, since a circuit of heads leaves them all on."""
-    if not any(layer.d_mlp for layer in client.model.architecture.layers):
-        return None
-    record = client.try_to_run(
-        ActivationPatchingRecord, reserve=_RESERVE, sites="mlps", direction="noise", rows=_SCREEN_ROWS
-    )
-    if not record:
-        return None
-    needed = [mlp for mlp, effect in client.strongest(record).items() if effect >= 5 * NOTABLE]
-    if not needed:
-        return None
-    shares = quoted(record.id, needed[:6])
-    client.write("finding", f"The MLPs that lose the largest shares when one is corrupted: {shares}.")
-    return Stage(MLPS, needed, clauses=[Clause("are needed too", record.id)])

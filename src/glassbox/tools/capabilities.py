@@ -35,7 +35,8 @@ _PROGRAMS = {
     "def STEP(tokens, prompt)": "a variable; variables ties it to sites. Several may share their sites",
     "def STEP(tokens, prompt, position)": "a variable with a value at every position, from the tokens up to there",
     "label(tokens, prompt)": "if it is called and not defined, the row's label. It is a step too",
-    'lookup("NAME", token)': "the class that the model gives one of the prompt's tokens; alignment saves NAME",
+    'lookup("NAME", token)': "the class that the model gives one of the prompt's tokens, if alignment saved NAME; or "
+    "its entry in a memorised table, if table did",
     "def SELECTOR(query, key)": "where a head attends: True or a score for the keys that it may choose, else False or "
     "None. Both have .token and .position; query.STEP is a step's value, and key.STEP that of a step at every position",
 }

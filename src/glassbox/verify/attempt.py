@@ -31,6 +31,7 @@ from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.records.entries import VerificationEntry
+from glassbox.records.primitives import SavedTable
 from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
 from glassbox.verify.agreement import measure_agreement
 from glassbox.verify.circuit import measure_circuit, pooled_shares
@@ -144,6 +145,7 @@ def judge(
         made=made,
         rows=len(rows),
         reads_label=model.program.reads_label,
+        tables=[name for name in model.program.lookups if isinstance(context.artifacts.lookup(name), SavedTable)],
         quantized=context.backend.stamp.grade != "full",
     )
     return record_of(context, held_out, rows, circuit_rows, hypothesis, model, circuit, evidence, earlier)

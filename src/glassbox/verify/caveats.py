@@ -20,10 +20,11 @@ from glassbox.verify.verdict import is_faithful, is_inconclusive
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
     untied = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
+    between = [name for name in untied if name not in evidence.mere_locators]
     if not evidence.has_mechanism:
         yield "The mechanism is untested: the program matches outputs, but no step of it was tied to sites."
-    elif untied:
-        yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
+    elif between:
+        yield f"These steps were not tied to sites, so they are untested: {', '.join(between)}."
     for step in (step for step in evidence.steps if step.name not in untied):
         judged, tallies = step.standing(thresholds.mechanism), step.pooled.tallies
         if judged.status != "confirmed":
@@ -34,6 +35,11 @@ def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
             yield f"The sites of step {step.name} may hold less than all of it: {step.own.unused}."
         if judged.status == "confirmed" and step.own.idle:
             yield f"Step {step.name} is carried as well without {listed((site.name for site in step.own.idle), 12)}."
+    for name in evidence.tables:
+        yield (
+            f"The lookup {name!r} is memorised: each entry is the model's own output in one fixed prompt. Agreement shows "
+            "that the rest of a prompt does not matter, and not how the model stores the entries."
+        )
     if evidence.reads_label:
         yield "The program is given each row's label, so it does not say how the model gets that from the tokens."
 

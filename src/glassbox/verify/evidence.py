@@ -28,6 +28,8 @@ class Evidence:
     """The lab made these prompts and showed them to the model."""
     rows: int
     reads_label: bool
+    tables: Collection[str]
+    """The program looks up these memorised tables."""
     quantized: bool
 
     @property

@@ -58,6 +58,8 @@ class Alignment:
     shuffled: Estimate
     held_out: str
     """This says in words what was held out."""
+    outputs: list[tuple[Pair, int]]
+    """This is the model's top token on some pairs of rows, with the span of all the means patched at the best site."""
 
 
 def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trains: bool) -> Alignment | None:
@@ -83,7 +85,18 @@ def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Sit
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
-    return Alignment(best, tried, by_site, _with_shuffled_labels(finder, best, training, testing), held_out)
+    shuffled = _with_shuffled_labels(finder, best, training, testing)
+    return Alignment(best, tried, by_site, shuffled, held_out, _outputs(finder, pairs, site, axes[site]))
+
+
+def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array) -> list[tuple[Pair, int]]:
+    prompts = {base.example.row: base.example.prompt for base in finder.bases}
+    of_rows = [pair for pair in pairs if pair.changes and prompts[pair.source.example.row] == pair.source.example.prompt]
+    if not of_rows:
+        return []
+    test = _test(finder, of_rows[:_CHOOSING_PAIRS])
+    (said,) = finder.context.top_tokens(test.prompts, [within(test, site, basis)])
+    return list(zip(test.pairs, said.tolist(), strict=True))
 
 
 def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair], str]:

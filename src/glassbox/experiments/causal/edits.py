@@ -46,17 +46,22 @@ class Editor:
         for token in sorted(rows_with.keys() - self._everywhere):
             self._by_shape[self.shape(token)].append(token)
 
-    def slots(self, example: Example) -> list[Slot]:
+    def every_slot(self, example: Example) -> list[Slot]:
         """List a row's slots. If no other row is like it, they are its tokens that some row lacks."""
         columns = self._columns.get(_group(example), [])
         indices = [index for index, column in enumerate(columns) if len(column) > 1]
         indices = indices or [index for index, token in enumerate(example.prompt) if token not in self._everywhere]
         names = {index: name for name, index in example.positions.items() if name in self._dataset.position_names}
-        if len(indices) > _MOST_SLOTS:
-            shuffled = random.Random(example.row).sample(indices, len(indices))
-            preferred = sorted(shuffled, key=lambda index: index not in names and index != len(example.prompt) - 1)
-            indices = sorted(preferred[:_MOST_SLOTS])
         return [Slot(index, names.get(index, str(index - len(example.prompt)))) for index in indices]
+
+    def slots(self, example: Example) -> list[Slot]:
+        """List a row's slots or, if they are many, a sample that prefers the named ones and the last."""
+        slots = self.every_slot(example)
+        if len(slots) <= _MOST_SLOTS:
+            return slots
+        shuffled = random.Random(example.row).sample(slots, len(slots))
+        preferred = sorted(shuffled, key=lambda slot: not slot.name.isidentifier() and slot.name != "-1")
+        return sorted(preferred[:_MOST_SLOTS], key=lambda slot: slot.index)
 
     def values(self, example: Example, slot: Slot) -> list[int]:
         """List the other tokens that rows have in a slot, or else those that look like this row's."""
@@ -82,7 +87,10 @@ class Editor:
         return self._shapes[token]
 
     def is_allowed(self, example: Example) -> bool:
-        return self._dataset.key(example.prompt) not in self._held_out
+        return self.allows(example.prompt)
+
+    def allows(self, prompt: Tokens) -> bool:
+        return self._dataset.key(prompt) not in self._held_out
 
     # The edits. A new row has no label, since nobody has given it one.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from glassbox.core.plan import Array, Plan, SourceRuns, Top, Variant
 from glassbox.core.sites import Position, Site
-from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.causal.pairs import Pair
 from glassbox.experiments.inputs.prompts import Prompts
@@ -72,7 +72,7 @@ class PairTest:
     ) -> None:
         self.pairs = pairs
         self._context = context
-        contests = [_contest(pair, context.tokenizer) for pair in pairs]
+        contests = [_contest(pair, context) for pair in pairs]
         self._goes_by_top_token = [
             not (isinstance(pair.expected, str) and expected and rivals)
             for pair, (expected, rivals) in zip(pairs, contests, strict=True)
@@ -121,17 +121,17 @@ class PairTest:
         return Outcomes(follows, leaves, moved)
 
 
-def _contest(pair: Pair, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], tuple[Tokens, ...]]:
+def _contest(pair: Pair, context: ExperimentContext) -> tuple[tuple[Tokens, ...], tuple[Tokens, ...]]:
     """Return the expected output's members, and its rivals with the base's output first."""
     if not isinstance(pair.expected, str):
-        spelled = (tokens_of(member, tokenizer) for member in pair.expected)
+        spelled = (tokens_of(member, context) for member in pair.expected)
         return tuple(tokens for tokens in spelled if len(tokens) == 1), ((pair.said,),)
     example = pair.base.example
     if pair.shift is not None:
-        expected, *rivals = (tokens_of(output, tokenizer) for output in (pair.base.output, pair.rival))
+        expected, *rivals = (tokens_of(output, context) for output in (pair.base.output, pair.rival))
     else:
-        expected = tokens_of(pair.expected, tokenizer)
-        rivals = [tokens_of(pair.base.output, tokenizer), tokens_of(pair.source.output, tokenizer), *example.wrongs]
+        expected = tokens_of(pair.expected, context)
+        rivals = [tokens_of(pair.base.output, context), tokens_of(pair.source.output, context), *example.wrongs]
         rivals += example.answers if pair.changes else ()
     if not expected:
         return (), ()

@@ -127,6 +127,7 @@ def measure_replacement(
         table_keys={mlp.name: table.keys for mlp, table in zip(mlps, tables, strict=True)},
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
         faults=list(_faults(runner, heads, measured_rows)),
+        strays=[head.name for each in model.selectors.values() for head in _strays(model, each, heads, measured_rows)],
     )
 
 
@@ -236,13 +237,17 @@ def _faults(runner: ProgramRunner, heads: Sequence[Site], rows: Sequence[_Row]) 
     for selector in model.selectors.values():
         if remembers(runner, selector, runs[:_MEMORY_ROWS]):
             yield f"{selector.name} remembers its earlier calls"
-        strays = [
-            head.name
-            for index, head in enumerate(heads)
-            if selector in _selectors_of(model, head) and not _follows(selector, head, index, rows)
-        ]
+        strays = [head.name for head in _strays(model, selector, heads, rows)]
         if strays:
             yield f"the attention of {', '.join(strays)} does not go where {selector.name} says"
+
+
+def _strays(model: CausalModel, selector: Selector, heads: Sequence[Site], rows: Sequence[_Row]) -> list[Site]:
+    return [
+        head
+        for index, head in enumerate(heads)
+        if selector in _selectors_of(model, head) and not _follows(selector, head, index, rows)
+    ]
 
 
 def _follows(selector: Selector, head: Site, index: int, rows: Sequence[_Row]) -> bool:

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from glassbox.experiments.causal.edits import Slot
 from glassbox.experiments.causal.pairs import PairFinder
 from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.programs.sandbox import Failure
@@ -50,7 +51,10 @@ def determining_slot(finder: PairFinder) -> dict[int, int] | None:
     indices: dict[str, dict[int, int]] = defaultdict(dict)
     values: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for base in finder.bases:
-        for slot in finder.editor.slots(base.example):
+        # Rows without named positions may have the token anywhere, so the sites' own positions count as slots.
+        named = [position for position in finder.variable.positions if isinstance(position, str)]
+        at_sites = [Slot(base.example.index_of(position), position) for position in named]
+        for slot in [*at_sites, *finder.editor.slots(base.example)]:
             indices[slot.name][base.example.row] = slot.index
             values[slot.name][base.example.prompt[slot.index]].add(repr(base.values[finder.variable.name]))
     names = [

@@ -36,6 +36,7 @@ class Ablation(Patcher):
             self.served = "each row's own corrupt prompt"
         elif mode == "mean":
             source, self.served = _means(prompts)
+        self.source = source
         super().__init__(context, prompts, source)
 
 

@@ -32,7 +32,7 @@ def model_choices(context: ExperimentContext, rows: Rows, offered: Sequence[obje
     """
     if not len(rows):
         return []
-    offers = [tokens_of(output, context.tokenizer) for output in offered or [None] * len(rows)]
+    offers = [tokens_of(output, context) for output in offered or [None] * len(rows)]
     prompts = Prompts.clean(rows, tails=False)
     (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)]), "top tokens")
     choices = [Choice((token,), logprob) for token, logprob in top[0, :, 0].tolist()]
@@ -54,14 +54,18 @@ def task_outputs(rows: Rows) -> list[Tokens]:
     return list(dict.fromkeys(tokens for example in examples for tokens in example.answers + example.wrongs))
 
 
-def tokens_of(output: object, tokenizer: Tokenizer) -> Tokens:
+def tokens_of(output: object, context: ExperimentContext) -> Tokens:
     """Return the tokens that spell a program's output. A set has none, and nor has a text that the model cannot say."""
-    if not isinstance(output, str) or not output or not (tokenizer.has_text or output.isdecimal()):
+    tokenizer = context.tokenizer
+    if not isinstance(output, str) or not output:
+        return ()
+    if not (tokenizer.has_text or (output.isascii() and output.isdecimal() and len(output) < 10)):
         return ()
     whole, unspaced = tokenizer.encode(output), tokenizer.encode(output.lstrip(" "))
     # SentencePiece puts a space before a text, so the right spelling may lack the first token or the space.
     spellings = (whole[-1:], unspaced[-1:], whole, unspaced, whole[1:])
-    return next((tokens for tokens in spellings if tokens and text_of(tokens, tokenizer) == output), ())
+    sayable = (tokens for tokens in spellings if tokens and max(tokens) < context.architecture.d_vocab_out)
+    return next((tokens for tokens in sayable if text_of(tokens, tokenizer) == output), ())
 
 
 def text_of(tokens: Tokens, tokenizer: Tokenizer) -> str:

@@ -17,6 +17,7 @@ from glassbox.core.sites import Site, component, position_name
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
 from glassbox.experiments.causal.alignment import Alignment, Candidate, find_subspace
+from glassbox.experiments.causal.carriers import Carriers, find_carriers
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.interchange import design
 from glassbox.experiments.causal.pairs import PairFinder
@@ -24,7 +25,7 @@ from glassbox.experiments.causal.values import determining_slot
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ProgramParams, program_on
+from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
 from glassbox.experiments.programs.lookups import lone_activations
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.running.artifact_files import as_safetensors
@@ -40,7 +41,7 @@ _MATTERS = 0.5
 _MOST_SEARCHED = 32
 
 
-class AlignmentParams(ProgramParams):
+class AlignmentParams(ModelParams):
     step: str = Field(description="The step to look for.")
     sites: Sites = Field("resid", description="Sites or groups. Subspaces are sought in resid, attn and mlps.")
     positions: Positions = Field(
@@ -52,13 +53,17 @@ class AlignmentParams(ProgramParams):
         description='Saves the subspace, as resid6:NAME. At the token that decides, also lookup("NAME", token).',
     )
     das: bool = Field(True, description="Also train a subspace, where the backend has gradients.")
+    together: bool = Field(
+        False, description="Seek no subspace, but the set of these sites that carries the step, as summary.carriers."
+    )
 
 
 def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> Result:
     """Finds where a step lives. A site's effect is its interchange intervention accuracy when it is patched whole, on
     pairs whose output should change. At the sites that matter, it then seeks the subspace of the least rank: by a
     difference of means, and by DAS (Geiger et al. 2023). accuracy is that subspace's worse kind of pair, on held-out
-    tokens or rows; shuffled is the same search with shuffled labels, which must fail. found says that both hold."""
+    tokens or rows; shuffled is the same search with shuffled labels, which must fail. found says that both hold. With
+    together, it seeks the earliest set of heads or MLPs that the model follows when all are patched at once."""
     if params.name:
         context.artifacts.require_new(params.name)
     sites = _swept_sites(context, rows, params)
@@ -76,9 +81,13 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         outcomes = PairTest(context, rows, swept, variable.positions).at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
 
+        carriers = None
+        if params.together:
+            moved = outcomes.moved @ np.sign([pair.shift or 1 for pair in swept])
+            carriers = find_carriers(finder, planned.pairs, dict(zip(sites, moved.tolist(), strict=True)))
         searched = _worth_searching(sites, outcomes.leaves.mean(1), variable.at_every_position)
         trains = params.das and "gradients" in context.backend.offers
-        found = find_subspace(finder, planned.pairs, searched, trains) if searched else None
+        found = find_subspace(finder, planned.pairs, searched, trains) if searched and not params.together else None
         agreement = stats.proportion(finder.described(finder.bases))
 
     whole_site = max(effects, key=lambda name: effects[name].value)
@@ -91,7 +100,19 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         notes=["No subspace was found: none of these sites can hold one and matters, or the rows are too few."],
         spent=sorted(finder.made - rows.dataset.keys(rows)) or None,
     )
+    if params.together:
+        return _with_carriers(result, carriers, agreement)
     return _with_subspace(result, finder, found, params, agreement, trains) if found else result
+
+
+def _with_carriers(sweep: Result, carriers: Carriers | None, agreement: Estimate) -> Result:
+    if carriers is None:
+        return replace(sweep, notes=["None of these sites moves the model towards the step's other value."])
+    thresholds = Thresholds()
+    is_found = agreement.value >= thresholds.behavior and carriers.accuracy.value >= thresholds.mechanism
+    summary = {"found": is_found, "carriers": [site.name for site in carriers.sites], "accuracy": carriers.accuracy}
+    note = "The set was chosen on the pairs that measure it, so its accuracy is a little high. interchange tests it."
+    return replace(sweep, summary={**sweep.summary, **summary}, notes=[note])
 
 
 def _swept_sites(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> list[Site]:
@@ -152,6 +173,10 @@ def _with_subspace(
         "controls": {whole: control} if params.name else {},
         "lookup": lookup,
         "difference_of_means": {each.site.name: each.accuracy for each in found.by_site},
+        "outputs": [
+            {"base": pair.base.example.row, "source": pair.source.example.row, "said": finder.runner.piece(said)}
+            for pair, said in found.outputs
+        ],
         "ranks": {_label(each): each.accuracy for each in found.tried},
     }
     files = {}

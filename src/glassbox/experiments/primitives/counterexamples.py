@@ -62,7 +62,13 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
         "prompts": {shift: sum(row.shift == shift for row in shifted) for shift in shifts},
         "examples": disagreements[:_SHOWN],
     }
-    details = {"disagreements": disagreements}
+    piece = context.tokenizer.piece
+    details: Json = {
+        "disagreements": disagreements,
+        "shifted": [
+            {"tokens": list(map(piece, row.example.prompt)), "model": row.said, "agrees": row.agrees} for row in shifted
+        ],
+    }
     if of_rival:
         differing = [
             (row, other) for row, other in zip(shifted, of_rival, strict=True) if row.predicted != other.predicted

@@ -47,6 +47,7 @@ def interchange(context: ExperimentContext, rows: Rows, params: InterchangeParam
     summary: Json = (
         shares | measured | {"pairs": evidence.pairs, "status": judged.status, "informative": judged.informative}
     )
+    summary["holds"] = judged.holds
     summary["idle"] = [site.name for site in evidence.idle]
     notes = [] if judged.status == "confirmed" else [f"The step is {judged.status}: {judged.reason}."]
     if evidence.fixes_output and not evidence.share("held"):

@@ -1,43 +1,117 @@
-"""Reads a lookup from the model, one token at a time.
+"""Reads a lookup from the model, one token at a time. So it covers words that no row had, and cannot see the prompt.
 
-The model is shown the token behind one fixed opening token and nothing else, so a lookup cannot see the prompt and
-covers words that no row had. Its value is the class whose mean is nearest, within the subspace that `alignment` saved.
+A *class* is read off an activation. The model is shown the token behind one fixed opening token, and the value is the
+class whose mean is nearest, within the subspace that `alignment` saved.
+
+A *table* is what the model has memorised. The token fills the blank of a fixed prompt that `table` saved, and the value
+is what the model says next.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from glassbox.core.architecture import HookPoint
-from glassbox.core.plan import Array
+from glassbox.core.plan import Array, Plan, Scores, Top
 from glassbox.core.site_names import parse_sites
+from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.primitives import Frame, SavedLookup, SavedTable
 
 
-class Lookup:
-    def __init__(self, context: ExperimentContext, name: str) -> None:
+class Lookup(Protocol):
+    def prepare(self, tokens: Iterable[int]) -> None:
+        """Hear of some prompts' tokens, before a program runs on them."""
+
+    def read(self, pieces: Sequence[str]) -> bool:
+        """Read the entries that a program asked for, and return whether any is new."""
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        """Return what a program may look up on this prompt."""
+
+
+def lookup_named(context: ExperimentContext, name: str) -> Lookup:
+    saved = context.artifacts.lookup(name)
+    return TableLookup(context, saved) if isinstance(saved, SavedTable) else ClassLookup(context, name, saved)
+
+
+class ClassLookup:
+    """A class takes two tokens to read, so every token of the prompts is read beforehand."""
+
+    def __init__(self, context: ExperimentContext, name: str, saved: SavedLookup) -> None:
         self._context = context
-        self._saved = context.artifacts.lookup(name)
-        (site,) = parse_sites(self._saved.site, context.architecture)
+        self._saved = saved
+        (site,) = parse_sites(saved.site, context.architecture)
         self._point = site.point
         self._vectors = context.artifacts.vectors(name, site.point)
-        self._values: dict[int, Any] = {}
+        self._entries: dict[int, tuple[str, Any]] = {}
 
-    def read(self, tokens: Iterable[int]) -> None:
-        """Ask the model about those of these tokens that are new."""
-        new = sorted(set(tokens) - self._values.keys())
+    def prepare(self, tokens: Iterable[int]) -> None:
+        new = sorted(set(tokens) - self._entries.keys())
         if not new:
             return
         coordinates = lone_activations(self._context, self._point, self._saved.opening, new) @ self._vectors.T
         distances = np.linalg.norm(coordinates[:, None] - np.array(self._saved.means), axis=-1)
-        self._values.update(zip(new, (self._saved.values[index] for index in distances.argmin(1)), strict=True))
+        for token, nearest in zip(new, distances.argmin(1), strict=True):
+            self._entries[token] = self._context.tokenizer.piece(token), self._saved.values[nearest]
 
-    def __getitem__(self, token: int) -> Any:
-        return self._values[token]
+    def read(self, pieces: Sequence[str]) -> bool:
+        return False
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        return dict(self._entries[token] for token in prompt)
+
+
+class TableLookup:
+    """An entry takes a whole prompt to read, so it is read only when a program asks for it."""
+
+    def __init__(self, context: ExperimentContext, saved: SavedTable) -> None:
+        self._context = context
+        self._saved = saved
+        self._pieces: dict[int, str] = {}
+        self._values: dict[int, Any] = {}
+
+    def prepare(self, tokens: Iterable[int]) -> None:
+        self._pieces |= {token: self._context.tokenizer.piece(token) for token in set(tokens) - self._pieces.keys()}
+
+    def read(self, pieces: Sequence[str]) -> bool:
+        new = sorted(token for token, piece in self._pieces.items() if piece in pieces and token not in self._values)
+        self._values.update(zip(new, read_table(self._context, self._saved, new), strict=True))
+        return bool(new)
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        """Leave out a new token's entry on the very prompt that gave it, where it could not be wrong."""
+        frames = [frame for frame in self._saved.frames if len(frame.prompt) == len(prompt)]
+        own = {prompt[frame.blank] for frame in frames if filled(frame, prompt[frame.blank]) == prompt}
+        hidden = own.difference(self._saved.tokens)
+        return {self._pieces[token]: value for token, value in self._values.items() if token not in hidden}
 
 
 def lone_activations(context: ExperimentContext, point: HookPoint, opening: int, tokens: Sequence[int]) -> Array:
     """Return each token's `[d_model]` behind the opening token, since a first token's activation is outsized."""
     sequences = [(opening, token) for token in tokens]
     return np.concatenate([values[point][:, 1, 0] for _, values in context.activations(sequences, [point])])
+
+
+def filled(frame: Frame, token: int) -> Tokens:
+    return (*frame.prompt[: frame.blank], token, *frame.prompt[frame.blank + 1 :])
+
+
+def read_table(context: ExperimentContext, table: SavedTable, tokens: Sequence[int]) -> list[str | dict[str, str]]:
+    """Return each token's entry: what the model says in the one frame, or in each frame by its key."""
+    prompts = [filled(frame, token) for token in tokens for frame in table.frames]
+    if not prompts:
+        return []
+    rows, ends = np.arange(len(prompts)), np.array([len(prompt) - 1 for prompt in prompts])
+    if table.among:
+        count = len(table.among)
+        read = Scores(rows.repeat(count), ends.repeat(count), np.tile(table.among, len(rows)), normalized=False)
+        (logits,) = context.run(Plan(prompts, [read]), "reading a table")
+        said = np.array(table.among)[logits.reshape(-1, count).argmax(1)]
+    else:
+        (top,) = context.run(Plan(prompts, [Top(rows, ends)]), "reading a table")
+        said = top["token"].ravel()
+    keys = [frame.key for frame in table.frames if frame.key is not None]
+    by_token = [list(map(context.tokenizer.piece, of_token)) for of_token in said.reshape(len(tokens), -1).tolist()]
+    return [dict(zip(keys, outputs, strict=True)) if keys else outputs[0] for outputs in by_token]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -10,9 +10,10 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example, Label
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.causal_model import CausalModel
-from glassbox.experiments.programs.lookups import Lookup
+from glassbox.experiments.programs.causal_model import CausalModel, compile_model
+from glassbox.experiments.programs.lookups import lookup_named
 from glassbox.experiments.programs.sandbox import Failure, Input, Output, Sandbox, Trace, sandboxed
+from glassbox.experiments.programs.source import Program
 from glassbox.experiments.running.context import ExperimentContext
 
 
@@ -33,7 +34,7 @@ class ProgramRunner:
         self.model = model
         self.sandbox = sandbox
         self.piece = cache(context.tokenizer.piece)
-        self._lookups = {name: Lookup(context, name) for name in model.program.lookups}
+        self._lookups = {name: lookup_named(context, name) for name in model.program.lookups}
         read_by_selectors = [name for selector in model.selectors.values() for name in selector.reads]
         tied = [variable.name for variable in model.tied]
         self._steps = list(dict.fromkeys([*tied, *model.locators, *read_by_selectors]))
@@ -41,7 +42,9 @@ class ProgramRunner:
 
     def outcomes(self, examples: Sequence[Example]) -> list[Run | Failure]:
         for lookup in self._lookups.values():
-            lookup.read(token for example in examples for token in example.prompt)
+            lookup.prepare(token for example in examples for token in example.prompt)
+        # A table's entries are read only when they are asked for, and so all rows ask before the model runs.
+        self._read_missing([self._attempt(example, {}) for example in examples])
         traces = [self.forced(example, {}) for example in examples]
         return [
             trace
@@ -74,19 +77,30 @@ class ProgramRunner:
 
     def forced(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
         """Intervene on the program: run it with these values for some steps. The example must have been run before."""
+        trace = self._attempt(example, values)
+        while self._read_missing([trace]):
+            trace = self._attempt(example, values)
+        return trace
+
+    def _attempt(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
+        """Run the program. A result that lacked some entry of a lookup is not remembered."""
         key = example.prompt, example.text, example.label, repr(values)
-        if key not in self._traces:
-            self._traces[key] = self.sandbox.trace(self._input(example), self._steps, values)
-        return self._traces[key]
+        trace = self._traces.get(key) or self.sandbox.trace(self._input(example), self._steps, values)
+        if not trace.missing:
+            self._traces[key] = trace
+        return trace
+
+    def _read_missing(self, traces: Sequence[Trace | Failure]) -> bool:
+        """Read the entries that some runs lacked, and return whether any was new."""
+        missing = [entry for trace in traces for entry in trace.missing]
+        read = [lookup.read([token for of, token in missing if of == name]) for name, lookup in self._lookups.items()]
+        return any(read)
 
     def looks_ahead(self, step: str, examples: Sequence[Example]) -> bool:
         return any(self.sandbox.looks_ahead(step, self._input(run.example)) for run in self.runs(examples))
 
     def _input(self, example: Example) -> Input:
-        lookups = {
-            name: {self.piece(token): lookup[token] for token in example.prompt}
-            for name, lookup in self._lookups.items()
-        }
+        lookups = {name: lookup.entries(example.prompt) for name, lookup in self._lookups.items()}
         label = example.label if self.model.program.reads_label else None
         return Input(list(map(self.piece, example.prompt)), example.text, label, lookups)
 
@@ -103,6 +117,15 @@ class ProgramRunner:
 def running(context: ExperimentContext, model: CausalModel) -> Iterator[ProgramRunner]:
     with sandboxed(model.program) as sandbox:
         yield ProgramRunner(context, model, sandbox)
+
+
+def located_by(context: ExperimentContext, rows: Rows, source: str) -> Rows:
+    """Return the rows with a position for each step of a program that returns one. The dataset's names come first."""
+    program = Program(source)
+    steps = [step for step in program.steps if step not in (*program.token_steps, *rows.dataset.position_names)]
+    model = replace(compile_model(context, program, {}), locators=tuple(steps))
+    with running(context, model) as runner:
+        return runner.located(rows)
 
 
 def members(output: Output) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ Every call starts from a fresh interpreter, so a program cannot carry anything f
 import string
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -30,9 +30,11 @@ def label(tokens, prompt):
     return _lab_label
 """
 _LOOKUP = """
+_lab_missing = []
 def lookup(name, token):
     if token not in _lab_lookups[name]:
-        raise ValueError(f"lookup takes one of the prompt's tokens, not {token!r}")
+        _lab_missing.append((name, token))
+        raise ValueError(f"lookup has no entry for {token!r}: it takes one of the prompt's tokens")
     return _lab_lookups[name][token]
 """
 _FORCED = """
@@ -68,7 +70,7 @@ class Input:
     prompt: str
     label: Label | None = None
     lookups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """This gives each lookup's value for each of the tokens."""
+    """This gives each lookup's entries, by their tokens."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,14 @@ class Trace:
     """A graded program gives a logit for each token that it considers, and its output is the highest."""
     values: Mapping[str, Any]
     """A step that failed has no value. One that has a value at every position has a list."""
+    missing: Sequence[tuple[str, str]] = ()
+    """The program asked these lookups for these tokens in vain."""
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str
+    missing: Sequence[tuple[str, str]] = ()
 
 
 class Sandbox:
@@ -112,18 +117,9 @@ class Sandbox:
         """
         reads = ", ".join(f"_lab_attempt(lambda: {self._call_of(step)})" for step in steps)
         code = f"{self._forcing(forced or {})}[predict(list(_lab_tokens), _lab_prompt), [{reads}]]"
-        result = self._run(code, given, forced)
-        if isinstance(result, Failure):
-            return result
-        returned, attempts = result
-        values = {step: attempt[0] for step, attempt in zip(steps, attempts, strict=True) if attempt}
-        if isinstance(returned, str):
-            return Trace(returned, None, values)
-        if isinstance(returned, list | tuple | set) and all(isinstance(token, str) for token in returned):
-            return Trace(tuple(sorted(set(returned))), None, values)
-        if _is_logits(returned):
-            return Trace(max(returned, key=returned.__getitem__), returned, values)
-        return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, or their logits")
+        missing: list[tuple[str, str]] = []
+        result = self._run(code, given, forced, missing)
+        return replace(result if isinstance(result, Failure) else _trace_of(result, steps), missing=missing)
 
     def looks_ahead(self, step: str, given: Input) -> bool:
         """Say whether a step at every position has other values when the prompt is cut off behind each."""
@@ -159,7 +155,8 @@ class Sandbox:
         templates = {step: _FORCED_AT if step in self.program.token_steps else _FORCED for step in forced}
         return "".join(template.format(step=step) for step, template in templates.items())
 
-    def _run(self, call: str, given: Input, data: Any) -> Any:
+    def _run(self, call: str, given: Input, data: Any, missing: list[tuple[str, str]] | None = None) -> Any:
+        """Return the call's value or a `Failure`. The entries that its lookups lacked are added to `missing`."""
         if self._overruns >= _MOST_OVERRUNS:
             return Failure("predict had run out of time too often to be tried again")
         of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups}
@@ -169,7 +166,12 @@ class Sandbox:
             with self._pool.checkout(limits=_LIMITS, os_policy=_REPEATABLE, external_modules=modules) as session:
                 session.feed_run(self._prelude, inputs=of_row, print_callback=_discard)
                 session.feed_run(self._code, print_callback=_discard)
-                return session.feed_run(call, inputs=inputs, print_callback=_discard)
+                try:
+                    return session.feed_run(call, inputs=inputs, print_callback=_discard)
+                finally:
+                    if self.program.lookups and missing is not None:
+                        with suppress(monty.MontyError):
+                            missing += session.feed_run("[(str(_lab_n), str(_lab_t)) for _lab_n, _lab_t in _lab_missing]")
         except monty.MontyError as error:
             if "TimeoutError" in str(error) or isinstance(error, monty.MontyCrashedError):
                 self._overruns += 1
@@ -183,6 +185,18 @@ class Sandbox:
 def sandboxed(program: Program) -> Iterator[Sandbox]:
     with monty.Monty(max_processes=1, request_timeout=5 * _SECONDS) as pool:
         yield Sandbox(program, pool)
+
+
+def _trace_of(result: Any, steps: Sequence[str]) -> Trace | Failure:
+    returned, attempts = result
+    values = {step: attempt[0] for step, attempt in zip(steps, attempts, strict=True) if attempt}
+    if isinstance(returned, str):
+        return Trace(returned, None, values)
+    if isinstance(returned, list | tuple | set) and all(isinstance(token, str) for token in returned):
+        return Trace(tuple(sorted(set(returned))), None, values)
+    if _is_logits(returned):
+        return Trace(max(returned, key=returned.__getitem__), returned, values)
+    return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, or their logits")
 
 
 def _is_logits(returned: Any) -> bool:

@@ -167,7 +167,7 @@ def _lookup_name(call: ast.Call) -> str:
     if not isinstance(name, ast.Constant) or not isinstance(name.value, str):
         raise GlassboxError(
             "bad_program",
-            f'predict, line {call.lineno}: write lookup("NAME", token), with a name that alignment saved.',
+            f'predict, line {call.lineno}: write lookup("NAME", token), with a name that alignment or table saved.',
         )
     return name.value
 

@@ -1,4 +1,4 @@
-"""Looks up the directions and SAEs that an investigation has saved. Each belongs to one experiment's record."""
+"""Looks up the directions, SAEs and tables that an investigation has saved. Each belongs to one experiment's record."""
 
 import hashlib
 import re
@@ -17,15 +17,15 @@ from glassbox.core.sites import SaeFeature, Subspace, component
 from glassbox.experiments.running.artifact_files import from_sae_file, sae_path
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
-from glassbox.records.primitives import AlignmentRecord, DirectionRecord, SaeRecord, SavedLookup
+from glassbox.records.primitives import AlignmentRecord, DirectionRecord, SaeRecord, SavedLookup, SavedTable, TableRecord
 
 _RANK_TOLERANCE = 1e-5
 
 
 class Artifact(NamedTuple):
-    """An artifact is something that an experiment saves under a name, for later ones to use as a site."""
+    """An artifact is something that an experiment saves under a name, for later ones to use as a site or a lookup."""
 
-    kind: Literal["direction", "sae"]
+    kind: Literal["direction", "sae", "table"]
     name: str
 
 
@@ -100,13 +100,17 @@ class ArtifactStore:
             )
         return np.array(record.controls[site] if control else record.vectors[site])
 
-    def lookup(self, name: str) -> SavedLookup:
+    def lookup(self, name: str) -> SavedLookup | SavedTable:
+        if Artifact("table", name) in self._saved:
+            table = self._record(Artifact("table", name))
+            assert isinstance(table, TableRecord)
+            return table.table
         record = self._direction(name) if Artifact("direction", name) in self._saved else None
         if not isinstance(record, AlignmentRecord) or record.lookup is None:
             raise GlassboxError(
                 "bad_program",
                 f"No lookup '{name}' is saved. Run alignment with that name, on a step that follows from one token, "
-                "and with sites at that token.",
+                "and with sites at that token. Or run table.",
             )
         return record.lookup
 

@@ -1,218 +1,344 @@
-"""A rule chooses positions, reads them, combines or compares two values, and maps a value through a table.
+"""Lists the operations that programs are made of. They are those of a transformer: a head narrows the positions by
+conditions, picks one and reads it, and an MLP combines or compares what was read.
 
-An operation is one Python expression. The search runs that same expression, so what is found is what is written down.
+Each operation is given twice, as the code that is printed and as arrays for the search. A test holds the two together.
 """
 
-import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
-Type = Literal["positions", "position", "token", "number", "truth", "set"]
+import numpy as np
 
+from glassbox.scientist.constants import SHORT_PROMPT
+from glassbox.scientist.rules.terms import LARGEST_NUMBER, NO_NUMBER, Batch, Operation, Type, Values
 
-@dataclass(frozen=True)
-class Operation:
-    result: Type
-    takes: tuple[Type, ...]
-    expression: str
-    """This is an expression of `tokens`, with `{0}` and `{1}` for its arguments."""
-    name: str = ""
-    """This names the step that it becomes. Without one, it is written in place."""
-    about: str = ""
-    cost: int = 1
-    period: int | None = None
-    """An operation that wraps numbers around has this."""
-    index: int | None = None
-    """A position that is the same in every prompt has this."""
-
-    @cached_property
-    def function(self) -> Callable[..., Any]:
-        """Compile the expression. Expressions come from this file alone, never from a row."""
-        function: Callable[..., Any] = eval(f"lambda tokens, a=None, b=None: {self.expression.format('a', 'b')}")
-        return function
-
-    def value(self, tokens: Sequence[str], arguments: Sequence[Any]) -> Any:
-        try:
-            value = None if None in arguments else self.function(tokens, *arguments)
-        except (IndexError, ValueError):
-            return None
-        if self.result == "position" and value is not None and not 0 <= value < len(tokens):
-            return None
-        return tuple(value) if isinstance(value, list) else value
+# Narrowing positions
 
 
-def _where(name: str, about: str, test: str) -> Operation:
-    return Operation("positions", (), f"[i for i, token in enumerate(tokens) if {test}]", name, about)
+def _narrowing(takes: Type, code: str, name: str, about: str, test: Callable[[Batch, Values], Values]) -> Operation:
+    def compute(batch: Batch, among: Values, other: Values) -> Values:
+        narrowed: Values = among & test(batch, other[:, None])
+        narrowed[:, -1] = among[:, -1]
+        narrowed[other == (NO_NUMBER if takes == "number" else -1)] = False
+        return narrowed
+
+    return Operation("positions", ("positions", takes), code, compute, name, about)
 
 
-def _among(name: str, about: str, test: str, *more: Type) -> Operation:
-    return Operation("positions", ("positions", *more), f"[i for i in {{0}} if {test}]", name, about)
+def _is_like(batch: Batch, token: Values) -> Values:
+    alike: Values = batch.words == batch.respelled(token, str.strip)
+    return alike
 
 
-def _pick(name: str, about: str, choice: str, measure: str) -> Operation:
-    return Operation("position", ("positions",), f"{choice}({{0}}, key=lambda i: {measure})", name, about)
+OTHERS = _narrowing("position", "{i} != {1}", "other_{0}", "{0} that is not {1}", lambda b, at: b.indices != at)
+UNLIKE = _narrowing(
+    "token", "{token}.strip() != {1}.strip()", "other_{0}", "{0} that differs from {1}", lambda b, t: ~_is_like(b, t)
+)
+_NUMERIC = "{token}.strip().isdecimal() and int({token})"
+_NARROWINGS = (
+    OTHERS,
+    UNLIKE,
+    _narrowing("token", "{token}.strip() == {1}.strip()", "like_{0}", "{0} that equals {1}", _is_like),
+    _narrowing("position", "{i} < {1}", "{0}", "{0} before {1}", lambda batch, at: batch.indices < at),
+    _narrowing("position", "{i} > {1}", "{0}", "{0} after {1}", lambda batch, at: batch.indices > at),
+    _narrowing("number", _NUMERIC + " > {1}", "above", "{0} above {1}", lambda batch, n: batch.numbers > n),
+    _narrowing(
+        "number", _NUMERIC + " < {1}", "below", "{0} below {1}", lambda b, n: (b.numbers < n) & (b.numbers >= 0)
+    ),
+)
+
+# Picking a position
+
+
+def _best(among: Values, scores: Values) -> Values:
+    """Return the first of the marked positions with the highest score."""
+    marked = among[:, :-1]
+    best = np.where(marked, scores[..., :-1], NO_NUMBER).argmax(1)
+    return np.where(marked.any(1), best, -1)
+
+
+def _by_number(sign: int, batch: Batch, among: Values) -> Values:
+    has_others = (among & (batch.numbers < 0))[:, :-1].any(1)
+    return np.where(has_others, -1, _best(among, sign * batch.numbers))
+
+
+def _copies(batch: Batch, among: Values) -> Values:
+    """Count for each position the marked ones with the same token."""
+    keys = batch.words + 1 + batch.rows[:, None] * (len(batch.texts) + 1)
+    counts: Values = np.bincount(keys[among], minlength=keys.max() + 1)[keys]
+    return counts
+
+
+def _nth(batch: Batch, among: Values, number: Values) -> Values:
+    number = np.where(number < 0, NO_NUMBER, number)
+    return _best(among & (among.cumsum(1) == number[:, None] + 1), batch.indices)
+
+
+def _second(batch: Batch, among: Values) -> Values:
+    return _nth(batch, among, np.ones_like(batch.ends))
+
+
+def _second_last(batch: Batch, among: Values) -> Values:
+    return _nth(batch, among, among[:, :-1].sum(1) - 2)
+
+
+def _pick(code: str, word: str, compute: Callable[..., Values], score: str = "", cost: int = 1) -> Operation:
+    name, about = f"{word.replace('-', '_')}_{{0}}", f"the {word} {{0}}"
+    definitions = (_COPIES,) if "copies" in code else ()
+    return Operation("position", ("positions",), code, compute, name, about, cost, definitions, score=score)
+
+
+_COPIES = (
+    "def copies(tokens, positions):\n"
+    "    counts = {}\n"
+    "    for i in positions:\n"
+    "        counts[tokens[i].strip()] = counts.get(tokens[i].strip(), 0) + 1\n"
+    "    return [(counts[tokens[i].strip()], i) for i in positions]"
+)
+FIRST = _pick("{0}[0]", "first", lambda batch, among: _best(among, -batch.indices), "-{i}")
+LAST = _pick("{0}[-1]", "last", lambda batch, among: _best(among, batch.indices), "{i}")
+_PICKS = (
+    LAST,
+    FIRST,
+    _pick("min({0}, key=lambda i: int(tokens[i]))", "smallest", partial(_by_number, -1), "-int({token})"),
+    _pick("max({0}, key=lambda i: int(tokens[i]))", "largest", partial(_by_number, 1), "int({token})"),
+    _pick("{0}[1]", "second", _second, cost=2),
+    _pick("{0}[-2]", "second-last", _second_last, cost=2),
+    _pick(
+        "max(copies(tokens, {0}), key=lambda pair: pair[0])[1]",
+        "commonest",
+        lambda batch, among: _best(among, _copies(batch, among)),
+        cost=2,
+    ),
+    _pick(
+        "min(copies(tokens, {0}), key=lambda pair: pair[0])[1]",
+        "rarest",
+        lambda batch, among: _best(among, -_copies(batch, among)),
+        cost=4,
+    ),
+    Operation("position", ("positions", "number"), "{0}[{1}]", _nth, "next_{0}", "the {0} whose rank is {1}"),
+)
+
+# From one position to another
+
+
+def _moved(code: str, name: str, about: str, function: Callable[[Values, Values], Values], cost: int = 1) -> Operation:
+    def compute(batch: Batch, at: Values) -> Values:
+        return np.where(at < 0, -1, batch.inside(function(at, batch.ends)))
+
+    return Operation("position", ("position",), code, compute, name, about, cost)
+
+
+def _after_match(width: int, batch: Batch, at: Values) -> Values:
+    """Find the latest position, up to this one, that comes behind the same tokens as end here."""
+    matches = (batch.indices <= at[:, None]) & (batch.indices >= width) & (at[:, None] >= width - 1)
+    for back in range(width):
+        matches &= np.roll(batch.words, 1 + back, axis=1) == batch.words[batch.rows, at - back][:, None]
+    return _best(matches, batch.indices)
+
+
+def _earlier_copy(batch: Batch, at: Values) -> Values:
+    return np.maximum(_after_match(1, batch, at) - 1, -1)
+
+
+PREVIOUS_STEP = (
+    "def previous(tokens, prompt, position):\n"
+    '    """Each position holds the token before it."""\n'
+    "    return tokens[position - 1].strip() if position else None"
+)
+PRECEDING_STEP = (
+    "def preceding(tokens, prompt, position):\n"
+    '    """Each position holds the two tokens before it."""\n'
+    "    return [token.strip() for token in tokens[max(0, position - 2) : position]]"
+)
+AFTER_MATCH = Operation(
+    "position",
+    ("position",),
+    "[i for i in range({0} + 1) if previous(tokens, prompt, i) == tokens[{0}].strip()][-1]",
+    partial(_after_match, 1),
+    "after_match",
+    "the position that follows an earlier copy of {0}",
+    definitions=(PREVIOUS_STEP,),
+    token_steps=("previous",),
+)
+AFTER_TWO_MATCHES = Operation(
+    "position",
+    ("position",),
+    "[i for i in range(2, {0} + 1) if preceding(tokens, prompt, i) == [tokens[{0} - 1].strip(), tokens[{0}].strip()]][-1]",
+    partial(_after_match, 2),
+    "after_match",
+    "the position that follows an earlier copy of the two tokens up to {0}",
+    cost=2,
+    definitions=(PRECEDING_STEP,),
+    token_steps=("preceding",),
+)
+MATCHING_STEPS = (*AFTER_MATCH.token_steps, *AFTER_TWO_MATCHES.token_steps)
+EARLIER_COPY = Operation(
+    "position",
+    ("position",),
+    "[i for i in range({0}) if tokens[i].strip() == tokens[{0}].strip()][-1]",
+    _earlier_copy,
+    "earlier_copy",
+    "the earlier copy of {0}",
+)
+MATCHING = (AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, UNLIKE)
+_MOVES = (
+    AFTER_MATCH,
+    AFTER_TWO_MATCHES,
+    EARLIER_COPY,
+    _moved("{0} + 1", "after_{0}", "the position after {0}", lambda at, end: at + 1),
+    _moved("{0} - 1", "before_{0}", "the position before {0}", lambda at, end: at - 1),
+    _moved(
+        "len(tokens) - {0}",
+        "in_step",
+        "the position whose index is one more than the number of tokens after {0}",
+        lambda at, end: end + 1 - at,
+        cost=2,
+    ),
+    _moved(
+        "2 * {0} - len(tokens)",
+        "mirrored",
+        "the mirror image of the next position in {0}",
+        lambda at, end: 2 * at - end - 1,
+        cost=2,
+    ),
+)
+
+# Reading, and computing with what was read
+
+
+def _letters_after(batch: Batch, at: Values) -> Values:
+    letters = batch.measured(batch.words, len).clip(0)
+    return np.where(at < 0, NO_NUMBER, (letters * (batch.indices > at[:, None])).sum(1))
+
+
+def _numeral(batch: Batch, at: Values) -> Values:
+    """Read a number whose digits are tokens of their own."""
+    values, scales = np.zeros_like(at), np.ones_like(at)
+    goes_on = is_number = batch.numbers[batch.rows, at] >= 0
+    for back in range(len(str(LARGEST_NUMBER)) - 1):
+        digit = batch.numbers[batch.rows, np.maximum(at - back, -1)]
+        goes_on = goes_on & (digit >= 0) & (batch.measured(batch.tokens[batch.rows, np.maximum(at - back, -1)], len) == 1)
+        values, scales = values + goes_on * digit.clip(0, 9) * scales, scales * 10
+        is_number = is_number & goes_on if back == 0 else is_number
+    return np.where(is_number, values, NO_NUMBER)
+
+
+def _initial(token: str) -> str | None:
+    return token.strip()[:1] or None
+
+
+def arithmetic(code: str, name: str, about: str, cost: int = 1, result: Type = "number") -> Operation:
+    """The same expression serves for integers and for arrays. It comes from this package alone, never from a row."""
+    function = eval(f"lambda a, b=None: {code.format('a', 'b')}", {"max": np.maximum, "min": np.minimum})
+
+    def compute(batch: Batch, *numbers: Values) -> Values:
+        fails = np.logical_or.reduce([np.abs(each) > LARGEST_NUMBER for each in numbers])
+        return np.where(fails, NO_NUMBER, function(*(each * ~fails for each in numbers)))
+
+    takes: tuple[Type, ...] = ("number", "number") if "{1}" in code else ("number",)
+    return Operation(result, takes, code, compute, name, about, cost)
+
+
+def _shifted(code: str, name: str, about: str) -> Operation:
+    return replace(arithmetic(code, name, about), keeps_all=True)
 
 
 def wrap(modulus: int) -> Operation:
-    return Operation(
-        "number", ("number",), f"{{0}} % {modulus}", "wrapped", f"That number modulo {modulus}.", 2, modulus
-    )
+    operation = arithmetic(f"{{0}} % {modulus}", f"{{0}}_mod_{modulus}", f"{{0}} modulo {modulus}", 2)
+    return replace(operation, period=modulus)
 
 
-SPELLINGS = Operation("token", ("number",), "str({0})"), Operation("token", ("number",), '" " + str({0})')
-"""A number becomes the output in one of these ways."""
-_COPIES = "[tokens[j].strip() for j in {0}].count(tokens[i].strip())"
-_DIGITS = "len({0}.strip())"
-_NUMBERS_LIKE = f"[{{0}}[: -{_DIGITS}] + str(n).zfill({_DIGITS}) for n in range(%s)]"
+def _is_same(batch: Batch, one: Values, other: Values) -> Values:
+    is_same = batch.respelled(one, str.strip) == batch.respelled(other, str.strip)
+    return np.where((one < 0) | (other < 0), NO_NUMBER, is_same)
 
-OPERATIONS = (
-    _where(
-        "capitalised",
-        "The positions of capitalised words, after the first.",
-        'token[:1] == " " and token[1:2].isupper()',
-    ),
-    _where("all_capitalised", "The positions of capitalised words.", "token.strip()[:1].isupper()"),
-    _where("numerals", "The positions of numbers.", "token.strip().isdigit()"),
-    _where("words", "The positions of words.", "token.strip().isalpha()"),
-    _where("earlier", "The positions before the last.", "i < len(tokens) - 1"),
-    _where("marks", "The positions of punctuation.", "not token.strip().isalnum()"),
-    _among("unrepeated", "Of those, the ones whose token occurs only once.", f"{_COPIES} == 1"),
-    _among("repeated", "Of those, the ones whose token occurs again.", f"{_COPIES} > 1"),
-    _among("others", "Of those, all but that position.", "i != {1}", "position"),
-    _among("like", "Of those, the ones that hold that token.", "tokens[i].strip() == {1}.strip()", "token"),
-    _among("unlike", "Of those, the ones that hold another token.", "tokens[i].strip() != {1}.strip()", "token"),
-    Operation("position", ("positions",), "{0}[0]", "first_of", "The first of them."),
-    Operation("position", ("positions",), "{0}[-1]", "last_of", "The last of them."),
-    Operation("position", ("positions",), "{0}[1]", "second_of", "The second of them."),
-    _pick("largest", "Of those, the one with the largest number.", "max", "int(tokens[i])"),
-    _pick("smallest", "Of those, the one with the smallest number.", "min", "int(tokens[i])"),
-    _pick("commonest", "Of those, the first whose token is commonest.", "max", _COPIES),
-    Operation("position", ("number",), "{0}"),
-    Operation("position", ("position",), "{0} + 1", "after", "The position after that."),
-    Operation("position", ("position",), "{0} - 1", "before", "The position before that."),
+
+TOKEN = Operation(
+    "token", ("position",), "tokens[{0}]", lambda batch, at: batch.tokens[batch.rows, at], "{0}_token", "{0}", cost=0
+)
+VALUE = Operation(
+    "number",
+    ("position",),
+    "int(tokens[{0}])",
+    lambda batch, at: batch.numbers[batch.rows, at],
+    "{0}_value",
+    "the value of {0}",
+    cost=0,
+)
+INITIAL = Operation(
+    "token",
+    ("token",),
+    "{0}.strip()[0]",
+    lambda batch, token: batch.respelled(token, _initial),
+    "initial",
+    "the first letter of {0}",
+)
+_NUMERAL = (
+    "def numeral(tokens, end):\n"
+    '    digits = ""\n'
+    "    while end >= 0 and len(tokens[end]) == 1 and tokens[end].isdecimal():\n"
+    "        digits, end = tokens[end] + digits, end - 1\n"
+    "    return int(digits)"
+)
+_OF_TEXT = (
+    INITIAL,
     Operation(
-        "position",
+        "number",
         ("position",),
-        "max([i for i in range({0}) if tokens[i].strip() == tokens[{0}].strip()])",
-        "earlier_copy",
-        "Where that position's token last stood before.",
+        'len("".join(token.strip() for token in tokens[{0} + 1 :]))',
+        _letters_after,
+        "letters_written",
+        "the number of letters after {0}",
     ),
-    Operation("token", ("position",), "tokens[{0}]"),
-    Operation("token", ("token",), '" " + {0}.strip()'),
-    Operation("token", ("token",), "{0}[-1]", "ending", "That token's last letter."),
-    Operation("token", ("token",), "{0}.strip()[0]", "initial", "That token's first letter."),
-    Operation("number", ("token",), "int({0})", "value", "That token as a number."),
-    Operation("number", ("positions",), "len({0})", "count", "How many they are.", 2),
-    Operation("number", ("number",), "{0} + 1", "successor", "The next number.", 2),
-    Operation("number", ("number",), "{0} - 1", "predecessor", "The number before.", 2),
-    Operation("number", ("number", "number"), "{0} + {1}", "total", "Their sum."),
-    Operation("number", ("number", "number"), "{0} - {1}", "difference", "Their difference."),
-    Operation("number", ("number", "number"), "{0} * {1}", "product", "Their product."),
-    Operation("number", ("number", "number"), "max({0}, {1})", "larger", "The larger of them."),
-    Operation("number", ("number", "number"), "min({0}, {1})", "smaller", "The smaller of them."),
-    *map(wrap, (2, 3, 4, 5, 10)),
-    Operation("truth", ("token", "token"), "{0}.strip() == {1}.strip()", "same", "Whether they are the same."),
-    Operation("truth", ("number", "number"), "{0} < {1}", "less", "Whether the first is less."),
     Operation(
-        "set",
-        ("token",),
-        _NUMBERS_LIKE % f"int({{0}}) + 1, 10 ** min(3, {_DIGITS})",
-        "",
-        "Every larger number as long.",
+        "number", ("position",), "numeral(tokens, {0})", _numeral, "numeral", "the number that ends at {0}", 1, (_NUMERAL,)
     ),
-    Operation("set", ("token",), _NUMBERS_LIKE % "min(1000, int({0}))", "", "Every smaller number as long."),
+)
+TOTAL = arithmetic("{0} + {1}", "total", "the sum of {0} and {1}")
+DIFFERENCE = arithmetic("{0} - {1}", "difference", "{0} less {1}")
+_COMPUTING = (
+    Operation(
+        "number",
+        ("positions",),
+        "len({0})",
+        lambda batch, among: np.where(among[:, -1], among[:, :-1].sum(1), NO_NUMBER),
+        "{0}_count",
+        "the count of each {0}",
+    ),
+    Operation("position", ("number",), "{0}", lambda batch, n: batch.inside(n), "pointed_at", "the position that is {0}"),
+    _shifted("{0} + 1", "successor", "{0} plus one"),
+    _shifted("{0} - 1", "predecessor", "{0} less one"),
+    TOTAL,
+    DIFFERENCE,
+    arithmetic("{0} * {1}", "product", "the product of {0} and {1}", 2),
+    arithmetic("max({0}, {1})", "larger", "the larger of {0} and {1}", 2),
+    arithmetic("min({0}, {1})", "smaller", "the smaller of {0} and {1}", 2),
+    *map(wrap, (2, 3, 4, 5, 10)),
+    arithmetic("{0} < {1}", "is_less", "whether {0} is less than {1}", result="truth"),
+    arithmetic("{0} == {1}", "is_equal", "whether {0} equals {1}", result="truth"),
+    Operation("truth", ("token", "token"), "{0}.strip() == {1}.strip()", _is_same, "is_same", "whether {0} equals {1}"),
 )
 
 
-def places(shortest: int) -> Iterator[Operation]:
-    """Yield the positions that every prompt has."""
-    for index in range(min(shortest, 24)):
-        yield Operation("position", (), str(index), cost=2, index=index)
-        yield Operation("position", (), f"len(tokens) - {index + 1}", cost=1 + (index > 0), index=-1 - index)
+def _fixed(index: int, cost: int) -> Operation:
+    def compute(batch: Batch) -> Values:
+        return batch.inside(np.full_like(batch.ends, index) if index >= 0 else batch.ends + 1 + index)
+
+    if index >= 0:
+        return Operation("position", (), str(index), compute, f"place_{index}", f"position {index}", cost, index=index)
+    name, about = (f"back_{-index}", f"position {index}") if index < -1 else ("end", "the last token")
+    return Operation("position", (), f"len(tokens) - {-index}", compute, name, about, cost, index=index)
 
 
-@dataclass(frozen=True)
-class Term:
-    operation: Operation
-    arguments: tuple["Term", ...] = ()
-
-    def value(self, tokens: Sequence[str]) -> Any:
-        """Evaluate the term, or return None where it fails."""
-        return self.operation.value(tokens, [argument.value(tokens) for argument in self.arguments])
-
-    @property
-    def period(self) -> int | None:
-        return max(part.operation.period or 0 for part in self.parts()) or None
-
-    @property
-    def indices(self) -> list[int]:
-        """List the fixed positions that it reads."""
-        return sorted(index for part in self.parts() if (index := part.operation.index) is not None)
-
-    def parts(self) -> list["Term"]:
-        """List every distinct part, each after its own arguments."""
-        return list(dict.fromkeys([*(part for argument in self.arguments for part in argument.parts()), self]))
+END = _fixed(-1, 1)()
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A rule is a term whose value is the output, or is looked up in a table."""
-
-    term: Term
-    table: Mapping[Any, str] | None = None
-    default: str = ""
-
-    @cached_property
-    def steps(self) -> dict[Term, str]:
-        """Return the parts that become functions, with their names."""
-        names: dict[Term, str] = {}
-        for part in self.term.parts():
-            name = part.operation.name
-            if name:
-                earlier = sum(other.operation.name == name for other in names)
-                names[part] = f"{name}_{earlier + 1}" if earlier else name
-        return names
-
-    def source(self, guarded: bool = False, remarks: Mapping[str, str] | None = None) -> str:
-        """Write the program.
-
-        A `guarded` one answers with nothing, instead of failing, on a prompt that the rule does not fit.
-        """
-        functions = [
-            self._function(name, f"{part.operation.about} {(remarks or {}).get(name, '')}".strip(), *self._body(part))
-            for part, name in self.steps.items()
-        ]
-        lines, result = ([], self._call(self.term)) if self.term in self.steps else self._body(self.term)
-        if self.table is not None:
-            entries = "".join(f"    {key!r}: {output!r},\n" for key, output in self.table.items())
-            functions.insert(0, f"TABLE = {{\n{entries}}}")
-            result = f"TABLE.get({result}, {self.default!r})"
-        about = "" if self.term in self.steps else self.term.operation.about
-        return "\n\n\n".join([*functions, self._function("predict", about, lines, result, guarded)]) + "\n"
-
-    def _body(self, term: Term) -> tuple[list[str], str]:
-        """Return the lines that fetch a term's arguments, and its expression."""
-        lines: list[str] = []
-
-        def written(part: Term) -> str:
-            if part is not term and part in self.steps:
-                variable = f"{part.operation.result}{len(lines) + 1 if lines else ''}"
-                lines.append(f"{variable} = {self._call(part)}")
-                return variable
-            text = part.operation.expression.format(*map(written, part.arguments))
-            return f"({text})" if part is not term and text.startswith('" " +') else text
-
-        return lines, written(term)
-
-    def _call(self, term: Term) -> str:
-        return f"{self.steps[term]}(tokens, prompt)"
-
-    @staticmethod
-    def _function(name: str, about: str, lines: list[str], result: str, guarded: bool = False) -> str:
-        body = [*lines, f"return {result}"]
-        if guarded:
-            body = ["try:", *(f"    {line}" for line in body), "except (IndexError, ValueError):", '    return ""']
-        remark = textwrap.wrap(f'"""{about}"""', 92) if about else []
-        return "\n    ".join([f"def {name}(tokens, prompt):", *remark, *body])
+def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
+    """Yield all but the kinds of token. In a text, a fixed position is dear, since one more word would move it."""
+    yield END.operation
+    yield from (*_PICKS, *_MOVES, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))
+    for index in range(min(shortest, SHORT_PROMPT)):
+        yield _fixed(index, 5 if has_text else 2)
+        yield _fixed(-2 - index, 5 if has_text else 2)

@@ -1,175 +1,221 @@
-"""Finds the shortest rules that match what a model said.
+"""Finds the shortest rules that match what a model said, within a fixed amount of work.
 
-Terms are built from the cheapest up, and one that gives the same
-values as a cheaper one is dropped.
-
-A rule's length is in bits: its operations, each entry of its table, and each row that it misses. A table is judged with
-each row left out in turn, so one that only memorises rows does not fit.
+1. Build terms on a sample, from the cheapest up.
+2. Score on all observations each term that is often the output, or on which the output mostly depends.
+3. If none fits, try tables with two keys.
+4. Once one fits, go on a little, so that it has rivals.
 """
 
 import random
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice, product
-from operator import eq
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
-from glassbox.scientist.rules.language import OPERATIONS, SPELLINGS, Operation, Rule, Term, Type, places, wrap
+import numpy as np
 
-_OPERATION_BITS, _TOKEN_BITS = 4, 12
-_DEAREST = 10
-_MOST_TERMS = 2000
-"""This bounds one operation's terms at one cost, or sums and products of unrelated numbers would crowd out all else."""
-_SAMPLE = 40
-"""Terms are built on this many rows. Only cheap or promising ones are tried on all."""
-_ALWAYS_TRIED = 3
-_CLASHES = 0.5
-_RIVALS_UP_TO = 8
-"""Once a rule fits, slightly dearer ones are sought as its rivals, but not beyond this cost."""
-_MOST_FAILURES = 0.05
-
-Values = tuple[Any, ...]
-"""This is a term's value on each row, or None where it fails."""
-
-
-@dataclass(frozen=True)
-class Observation:
-    tokens: Sequence[str]
-    said: str
-    wrong: frozenset[str] = frozenset()
-    set_size: int = 1
+from glassbox.core.progress import Say
+from glassbox.scientist.constants import (
+    CHEAP,
+    DEAREST,
+    FEWEST_ROWS,
+    MOST,
+    MOST_SCORED,
+    NEARLY_ALL,
+    RIVAL_COST,
+    ROWS,
+    SAMPLE_CELLS,
+    SMALL_SET,
+)
+from glassbox.scientist.observations import Observation, has_text
+from glassbox.scientist.rules.enumeration import Enumerator
+from glassbox.scientist.rules.fits import Fit, Scorer, credit
+from glassbox.scientist.rules.kinds import kinds
+from glassbox.scientist.rules.language import DIFFERENCE, TOKEN, TOTAL, VALUE, operations, wrap
+from glassbox.scientist.rules.outputs import COPIES, NUMERALS, Readout, number_sets
+from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Term, Values
 
 
-@dataclass(frozen=True)
-class Fit:
-    rule: Rule
-    agreement: float
-    bits: float
-    fits: bool
-    fails: bool
-    """If so, the rule raises an error on some row."""
+def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
+    """Return the rules that fit, with the shortest first. If none does, return the one that comes nearest, if any."""
+    working = [row for row in scorer.observations if row.source == "working"]
+    sample = _Sample(scorer, working)
+    shortest = min(len(row.tokens) for row in working)
+    enumerator = Enumerator(sample.batch, sample.working, [*kinds(working), *operations(shortest, has_text(working))])
 
-
-def search(rows: Sequence[Observation], threshold: float) -> list[Fit]:
-    """Return the rules that fit, shortest first. If none does, return the one that comes nearest."""
-    constant = Counter(row.said for row in rows).most_common(1)[0][1] / len(rows)
     fits: list[Fit] = []
-    enough, sample = _DEAREST, random.Random(0).sample(rows, min(len(rows), _SAMPLE))
-    for cost, term, sampled in _finished(sample, rows):
-        if cost > enough:
+    enough = DEAREST
+    for cost in range(1, DEAREST + 1):
+        # A table explains less than a rule that computes the output, so none is sought once such a rule fits.
+        wants_tables = not any(fit.fits and fit.rule.table is None for fit in fits)
+        promising = [each for built in enumerator.of_cost(cost) for each in sample.promises(*built, cost, wants_tables)]
+        found = _scored(promising)
+        found += [whole for fit in found if not fit.rule.table for whole in scorer.with_fallback(fit, sample.fallbacks)]
+        if cost == CHEAP and not any(fit.fits for fit in (*fits, *found)):
+            found += _scored(list(sample.tables_with_two_keys()))
+        best = min((fit.bits for fit in fits if fit.fits), default=np.inf)
+        if any(fit.fits and fit.bits < best for fit in found):
+            enough = cost + RIVAL_COST
+        fits = sorted([*fits, *found], key=lambda fit: (not fit.fits, fit.bits))
+        if fits and cost >= CHEAP:
+            say(f"  up to a cost of {cost}, the best rule matches {fits[0].agreement:.2f} of the working rows")
+        if cost >= enough:
             break
-        if cost > _ALWAYS_TRIED and not _is_promising(term, sampled, sample):
-            continue
-        values = tuple(term.value(row.tokens) for row in rows)
-        for rule, hits in _rules(term, values, rows):
-            bits = (
-                sum(part.operation.cost for part in term.parts()) * _OPERATION_BITS
-                + (2 * len(rule.table or ()) + len(rows) - hits) * _TOKEN_BITS
-            )
-            share = hits / len(rows)
-            fits.append(Fit(rule, share, bits, share >= threshold and share > constant, None in values))
-            if fits[-1].fits:
-                enough = min(enough, max(cost, min(_RIVALS_UP_TO, cost + (2 if rule.table is None else 4))))
-    fitting = sorted((fit for fit in fits if fit.fits), key=lambda fit: fit.bits)
-    return fitting or [min(fits, key=lambda fit: fit.bits)]
+    return [fit for fit in fits if fit.fits] or fits[:1]
 
 
-def _finished(sample: Sequence[Observation], rows: Sequence[Observation]) -> Iterator[tuple[int, Term, Values]]:
-    """Yield the terms, and spell out each number that is often the output. It may wrap above the largest output."""
-    said = [int(row.said) if row.said.strip().isdecimal() else None for row in sample]
-    largest = max((int(row.said) for row in rows if row.said.strip().isdecimal()), default=0)
-    moduli = range(largest + 1, largest + 2 + largest // 16) if largest else ()
-    for cost, term, values in _terms(sample, list(places(min(len(row.tokens) for row in rows)))):
-        yield cost, term, values
-        if term.operation.result != "number":
-            continue
-        apart = [value - output for value, output in zip(values, said, strict=True) if None not in (value, output)]
-        for modulus in (None, *moduli):
-            if sum(not (gap % modulus if modulus else gap) for gap in apart) >= len(sample) / 2:
-                for spelling in SPELLINGS:
-                    whole = Term(spelling, (Term(wrap(modulus), (term,)) if modulus else term,))
-                    yield cost, whole, tuple(whole.value(row.tokens) for row in sample)
+class _Promise(NamedTuple):
+    share: float
+    """The rule is right on this share of the sample."""
+    score: Callable[[], Fit]
 
 
-def _is_promising(term: Term, values: Values, rows: Sequence[Observation]) -> bool:
-    """Say whether the value is often the output, or rows that share a value mostly share their output."""
-    if term.operation.result in ("position", "positions"):
-        return False
-    said = [row.said for row in rows]
-    if term.operation.result == "set" or sum(map(eq, values, said)) >= len(rows) / 2:
-        return True
-    repeats = len(rows) - len(set(values))
-    return repeats > 0 and len(set(zip(values, said, strict=True))) - len(set(values)) <= _CLASHES * min(repeats, 8)
+def _scored(promising: list[_Promise]) -> list[Fit]:
+    return [each.score() for each in sorted(promising, key=lambda each: -each.share)[:MOST_SCORED]]
 
 
-def _terms(rows: Sequence[Observation], more: Sequence[Operation]) -> Iterator[tuple[int, Term, Values]]:
-    known: dict[tuple[Type, int], list[tuple[Term, Values]]] = defaultdict(list)
-    seen: set[tuple[Type, Values]] = set()
-    for cost in range(1, _DEAREST + 1):
-        for operation in (*more, *OPERATIONS):
-            for arguments in islice(_arguments(operation, cost - operation.cost, known), _MOST_TERMS):
-                values = _apply(operation, rows, [values for _, values in arguments])
-                # A value that never varies says nothing, unless it is a place to read from.
-                useful = values and (len(set(values)) > 1 or operation.result.startswith("position") or cost <= 2)
-                if values and useful and (operation.result, values) not in seen:
-                    seen.add((operation.result, values))
-                    term = Term(operation, tuple(term for term, _ in arguments))
-                    known[operation.result, cost].append((term, values))
-                    yield cost, term, values
+class _Sample:
+    """Holds the prompts on which terms are built: some working rows, and then others on which the model is sure."""
+
+    def __init__(self, scorer: Scorer, working: Sequence[Observation]) -> None:
+        self._scorer = scorer
+        generator = random.Random(0)
+        count = int(np.clip(SAMPLE_CELLS // max(len(row.tokens) for row in working) // 2, 2 * FEWEST_ROWS, ROWS))
+        rows = generator.sample(working, min(count, len(working)))
+        self.working = len(rows)
+        others = [row for row in scorer.observations if row.source != "working"]
+        others = generator.sample(others, len(others))
+        others.sort(key=lambda row: row.weight < 1)
+        self._rows = rows + others[:count]
+        self.batch = Batch([row.tokens for row in self._rows])
+
+        self._said = self.batch.respelled(np.array([self.batch.number_of(row.said) for row in self._rows]), _folded)
+        self._numbers = np.array([_number(row.said) for row in self._rows])
+        largest = max(_number(row.said) for row in working)
+        self._moduli = range(largest + 1, largest + 2 + largest // 16) if 0 < largest < SAMPLE_CELLS else range(0)
+        self._sets = list(number_sets(working))
+        self._by_values: dict[bytes, Term] = {}
+        self._giving: set[Term] = set()
+        """These give the output already. A rule that is built on one would only dress it up."""
+        self._keys: list[Term] = []
+        self._few_valued: list[Term] = []
+        self.fallbacks: list[Fit] = []
+        """These cheap rules may serve where a dearer one fails."""
+
+    def promises(self, term: Term, values: Values, cost: int, wants_tables: bool) -> list[_Promise]:
+        if term.result in ("position", "positions"):
+            return []
+        is_defined = values != (-1 if term.result == "token" else NO_NUMBER)
+        if term.result == "token" and cost <= CHEAP / 2:
+            self.fallbacks.append(self._scorer.direct(COPIES[0], term))
+        if not self._giving.isdisjoint(term.parts()):
+            return []
+        direct = []
+        for hits, score in self._readouts(term, values):
+            if _is_usual(hits[: self.working][is_defined[: self.working]]):
+                direct.append(_Promise(hits.mean(), score))
+            if hits[: self.working].mean() >= NEARLY_ALL:
+                self._giving.add(term.arguments[0] if term.operation == TOKEN else term)
+        if term.result == "number" and cost <= CHEAP and not self._sets and not direct:
+            direct += self._completed(term, values)
+        # A number that was just read, or just shifted, makes the same table as what it came from.
+        is_new = term.operation != VALUE and not term.operation.keeps_all
+        if direct or not (wants_tables and is_new) or is_defined[: self.working].mean() < NEARLY_ALL:
+            return direct
+        return self._as_key(term, values, cost)
+
+    def _readouts(self, term: Term, values: Values) -> Iterator[tuple[Values, Callable[[], Fit]]]:
+        """Yield the ways in which a term could give the output, each with the prompts on which it does."""
+
+        def best_of(readouts: Sequence[Readout], whole: Term) -> Fit:
+            first = self._scorer.direct(readouts[0], whole)
+            others = [] if first.fits else [self._scorer.direct(readout, whole) for readout in readouts[1:]]
+            return min([first, *others], key=lambda fit: fit.bits)
+
+        if term.result == "token":
+            yield self.batch.respelled(values, _folded) == self._said, partial(best_of, COPIES, term)
+        elif term.result == "number" and self._sets:
+            for readout in self._sets:
+                outputs = (readout.function(None if value == NO_NUMBER else value) for value in values.tolist())
+                hits = [credit(row, output) > MOST for row, output in zip(self._rows, outputs, strict=True)]
+                yield np.array(hits), partial(best_of, [readout], term)
+        elif term.result == "number" and self._numbers.max() >= 0:
+            gaps = np.where(values == NO_NUMBER, -1, values - self._numbers)
+            if not _is_usual(gaps[: self.working] == 0):
+                for modulus in self._moduli:
+                    yield gaps % modulus == 0, partial(_wrapped, best_of, modulus, term)
+            if term.operation != VALUE:  # That is a copy of the token.
+                yield gaps == 0, partial(best_of, NUMERALS, term)
+
+    def _completed(self, term: Term, values: Values) -> Iterator[_Promise]:
+        """Look up the number that makes this one the output, by their sum or difference. Pairs are too many to build."""
+        said, own = self._numbers[:FEWEST_ROWS], values[:FEWEST_ROWS]
+        self._by_values.setdefault(own.tobytes(), term)
+        for lacking, combine in (
+            (said - own, lambda other: TOTAL(other, term)),
+            (said + own, lambda other: DIFFERENCE(other, term)),
+            (own - said, lambda other: DIFFERENCE(term, other)),
+        ):
+            if said.min() >= 0 and lacking.tobytes() in self._by_values:
+                whole = combine(self._by_values[lacking.tobytes()])
+                for hits, score in self._readouts(whole, self.batch.values(whole)):
+                    yield _Promise(hits.mean() - whole.cost / MOST_SCORED, score)
+
+    def _as_key(self, term: Term, values: Values, cost: int) -> list[_Promise]:
+        is_read = cost <= CHEAP and term.result == "token" and self._is_read(term)
+        if is_read:
+            self._keys.append(term)
+        if cost <= CHEAP and term.result != "number" and len(set(values[: self.working].tolist())) <= SMALL_SET:
+            self._few_valued.append(term)
+        repeats, clashes = _clashes(values[: self.working], self._said[: self.working])
+        # A token that matters may give the output although no two rows share it.
+        if clashes <= (1 - NEARLY_ALL) * repeats and (repeats >= MOST * self.working or is_read):
+            return [_Promise(_purity(values, self._said), partial(self._scorer.tabulated, [term]))]
+        return []
+
+    def _is_read(self, term: Term) -> bool:
+        """Say whether a token mostly stands where the edits showed that it matters."""
+        if term.arguments[0].result != "position":
+            return False
+        positions = self.batch.values(term.arguments[0]).tolist()
+        hits = [position in row.matters for row, position in zip(self._rows, positions, strict=True) if row.matters]
+        return bool(hits) and np.mean(hits) >= MOST
+
+    def tables_with_two_keys(self) -> Iterator[_Promise]:
+        """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""
+        scorer = self._scorer
+        is_sure = scorer.weights == 1
+        _, said = np.unique([row.said for row in scorer.observations], return_inverse=True)
+        for key, other in product(self._keys[:MOST_SCORED], self._few_valued[:MOST_SCORED]):
+            joint = scorer.batch.values(key) * (len(scorer.batch.texts) + 2) + scorer.batch.values(other).clip(-1)
+            repeats, clashes = _clashes(joint[scorer.is_working], said[scorer.is_working])
+            if clashes <= (1 - NEARLY_ALL) * repeats:
+                share = _purity(joint[is_sure], said[is_sure]) - (key.cost + other.cost) / MOST_SCORED
+                yield _Promise(share, partial(scorer.tabulated, [key, other]))
 
 
-def _arguments(
-    operation: Operation, cost: int, known: dict[tuple[Type, int], list[tuple[Term, Values]]]
-) -> Iterator[tuple[tuple[Term, Values], ...]]:
-    """Yield every choice of arguments that costs exactly this much, the most even first."""
-    for costs in sorted(
-        product(range(1, cost + 1), repeat=len(operation.takes)), key=lambda each: max(each, default=0)
-    ):
-        if sum(costs) == cost:
-            yield from product(*(known[each] for each in zip(operation.takes, costs, strict=True)))
+def _wrapped(best_of: Callable[[Sequence[Readout], Term], Fit], modulus: int, term: Term) -> Fit:
+    return best_of(NUMERALS, wrap(modulus)(term))
 
 
-def _apply(operation: Operation, rows: Sequence[Observation], arguments: Sequence[Values]) -> Values | None:
-    """Apply an operation to every row, or return None if it fails on more than a few rows."""
-    values, allowed = [], int(_MOST_FAILURES * len(rows))
-    for row, *given in zip(rows, *arguments, strict=True):
-        values.append(value := operation.value(row.tokens, given))
-        if value is None and (allowed := allowed - 1) < 0:
-            return None
-    return tuple(values)
+def _purity(keys: Values, outputs: Values) -> float:
+    repeats, clashes = _clashes(keys, outputs)
+    return (repeats - clashes) / (1 + repeats)
 
 
-def _rules(term: Term, values: Values, rows: Sequence[Observation]) -> Iterator[tuple[Rule, int]]:
-    """Yield the rules that end with this term, and how many rows each gets right."""
-    pairs = list(zip(values, rows, strict=True))
-    if term.operation.result == "token":
-        yield Rule(term), sum(value == row.said for value, row in pairs)
-    if term.operation.result == "set":
-        yield (
-            Rule(term),
-            sum(bool(v and row.said in v and len(v) <= row.set_size and row.wrong.isdisjoint(v)) for v, row in pairs),
-        )
-    if term.operation.result in ("token", "number", "truth"):
-        said: dict[Any, Counter[str]] = defaultdict(Counter)
-        for value, row in pairs:
-            said[value][row.said] += value is not None
-        # What is said for the most values serves for a value that was never seen.
-        majority = {value: counts.most_common(1)[0][0] for value, counts in said.items() if value is not None}
-        default = Counter(majority.values()).most_common(1)[0][0]
-        hits = sum(
-            _left_out(said[value], output, default) * count
-            for value in majority
-            for output, count in said[value].items()
-        )
-        yield (
-            Rule(term, {value: output for value, output in sorted(majority.items()) if output != default}, default),
-            hits,
-        )
+def _clashes(keys: Values, outputs: Values) -> tuple[int, int]:
+    """Count the rows that repeat a key, and the outputs beyond the first that keys have."""
+    distinct = len(set(keys.tolist()))
+    return len(keys) - distinct, len(set(zip(keys.tolist(), outputs.tolist(), strict=True))) - distinct
 
 
-def _left_out(counts: Counter[str], output: str, default: str) -> bool:
-    """Say whether a table made without one row of this output would still give it."""
-    if counts.total() == 1:
-        return output == default
-    return all(counts[output] - 1 > count for other, count in counts.items() if other != output)
+def _is_usual(hits: Values) -> bool:
+    return len(hits) > 0 and np.count_nonzero(hits) > (1 + MOST) / 2 * len(hits)
+
+
+def _folded(text: str) -> str:
+    return text.strip().lower()
+
+
+def _number(text: str) -> int:
+    return int(text) if text.strip().isdecimal() and len(text) < SMALL_SET else -1

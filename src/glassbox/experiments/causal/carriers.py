@@ -1,0 +1,69 @@
+"""Finds the heads or MLPs that carry a variable together, where none does alone.
+
+1. Keep the sites whose own patch moves the model towards the program's new output.
+2. Patch all of them up to each layer in turn, and take the earliest layer that is about as good as any. Later sites
+   mostly hold what follows from the variable.
+3. Leave out the weakest, while the accuracy and most of the effect stay.
+"""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glassbox.core.estimate import Estimate
+from glassbox.core.sites import Site
+from glassbox.core.stats import Tally
+from glassbox.experiments.causal.following import PairTest
+from glassbox.experiments.causal.pairs import Pair, PairFinder
+
+_FAINT = 0.02
+"""A site counts if it moves the model this share of what the strongest does."""
+_PAIRS = 48
+_AS_GOOD = 0.03
+_MOST_OF_THE_EFFECT = 0.9
+_SIZES_TRIED = 6
+
+
+@dataclass(frozen=True)
+class Carriers:
+    sites: list[Site]
+    accuracy: Estimate
+    """This is the worse of the two kinds of pair."""
+    moved: float
+
+
+def find_carriers(finder: PairFinder, pairs: Sequence[Pair], moved: Mapping[Site, float]) -> Carriers | None:
+    """`moved` says how far each site alone moves the model the way that the program predicts."""
+    least = _FAINT * max(moved.values())
+    ranking = sorted((site for site in moved if moved[site] > max(least, 0)), key=lambda site: -moved[site])
+    if not ranking:
+        return None
+    shuffled = random.Random(0).sample(list(pairs), len(pairs))
+    changing = [pair for pair in shuffled if pair.changes][:_PAIRS]
+    staying = [pair for pair in shuffled if not pair.changes][: _PAIRS // 2]
+    test = PairTest(finder.context, finder.rows, changing + staying, finder.variable.positions)
+
+    cuts = sorted({site.point.order for site in ranking})
+    by_layer = _tried(test, [[site for site in ranking if site.point.order <= cut] for cut in cuts])
+    best = max(each.accuracy.value for each in by_layer)
+    earliest = next(each for each in by_layer if each.accuracy.value >= best - _AS_GOOD)
+
+    sizes = np.unique(np.geomspace(1, len(earliest.sites), _SIZES_TRIED).round().astype(int))[:-1]
+    for fewer in _tried(test, [earliest.sites[:size] for size in sizes]):
+        is_as_good = fewer.accuracy.value >= earliest.accuracy.value - _AS_GOOD / 2
+        if is_as_good and fewer.moved >= _MOST_OF_THE_EFFECT * earliest.moved:
+            return fewer
+    return earliest
+
+
+def _tried(test: PairTest, site_sets: Sequence[list[Site]]) -> list[Carriers]:
+    outcomes = test.at(site_sets, "sets of sites")
+    changes = np.array([pair.changes for pair in test.pairs])
+    signs = np.sign([pair.shift or 1 for pair in test.pairs]) * changes
+    tried = []
+    for sites, follows, moved in zip(site_sets, outcomes.follows, outcomes.moved, strict=True):
+        shares = [tally.share for tally in (Tally.of(follows[changes]), Tally.of(follows[~changes])) if tally.count]
+        tried.append(Carriers(sites, min(shares, key=lambda share: share.value), float(moved @ signs)))
+    return tried

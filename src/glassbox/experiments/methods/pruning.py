@@ -1,0 +1,164 @@
+"""Prunes a model to a circuit of heads and MLPs at positions, under the mean ablation that verification uses.
+
+1. Divide each component into *nodes*: one for each given position, and one for the rest of the prompt.
+2. Measure what the circuit so far loses without each head: exactly where that is cheap, and else by the gradient.
+3. Ablate as many of the faintest as leave the circuit faithful, and go back to 2.
+4. Do the same with the nodes of the heads that are left, and of the MLPs.
+
+What has a notable effect always stays, whichever its sign. So the circuit is not just the least one that passes.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glassbox.core import stats
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Array, GradientAttribution, Intervention, Plan, SourceRuns, Variant
+from glassbox.core.sites import Mlp, Site
+from glassbox.core.thresholds import NOTABLE
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.running.metrics import Metric
+
+_ROUNDS = 10
+_SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
+_FOR_HEADS = 0.75
+"""Leaving out whole heads may use this share of the tolerance."""
+_EXACT_FLOPS = 2e11
+"""Leaving out each node in turn is cheap up to this much arithmetic."""
+
+Node = Site
+"""A node without a position stands for the rest of the prompt."""
+Parts = Mapping[Site, Sequence[Node]]
+"""A part is some nodes that stay or go together: a whole component, or one node."""
+
+
+@dataclass(frozen=True)
+class Pruned:
+    sites: list[Site]
+    losses: dict[Site, Array]
+    """This is what the circuit alone loses without each site, by row, in the metric."""
+    is_exact: bool
+
+
+class Pruner:
+    def __init__(
+        self,
+        context: ExperimentContext,
+        prompts: Prompts,
+        means: SourceRuns,
+        components: Sequence[Site],
+        positions: Sequence[int | str],
+    ) -> None:
+        self._context = context
+        self._prompts = prompts
+        self._means = means
+        self._masks: dict[int | str | None, Array] = {}
+        taken = np.zeros((len(prompts.sequences), prompts.longest), bool)
+        for position in positions:
+            mask = np.asarray(prompts.mask(position)) & ~taken
+            if mask.any():
+                self._masks[position] = mask
+                taken |= mask
+        self._masks[None] = ~taken
+        self._nodes = [site.at(position) for site in components for position in self._masks]
+        self._has_gradients = "gradients" in context.backend.offers and prompts.rows.metric != "accuracy"
+
+        model, self._empty = context.measure(prompts, [(), self._ablating(self._nodes)], label="pruning")
+        self.gap: Array = model - self._empty
+
+    def prune(self, spared: Collection[Site], tolerance: float) -> Pruned:
+        """Return a circuit whose faithfulness is within a tolerance of 1. It holds each spared site somewhere."""
+        nodes_of: dict[Site, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            nodes_of[node.at(None)].append(node)
+        heads = {site: nodes for site, nodes in nodes_of.items() if not isinstance(site, Mlp)}
+        kept, _ = self._rounds(self._nodes, heads, {site.at(None) for site in spared}, _FOR_HEADS * tolerance)
+        kept, losses = self._rounds(kept, {node: [node] for node in kept}, spared, tolerance)
+
+        whole = {node for node in kept if node.position is None}
+        by_site: dict[Site, Array] = defaultdict(lambda: np.zeros_like(self.gap))
+        for node in kept:
+            by_site[node.at(None) if node.at(None) in whole else node] += losses[node]
+        return Pruned(list(by_site), dict(by_site), self._is_exact(len(losses)))
+
+    def _rounds(
+        self, kept: list[Node], parts: Parts, spared: Collection[Site], tolerance: float
+    ) -> tuple[list[Node], dict[Site, Array]]:
+        """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
+        for _ in range(_ROUNDS):
+            losses = self._losses(kept, parts)
+            sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
+            # An effect that differs widely from row to row may be luck, so it is notable only beyond its error.
+            errors = {part: loss.std() / np.sqrt(len(loss)) / abs(self.gap.mean()) for part, loss in losses.items()}
+            staying = _parts_of(spared, sizes) | {part for part in parts if sizes[part] - errors[part] >= NOTABLE}
+            faint = sorted((part for part in parts if part not in staying), key=lambda part: sizes[part] + errors[part])
+            for count in dict.fromkeys(int(share * len(faint)) for share in _SHARES_REMOVED):
+                removed = {node for part in faint[:count] for node in parts[part]}
+                fewer = [node for node in kept if node not in removed]
+                if removed and fewer and self._is_faithful(fewer, tolerance):
+                    kept, parts = fewer, {part: parts[part] for part in parts if part not in faint[:count]}
+                    break
+            else:
+                break
+        return kept, losses
+
+    def _is_faithful(self, kept: Sequence[Node], tolerance: float) -> bool:
+        label = f"a circuit of {len(kept)} nodes"
+        (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=label)
+        return abs(stats.ratio(alone - self._empty, self.gap).value - 1) <= tolerance
+
+    def _is_exact(self, parts: int) -> bool:
+        tokens = sum(map(len, self._prompts.sequences))
+        return parts * tokens * self._context.architecture.flops_per_token <= _EXACT_FLOPS or not self._has_gradients
+
+    def _losses(self, kept: Sequence[Node], parts: Parts) -> dict[Site, Array]:
+        context, prompts, around = self._context, self._prompts, self._around(kept)
+        if self._is_exact(len(parts)):
+            values = context.measure(prompts, [(), *map(self._ablating, parts.values())], around, "each part")
+            return dict(zip(parts, values[0] - values[1:], strict=True))
+
+        metric = Metric(prompts.rows.metric, prompts)
+        outputs = np.zeros((1, len(metric.read.rows)))
+        if not metric.is_linear:
+            (outputs,) = context.run(Plan(prompts.sequences, [metric.read], held=around), "linearizing")
+        points = list(dict.fromkeys(node.point for node in kept))
+        reads = [GradientAttribution(point, self._means, tuple(self._masks.values())) for point in points]
+        results = context.run(Plan(prompts.sequences, reads, held=around, objective=metric.objective(outputs)), "gradients")
+        by_point = {
+            point: np.add.reduceat(result[0].astype(np.float64), prompts.first)
+            for point, result in zip(points, results, strict=True)
+        }
+        positions = list(self._masks)
+        return {
+            part: -by_point[part.point][:, [positions.index(node.position) for node in nodes], part.units[0]].sum(1)
+            for part, nodes in parts.items()
+        }
+
+    def _around(self, kept: Sequence[Node]) -> Variant:
+        staying = set(kept)
+        return self._ablating([node for node in self._nodes if node not in staying])
+
+    def _ablating(self, nodes: Sequence[Node]) -> Variant:
+        positions_of: dict[Site, list[int | str | None]] = defaultdict(list)
+        for node in nodes:
+            positions_of[node.at(None)].append(node.position)
+        units_at: dict[tuple[HookPoint, tuple[int | str | None, ...]], list[int]] = defaultdict(list)
+        for site, positions in positions_of.items():
+            units_at[site.point, tuple(positions)] += site.units
+        return tuple(
+            Intervention(point, self._means, tuple(units), np.any([self._masks[at] for at in positions], axis=0))
+            for (point, positions), units in units_at.items()
+        )
+
+
+def _parts_of(spared: Collection[Site], sizes: dict[Node, float]) -> set[Node]:
+    """Return the spared parts. For a site without a position, that is its strongest."""
+    nodes = {site for site in spared if site.position is not None}
+    for site in set(spared) - nodes:
+        own = [node for node in sizes if node.at(None) == site]
+        nodes.update(sorted(own, key=sizes.__getitem__)[-1:])
+    return nodes

@@ -1,0 +1,71 @@
+"""Finds a circuit of heads and MLPs at positions, in one experiment."""
+
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.errors import GlassboxError
+from glassbox.core.site_names import parse_position
+from glassbox.core.sites import AttentionLayer, Head, Mlp, every_component
+from glassbox.experiments import charts
+from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.kinds import resolve_sites
+from glassbox.experiments.methods.ablation import Ablation
+from glassbox.experiments.methods.behavior import measure_behavior
+from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.pruning import Pruner
+from glassbox.experiments.primitive import Params, Primitive, Result, Sites
+from glassbox.experiments.running.context import ExperimentContext
+
+
+class PruningParams(Params):
+    positions: list[int | str] | None = Field(
+        None, max_length=32, description="Where a member may be kept alone. By default end and the named positions."
+    )
+    spare: Sites = Field([], description="Heads or MLPs that must stay, such as backups.")
+    tolerance: float = Field(0.2, ge=0, le=1, description="How far from 1 the faithfulness may be.")
+
+
+def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Result:
+    """Finds a circuit of heads and MLPs at positions, and needs no corrupt prompts. It mean-ablates the parts with the
+    faintest effects, round by round, while the rest stays faithful. A part with 0.02 of the
+    behavior stays in any case. share is the circuit's faithfulness and left what remains without it, both exact, but
+    on the rows that chose it. A member's effect is the share that the circuit alone loses without it. Unless exact is
+    true, that is a gradient estimate."""
+    named = ["end", *rows.named_positions()] if params.positions is None else params.positions
+    positions = list(dict.fromkeys(map(parse_position, named)))
+    spared = resolve_sites(context, params.spare) if params.spare else []
+    for site in spared:
+        if not isinstance(site, Head | Mlp | AttentionLayer):
+            raise GlassboxError("bad_site", f"'{site.name}' cannot be spared. Name heads or MLPs.")
+        if site.position is not None and site.position not in positions:
+            positions.append(site.position)
+    rows = rows.scorable().having(positions).where(lambda row: row.answers, "there is no answer", "Add one.")
+
+    clean = Prompts.clean(rows)
+    ablate = Ablation(context, clean, "mean")
+    assert ablate.source is not None
+    architecture = context.architecture
+    components = every_component(architecture, "head" if architecture.points("head") else "attn", "mlp")
+    pruner = Pruner(context, clean, ablate.source, components, positions)
+    notes = check_gap(context, rows, pruner.gap, "the whole model and the empty circuit")
+    pruned = pruner.prune([single.at(site.position) for site in spared for single in site.singles()], params.tolerance)
+
+    # Verification ablates only the kinds that a circuit lists, so these figures do the same.
+    circuit = pruned.sites
+    variants = [(), ablate.empty(circuit), ablate.around(circuit), ablate.of(circuit)]
+    behavior = measure_behavior(context, clean, variants, "the circuit")
+    model, empty, alone, without = behavior.metric
+    effects = {site.name: stats.ratio(pruned.losses[site], pruner.gap) for site in circuit}
+    summary = {
+        "circuit": [site.name for site in circuit],
+        "share": stats.ratio(alone - empty, model - empty),
+        "left": stats.ratio(without - empty, model - empty),
+        "top1": stats.proportion(behavior.top1[2]),
+        "exact": pruned.is_exact,
+    }
+    chart = charts.by_site("The circuit's members", "share lost without it", circuit, effects)
+    return Result(rows, summary, chart, effects, notes=notes)
+
+
+PRIMITIVE = Primitive(pruning, PruningParams, needs=("interventions",), example={"positions": ["end"]})

@@ -1,0 +1,93 @@
+"""Reads what the model has memorised of the tokens at one position, and groups those that have the same effect."""
+
+from collections import defaultdict
+
+from pydantic import Field
+
+from glassbox.core import stats
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.site_names import ARTIFACT_NAME, parse_position
+from glassbox.experiments import charts
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.choices import model_choices, task_outputs
+from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.programs.lookups import filled, read_table
+from glassbox.experiments.running.artifacts import Artifact
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.primitives import Frame, SavedTable
+
+_MOST_FRAMES = 16
+_SHOWN = 8
+
+
+class TableParams(Params):
+    at: int | str = Field(description="The position whose token is the key.")
+    by: int | str | None = Field(None, description="The position of a second key, such as a fact's relation.")
+    name: str | None = Field(
+        None,
+        pattern=f"^{ARTIFACT_NAME}$",
+        description='Saves lookup("NAME", token): the entry of any token. With by, it is a dict by the second key.',
+    )
+
+
+def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result:
+    """Puts each token that the rows have at one position into one fixed prompt, and reads what the model says. With by,
+    there is one such prompt for each token at that position. agreement is the share of rows on which the entry is the
+    model's own output, and so shows whether the rest of the prompt matters. Tokens with the same entries form a class:
+    a few large classes suggest a latent variable, such as number, and many small ones a memorised table."""
+    if params.name:
+        context.artifacts.require_new(params.name)
+    at, by = parse_position(params.at), None if params.by is None else parse_position(params.by)
+    is_choice = rows.dataset.spec.candidates
+    rows = (rows.scorable() if is_choice else rows).having([at, by])
+    piece = context.tokenizer.piece
+    keys = [None if by is None else piece(row.prompt[row.index_of(by)]) for row in rows]
+    if len(set(keys)) > _MOST_FRAMES:
+        raise GlassboxError("bad_argument", f"by has over {_MOST_FRAMES} different tokens. Name one with fewer.")
+
+    # Each frame is the row of its key on which the model is surest.
+    choices = model_choices(context, rows)
+    by_sureness = sorted(range(len(rows)), key=lambda index: choices[index].sureness)
+    surest = {keys[index]: rows[index] for index in by_sureness}
+    saved = SavedTable(
+        frames=[Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()],
+        among=sorted({tokens[0] for tokens in task_outputs(rows)}) if is_choice else None,
+        tokens=sorted({row.prompt[row.index_of(at)] for row in rows}),
+    )
+    entries = dict(zip(map(piece, saved.tokens), read_table(context, saved, saved.tokens), strict=True))
+
+    agrees = []
+    for row, key, choice in zip(rows, keys, choices, strict=True):
+        entry = entries[piece(row.prompt[row.index_of(at)])]
+        agrees.append(piece(choice.tokens[0]) == (entry if isinstance(entry, str) else entry[key or ""]))
+    classes = defaultdict(list)
+    for token, entry in entries.items():
+        classes[entry if isinstance(entry, str) else " /".join(entry.values())].append(token)
+    largest = sorted(classes, key=lambda name: -len(classes[name]))[:_SHOWN]
+    summary = {
+        "agreement": stats.proportion(agrees),
+        "size": len(entries) * len(saved.frames),
+        "classes": len(classes),
+        "largest": {name: classes[name][:_SHOWN] for name in largest},
+    }
+    sizes = {repr(name): Estimate(len(classes[name]), None) for name in largest}
+    return Result(
+        rows,
+        summary,
+        charts.bars("Tokens with the same entries", "tokens", sizes),
+        per_row={"agrees": agrees},
+        details={"table": saved, "entries": entries},
+        spent=sorted({rows.dataset.key(filled(frame, token)) for frame in saved.frames for token in saved.tokens}),
+    )
+
+
+PRIMITIVE = Primitive(
+    table,
+    TableParams,
+    needs=(),
+    example={"at": 1},
+    saves=lambda params: Artifact("table", params["name"]) if params.get("name") else None,
+    spends_prompts=True,
+    on_other_model=lambda params: params | {"name": None},
+)

@@ -1,0 +1,203 @@
+"""Ties a theory's steps to the sites that carry them, by interchange interventions.
+
+A variable is sought where it can first be computed, and at the last token: in heads, then in MLPs, then in a subspace
+of the residual stream. A step that is not found, or is refuted, stays in the program, and a finding says so.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from glassbox.core.architecture import HookPoint, Kind
+from glassbox.core.sites import Head, Site, component, every_component
+from glassbox.records.primitives import AlignmentRecord, AttentionRecord, InterchangeRecord
+from glassbox.scientist.client import LabClient, names
+from glassbox.scientist.constants import MOST, NEARLY_ALL, PATTERN_SCORE, ROWS, SMALL_SET, TOKEN_DEPTHS
+from glassbox.scientist.rules.language import END, MATCHING_STEPS, TOKEN, VALUE
+from glassbox.scientist.rules.terms import Term
+from glassbox.scientist.theory import Theory, Tie, home_of
+
+_RESERVE = 5
+
+
+def tie_steps(client: LabClient, theory: Theory) -> Theory:
+    """Find the sites of each step, and then test them all as verification will."""
+    variables = theory.variables
+    for variable in variables:
+        theory = _with_variable(client, theory, variable)
+    theory = _with_shared_heads(client, theory)
+    theory = _with_output(client, theory)
+    for name in (name for part in theory.rule.term.parts() for name in part.operation.token_steps):
+        if name in MATCHING_STEPS:
+            theory = with_previous_tokens(client, theory, name)
+
+    # The output's step is there to be held. A second step is the first again, and is tested if that shows nothing.
+    first_steps = [theory.name_of(variable) for variable in variables]
+    later_steps = {theory.name_of(theory.rule.term), *map(theory.moved, variables)}.difference(first_steps)
+    for name in [name for name in theory.ties if name not in later_steps]:
+        theory = tested(client, theory, name)
+    for variable in variables:
+        first = theory.ties.get(theory.name_of(variable))
+        if theory.moved(variable) in theory.ties and not (first and first.is_confirmed):
+            theory = tested(client, theory, theory.moved(variable))
+    for name in first_steps:
+        if name not in theory.ties:
+            client.say(f"  No sites were found to carry {name}")
+    return theory
+
+
+def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
+    name, home = theory.name_of(variable), theory.places.of(home_of(variable))
+    is_raw = variable.operation in (TOKEN, VALUE)
+    client.say(f"Looking for the step {name}")
+    if name not in theory.ties and home not in (None, -1) and not is_raw:
+        if variable.result == "position":
+            tie = _find_together(client, theory, name, "head", home)
+        else:
+            tie = _tie_of(client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)]))
+        theory = theory.tied(name, tie) if tie else theory
+    if name in theory.ties:
+        first, moved = theory.ties[name], _find_together(client, theory, theory.moved(variable), "head", -1)
+        # Two steps claim more than one, so the first must be safe. Else the variable is tied where it is surest.
+        if moved and first.accuracy < min(NEARLY_ALL, moved.accuracy) and variable.result == "position":
+            return replace(theory.tied(name, moved), helpers=[*theory.helpers, *first.sites])
+        return theory.tied(theory.moved(variable), moved) if moved else theory
+
+    tie = _find_together(client, theory, name, "head", -1)
+    if not tie and home_of(variable) == END:
+        tie = _find_together(client, theory, name, "mlp", -1)
+    if not tie and theory.places.count_values(variable) <= SMALL_SET:
+        middle = every_component(client.model.architecture, "resid")[1:-1]
+        tie = _tie_of(client, find_subspace(client, theory, name, [each.at(-1) for each in middle[len(middle) // 2 :]]))
+    return theory.tied(name, tie) if tie else theory
+
+
+def _with_shared_heads(client: LabClient, theory: Theory) -> Theory:
+    """The same heads may bring several tokens. Each is then tried on pairs in which the others stay as they are."""
+    read = [theory.name_of(each) for each in theory.variables if each.operation in (TOKEN, VALUE)]
+    lacking = [name for name in read if name not in theory.ties]
+    if len(lacking) < 2:
+        return theory
+    others = {name: ["heads@end"] for name in lacking[1:]}
+    tie = _find_together(client, theory, lacking[0], "head", -1, variables=others)
+    for name in lacking if tie else ():
+        assert tie
+        theory = theory.tied(name, tie)
+    return theory
+
+
+def _with_output(client: LabClient, theory: Theory) -> Theory:
+    """Where heads bring the one variable that fixes the output, later MLPs may turn it into that."""
+    term = theory.rule.term
+    last = [name for variable in theory.variables[-1:] for name in (theory.moved(variable), theory.name_of(variable))]
+    brought = next((theory.ties[name] for name in last if name in theory.ties), None)
+    if theory.rule.is_copy or not term.operation.keeps_all or not brought or not isinstance(brought.sites[0], Head):
+        return theory
+    tie = _find_together(client, theory, theory.name_of(term), "mlp", -1, min(site.layer for site in brought.sites))
+    return theory.tied(theory.name_of(term), tie) if tie else theory
+
+
+def with_previous_tokens(client: LabClient, theory: Theory, name: str, readers: Sequence[Site] = ()) -> Theory:
+    """Tie a step to the heads that attend to the previous token, and come before those that match on it."""
+    looks_back = pattern_heads(client, "previous_token")
+    readers = readers or list(pattern_heads(client, "induction"))
+    if not looks_back:
+        return theory
+    strongest = max(looks_back, key=lambda head: looks_back[head][0])
+    first_reader = min((head.layer for head in readers if head.layer > strongest.layer), default=None)
+    heads = [head for head in looks_back if first_reader is not None and head.layer < first_reader]
+    return theory.tied(name, Tie(heads, looks_back[strongest][1], is_assumed=True)) if heads else theory
+
+
+def pattern_heads(client: LabClient, score: str) -> dict[Site, tuple[float, str]]:
+    """Return the heads that follow a pattern on repeated random tokens, each with its score and the experiment."""
+    record = client.try_to_run(AttentionRecord, reserve=2, score=score) if client.offers(AttentionRecord) else None
+    scores = client.effects(record) if record else {}
+    return {head: (value, record.id) for head, value in scores.items() if record and value >= PATTERN_SCORE}
+
+
+def tested(client: LabClient, theory: Theory, name: str) -> Theory:
+    """Test a tie. If the sites are refuted, the step stays in the program without them."""
+    tie = theory.ties[name]
+    others = {other: sites for other, sites in theory.alignments.items() if other != name}
+    params: dict[str, Any] = {"variables": others, "selectors": theory.selector_heads}
+    record = client.try_to_run(
+        InterchangeRecord,
+        reserve=2,
+        predict=theory.source(),
+        step=name,
+        sites=list(tie.sites),
+        rows=client.rows(ROWS),
+        **{key: value for key, value in params.items() if value},
+    )
+    if not record:
+        return theory.untied(name)
+    sites, id = ", ".join(names(tie.sites)), record.id
+    if record.summary.status == "refuted":
+        client.write("finding", f"The step {name} is not at {sites}. {record.notes[0]}", [id])
+        return theory.untied(name)
+    if record.summary.is_confirmed and record.summary.changed is not None:
+        kept = ", ".join(site.name for site in tie.sites if site.name not in (record.summary.idle or ()))
+        client.write(
+            "finding",
+            f"On working rows, {kept} carry the step {name}: under interchange the model follows it on "
+            f"{{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the others.",
+        )
+    else:
+        client.say(f"  {name} at {sites}: {record.notes[0] if record.notes else record.summary.status}")
+    if not record.summary.is_confirmed:
+        return theory
+    needed = [site for site in tie.sites if site.name not in (record.summary.idle or ())]
+    return theory.tied(name, replace(tie, evidence=id, is_confirmed=True, needed=needed))
+
+
+def layers_for_tokens(client: LabClient) -> list[Site]:
+    """List the residual streams in which what a token means is sought, before attention has moved it."""
+    layers = client.model.architecture.n_layers
+    depths = dict.fromkeys(min(layers - 1, max(1, round(depth * layers))) for depth in TOKEN_DEPTHS)
+    return [component(HookPoint("resid", depth)) for depth in depths]
+
+
+def find_subspace(
+    client: LabClient, theory: Theory, name: str, sites: list[Site], is_probe: bool = False
+) -> AlignmentRecord | None:
+    """Try the difference of means, and train at its best site if that came near. A probe returns the first, found or not."""
+
+    def attempts() -> Iterator[AlignmentRecord]:
+        searched = sites
+        for trains in (False, True):
+            record = _align(client, theory, name, searched, das=trains, name=name[:40])
+            if not record or not record.summary.site:
+                return
+            yield record
+            if is_probe or not MOST < (record.summary.accuracy or 0) < NEARLY_ALL:
+                return
+            searched = [site for site in sites if site.point == client.parsed([record.summary.site])[0].point]
+
+    found = [record for record in attempts() if record.summary.found or is_probe] if sites else []
+    return max(found, key=lambda record: record.summary.accuracy or 0, default=None)
+
+
+def _tie_of(client: LabClient, record: AlignmentRecord | None) -> Tie | None:
+    if not record or not record.summary.found:
+        return None
+    accuracy = record.summary.accuracy or 0
+    return Tie(client.parsed(record.summary.carriers or [record.summary.site or ""]), record.id, accuracy)
+
+
+def _find_together(
+    client: LabClient, theory: Theory, name: str, kind: Kind, position: int | str | None, first: int = 0, **params: Any
+) -> Tie | None:
+    sites = [site.at(position) for site in every_component(client.model.architecture, kind) if site.layer >= first]
+    return _tie_of(client, _align(client, theory, name, sites, together=True, **params)) if sites else None
+
+
+def _align(client: LabClient, theory: Theory, step: str, sites: list[Site], **params: Any) -> AlignmentRecord | None:
+    predict = replace(theory, ties={}).source(sites, also=step)
+    record = client.try_to_run(
+        AlignmentRecord, reserve=_RESERVE, predict=predict, step=step, sites=sites, rows=client.rows(ROWS), **params
+    )
+    if record and record.summary.accuracy is not None:
+        where = ", ".join(record.summary.carriers or [record.summary.site or ""])
+        client.say(f"  {step} at {where}: {record.summary.accuracy:.2f}")
+    return record

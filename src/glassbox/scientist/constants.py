@@ -1,0 +1,64 @@
+"""Holds every constant of the built-in scientist. Each is a share, a count of rows or a bound on work, so none depends
+on a model's size. The lab's own thresholds are in `core/thresholds.py`.
+"""
+
+# Shares
+
+MOST = 0.5
+"""This is the line between mostly and seldom, wherever one is needed."""
+NEARLY_ALL = 0.9
+"""A result on working rows is safe from this share on, since verification asks for 0.8 on other rows."""
+MAJOR = 0.15
+"""A member with this share of the behavior is a main one."""
+PATTERN_SCORE = 0.2
+"""A head earns a classic name, such as induction, from this score on repeated random tokens."""
+TOLERANCE = 0.2
+"""A circuit's faithfulness may be this far from 1. Verification allows 0.3, on other rows."""
+TOKEN_DEPTHS = (1 / 6, 1 / 12, 1 / 3)
+"""What a token means is sought in the residual stream at these shares of the model's depth, in this order."""
+
+# Rows
+
+ROWS = 64
+"""An experiment takes this many short prompts, or half of that where it has many variants."""
+SHORT_PROMPT = 32
+"""Longer prompts than this come in fewer rows, so that an experiment has about as many tokens."""
+FEWEST_ROWS = 8
+OBSERVED_ROWS = 256
+TABLE_ROWS = 2048
+"""A spectrum over two numbers needs much of their table."""
+
+# The search for programs
+
+OPERATION_BITS = 10
+"""A program's length is in bits: this many for each unit of its operations' cost, and the entries of its table."""
+MISS_BITS = 4
+"""A miss costs this many bits, and those that name the right output."""
+DEAREST = 10
+"""No dearer term is built."""
+CHEAP = 6
+"""The keys of a table with two cost at most this, and a rule that stands in where another fails half of it."""
+RIVAL_COST = 2
+"""Once a rule fits, terms that are dearer by this much are still built, as its rivals."""
+MOST_TERMS = 120_000
+"""The search builds at most this many terms, which bounds its time."""
+MOST_BYTES = 2**29
+"""Their values hold at most this many bytes, which bounds its memory."""
+MOST_SCORED = 100
+"""Of the promising terms of one cost, this many are tried on all prompts."""
+SAMPLE_CELLS = 2**14
+"""Terms are built on a sample of prompts with about this many tokens. Only promising ones are tried on all."""
+SMALL_SET = 8
+"""A closed set of tokens, such as a template's prepositions or a table's second key, has at most this many."""
+UNSURE_WEIGHT = 0.25
+"""An edited prompt counts this much where the model is less sure than on the task."""
+EDITS_WEIGHT = 32
+"""All edits of one kind together count as at most this many rows."""
+OUTSIDE_THE_TASK = 0.4
+"""Missing more than this share of one kind of edit costs no more, since such prompts may lie outside the task."""
+
+# Rounds
+
+RIVALS = 3
+ROUNDS = 3
+"""Counterexamples are fed back, and verification is attempted, at most this often."""

@@ -1,0 +1,90 @@
+"""Asks what a table over tokens really is: a few latent classes, some sequences, or facts that are memorised.
+
+The tokens are grouped by their effect on the model alone, never by their spelling.
+"""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from glassbox.records.primitives import TableRecord
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import MOST, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
+from glassbox.scientist.rules.language import TOKEN
+from glassbox.scientist.rules.terms import Operation, Term
+from glassbox.scientist.theory import Theory
+
+_RESERVE = 8
+
+Entry = str | Mapping[str, str]
+
+
+def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
+    """Have the model fill in a table over tokens, so that it covers those which no working row has."""
+    keys = theory.rule.term.arguments
+    if theory.rule.table is None or any(key.operation != TOKEN for key in keys):
+        return theory
+    positions = [theory.places.of(key.arguments[0]) for key in keys]
+    if None in positions:
+        return theory
+    params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
+    rows = client.rows(OBSERVED_ROWS)
+    record = client.try_to_run(TableRecord, reserve=_RESERVE, name="table", rows=rows, **params)
+    if not record or record.summary.agreement < MOST:
+        return theory
+    size = len(record.entries) * len(record.table.frames)
+    examples = "; ".join(f"{token!r}: {entry!r}" for token, entry in list(record.entries.items())[: SMALL_SET // 2])
+    remark = comment(
+        f"The lookup {record.params['name']!r} is memorised. The lab reads each entry from the model, for one token in "
+        f"a fixed prompt. The working rows need {size} entries, such as {examples}."
+    )
+    code = f'lookup("{record.params["name"]}", {{0}})' + ("[{1}]" if len(keys) > 1 else "")
+    takes = tuple(key.result for key in keys)
+    about = "what the model has memorised for {0}"
+    lookup = Operation("output", takes, code, None, "recall", about, 1, (remark,), keeps_all=len(keys) == 1)
+    return replace(theory, rule=replace(theory.rule, term=lookup(*keys)), table=record)
+
+
+def comment(text: str) -> str:
+    return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ")
+
+
+class Classes:
+    """Groups the tokens of a table that have the same entries. A class is named by its outputs."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self.members: dict[str, list[str]] = defaultdict(list)
+        self.outputs: dict[str, Entry] = {}
+        for token, entry in entries.items():
+            outputs = [entry] if isinstance(entry, str) else entry.values()
+            name = "takes " + "/".join(output.strip() or repr(output) for output in outputs)
+            self.members[name].append(token)
+            self.outputs[name] = entry
+        # A token alone in its class is a slip of the model, or a fact of its own.
+        self._strays = [name for name, members in self.members.items() if len(members) == 1]
+        self.are_latent = (
+            1 < len(self.members) - len(self._strays) <= SMALL_SET
+            and len(self._strays) <= (1 - NEARLY_ALL) * len(entries)
+            and len(self.members) <= MOST * len(entries)
+        )
+
+    def term(self, keys: Sequence[Term], lookup: str | None) -> Term:
+        """Return the output by way of the class, which a lookup reads from the model, or else a list gives."""
+        lines = "".join(f"    {name!r}: {entry!r},\n" for name, entry in self.outputs.items())
+        if lookup:
+            shown = (f"{name} ({', '.join(map(str.strip, of[:SMALL_SET]))})" for name, of in self.members.items())
+            code = f'lookup("{lookup}", {{0}})'
+            definition = comment(f"The lab reads a token's class from the model's activation for it: {'; '.join(shown)}.")
+        else:
+            code = "CLASSES[{0}]"
+            definition = f"CLASSES = { {token: name for name, of in self.members.items() for token in of}!r}"
+        words = [re.sub(r"\W+", "_", name.removeprefix("takes ")).strip("_") for name in sorted(self.members)]
+        name = "_or_".join(words) if len(words) == 2 and all(map(str.isidentifier, words)) else "{0}_class"
+        of_token = Operation("token", ("token",), code, None, name, "the class of {0}", 1, (definition,))
+        code = "OUTPUTS[{0}]" + ("[{1}]" if len(keys) > 1 else "")
+        takes = tuple(key.result for key in keys)
+        tabled = (f"OUTPUTS = {{\n{lines}}}",)
+        output = Operation("output", takes, code, None, "answer", "the output for {0}", 1, tabled, keeps_all=len(keys) == 1)
+        return output(of_token(keys[0]), *keys[1:])

@@ -1,0 +1,89 @@
+"""Names the positions of a rule, so that sites can stand at them in rows that have no named positions."""
+
+from collections.abc import Iterable, Sequence
+from statistics import mean
+
+from glassbox.core.sites import Position, Site, position_index
+from glassbox.scientist.observations import Observation, has_text
+from glassbox.scientist.rules.language import EARLIER_COPY, END
+from glassbox.scientist.rules.printing import Names, body, definitions, function
+from glassbox.scientist.rules.terms import Batch, Term
+
+
+class Places:
+    """A place is a position of the rule that every working row has. The dataset's own name for it comes first."""
+
+    def __init__(self, terms: Iterable[Term], working: Sequence[Observation]) -> None:
+        batch = self._batch = Batch([row.tokens for row in working])
+        self._templates = [(row.template, len(row.tokens)) for row in working]
+        self.has_text = has_text(working)
+        self._ends = tuple(batch.ends.tolist())
+        self._named = {
+            name: tuple(row.names[name] for row in working)
+            for name in working[0].names
+            if all(name in row.names for row in working)
+        }
+        self.indices: dict[Term, tuple[int, ...]] = {}
+        for part in (part for term in (END, *terms) for part in term.parts() if part.result == "position"):
+            if (batch.values(part) >= 0).all():
+                self.indices[part] = tuple(batch.values(part).tolist())
+        name_of = {indices: name for name, indices in reversed(self._named.items())}
+        movable = [term for term in self.indices if term != END]
+        self.names = Names({term: name_of[self.indices[term]] for term in movable if self.indices[term] in name_of})
+
+    def of(self, term: Term) -> int | str | None:
+        """Return what a site's position is called, or None if some row lacks it."""
+        if term not in self.indices:
+            return None
+        if self.indices[term] == self._ends:
+            return -1
+        if term in self.names.given:
+            return self.names.given[term]
+        return self.names.of(term) if term.operation.index is None else term.operation.index
+
+    def count_values(self, term: Term) -> int:
+        return len(set(self._batch.plain(term)))
+
+    @property
+    def move_within_templates(self) -> bool:
+        """Say whether a place differs between like rows. If none does, a head's mean pattern is all there is to say."""
+        varieties = (set(zip(self._templates, indices, strict=True)) for indices in self.indices.values())
+        return any(len(variety) > len(set(self._templates)) for variety in varieties)
+
+    def positions(self) -> list[int | str]:
+        """List the places, the dataset's named positions, and the token after an earlier copy, each once."""
+        by_indices: dict[tuple[int, ...], int | str] = {}
+        for term, indices in self.indices.items():
+            by_indices.setdefault(indices, self.of(term) or 0)
+        for name, indices in self._named.items():
+            by_indices.setdefault(indices, name)
+        for term, indices in self.indices.items():
+            if term.operation == EARLIER_COPY and isinstance(self.of(term), str):
+                by_indices.setdefault(tuple(index + 1 for index in indices), f"{self.of(term)}+1")
+        return list(by_indices.values())
+
+    def mean_index(self, position: Position) -> float:
+        """Say where a position stands, on average. Every position at once comes before any."""
+        if position is None:
+            return -1
+        named = self._named | {self.names.of(term): self.indices[term] for term in self._unnamed()}
+        rows = (({name: named[name][row] for name in named}, end + 1) for row, end in enumerate(self._ends))
+        return mean(position_index(position, *row) or 0 for row in rows)
+
+    def located(self, sites: Iterable[Site]) -> list[Term]:
+        """List the places of some sites that need a function."""
+        wanted = {str(site.position).partition("+")[0] for site in sites}
+        return [term for term in self._unnamed() if self.of(term) in wanted]
+
+    def _unnamed(self) -> list[Term]:
+        return [term for term in self.indices if isinstance(self.of(term), str) and term not in self.names.given]
+
+    def locator(self, term: Term) -> str:
+        return function(self.names.of(term), "This only says where some sites stand.", body(term, self.names))
+
+    @property
+    def program(self) -> dict[str, str]:
+        """Return the parameter by which an experiment knows the places, if it needs one."""
+        terms = self._unnamed()
+        blocks = [*definitions(terms), *map(self.locator, terms), function("predict", "", ['return ""'])]
+        return {"locate": "\n\n".join(blocks)} if terms else {}

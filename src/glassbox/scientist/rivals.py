@@ -1,0 +1,98 @@
+"""Finds the rules that describe the model, and keeps the rivals that no prompt has told apart.
+
+1. Edit the rows, to see which tokens matter and what the model says beside the task.
+2. Search for rules.
+3. Attack the shortest with counterexamples. If it fails, search again with those.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from glassbox.core.thresholds import Thresholds
+from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS
+from glassbox.scientist.lexicon import with_memorised_table
+from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
+from glassbox.scientist.places import Places
+from glassbox.scientist.rules.fits import Fit, Rule, Scorer
+from glassbox.scientist.rules.language import END, TOKEN
+from glassbox.scientist.rules.outputs import COPIES
+from glassbox.scientist.rules.search import search
+from glassbox.scientist.theory import Theory
+
+_RESERVE = 8
+
+
+@dataclass(frozen=True)
+class Rivals:
+    theories: list[Theory]
+    """The shortest comes first. If no rule fits, there is only the one that comes nearest."""
+    fits: bool
+    working: list[Observation]
+
+
+def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
+    client.say("Editing the prompts")
+    edits = client.try_to_run(PromptEditsRecord, reserve=_RESERVE, rows=client.rows(ROWS * 3 // 4))
+    working = working_rows(tokens, baseline, edits)
+    observations = [*working, *(edited_prompts(working, edits) if edits else ())]
+
+    theory = None
+    for _ in range(ROUNDS):
+        client.say(f"Searching for the rule, on {len(observations)} prompts")
+        scorer = Scorer(observations)
+        fits = search(scorer, client.say)
+        if not fits or not fits[0].fits:
+            return Rivals([_nearest(client, fits, working, baseline)], False, working)
+        places = Places([fits[0].rule.term], working)
+        if theory and theory.places.indices.keys() == places.indices.keys():
+            break
+        theory = with_memorised_table(client, Theory(fits[0].rule, places))
+        attack = counterexamples(client, theory)
+        if not attack or attack.summary.agreement >= NEARLY_ALL:
+            break
+        observations += shifted_prompts(attack)
+    assert theory
+    others = [Theory(fit.rule, Places([fit.rule.term], working)) for fit in _unseparated(scorer, fits, working)]
+    return Rivals([theory, *others[: RIVALS - 1]], True, working)
+
+
+def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord | None:
+    client.say("Looking for counterexamples")
+    rows = client.rows(ROWS // 2)
+    record = client.try_to_run(CounterexamplesRecord, reserve=_RESERVE, predict=theory.source(), rows=rows, count=rows)
+    if record:
+        client.say(f"  The program agrees with the model on {record.summary.agreement:.2f} of the new prompts")
+    return record
+
+
+def _unseparated(scorer: Scorer, fits: list[Fit], working: list[Observation]) -> Iterator[Fit]:
+    """Yield the shortest rule with each other kind of steps."""
+    best = fits[0]
+    kinds = {_kind_of_steps(best.rule, working), frozenset()}
+    for fit in fits[1:]:
+        is_short = fit.rule.term.cost <= best.rule.term.cost + RIVAL_COST and fit.rule.table is None
+        if is_short and not scorer.is_surely_worse(fit, best):
+            kind = _kind_of_steps(fit.rule, working)
+            if kind not in kinds:
+                kinds.add(kind)
+                yield fit
+
+
+def _kind_of_steps(rule: Rule, working: list[Observation]) -> frozenset[str]:
+    variables = Theory(rule, Places([], working[:1])).variables
+    at_every_position = [name for part in rule.term.parts() for name in part.operation.token_steps]
+    return frozenset([*(variable.operation.code for variable in variables), *at_every_position])
+
+
+def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], baseline: BaselineRecord) -> Theory:
+    """Say that no rule fits, and return a program all the same, so that the circuit can be verified."""
+    text = "No rule in the search's language fits the model."
+    if fits:
+        text += f" The nearest matches {round(fits[0].agreement * len(working))} of {len(working)} working rows."
+    if (baseline.summary.top1 or 0) < Thresholds().agreement:
+        text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."
+    client.write("finding", text, [baseline.id])
+    rule = fits[0].rule if fits else Rule(COPIES[0].operation(TOKEN(END)), is_copy=True)
+    return Theory(rule, Places([], working))

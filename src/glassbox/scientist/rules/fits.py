@@ -1,0 +1,109 @@
+"""Scores a rule against all that the model said. Its length is in bits: its operations, its table and its misses."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from glassbox.core.thresholds import Thresholds
+from glassbox.scientist.constants import EDITS_WEIGHT, MISS_BITS, MOST, NEARLY_ALL, OPERATION_BITS, OUTSIDE_THE_TASK
+from glassbox.scientist.observations import Observation
+from glassbox.scientist.rules.outputs import Output, Readout, fitted_table, table_of
+from glassbox.scientist.rules.terms import Batch, Term, Values
+
+
+@dataclass(frozen=True)
+class Rule:
+    term: Term
+    """Its value is the output."""
+    otherwise: Term | None = None
+    """This gives the output where the term fails."""
+    table: Mapping[tuple[Any, ...], str] | None = None
+    """If the term looks its arguments up, this is the table."""
+    is_copy: bool = False
+    fails: bool = False
+    """If so, it gives no output on some working row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    rule: Rule
+    credits: Values
+    """This is the credit on each observation, or NaN where the rule gives no output."""
+    agreement: float
+    """This is over the working rows."""
+    bits: float
+    fits: bool
+
+
+class Scorer:
+    def __init__(self, observations: Sequence[Observation]) -> None:
+        self.observations = observations
+        self.batch = Batch([row.tokens for row in observations])
+        self.weights = np.array([row.weight for row in observations])
+        self.is_working = np.array([row.source == "working" for row in observations])
+        sources = np.array([row.source for row in observations])
+        self._is_edited = ~np.isin(sources, ["working", "shifted"])
+        self._edits = [self.weights * (sources == kind) for kind in np.unique(sources[self._is_edited])]
+        said = Counter(row.said for row in observations if row.source == "working")
+        self._entry_bits = math.log2(max(2, len(said)))
+        self._miss_bits = self._entry_bits + MISS_BITS
+        self._constant = max(said.values()) / said.total()
+
+    def direct(self, readout: Readout, term: Term) -> Fit:
+        outputs = map(readout.function, self.batch.plain(term))
+        credits = np.array(list(map(credit, self.observations, outputs)))
+        return self._fit(Rule(readout.operation(term), is_copy=readout.is_copy), credits, np.isnan(credits))
+
+    def tabulated(self, keys: Sequence[Term]) -> Fit:
+        """A table must hold where its keys recur, or it only memorises rows. The model will fill in unseen tokens."""
+        values = list(zip(*map(self.batch.plain, keys), strict=True))
+        table = fitted_table(values, self.observations)
+        credits = np.array([credit(row, table.get(key)) for key, row in zip(values, self.observations, strict=True)])
+        fails = np.array([None in key for key in values])
+        is_first = np.zeros(len(values), bool)
+        is_first[list({key: index for index, key in reversed(list(enumerate(values)))}.values())] = True
+        recurs = ~is_first & ~np.isnan(credits) & (self.weights == 1)
+        if keys[0].result == "token":
+            credits[np.isnan(credits) & ~fails] = NEARLY_ALL
+        fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
+        holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
+        return replace(fit, fits=bool(fit.fits and holds))
+
+    def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
+        """Where a rule finds no token to read, as at the start of an output, another may be right nearly always."""
+        weights = np.isnan(fit.credits) * (self.weights == 1)
+        for other in others if weights.any() else ():
+            if np.nan_to_num(other.credits) @ weights >= NEARLY_ALL * weights.sum():
+                credits = np.where(np.isnan(fit.credits), other.credits, fit.credits)
+                yield self._fit(replace(fit.rule, otherwise=other.rule.term), credits, np.isnan(credits))
+                return
+
+    def _fit(self, rule: Rule, credits: Values, fails: Values) -> Fit:
+        losses = 1 - np.nan_to_num(credits)
+        cost = rule.term.cost + (rule.otherwise.cost if rule.otherwise else 0)
+        misses = losses[~self._is_edited].sum()
+        for weights in self._edits:
+            misses += min(losses @ weights / weights.sum(), OUTSIDE_THE_TASK) * min(weights.sum(), EDITS_WEIGHT)
+        bits = cost * OPERATION_BITS + len(rule.table or ()) * self._entry_bits + misses * self._miss_bits
+        agreement = float(1 - losses[self.is_working].mean())
+        fits = agreement >= Thresholds().agreement and agreement > self._constant
+        return Fit(replace(rule, fails=bool(fails[self.is_working].any())), credits, agreement, float(bits), fits)
+
+    def is_surely_worse(self, fit: Fit, best: Fit) -> bool:
+        """Say whether the prompts on which both give an output separate two rules, by two standard errors."""
+        gaps = np.nan_to_num(best.credits - fit.credits) * self.weights
+        return bool(gaps.sum() > 2 * np.sqrt(np.square(gaps).sum()))
+
+
+def credit(row: Observation, output: Output) -> float:
+    if output is None:
+        return math.nan
+    if isinstance(output, str):
+        return row.says.get(output, 0)
+    if row.source == "working" and (len(output) > row.set_size or not row.wrong.isdisjoint(output)):
+        return 0
+    return max((share for said, share in row.says.items() if said in output), default=0)

@@ -1,0 +1,78 @@
+"""Proposes the kinds of token that a program may look for: by their looks, and by the tokens that were seen to matter."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from glassbox.scientist.constants import MOST, SMALL_SET
+from glassbox.scientist.observations import Observation, has_text
+from glassbox.scientist.rules.terms import Batch, Operation, Values, literal
+
+
+def _marked(batch: Batch, test: Callable[[str], bool]) -> Values:
+    marked: Values = batch.measured(batch.tokens, test) > 0
+    marked[:, -1] = True
+    return marked
+
+
+def _by_looks(name: str, about: str, expression: str) -> Operation:
+    """The search runs the very expression that is printed. Expressions come from this file alone, never from a row."""
+    test = eval(f"lambda token: {expression}")
+    definition = f"def is_{name}(token):\n    return {expression}"
+    return Operation(
+        "positions", (), f"is_{name}({{token}})", lambda batch: _marked(batch, test), name, about, 1, (definition,)
+    )
+
+
+def _earlier(batch: Batch) -> Values:
+    marked: Values = batch.indices < batch.ends[:, None]
+    marked[:, -1] = True
+    return marked
+
+
+EARLIER = Operation("positions", (), "{i} < {end}", _earlier, "token", "earlier token")
+_LOOKS = (
+    _by_looks("name", "capitalised word", 'token[:1] == " " and token[1:2].isupper()'),
+    _by_looks("number", "number", "token.strip().isdecimal()"),
+    _by_looks("word", "word", "token.strip().isalpha()"),
+    _by_looks("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()'),
+    _by_looks("capitalised", "capitalised token", "token.strip()[:1].isupper()"),
+)
+
+
+def one_of(tokens: Collection[str], cost: int) -> Operation:
+    members = tuple(sorted(tokens))
+    test = frozenset(members).__contains__
+    word = members[0].strip().lower()
+    if len(members) == 1:
+        code, about = f"{{token}} == {literal(members[0])}", literal(members[0].strip() or members[0])
+        name = word if word.isalpha() else f"token_{word}" if word.isdecimal() else "marker"
+    else:
+        code, about = f"{{token}} in {literal(members)}", f"of the {len(members)} markers"
+        name = "marker"
+    return Operation("positions", (), code, lambda batch: _marked(batch, test), name, about, cost)
+
+
+def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
+    """Yield the kinds with the likeliest to hold on other prompts first, since the first of equals is kept."""
+    if has_text(working):
+        yield from _LOOKS
+    yield EARLIER
+    rows_with = Counter(token for row in working for token in dict.fromkeys(row.tokens))
+    common = [token for token, count in rows_with.most_common() if count >= MOST * len(working)]
+    # What stands beside the tokens that matter is likelier to mark them than what is common anyway.
+    beside = {offset: _beside(working, offset) for offset in (1, -1, 0, 2, -2)}
+    nearness = sum(beside.values(), Counter[str]())
+    for token in sorted(common, key=lambda token: -nearness[token])[:SMALL_SET]:
+        yield one_of([token], 2)
+    for counts in beside.values():
+        usual = [token for token, count in counts.items() if count > max(1, max(counts.values()) / 4)]
+        if 1 < len(usual) <= SMALL_SET:
+            yield one_of(usual, 2)
+
+
+def _beside(working: Sequence[Observation], offset: int) -> Counter[str]:
+    """Count the tokens at an offset from those that matter."""
+    indices = ((row, np.array(sorted(row.matters), int) + offset) for row in working)
+    return Counter(row.tokens[index] for row, of_row in indices for index in of_row if 0 <= index < len(row.tokens))

@@ -1,0 +1,142 @@
+"""Says where each head of the circuit attends, in the program's terms, and tries that in place of its attention."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from glassbox.core.sites import Head, Site, position_name
+from glassbox.core.thresholds import ATTENDS, BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT
+from glassbox.records.primitives import AttentionRecord, ReplacementRecord
+from glassbox.scientist.carriers import tested, with_previous_tokens
+from glassbox.scientist.circuits import Circuit, is_faithful
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import ROWS
+from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, PREVIOUS_STEP
+from glassbox.scientist.rules.printing import definitions, function, selector_body
+from glassbox.scientist.rules.terms import Term
+from glassbox.scientist.theory import Selector, Theory
+
+_MATCHING = "after_same_token"
+_RELATIONS = {
+    "previous_token": ("previous_token", "key.position == query.position - 1"),
+    "itself": ("itself", "key.position == query.position"),
+    "duplicate_token": ("same_token", "key.token == query.token and 0 < key.position < query.position"),
+}
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A head could attend by this selector, which accounts for this much of its attention."""
+
+    name: str
+    about: str
+    lines: tuple[str, ...]
+    weight: float
+    definitions: tuple[str, ...] = ()
+    is_at_end: bool = False
+
+
+def with_selectors(
+    client: LabClient, theory: Theory, circuit: Circuit, attention: AttentionRecord
+) -> tuple[Theory, Circuit]:
+    """Return the theory with selectors, if they can stand in for the attention. Heads without one go, if they can."""
+    if not theory.places.move_within_templates or not client.offers(ReplacementRecord):
+        return theory, circuit
+    client.say("Trying selectors in place of the attention")
+    heads = [site for site in circuit.sites if isinstance(site, Head)]
+    best = {head: max(_choices(theory, head, attention), key=lambda choice: choice.weight) for head in heads}
+    chosen = {head: choice for head, choice in best.items() if choice.weight >= ATTENDS / 2}
+    explained = {head.at(None) for head in chosen}
+
+    for _ in range(2):
+        rest = [site for site in circuit.sites if not isinstance(site, Head) or site.at(None) in explained]
+        selecting = _selecting(client, theory, {head: chosen[head] for head in chosen if head.at(None) in explained})
+        record = _replace(client, selecting, rest) if selecting.selectors else None
+        if not record or not record.strays:
+            break
+        explained -= set(client.parsed(record.strays))
+    if not record:
+        return theory, circuit
+
+    id, summary = record.id, record.summary
+    stands_in = summary.recovered >= RECOVERED_KL and summary.beyond_mean_pattern >= BEYOND_MEAN_PATTERN
+    client.write(
+        "finding",
+        f"In place of the attention of the circuit's heads, the selectors recover {{{id}.summary.recovered}} of the KL, "
+        f"and give the same output on {{{id}.summary.same_output}} of rows."
+        + ("" if stands_in else " That is too little, or no more than the mean pattern does, so they are left out."),
+    )
+    if not stands_in:
+        return theory, circuit
+    may_explain = summary.same_output >= SAME_OUTPUT - (1 - SAME_OUTPUT)
+    if len(rest) < len(circuit.sites) and may_explain and is_faithful(client, rest, theory.places):
+        circuit = replace(circuit, effects={site: circuit.effects[site] for site in rest})
+    for name in selecting.ties.keys() - theory.ties.keys():
+        selecting = tested(client, selecting, name)
+    return selecting, circuit
+
+
+def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator[_Choice]:
+    assert attention.relations and attention.attends
+    relations, attends = attention.relations[head.name], attention.attends[head.name]
+    for relation, (name, test) in _RELATIONS.items():
+        yield _Choice(name, "", (f"return {test}",), relations[relation])
+    operations = {part.operation for part in theory.rule.term.parts()}
+    if AFTER_TWO_MATCHES in operations:
+        test, needed = "key.preceding[-1:] == [query.token.strip()]", ()
+    else:
+        test, needed = "key.previous == query.token.strip()", (PREVIOUS_STEP,)
+    yield _Choice(_MATCHING, "", (f"return {test} and key.position < query.position",), relations["induction"], needed)
+
+    places = theory.places
+    for term in places.indices if head.position in (None, -1) else ():
+        marked = theory.with_steps(term)
+        lines = None if term.operation in (AFTER_MATCH, AFTER_TWO_MATCHES) else selector_body(marked)
+        read = [theory.ties.get(part.operation.name) for part in _read_steps(marked)]
+        is_upstream = all(tie and all(site.layer < head.layer for site in tie.sites) for tie in read)
+        weight = attends.get(position_name(places.of(term) or 0), 0)
+        if lines and is_upstream and places.of(term) != -1:
+            about = f"A head attends to {places.names.about(term)}."
+            yield _Choice(f"to_{places.names.of(term)}", about, tuple(lines), weight, tuple(definitions([term])), True)
+        # A head that cannot see the step, or looks where no selector can, may attend to all tokens of a kind.
+        kind = next((part for part in term.parts() if part.result == "positions" and not part.arguments), None)
+        if kind and not (lines and is_upstream):
+            test = kind.operation.code.format(i="key.position", token="key.token", end="query.position")
+            name = f"to_any_{kind.operation.name}"
+            yield _Choice(name, "", (f"return {test}",), weight, kind.operation.definitions, True)
+
+
+def _read_steps(term: Term) -> list[Term]:
+    if term.operation.is_step:
+        return [term]
+    return [step for argument in term.arguments for step in _read_steps(argument)]
+
+
+def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, _Choice]) -> Theory:
+    """Add the selectors, and the step that a matching one reads."""
+    heads: dict[str, list[Site]] = defaultdict(list)
+    for head, choice in chosen.items():
+        heads[choice.name].append(head.at(-1 if choice.is_at_end else None))
+    selectors = {
+        choice.name: Selector(
+            function(choice.name, choice.about, choice.lines, "query, key"),
+            list(dict.fromkeys(heads[choice.name])),
+            choice.definitions,
+        )
+        for choice in chosen.values()
+    }
+    theory = replace(theory, selectors=selectors)
+    if _MATCHING in selectors and selectors[_MATCHING].definitions and "previous" not in theory.ties:
+        return with_previous_tokens(client, theory, "previous", selectors[_MATCHING].heads)
+    return theory
+
+
+def _replace(client: LabClient, theory: Theory, circuit: list[Site]) -> ReplacementRecord | None:
+    return client.try_to_run(
+        ReplacementRecord,
+        reserve=2,
+        predict=theory.source(circuit),
+        selectors=theory.selector_heads,
+        circuit=[site for site in circuit if isinstance(site, Head)],
+        rows=client.rows(ROWS),
+    )
