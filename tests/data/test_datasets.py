@@ -132,3 +132,13 @@ def test_a_chat_templates_option_is_used_or_refused(lab, tmp_path):
     session, rows = Session(lab, tmp_path), [{"prompt": [{"role": "user", "content": "the"}]}]
     assert session.run("tokens", session.dataset(rows, chat={"think": True}))["per_row"]["text"] == ["the cat"]
     assert "no option 'thinks'" in refusal(session.run, "tokens", session.dataset(rows, chat={"thinks": True})).message
+
+
+def test_a_field_that_is_a_list_gives_a_set_of_answers(gpt2):
+    years = [{"start": start, "later": list(range(start + 1, 6))} for start in (1, 2, 3)]
+    dataset = {"name": "years", "templates": ["from {year.start} to"], "slots": {"year": years}, "holdout": 0}
+    found = gpt2.run("tokens", dataset | {"answer": " {year.later}"})["per_row"]
+    answers = {text: list(map("".join, answer)) for text, answer in zip(found["text"], found["answer"], strict=True)}
+    assert answers == {"from 1 to": [" 2", " 3", " 4", " 5"], "from 2 to": [" 3", " 4", " 5"], "from 3 to": [" 4", " 5"]}
+    in_prompt = dataset | {"name": "other", "templates": ["from {year.later} to"]}
+    assert "is a list" in refusal(gpt2.run, "tokens", in_prompt).message

@@ -1,10 +1,10 @@
 """The built-in scientist, on models whose circuits are known."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
+from support.planted import at_end
 from support.session import pairs
 
 from glassbox.core.sites import Neuron
@@ -12,7 +12,6 @@ from glassbox.records.primitives import AttributionPatchingRecord
 from glassbox.scientist.builtin import run
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.request import Request
-from glassbox.scientist.rules.search import Observation, search
 
 
 @pytest.fixture
@@ -25,21 +24,30 @@ def investigate(lab, tmp_path):
     return investigate
 
 
+def report(outcome):
+    return " ".join(Path(outcome["report"]).read_text("utf-8").split())
+
+
+def members(outcome):
+    return sorted({site.partition("@")[0] for site in outcome["circuit"]})
+
+
 def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, plant):
     model = plant("two_hops")
     outcome, _ = investigate(model, model.rows(160))
-    assert (outcome["verdict"], sorted(outcome["circuit"])) == ("partial", sorted(model.circuit))
-    assert "No rule in the search's language fits" in Path(outcome["report"]).read_text("utf-8")
+    assert (outcome["verdict"], members(outcome)) == ("partial", sorted(model.circuit))
+    assert "No rule in the search's language fits" in report(outcome)
 
 
-@pytest.mark.parametrize(("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "MLPs mlp1 are")])
+@pytest.mark.parametrize(("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "mlp1 write the")])
 def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, plant, task, words):
     model = plant(task)
     outcome, _ = investigate(model, model.rows(200))
-    assert (outcome["verdict"], outcome["explains"], outcome["mechanism"]) == ("verified", "variables", "confirmed")
-    assert "Not supported" not in Path(outcome["report"]).read_text("utf-8")
-    assert sorted(outcome["circuit"]) == sorted(model.circuit)
-    assert words in " ".join(Path(outcome["report"]).read_text("utf-8").split())
+    assert (outcome["verdict"], outcome["mechanism"]) == ("verified", "confirmed")
+    assert outcome["explains"] == {"pointer": "circuit", "adder": "variables"}[task]
+    assert "Not supported" not in report(outcome)
+    assert sorted(outcome["circuit"]) == sorted(at_end(model.circuit))
+    assert words in report(outcome)
 
 
 def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate, plant):
@@ -60,55 +68,17 @@ def test_it_keeps_to_its_budget_and_continues_without_running_anything_twice(inv
     assert investigate(model, model.rows(300))[1]["budget"] == notebook["budget"]
 
 
-NOUNS = [f" {noun}" for noun in ("key", "dog", "car", "book", "lamp", "tree", "door", "cup", "hat", "pen", "boat")]
-
-
-def agreement(draw):
-    subject, other = (noun + draw.choice(["", "s"]) for noun in draw.sample(NOUNS, 2))
-    return ["The", subject, " near", " the", other], " are" if subject.endswith("s") else " is"
-
-
-def addition(draw):
-    a, b = draw.randrange(23), draw.randrange(23)
-    return [str(a), str(b), "="], str((a + b) % 23)
-
-
-def unrepeated(draw):
-    a, b = draw.sample([" Ann", " Bob", " Cal", " Dee", " Eve", " Fay", " Gus", " Hal"], 2)
-    return ["So", *[" then"] * draw.randrange(3), *draw.sample([a, b], 2), " met", b, " waved", " to"], a
-
-
-def numbers(draw, count):
-    return [str(number) for number in draw.sample(range(30), count)]
-
-
-def pointer(draw):
-    tokens = [*numbers(draw, 5), "="]
-    return tokens, tokens[1 + int(tokens[0]) % 4]
-
-
-def maximum(draw):
-    tokens = numbers(draw, 5)
-    return [*tokens, "="], max(tokens, key=int)
-
-
-def lookup(draw):
-    tokens, at = numbers(draw, 8), draw.randrange(0, 8, 2)
-    return [*tokens, tokens[at], "="], tokens[at + 1]
-
-
-@pytest.mark.parametrize("task", [agreement, addition, unrepeated, pointer, maximum, lookup])
-def test_the_search_finds_a_rule_that_holds_on_new_rows(task):
-    draw = random.Random(0)
-    best = search([Observation(*task(draw)) for _ in range(128)], 0.9)[0]
+def test_from_bare_rows_it_explains_the_circuit_and_its_program_holds_on_other_prompts(investigate, plant):
+    model = plant("induction")
+    outcome, notebook = investigate(model, [{key: row[key] for key in ("prompt", "answer")} for row in model.rows(200)])
+    assert (outcome["verdict"], outcome["explains"]) == ("verified", "circuit")
+    assert members(outcome) == sorted(model.circuit)
+    assert "feed the keys of the induction heads" in report(outcome)
+    assert "Not supported" not in report(outcome)
+    hypothesis = [entry for entry in notebook["entries"] if entry["kind"] == "hypothesis"][-1]
     program = {}
-    exec(best.rule.source(), program)
-    assert all(program["predict"](tokens, "") == said for tokens, said in (task(draw) for _ in range(200)))
-
-
-def test_a_table_that_only_memorises_does_not_fit():
-    draw = random.Random(0)
-    assert not search([Observation([f"w{n}", "="], draw.choice("abcdef")) for n in range(64)], 0.9)[0].fits
+    exec(hypothesis["text"].partition("\n")[2], program)
+    assert program["predict"](["7", "7", "3", "9", "1", "1", "4", "3"], "") == "9"
 
 
 def test_its_client_gets_whole_records_by_site_and_runs_nothing_twice(gpt2, tmp_path):

@@ -282,7 +282,7 @@ class PromptEditsRecord(ExperimentRecord):
 class ShiftedPrompt(Record):
     tokens: list[str]
     model: str
-    agrees: bool
+    shift: str
 
 
 class CounterexamplesSummary(Summary):

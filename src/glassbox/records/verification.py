@@ -1,5 +1,6 @@
 """Declares the record of one attempt at verification."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -72,7 +73,7 @@ class ReplacementResult(Record):
     """This gives the share of each head's attention that goes by each selector."""
     faults: list[str]
     """These say why the selectors are no account of the heads, whatever they recover."""
-    strays: list[str] = []
+    strays: Sequence[str] = ()
     """These heads do not attend where their selectors say."""
 
 

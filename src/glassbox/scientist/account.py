@@ -1,4 +1,4 @@
-"""Words the account that opens a program: one sentence for each stage of the circuit, in the order of the forward pass."""
+"""Words the account that opens a program: one sentence for each stage of the circuit."""
 
 import textwrap
 from collections.abc import Sequence

@@ -25,7 +25,7 @@ from glassbox.scientist.constants import OBSERVED_ROWS, ROUNDS, TOLERANCE
 from glassbox.scientist.fourier import find_fourier_circuit
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.request import Outcome, Request, close_case, open_case
-from glassbox.scientist.rivals import Rivals, find_rivals
+from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
 from glassbox.scientist.roles import find_stages, read_attention
 from glassbox.scientist.selectors import with_selectors
 from glassbox.scientist.theory import Theory
@@ -59,7 +59,10 @@ def _investigate(client: LabClient) -> None:
         client = client.with_options("candidates", candidates=True)
         tokens = client.tokens(OBSERVED_ROWS)
 
-    theory = _choose(client, find_rivals(client, tokens, baseline))
+    rivals = find_rivals(client, tokens, baseline)
+    theory = _choose(client, rivals)
+    if rivals.fits:
+        state_limits(client, theory)
     writers = find_writers(client, tokens)
     rows_left, tried = tokens.summary.sealed, []
     for round in range(ROUNDS):
@@ -103,7 +106,7 @@ def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
 
 
 def _is_a_choice(tokens: TokensRecord, baseline: BaselineRecord) -> bool:
-    """No program could give the top token often enough if that is seldom an answer, though one could give the choice."""
+    """If the top token is often no answer, no program could give it, though one could give the choice."""
     summary = baseline.summary
     has_wrong_answers = summary.prefers is not None and all(tokens.per_row.wrong)
     return has_wrong_answers and not tokens.summary.candidates and (summary.top1 or 0) < Thresholds().agreement
@@ -113,7 +116,7 @@ def _choose(client: LabClient, rivals: Rivals) -> Theory:
     """Return the shortest rule with a confirmed step, or else the shortest rule."""
     if not rivals.fits:
         return rivals.theories[0]
-    tested = []
+    tested: list[Theory] = []
     for theory in rivals.theories:
         if tested:
             client.say("Trying a rival that no prompt has told apart")

@@ -4,8 +4,9 @@ A variable is sought where it can first be computed, and at the last token: in h
 of the residual stream. A step that is not found, or is refuted, stays in the program, and a finding says so.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median_low
 from typing import Any
 
 from glassbox.core.architecture import HookPoint, Kind
@@ -54,7 +55,9 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
         if variable.result == "position":
             tie = _find_together(client, theory, name, "head", home)
         else:
-            tie = _tie_of(client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)]))
+            tie = _tie_of(
+                client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)])
+            )
         theory = theory.tied(name, tie) if tie else theory
     if name in theory.ties:
         first, moved = theory.ties[name], _find_together(client, theory, theory.moved(variable), "head", -1)
@@ -66,9 +69,11 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
     tie = _find_together(client, theory, name, "head", -1)
     if not tie and home_of(variable) == END:
         tie = _find_together(client, theory, name, "mlp", -1)
-    if not tie and theory.places.count_values(variable) <= SMALL_SET:
-        middle = every_component(client.model.architecture, "resid")[1:-1]
-        tie = _tie_of(client, find_subspace(client, theory, name, [each.at(-1) for each in middle[len(middle) // 2 :]]))
+    values = theory.places.count_values(variable) if not tie else 0
+    if 1 < values <= SMALL_SET:
+        later = every_component(client.model.architecture, "resid")[1:-1]
+        sites = [site.at(-1) for site in later[len(later) // 2 :]]
+        tie = _tie_of(client, find_subspace(client, theory, name, sites, rank=1 if values == 2 else 0))
     return theory.tied(name, tie) if tie else theory
 
 
@@ -93,7 +98,8 @@ def _with_output(client: LabClient, theory: Theory) -> Theory:
     brought = next((theory.ties[name] for name in last if name in theory.ties), None)
     if theory.rule.is_copy or not term.operation.keeps_all or not brought or not isinstance(brought.sites[0], Head):
         return theory
-    tie = _find_together(client, theory, theory.name_of(term), "mlp", -1, min(site.layer for site in brought.sites))
+    first = median_low(site.layer for site in brought.sites)
+    tie = _find_together(client, theory, theory.name_of(term), "mlp", -1, first)
     return theory.tied(theory.name_of(term), tie) if tie else theory
 
 
@@ -159,22 +165,19 @@ def layers_for_tokens(client: LabClient) -> list[Site]:
 
 
 def find_subspace(
-    client: LabClient, theory: Theory, name: str, sites: list[Site], is_probe: bool = False
+    client: LabClient, theory: Theory, name: str, sites: list[Site], rank: int = 0, is_probe: bool = False
 ) -> AlignmentRecord | None:
-    """Try the difference of means, and train at its best site if that came near. A probe returns the first, found or not."""
-
-    def attempts() -> Iterator[AlignmentRecord]:
-        searched = sites
-        for trains in (False, True):
-            record = _align(client, theory, name, searched, das=trains, name=name[:40])
-            if not record or not record.summary.site:
-                return
-            yield record
-            if is_probe or not MOST < (record.summary.accuracy or 0) < NEARLY_ALL:
-                return
-            searched = [site for site in sites if site.point == client.parsed([record.summary.site])[0].point]
-
-    found = [record for record in attempts() if record.summary.found or is_probe] if sites else []
+    """Try the difference of means and, given a rank, train at its best site. A probe is returned, found or not."""
+    means = _align(client, theory, name, sites, das=False, name=name[:40]) if sites else None
+    if not means or not means.summary.site or is_probe:
+        return means if is_probe else None
+    records = [means]
+    # One direction is soon trained. Many are worth that only where their means came near.
+    if rank and (0 if rank == 1 else MOST) <= (means.summary.accuracy or 0) < NEARLY_ALL:
+        (best,) = client.parsed([means.summary.site])
+        at_best = [site for site in sites if site.point == best.point]
+        records += filter(None, [_align(client, theory, name, at_best, rank=rank, name=name[:40])])
+    found = [record for record in records if record.summary.found]
     return max(found, key=lambda record: record.summary.accuracy or 0, default=None)
 
 

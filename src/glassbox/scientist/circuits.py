@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from glassbox.core.schema import Json
 from glassbox.core.sites import Head, Mlp, Site
 from glassbox.core.thresholds import NOTABLE, Thresholds
-from glassbox.records.primitives import AblationRecord, LogitAttributionRecord, PathPatchingRecord, PruningRecord, TokensRecord
+from glassbox.records.primitives import (
+    AblationRecord,
+    LogitAttributionRecord,
+    PathPatchingRecord,
+    PruningRecord,
+    TokensRecord,
+)
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import MAJOR, ROWS, TOLERANCE
 from glassbox.scientist.places import Places
@@ -61,7 +68,7 @@ def find_writers(client: LabClient, tokens: TokensRecord) -> Writers:
         if not record or (total or record.summary.total) <= 0:
             return DirectEffects(), 0
         logits = {site: logit for site, logit in client.effects(record).items() if isinstance(site, Head | Mlp)}
-        shares = {site: logit / (total or record.summary.total) for site, logit in logits.items()}
+        shares: dict[Site, float] = {site: logit / (total or record.summary.total) for site, logit in logits.items()}
         return DirectEffects(shares, record.id), record.summary.total
 
     if not has_wrong_answers:
@@ -97,8 +104,10 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
 def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance: float = TOLERANCE) -> Circuit | None:
     client.say("Pruning the model to a circuit")
     carriers = [site for tie in theory.ties.values() for site in tie.needed or tie.sites if site.position is not None]
-    spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [site.at(-1) for site in writers.backups]
-    params = {"spare": list(dict.fromkeys(spared))} if spared else {}
+    spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [
+        site.at(-1) for site in writers.backups
+    ]
+    params: Json = {"spare": list(dict.fromkeys(spared))} if spared else {}
     record = client.try_to_run(
         PruningRecord,
         positions=theory.places.positions(),
@@ -110,7 +119,9 @@ def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance:
     if not record:
         return None
     summary = record.summary
-    client.say(f"  {len(summary.circuit)} sites have a faithfulness of {summary.share:.2f}, and leave {summary.left:.2f}")
+    client.say(
+        f"  {len(summary.circuit)} sites have a faithfulness of {summary.share:.2f}, and leave {summary.left:.2f}"
+    )
     return Circuit(client.effects(record), record.id)
 
 

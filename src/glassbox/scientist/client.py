@@ -9,6 +9,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any, TypeVar
 
+from glassbox.core.architecture import Kind
 from glassbox.core.errors import BackendLacks, GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
@@ -70,7 +71,8 @@ class LabClient:
     @property
     def groups(self) -> list[str]:
         """List the groups of sites that a circuit is made of in this model."""
-        return [group for group, kind in (("heads", "head"), ("mlps", "mlp")) if self.model.architecture.points(kind)]
+        kinds: dict[str, Kind] = {"heads": "head", "mlps": "mlp"}
+        return [group for group, kind in kinds.items() if self.model.architecture.points(kind)]
 
     def rows(self, count: int) -> int:
         """Say how many rows to take where this many short prompts would do."""

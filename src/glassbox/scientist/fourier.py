@@ -33,7 +33,9 @@ def find_fourier_circuit(client: LabClient, theory: Theory, circuit: Circuit) ->
         f"The embedding is sparse in the Fourier basis: the frequencies {{{spectrum.id}.summary.key_frequencies}} hold "
         f"{{{spectrum.id}.summary.key_share:%}} of its variance.",
     )
-    embedding = Stage(Role("frequencies"), sites, clauses=[Clause("embed each number a as cos and sin of wa", spectrum.id)])
+    embedding = Stage(
+        Role("frequencies"), sites, clauses=[Clause("embed each number a as cos and sin of wa", spectrum.id)]
+    )
     frequencies = [site.frequency for site in sites if isinstance(site, FourierComponent)]
     mlps = [site for site in circuit.sites if isinstance(site, Mlp)]
     mlp = max(mlps, key=circuit.effects.__getitem__).at(None) if mlps else None

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from glassbox.core.thresholds import SHIFTED_AGREEMENT
 from glassbox.scientist.carriers import find_subspace, layers_for_tokens
 from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
 from glassbox.scientist.lexicon import Classes
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rivals import counterexamples
@@ -39,29 +39,23 @@ def _with_term(theory: Theory, term: Term) -> Theory:
 
 
 def _with_classes(client: LabClient, theory: Theory, classes: Classes) -> Theory:
-    """The class must be readable off one token, unseen ones too. If not, the table stays, and is called memorised."""
+    """Read the class off the token's activation, if that holds for unseen tokens too. Else the table gives it."""
     assert theory.table
-    client.say(f"The tokens fall into {len(classes.members)} classes by their effect")
+    client.write("finding", f"By their effect, the tokens fall into {{{theory.table.id}.summary.classes}} classes.")
     keys = theory.rule.term.arguments
-    listed = _with_term(theory, classes.term(keys, None))
-    listed = replace(listed, rule=replace(listed.rule, fails=True))
-    name = listed.name_of(listed.rule.term.arguments[0])
+    by_table = _with_term(theory, classes.term(keys, theory.table.params["name"], is_table=True))
+    name = by_table.name_of(by_table.rule.term.arguments[0])
     position = theory.places.of(keys[0].arguments[0])
-    best = None
-    for layer in layers_for_tokens(client):
-        found = find_subspace(client, listed, name, [layer.at(position)])
-        if found and found.summary.lookup:
-            read = _with_term(theory, classes.term(keys, found.params["name"]))
-            tie = Tie(client.parsed([found.summary.site or ""]), found.id)
-            attack = counterexamples(client, read)
-            agreement = attack.summary.agreement if attack else 1
-            if not best or agreement > best[0]:
-                best = agreement, read.tied(read.name_of(read.rule.term.arguments[0]), tie)
-            if agreement >= (1 + SHIFTED_AGREEMENT) / 2:
-                break
-    text = f"By their effect, the tokens fall into {{{theory.table.id}.summary.classes}} classes."
-    client.write("finding", text if best else f"{text} No subspace was found to carry them, so the table is memorised.")
-    return best[1] if best else theory
+    found = find_subspace(client, by_table, name, [layers_for_tokens(client)[0].at(position)], len(classes.members) - 1)
+    if not found:
+        return by_table
+    tie = Tie(client.parsed([found.summary.site or ""]), found.id)
+    if found.summary.lookup:
+        by_activation = _with_term(theory, classes.term(keys, found.params["name"], is_table=False))
+        attack = counterexamples(client, by_activation)
+        if not attack or attack.summary.agreement >= NEARLY_ALL:
+            return by_activation.tied(name, tie)
+    return by_table.tied(name, tie)
 
 
 def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, items: Mapping[int, str]) -> Theory:
@@ -76,7 +70,8 @@ def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, ite
         sequences = sequences.lined_up(probe.outputs, items)
     theory = _with_term(guarded, sequences.term(memorised))
     for name in (KIND, INDEX):
-        found = find_subspace(client, theory, name, layers)
+        values = len(sequences.chains) if name == KIND else max(map(len, sequences.chains.values()))
+        found = find_subspace(client, theory, name, layers, rank=min(values, 2 * SMALL_SET))
         if found:
             theory = theory.tied(name, Tie(client.parsed([found.summary.site or ""]), found.id))
     return theory

@@ -60,6 +60,7 @@ class Classes:
         for token, entry in entries.items():
             outputs = [entry] if isinstance(entry, str) else entry.values()
             name = "takes " + "/".join(output.strip() or repr(output) for output in outputs)
+            name += "" if self.outputs.get(name, entry) == entry else f" ({entry!r})"
             self.members[name].append(token)
             self.outputs[name] = entry
         # A token alone in its class is a slip of the model, or a fact of its own.
@@ -70,21 +71,29 @@ class Classes:
             and len(self.members) <= MOST * len(entries)
         )
 
-    def term(self, keys: Sequence[Term], lookup: str | None) -> Term:
-        """Return the output by way of the class, which a lookup reads from the model, or else a list gives."""
+    def term(self, keys: Sequence[Term], lookup: str, is_table: bool) -> Term:
+        """Return the output by way of the class, which a lookup reads from the table or from an activation."""
+        shown = "; ".join(f"{name} ({', '.join(map(str.strip, of[:SMALL_SET]))})" for name, of in self.members.items())
         lines = "".join(f"    {name!r}: {entry!r},\n" for name, entry in self.outputs.items())
-        if lookup:
-            shown = (f"{name} ({', '.join(map(str.strip, of[:SMALL_SET]))})" for name, of in self.members.items())
-            code = f'lookup("{lookup}", {{0}})'
-            definition = comment(f"The lab reads a token's class from the model's activation for it: {'; '.join(shown)}.")
+        definitions = [f"OUTPUTS = {{\n{lines}}}"]
+        if is_table:
+            remark = (
+                f"A token's class is memorised, and read from what the model says of it in a fixed prompt: {shown}."
+            )
+            code = "class_of({0})"
+            definitions.append(
+                "def class_of(token):\n"
+                f'    return [name for name, entry in OUTPUTS.items() if entry == lookup("{lookup}", token)][0]'
+            )
         else:
-            code = "CLASSES[{0}]"
-            definition = f"CLASSES = { {token: name for name, of in self.members.items() for token in of}!r}"
+            remark = f"The lab reads a token's class from the model's activation for that token alone: {shown}."
+            code = f'lookup("{lookup}", {{0}})'
+        definitions[0] = f"{comment(remark)}\n{definitions[0]}"
+
         words = [re.sub(r"\W+", "_", name.removeprefix("takes ")).strip("_") for name in sorted(self.members)]
         name = "_or_".join(words) if len(words) == 2 and all(map(str.isidentifier, words)) else "{0}_class"
-        of_token = Operation("token", ("token",), code, None, name, "the class of {0}", 1, (definition,))
+        of_token = Operation("token", ("token",), code, None, name, "the class of {0}", 1, tuple(definitions))
         code = "OUTPUTS[{0}]" + ("[{1}]" if len(keys) > 1 else "")
         takes = tuple(key.result for key in keys)
-        tabled = (f"OUTPUTS = {{\n{lines}}}",)
-        output = Operation("output", takes, code, None, "answer", "the output for {0}", 1, tabled, keeps_all=len(keys) == 1)
+        output = Operation("output", takes, code, None, "answer", "the output for {0}", keeps_all=len(keys) == 1)
         return output(of_token(keys[0]), *keys[1:])

@@ -19,6 +19,7 @@ class Observation:
     weight: float = 1
     wrong: frozenset[str] = frozenset()
     set_size: int = 1
+    has_unseen_value: bool = False
     row: int = -1
     template: str = ""
     names: Mapping[str, int] = field(default_factory=dict)
@@ -68,7 +69,7 @@ def working_rows(tokens: TokensRecord, baseline: BaselineRecord, edits: PromptEd
 
 def _mattering(edits: PromptEditsRecord) -> dict[int, set[int]]:
     unedited = {prompt.row: prompt.says for prompt in edits.prompts if prompt.edit == "none"}
-    positions = defaultdict(set)
+    positions: dict[int, set[int]] = defaultdict(set)
     for prompt in edits.prompts:
         output, probability = next(iter(unedited[prompt.row].items()))
         if prompt.edit == "replaced" and prompt.says.get(output, 0) < MOST * probability:
@@ -94,4 +95,12 @@ def edited_prompts(working: list[Observation], edits: PromptEditsRecord) -> Iter
 
 
 def shifted_prompts(record: CounterexamplesRecord) -> list[Observation]:
-    return [Observation(tuple(prompt.tokens), {prompt.model: 1}, "shifted") for prompt in record.shifted or ()]
+    return [
+        Observation(
+            tuple(prompt.tokens),
+            {prompt.model: 1},
+            "shifted",
+            has_unseen_value=prompt.shift in ("unseen values", "look-alikes"),
+        )
+        for prompt in record.shifted or ()
+    ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import mean
 
+from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site, position_index
 from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.language import EARLIER_COPY, END
@@ -42,7 +43,8 @@ class Places:
         return self.names.of(term) if term.operation.index is None else term.operation.index
 
     def count_values(self, term: Term) -> int:
-        return len(set(self._batch.plain(term)))
+        """Count a term's values on the working rows. One that needs the model has none here."""
+        return len(set(self._batch.plain(term))) if all(part.operation.compute for part in term.parts()) else 0
 
     @property
     def move_within_templates(self) -> bool:
@@ -64,11 +66,15 @@ class Places:
 
     def mean_index(self, position: Position) -> float:
         """Say where a position stands, on average. Every position at once comes before any."""
-        if position is None:
-            return -1
+        return -1 if position is None else mean(self._indices_of(position))
+
+    def may_be_first(self, position: int | str) -> bool:
+        return 0 in self._indices_of(position)
+
+    def _indices_of(self, position: int | str) -> list[int]:
         named = self._named | {self.names.of(term): self.indices[term] for term in self._unnamed()}
         rows = (({name: named[name][row] for name in named}, end + 1) for row, end in enumerate(self._ends))
-        return mean(position_index(position, *row) or 0 for row in rows)
+        return [position_index(position, *row) or 0 for row in rows]
 
     def located(self, sites: Iterable[Site]) -> list[Term]:
         """List the places of some sites that need a function."""
@@ -82,7 +88,7 @@ class Places:
         return function(self.names.of(term), "This only says where some sites stand.", body(term, self.names))
 
     @property
-    def program(self) -> dict[str, str]:
+    def program(self) -> Json:
         """Return the parameter by which an experiment knows the places, if it needs one."""
         terms = self._unnamed()
         blocks = [*definitions(terms), *map(self.locator, terms), function("predict", "", ['return ""'])]

@@ -6,9 +6,9 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from glassbox.core.thresholds import Thresholds
+from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS
@@ -60,11 +60,20 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
 
 def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord | None:
     client.say("Looking for counterexamples")
-    rows = client.rows(ROWS // 2)
-    record = client.try_to_run(CounterexamplesRecord, reserve=_RESERVE, predict=theory.source(), rows=rows, count=rows)
+    program, rows = replace(theory, ties={}).source(), client.rows(ROWS // 2)
+    record = client.try_to_run(CounterexamplesRecord, reserve=_RESERVE, predict=program, rows=rows, count=rows)
     if record:
         client.say(f"  The program agrees with the model on {record.summary.agreement:.2f} of the new prompts")
     return record
+
+
+def state_limits(client: LabClient, theory: Theory) -> None:
+    """Record the kinds of prompt on which the program that is chosen does not describe the model."""
+    attack = counterexamples(client, theory)
+    for shift, agreement in attack.effects.items() if attack else ():
+        if attack and agreement < SHIFTED_AGREEMENT:
+            share = f"{{{attack.id}.effects[{shift}]:%}}"
+            client.write("finding", f"With {shift}, the program gives the model's output on only {share} of prompts.")
 
 
 def _unseparated(scorer: Scorer, fits: list[Fit], working: list[Observation]) -> Iterator[Fit]:

@@ -15,7 +15,7 @@ from glassbox.scientist.account import UNEXPLAINED, Clause, Role, Stage
 from glassbox.scientist.carriers import pattern_heads
 from glassbox.scientist.circuits import Circuit, Writers
 from glassbox.scientist.client import LabClient, quoted
-from glassbox.scientist.constants import MOST, ROWS
+from glassbox.scientist.constants import MAJOR, MOST, ROWS
 from glassbox.scientist.rules.language import MATCHING, OTHERS, UNLIKE
 from glassbox.scientist.theory import Theory
 
@@ -79,16 +79,19 @@ def _part_of(
     client: LabClient, site: Site, effect: float, theory: Theory, writers: Writers, attention: AttentionRecord | None
 ) -> _Part:
     whole = site.at(None)
-    direct, as_backup = (effects.shares.get(whole, 0) for effects in (writers.direct, writers.as_backups))
-    is_backup = whole in writers.backups and as_backup >= -direct
-    writes = site.position in (None, -1) and (is_backup or abs(direct) >= max(NOTABLE, MOST * abs(effect)))
-    is_negative = writes and not is_backup and direct < 0
     carried = {
         name: carrier
         for name, tie in theory.ties.items()
         for carrier in tie.shown
-        if carrier.at(None) == whole and (None in (carrier.position, site.position) or carrier.position == site.position)
+        if carrier.at(None) == whole
+        and (None in (carrier.position, site.position) or carrier.position == site.position)
     }
+    direct, as_backup = (effects.shares.get(whole, 0) for effects in (writers.direct, writers.as_backups))
+    # Whatever is carried to the last token leaks into the logits a little.
+    least = max(MAJOR / 2 if carried else NOTABLE, MOST * abs(effect))
+    is_backup = whole in writers.backups and as_backup >= -direct and not carried
+    writes = site.position in (None, -1) and (is_backup or abs(direct) >= least)
+    is_negative = writes and not is_backup and direct < 0
     if site.position is None:
         site = site.at(-1 if writes else next((carrier.position for carrier in carried.values()), None))
 
@@ -101,7 +104,7 @@ def _part_of(
     elif writes and not pattern and noun != "mover heads":
         # A head that reads where the rule does, and writes what is no copy, computes the rule's last step.
         output = theory.rule.term
-        computes = key in map(position_name, filter(None, map(theory.places.of, theory.places.indices)))
+        computes = key in map(position_name, theory.read_positions) if key else False
         what = theory.name_of(output) if computes and not theory.rule.is_copy else "writing"
         noun = f"{what} {noun.split()[-1]}"
     return _Part(Role(noun, writes and is_backup, is_negative), site.position, pattern, key, tuple(carried), writes)
@@ -115,14 +118,19 @@ def _reading(
         return None, None, UNEXPLAINED.noun
     relations, attends = attention.relations[head.name], attention.attends[head.name]
     own = [] if head.position is None else [position_name(head.position)]
-    places = [position_name(position) for position in theory.places.positions()]
-    keys = [key for key in places if key not in own and attends.get(key, 0) >= ATTENDS]
-    key = max(keys, key=attends.__getitem__, default=None)
+
+    def favourite(positions: Sequence[int | str]) -> str | None:
+        keys = [key for key in map(position_name, positions) if key not in own and attends.get(key, 0) >= ATTENDS]
+        return max(keys, key=attends.__getitem__, default=None)
+
+    # Idle heads rest on the first token, so that counts only where the rule reads it.
+    read = favourite(theory.read_positions)
+    key = read or favourite([at for at in theory.places.positions() if not theory.places.may_be_first(at)])
     pattern = max(_PATTERNS, key=relations.__getitem__)
     is_strongest = relations[pattern] >= max(ATTENDS, MOST * attends[key] if key else 0, MOST * relations["itself"])
     # Where the rule matches no tokens, a head that seems to do so may just be reading the rule's position.
     matches = any(part.operation in MATCHING for part in theory.rule.term.parts())
-    if is_strongest and (matches or not key or pattern == "previous_token") and head.at(None) in pattern_heads(client, pattern):
+    if is_strongest and (matches or not (read or writes)) and head.at(None) in pattern_heads(client, pattern):
         return pattern, None, _PATTERNS[pattern][0]
     if writes and theory.rule.is_copy and relations["answer"] >= ATTENDS:
         return None, key, "mover heads"

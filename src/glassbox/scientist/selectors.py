@@ -10,7 +10,7 @@ from glassbox.records.primitives import AttentionRecord, ReplacementRecord
 from glassbox.scientist.carriers import tested, with_previous_tokens
 from glassbox.scientist.circuits import Circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import ROWS
+from glassbox.scientist.constants import ROUNDS, ROWS
 from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, PREVIOUS_STEP
 from glassbox.scientist.rules.printing import definitions, function, selector_body
 from glassbox.scientist.rules.terms import Term
@@ -44,17 +44,16 @@ def with_selectors(
         return theory, circuit
     client.say("Trying selectors in place of the attention")
     heads = [site for site in circuit.sites if isinstance(site, Head)]
-    best = {head: max(_choices(theory, head, attention), key=lambda choice: choice.weight) for head in heads}
-    chosen = {head: choice for head, choice in best.items() if choice.weight >= ATTENDS / 2}
-    explained = {head.at(None) for head in chosen}
-
-    for _ in range(2):
+    chosen = {head: _best_choices(theory, head, attention) for head in heads}
+    for _ in range(ROUNDS):
+        explained = {head.at(None) for head in heads if chosen[head]}
         rest = [site for site in circuit.sites if not isinstance(site, Head) or site.at(None) in explained]
-        selecting = _selecting(client, theory, {head: chosen[head] for head in chosen if head.at(None) in explained})
+        selecting = _selecting(client, theory, chosen)
         record = _replace(client, selecting, rest) if selecting.selectors else None
         if not record or not record.strays:
             break
-        explained -= set(client.parsed(record.strays))
+        strays = client.parsed(record.strays)
+        chosen = {head: choices[:-1] if head.at(None) in strays else choices for head, choices in chosen.items()}
     if not record:
         return theory, circuit
 
@@ -62,7 +61,7 @@ def with_selectors(
     stands_in = summary.recovered >= RECOVERED_KL and summary.beyond_mean_pattern >= BEYOND_MEAN_PATTERN
     client.write(
         "finding",
-        f"In place of the attention of the circuit's heads, the selectors recover {{{id}.summary.recovered}} of the KL, "
+        f"In place of the circuit's attention, the selectors recover {{{id}.summary.recovered}} of the KL, "
         f"and give the same output on {{{id}.summary.same_output}} of rows."
         + ("" if stands_in else " That is too little, or no more than the mean pattern does, so they are left out."),
     )
@@ -76,12 +75,20 @@ def with_selectors(
     return selecting, circuit
 
 
+def _best_choices(theory: Theory, head: Site, attention: AttentionRecord) -> list[_Choice]:
+    """Return the selector that gets most of a head's attention, if any gets some, and others that get a notable part."""
+    choices = sorted(_choices(theory, head, attention), key=lambda choice: -choice.weight)
+    notable = [choice for choice in choices if choice.weight >= (ATTENDS / 2 if choice is choices[0] else ATTENDS)]
+    return list({choice.name: choice for choice in notable}.values())
+
+
 def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator[_Choice]:
     assert attention.relations and attention.attends
     relations, attends = attention.relations[head.name], attention.attends[head.name]
     for relation, (name, test) in _RELATIONS.items():
         yield _Choice(name, "", (f"return {test}",), relations[relation])
     operations = {part.operation for part in theory.rule.term.parts()}
+    needed: tuple[str, ...]
     if AFTER_TWO_MATCHES in operations:
         test, needed = "key.preceding[-1:] == [query.token.strip()]", ()
     else:
@@ -112,18 +119,20 @@ def _read_steps(term: Term) -> list[Term]:
     return [step for argument in term.arguments for step in _read_steps(argument)]
 
 
-def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, _Choice]) -> Theory:
+def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, list[_Choice]]) -> Theory:
     """Add the selectors, and the step that a matching one reads."""
     heads: dict[str, list[Site]] = defaultdict(list)
-    for head, choice in chosen.items():
-        heads[choice.name].append(head.at(-1 if choice.is_at_end else None))
+    for head, choices in chosen.items():
+        for choice in choices:
+            heads[choice.name].append(head.at(-1 if choice.is_at_end else None))
     selectors = {
         choice.name: Selector(
             function(choice.name, choice.about, choice.lines, "query, key"),
             list(dict.fromkeys(heads[choice.name])),
             choice.definitions,
         )
-        for choice in chosen.values()
+        for choices in chosen.values()
+        for choice in choices
     }
     theory = replace(theory, selectors=selectors)
     if _MATCHING in selectors and selectors[_MATCHING].definitions and "previous" not in theory.ties:

@@ -63,6 +63,15 @@ class Theory:
         """List the variables, each after those that it depends on."""
         return list(dict.fromkeys(_variables(self.rule.term, self.rule.is_copy)))
 
+    @property
+    def read_positions(self) -> list[int | str]:
+        """List the places whose tokens the rule reads or matches. The others only help to find those."""
+        parts = self.rule.term.parts()
+        readers = [part for part in parts if part.result != "positions" and part.operation.takes == ("position",)]
+        read = [part.arguments[0] for part in readers if part.result != "position" or part.operation == EARLIER_COPY]
+        read += [part for part in parts if part.operation == EARLIER_COPY]
+        return [position for position in map(self.places.of, read) if position is not None]
+
     def name_of(self, variable: Term) -> str:
         name = self.places.names.of(variable)
         return f"{name}_position" if variable.result == "position" else name
@@ -86,7 +95,7 @@ class Theory:
         return {name: site_names(selector.heads) for name, selector in self.selectors.items()}
 
     def with_steps(self, term: Term, also: str = "") -> Term:
-        """Mark the steps in a part of the rule. A second step or the output is one if it is tied, or named by `also`."""
+        """Mark the steps in a part of the rule. A second step or the output is one if tied, or named by `also`."""
 
         def marked(variable: Term, rebuilt: Term) -> Term:
             about = self.places.names.about(variable)

@@ -57,7 +57,12 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
     heads = [head for stage in senders for head in stage.members if head.layer < last_layer]
     inputs = [_input(head, kind) for head in receiver.members]
     record = client.try_to_run(
-        PathPatchingRecord, reserve=_RESERVE, senders=heads, receivers=inputs, direction="noise", rows=client.rows(ROWS // 4)
+        PathPatchingRecord,
+        reserve=_RESERVE,
+        senders=heads,
+        receivers=inputs,
+        direction="noise",
+        rows=client.rows(ROWS // 4),
     )
     if not record:
         return
@@ -79,7 +84,13 @@ def check_copying(client: LabClient, stages: Sequence[Stage], places: Places) ->
     if not stage:
         return
     record = client.try_to_run(
-        AttentionRecord, reserve=_RESERVE, sites=stage.members, score="copy", key=stage.key or "end", rows=client.rows(ROWS), **places.program
+        AttentionRecord,
+        reserve=_RESERVE,
+        sites=stage.members,
+        score="copy",
+        key=stage.key or "end",
+        rows=client.rows(ROWS),
+        **places.program,
     )
     if not record:
         return
@@ -89,5 +100,3 @@ def check_copying(client: LabClient, stages: Sequence[Stage], places: Places) ->
         stage.clauses.insert(1 if len(copying) == len(stage.sites) else len(stage.clauses), clause)
         measure = "The share of tokens that are among the five which a head's OV map promotes most"
         client.write("finding", f"{stage.role.title} copy. {measure}: {quoted(record.id, copying)}.")
-
-

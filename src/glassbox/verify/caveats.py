@@ -37,8 +37,8 @@ def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
             yield f"Step {step.name} is carried as well without {listed((site.name for site in step.own.idle), 12)}."
     for name in evidence.tables:
         yield (
-            f"The lookup {name!r} is memorised: each entry is the model's own output in one fixed prompt. Agreement shows "
-            "that the rest of a prompt does not matter, and not how the model stores the entries."
+            f"The lookup {name!r} is memorised: each entry is the model's own output in one fixed prompt. "
+            "Agreement shows that the rest of a prompt does not matter, and not how the model stores the entries."
         )
     if evidence.reads_label:
         yield "The program is given each row's label, so it does not say how the model gets that from the tokens."

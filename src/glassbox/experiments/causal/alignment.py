@@ -27,7 +27,7 @@ from glassbox.experiments.causal.values import determining_slot
 
 Method = Literal["difference of means", "DAS"]
 
-_RANKS = (1, 2, 4, 8)
+RANKS = (1, 2, 4, 8)
 _MOST_AXES = 64
 _AS_GOOD = 0.02
 _HELD_OUT_EVERY = 3
@@ -62,8 +62,11 @@ class Alignment:
     """This is the model's top token on some pairs of rows, with the span of all the means patched at the best site."""
 
 
-def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trains: bool) -> Alignment | None:
-    """Return None if the pairs are too few to hold some out, or the variable's means differ at none of the sites."""
+def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trained: Sequence[int]) -> Alignment | None:
+    """DAS is tried at the ranks `trained`.
+
+    Return None if the pairs are too few to hold some out, or the variable's means differ at none of the sites.
+    """
     training, testing, held_out = _split(finder, pairs)
     if not all(any(pair.changes for pair in part) for part in (training, testing)):
         return None
@@ -76,10 +79,10 @@ def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Sit
 
     search, test = SubspaceSearch(finder, site, training), _test(finder, testing)
     tried: list[Candidate] = []
-    for rank in sorted({*_RANKS, len(axes[site])}):
+    for rank in sorted({*RANKS, *trained, len(axes[site])}):
         if rank <= len(axes[site]):
             tried.append(_tried(test, site, "difference of means", axes[site][:rank]))
-        if trains and rank in _RANKS and not _is_solved(tried):
+        if rank in trained and not _is_solved(tried):
             basis = search.trained(axes[site], rank)
             tried += [] if basis is None else [_tried(test, site, "DAS", basis)]
         if _is_solved(tried):
@@ -91,7 +94,9 @@ def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Sit
 
 def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array) -> list[tuple[Pair, int]]:
     prompts = {base.example.row: base.example.prompt for base in finder.bases}
-    of_rows = [pair for pair in pairs if pair.changes and prompts[pair.source.example.row] == pair.source.example.prompt]
+    of_rows = [
+        pair for pair in pairs if pair.changes and prompts[pair.source.example.row] == pair.source.example.prompt
+    ]
     if not of_rows:
         return []
     test = _test(finder, of_rows[:_CHOOSING_PAIRS])

@@ -95,7 +95,11 @@ class Pruner:
             # An effect that differs widely from row to row may be luck, so it is notable only beyond its error.
             errors = {part: loss.std() / np.sqrt(len(loss)) / abs(self.gap.mean()) for part, loss in losses.items()}
             staying = _parts_of(spared, sizes) | {part for part in parts if sizes[part] - errors[part] >= NOTABLE}
-            faint = sorted((part for part in parts if part not in staying), key=lambda part: sizes[part] + errors[part])
+            # Many faint parts for the answer outweigh those against it, so of two as faint the one against goes first.
+            order = {
+                part: size if losses[part].mean() * self.gap.mean() > 0 else size / 4 for part, size in sizes.items()
+            }
+            faint = sorted((part for part in parts if part not in staying), key=order.__getitem__)
             for count in dict.fromkeys(int(share * len(faint)) for share in _SHARES_REMOVED):
                 removed = {node for part in faint[:count] for node in parts[part]}
                 fewer = [node for node in kept if node not in removed]
@@ -127,7 +131,9 @@ class Pruner:
             (outputs,) = context.run(Plan(prompts.sequences, [metric.read], held=around), "linearizing")
         points = list(dict.fromkeys(node.point for node in kept))
         reads = [GradientAttribution(point, self._means, tuple(self._masks.values())) for point in points]
-        results = context.run(Plan(prompts.sequences, reads, held=around, objective=metric.objective(outputs)), "gradients")
+        results = context.run(
+            Plan(prompts.sequences, reads, held=around, objective=metric.objective(outputs)), "gradients"
+        )
         by_point = {
             point: np.add.reduceat(result[0].astype(np.float64), prompts.first)
             for point, result in zip(points, results, strict=True)

@@ -16,7 +16,7 @@ from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import Site, component, position_name
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
-from glassbox.experiments.causal.alignment import Alignment, Candidate, find_subspace
+from glassbox.experiments.causal.alignment import RANKS, Alignment, Candidate, find_subspace
 from glassbox.experiments.causal.carriers import Carriers, find_carriers
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.interchange import design
@@ -53,6 +53,7 @@ class AlignmentParams(ModelParams):
         description='Saves the subspace, as resid6:NAME. At the token that decides, also lookup("NAME", token).',
     )
     das: bool = Field(True, description="Also train a subspace, where the backend has gradients.")
+    rank: int | None = Field(None, ge=1, le=64, description="Train this rank alone, which is faster than 1, 2, 4 and 8.")
     together: bool = Field(
         False, description="Seek no subspace, but the set of these sites that carries the step, as summary.carriers."
     )
@@ -87,7 +88,10 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
             carriers = find_carriers(finder, planned.pairs, dict(zip(sites, moved.tolist(), strict=True)))
         searched = _worth_searching(sites, outcomes.leaves.mean(1), variable.at_every_position)
         trains = params.das and "gradients" in context.backend.offers
-        found = find_subspace(finder, planned.pairs, searched, trains) if searched and not params.together else None
+        ranks = RANKS if params.rank is None else [params.rank]
+        found = None
+        if searched and not params.together:
+            found = find_subspace(finder, planned.pairs, searched, ranks if trains else ())
         agreement = stats.proportion(finder.described(finder.bases))
 
     whole_site = max(effects, key=lambda name: effects[name].value)

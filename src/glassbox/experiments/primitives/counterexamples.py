@@ -66,7 +66,7 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
     details: Json = {
         "disagreements": disagreements,
         "shifted": [
-            {"tokens": list(map(piece, row.example.prompt)), "model": row.said, "agrees": row.agrees} for row in shifted
+            {"tokens": list(map(piece, row.example.prompt)), "model": row.said, "shift": row.shift} for row in shifted
         ],
     }
     if of_rival:

@@ -55,7 +55,7 @@ def prompt_edits(context: ExperimentContext, rows: Rows, params: PromptEditParam
     unedited = [_Edit(row, "none", row.prompt) for row in rows]
     says = dict(zip((row.prompt for row in rows), _says(context, rows, unedited), strict=True))
 
-    edits = []
+    edits: list[_Edit] = []
     for row in rows:
         slots = _slots(context, editor, row, next(iter(says[row.prompt])), params.places, generator)
         edits += _replacements(editor, rows, row, slots, generator)

@@ -171,7 +171,9 @@ class Sandbox:
                 finally:
                     if self.program.lookups and missing is not None:
                         with suppress(monty.MontyError):
-                            missing += session.feed_run("[(str(_lab_n), str(_lab_t)) for _lab_n, _lab_t in _lab_missing]")
+                            missing += session.feed_run(
+                                "[(str(_lab_n), str(_lab_t)) for _lab_n, _lab_t in _lab_missing]"
+                            )
         except monty.MontyError as error:
             if "TimeoutError" in str(error) or isinstance(error, monty.MontyCrashedError):
                 self._overruns += 1

@@ -17,7 +17,14 @@ from glassbox.core.sites import SaeFeature, Subspace, component
 from glassbox.experiments.running.artifact_files import from_sae_file, sae_path
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
-from glassbox.records.primitives import AlignmentRecord, DirectionRecord, SaeRecord, SavedLookup, SavedTable, TableRecord
+from glassbox.records.primitives import (
+    AlignmentRecord,
+    DirectionRecord,
+    SaeRecord,
+    SavedLookup,
+    SavedTable,
+    TableRecord,
+)
 
 _RANK_TOLERANCE = 1e-5
 

@@ -68,7 +68,9 @@ class Scorer:
         is_first[list({key: index for index, key in reversed(list(enumerate(values)))}.values())] = True
         recurs = ~is_first & ~np.isnan(credits) & (self.weights == 1)
         if keys[0].result == "token":
-            credits[np.isnan(credits) & ~fails] = NEARLY_ALL
+            known = {key[0] for key in table}
+            is_key = [row.has_unseen_value or key[0] in known for key, row in zip(values, self.observations, strict=True)]
+            credits[np.isnan(credits) & ~fails & is_key] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
         return replace(fit, fits=bool(fit.fits and holds))

@@ -1,4 +1,4 @@
-"""Proposes the kinds of token that a program may look for: by their looks, and by the tokens that were seen to matter."""
+"""Proposes the kinds of token that a program may look for: by their looks, and by the tokens that matter."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -165,7 +165,8 @@ AFTER_MATCH = Operation(
 AFTER_TWO_MATCHES = Operation(
     "position",
     ("position",),
-    "[i for i in range(2, {0} + 1) if preceding(tokens, prompt, i) == [tokens[{0} - 1].strip(), tokens[{0}].strip()]][-1]",
+    "[i for i in range(2, {0} + 1) if preceding(tokens, prompt, i) == "
+    "[tokens[{0} - 1].strip(), tokens[{0}].strip()]][-1]",
     partial(_after_match, 2),
     "after_match",
     "the position that follows an earlier copy of the two tokens up to {0}",
@@ -219,7 +220,9 @@ def _numeral(batch: Batch, at: Values) -> Values:
     goes_on = is_number = batch.numbers[batch.rows, at] >= 0
     for back in range(len(str(LARGEST_NUMBER)) - 1):
         digit = batch.numbers[batch.rows, np.maximum(at - back, -1)]
-        goes_on = goes_on & (digit >= 0) & (batch.measured(batch.tokens[batch.rows, np.maximum(at - back, -1)], len) == 1)
+        goes_on = (
+            goes_on & (digit >= 0) & (batch.measured(batch.tokens[batch.rows, np.maximum(at - back, -1)], len) == 1)
+        )
         values, scales = values + goes_on * digit.clip(0, 9) * scales, scales * 10
         is_number = is_number & goes_on if back == 0 else is_number
     return np.where(is_number, values, NO_NUMBER)
@@ -293,7 +296,14 @@ _OF_TEXT = (
         "the number of letters after {0}",
     ),
     Operation(
-        "number", ("position",), "numeral(tokens, {0})", _numeral, "numeral", "the number that ends at {0}", 1, (_NUMERAL,)
+        "number",
+        ("position",),
+        "numeral(tokens, {0})",
+        _numeral,
+        "numeral",
+        "the number that ends at {0}",
+        1,
+        (_NUMERAL,),
     ),
 )
 TOTAL = arithmetic("{0} + {1}", "total", "the sum of {0} and {1}")
@@ -307,7 +317,9 @@ _COMPUTING = (
         "{0}_count",
         "the count of each {0}",
     ),
-    Operation("position", ("number",), "{0}", lambda batch, n: batch.inside(n), "pointed_at", "the position that is {0}"),
+    Operation(
+        "position", ("number",), "{0}", lambda batch, n: batch.inside(n), "pointed_at", "the position that is {0}"
+    ),
     _shifted("{0} + 1", "successor", "{0} plus one"),
     _shifted("{0} - 1", "predecessor", "{0} less one"),
     TOTAL,

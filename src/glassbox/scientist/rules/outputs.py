@@ -1,4 +1,4 @@
-"""Lists the ways in which a value becomes the output: it is copied or spelled, names a set of numbers, or is looked up."""
+"""Lists the ways in which a value becomes the output: it is copied, spelled or looked up, or names a set."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -85,7 +85,11 @@ def table_of(keys: Sequence[Term], table: Mapping[tuple[Any, ...], str]) -> Term
     for key, output in table.items():
         typed = tuple(bool(part) if truth else part for part, truth in zip(key, is_truth, strict=True))
         lines.append(f"    {typed if len(keys) > 1 else typed[0]!r}: {output!r},\n")
-    definition = f"# This table of {len(table)} entries is memorised from the working rows.\nTABLE = {{\n{''.join(lines)}}}"
+    definition = (
+        f"# This table of {len(table)} entries is memorised from the working rows.\nTABLE = {{\n{''.join(lines)}}}"
+    )
     code = "TABLE[{0}, {1}]" if len(keys) > 1 else "TABLE[{0}]"
     takes = tuple(key.result for key in keys)
-    return Operation("output", takes, code, None, "entry", "the entry", 1, (definition,), keeps_all=len(keys) == 1)(*keys)
+    return Operation("output", takes, code, None, "entry", "the entry", 1, (definition,), keeps_all=len(keys) == 1)(
+        *keys
+    )

@@ -27,6 +27,8 @@ class Names:
         if term.operation.is_step:
             return term.operation.name
         term = term.without_steps
+        if not term.operation.compute:  # There is one such value of a name, however the lab reads it.
+            return self.unused(self._stem(term))
         if term not in self._names:
             stem = self._stem(term)
             self._names[term] = self.unused(f"{stem}_positions" if term.result == "positions" else stem)
@@ -53,7 +55,9 @@ class Names:
 
 def step(name: str, about: str, term: Term) -> Term:
     """Make a term a variable of the causal model."""
-    return Operation(term.result, (term.result,), "{0}", lambda batch, values: values, name, about, 0, is_step=True)(term)
+    return Operation(term.result, (term.result,), "{0}", lambda batch, values: values, name, about, 0, is_step=True)(
+        term
+    )
 
 
 def function(name: str, about: str, body: Sequence[str], parameters: str = "tokens, prompt") -> str:

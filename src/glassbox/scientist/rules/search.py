@@ -148,16 +148,13 @@ class _Sample:
                 yield gaps == 0, partial(best_of, NUMERALS, term)
 
     def _completed(self, term: Term, values: Values) -> Iterator[_Promise]:
-        """Look up the number that makes this one the output, by their sum or difference. Pairs are too many to build."""
+        """Look up the number whose sum or difference with this one is the output. Pairs are too many to build."""
         said, own = self._numbers[:FEWEST_ROWS], values[:FEWEST_ROWS]
         self._by_values.setdefault(own.tobytes(), term)
-        for lacking, combine in (
-            (said - own, lambda other: TOTAL(other, term)),
-            (said + own, lambda other: DIFFERENCE(other, term)),
-            (own - said, lambda other: DIFFERENCE(term, other)),
-        ):
+        ways = ((said - own, TOTAL, 1), (said + own, DIFFERENCE, 1), (own - said, DIFFERENCE, -1))
+        for lacking, operation, order in ways:
             if said.min() >= 0 and lacking.tobytes() in self._by_values:
-                whole = combine(self._by_values[lacking.tobytes()])
+                whole = operation(*(self._by_values[lacking.tobytes()], term)[::order])
                 for hits, score in self._readouts(whole, self.batch.values(whole)):
                     yield _Promise(hits.mean() - whole.cost / MOST_SCORED, score)
 
@@ -179,7 +176,7 @@ class _Sample:
             return False
         positions = self.batch.values(term.arguments[0]).tolist()
         hits = [position in row.matters for row, position in zip(self._rows, positions, strict=True) if row.matters]
-        return bool(hits) and np.mean(hits) >= MOST
+        return bool(hits) and sum(hits) >= MOST * len(hits)
 
     def tables_with_two_keys(self) -> Iterator[_Promise]:
         """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""
@@ -210,7 +207,7 @@ def _clashes(keys: Values, outputs: Values) -> tuple[int, int]:
 
 
 def _is_usual(hits: Values) -> bool:
-    return len(hits) > 0 and np.count_nonzero(hits) > (1 + MOST) / 2 * len(hits)
+    return len(hits) > 0 and int(np.count_nonzero(hits)) > (1 + MOST) / 2 * len(hits)
 
 
 def _folded(text: str) -> str:
