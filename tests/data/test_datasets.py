@@ -139,6 +139,10 @@ def test_a_field_that_is_a_list_gives_a_set_of_answers(gpt2):
     dataset = {"name": "years", "templates": ["from {year.start} to"], "slots": {"year": years}, "holdout": 0}
     found = gpt2.run("tokens", dataset | {"answer": " {year.later}"})["per_row"]
     answers = {text: list(map("".join, answer)) for text, answer in zip(found["text"], found["answer"], strict=True)}
-    assert answers == {"from 1 to": [" 2", " 3", " 4", " 5"], "from 2 to": [" 3", " 4", " 5"], "from 3 to": [" 4", " 5"]}
+    assert answers == {
+        "from 1 to": [" 2", " 3", " 4", " 5"],
+        "from 2 to": [" 3", " 4", " 5"],
+        "from 3 to": [" 4", " 5"],
+    }
     in_prompt = dataset | {"name": "other", "templates": ["from {year.later} to"]}
     assert "is a list" in refusal(gpt2.run, "tokens", in_prompt).message

@@ -177,12 +177,21 @@ class FourierSummary(Summary):
     tuned: int | None = omitted_if_none()
     least_explained: float | None = omitted_if_none()
     explained: float | None = omitted_if_none()
+    pizza: float | None = omitted_if_none()
+
+
+class Tuning(Record):
+    frequency: int
+    explained: float
 
 
 class FourierRecord(ExperimentRecord):
     PRIMITIVE = "fourier"
 
     summary: FourierSummary
+    tuning: dict[str, Tuning] | None = omitted_if_none()
+    gains: dict[str, dict[int, float]] | None = omitted_if_none()
+    """This gives each frequency's factor in the logits, for the forms clock and pizza."""
 
 
 class DirectionRecord(ExperimentRecord):

@@ -2,7 +2,8 @@
 
 1. Run a baseline. Stop if the model does not do the task.
 2. Find the shortest rules that match the model, on the rows, on edits of them and on counterexamples.
-3. Where a rule is a table over tokens, ask whether the model holds latent variables instead.
+3. Where a rule is a table over tokens, ask whether the model holds latent variables instead. Where it wraps a sum
+   around, ask whether the model adds by Fourier components.
 4. Tie each step to the sites that carry it. That decides between the rules that no prompt told apart.
 5. Prune the model to a circuit of heads and MLPs at the rule's positions, and give its heads selectors.
 6. Give each member a role, from what it reads and writes, and trace the paths between the roles.
@@ -17,12 +18,12 @@ from glassbox.core.sites import Site
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.account import account_of
+from glassbox.scientist.account import Stage, account_of
 from glassbox.scientist.carriers import tie_steps
-from glassbox.scientist.circuits import find_circuit, find_writers
+from glassbox.scientist.circuits import Writers, find_circuit, find_writers
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.constants import OBSERVED_ROWS, ROUNDS, TOLERANCE
-from glassbox.scientist.fourier import find_fourier_circuit
+from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.request import Outcome, Request, close_case, open_case
 from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
@@ -60,17 +61,28 @@ def _investigate(client: LabClient) -> None:
         tokens = client.tokens(OBSERVED_ROWS)
 
     rivals = find_rivals(client, tokens, baseline)
+    fourier = find_fourier_account(client, rivals.theories[0]) if rivals.fits else None
+    if fourier:
+        heads = _attention_to_operands(client, rivals.theories[0])
+        account = account_of([*fourier.stages, *heads], fourier.theory.places)
+        _verify(client, fourier.theory, fourier.circuit, account)
+        return
     theory = _choose(client, rivals)
     if rivals.fits:
         state_limits(client, theory)
+    _find_and_verify_circuit(client, theory, tokens)
+
+
+def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRecord) -> None:
+    """Try again only with a larger circuit, and only on enough rows to verify it."""
     writers = find_writers(client, tokens)
-    rows_left, tried = tokens.summary.sealed, []
-    for round in range(ROUNDS):
-        circuit = find_circuit(client, theory, writers, TOLERANCE / (1 + round) ** 2)
+    rows_left = tokens.summary.sealed
+    tried: list[list[Site]] = []
+    for number in range(1, ROUNDS + 1):
+        circuit = find_circuit(client, theory, writers, TOLERANCE / number**2)
         if not circuit:
             client.say("  No circuit could be looked for, on these rows and with this budget.")
-            return
-        if circuit.sites in tried:
+        if not circuit or circuit.sites in tried:
             return
         tried.append(circuit.sites)
         attention = read_attention(client, circuit, theory)
@@ -78,17 +90,22 @@ def _investigate(client: LabClient) -> None:
         stages = find_stages(client, hypothesis, circuit, writers, attention)
         trace_paths(client, stages, hypothesis.places)
         check_copying(client, stages, hypothesis.places)
-        sites = circuit.sites
-        fourier = find_fourier_circuit(client, hypothesis, circuit)
-        if fourier:
-            sites, stages = fourier[0], [*stages, *fourier[1]]
 
-        attempt = _verify(client, hypothesis, sites, account_of(stages, hypothesis.places))
-        if not attempt or fourier or not _needs_a_larger_circuit(attempt):
+        attempt = _verify(client, hypothesis, circuit.sites, account_of(stages, hypothesis.places))
+        if not attempt or not _needs_a_larger_circuit(attempt):
             return
         rows_left -= attempt.rows
         if not tokens.summary.draws_fresh_rows and rows_left < FEWEST_ROWS:
             return
+
+
+def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
+    """A circuit of frequencies leaves the heads on, so their part is told apart from it."""
+    circuit = find_circuit(client, theory, Writers())
+    if not circuit:
+        return []
+    stages = find_stages(client, theory, circuit, Writers(), read_attention(client, circuit, theory))
+    return [stage for stage in stages if stage.key]
 
 
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:

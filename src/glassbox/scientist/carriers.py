@@ -138,12 +138,12 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
     )
     if not record:
         return theory.untied(name)
-    sites, id = ", ".join(names(tie.sites)), record.id
+    sites, id = _listed(tie.sites), record.id
     if record.summary.status == "refuted":
         client.write("finding", f"The step {name} is not at {sites}. {record.notes[0]}", [id])
         return theory.untied(name)
     if record.summary.is_confirmed and record.summary.changed is not None:
-        kept = ", ".join(site.name for site in tie.sites if site.name not in (record.summary.idle or ()))
+        kept = _listed([site for site in tie.sites if site.name not in (record.summary.idle or ())])
         client.write(
             "finding",
             f"On working rows, {kept} carry the step {name}: under interchange the model follows it on "
@@ -155,6 +155,10 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
         return theory
     needed = [site for site in tie.sites if site.name not in (record.summary.idle or ())]
     return theory.tied(name, replace(tie, evidence=id, is_confirmed=True, needed=needed))
+
+
+def _listed(sites: Sequence[Site]) -> str:
+    return ", ".join(names(sites)) if len(sites) <= ROWS / 2 else f"{len(sites)} {sites[0].plural}"
 
 
 def layers_for_tokens(client: LabClient) -> list[Site]:

@@ -103,7 +103,7 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
 
 def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance: float = TOLERANCE) -> Circuit | None:
     client.say("Pruning the model to a circuit")
-    carriers = [site for tie in theory.ties.values() for site in tie.needed or tie.sites if site.position is not None]
+    carriers = [site for tie in theory.ties.values() for site in tie.shown]
     spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [
         site.at(-1) for site in writers.backups
     ]

@@ -1,14 +1,18 @@
 """Names the positions of a rule, so that sites can stand at them in rows that have no named positions."""
 
+import re
 from collections.abc import Iterable, Sequence
 from statistics import mean
 
 from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site, position_index
+from glassbox.scientist.constants import MAJOR
 from glassbox.scientist.observations import Observation, has_text
-from glassbox.scientist.rules.language import EARLIER_COPY, END
+from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, END
 from glassbox.scientist.rules.printing import Names, body, definitions, function
 from glassbox.scientist.rules.terms import Batch, Term
+
+_OTHER_ENDS = {EARLIER_COPY: 1, AFTER_MATCH: -1, AFTER_TWO_MATCHES: -1}
 
 
 class Places:
@@ -24,6 +28,10 @@ class Places:
             for name in working[0].names
             if all(name in row.names for row in working)
         }
+        edited = [row for row in working if row.matters]
+        self._mattering = [
+            name for name in self._named if sum(row.names[name] in row.matters for row in edited) >= MAJOR * len(edited)
+        ]
         self.indices: dict[Term, tuple[int, ...]] = {}
         for part in (part for term in (END, *terms) for part in term.parts() if part.result == "position"):
             if (batch.values(part) >= 0).all():
@@ -53,15 +61,16 @@ class Places:
         return any(len(variety) > len(set(self._templates)) for variety in varieties)
 
     def positions(self) -> list[int | str]:
-        """List the places, the dataset's named positions, and the token after an earlier copy, each once."""
+        """List the places, the named positions whose tokens matter, and the other end of each match, each once."""
         by_indices: dict[tuple[int, ...], int | str] = {}
         for term, indices in self.indices.items():
             by_indices.setdefault(indices, self.of(term) or 0)
-        for name, indices in self._named.items():
-            by_indices.setdefault(indices, name)
+        for name in self._mattering:
+            by_indices.setdefault(self._named[name], name)
         for term, indices in self.indices.items():
-            if term.operation == EARLIER_COPY and isinstance(self.of(term), str):
-                by_indices.setdefault(tuple(index + 1 for index in indices), f"{self.of(term)}+1")
+            offset = _OTHER_ENDS.get(term.operation)
+            if offset and isinstance(self.of(term), str):
+                by_indices.setdefault(tuple(index + offset for index in indices), f"{self.of(term)}{offset:+}")
         return list(by_indices.values())
 
     def mean_index(self, position: Position) -> float:
@@ -78,7 +87,7 @@ class Places:
 
     def located(self, sites: Iterable[Site]) -> list[Term]:
         """List the places of some sites that need a function."""
-        wanted = {str(site.position).partition("+")[0] for site in sites}
+        wanted = {re.split("[+-]", str(site.position))[0] for site in sites}
         return [term for term in self._unnamed() if self.of(term) in wanted]
 
     def _unnamed(self) -> list[Term]:

@@ -68,15 +68,21 @@ def with_selectors(
     if not stands_in:
         return theory, circuit
     may_explain = summary.same_output >= SAME_OUTPUT - (1 - SAME_OUTPUT)
-    if len(rest) < len(circuit.sites) and may_explain and is_faithful(client, rest, theory.places):
-        circuit = replace(circuit, effects={site: circuit.effects[site] for site in rest})
+    # Without those heads, the others may be needed at more positions.
+    everywhere = {
+        site.at(None): circuit.effects[site] for site in sorted(rest, key=lambda at: abs(circuit.effects[at]))
+    }
+    for effects in ({site: circuit.effects[site] for site in rest}, everywhere):
+        if len(rest) < len(circuit.sites) and may_explain and is_faithful(client, list(effects), theory.places):
+            circuit = replace(circuit, effects=effects)
+            break
     for name in selecting.ties.keys() - theory.ties.keys():
         selecting = tested(client, selecting, name)
     return selecting, circuit
 
 
 def _best_choices(theory: Theory, head: Site, attention: AttentionRecord) -> list[_Choice]:
-    """Return the selector that gets most of a head's attention, if any gets some, and others that get a notable part."""
+    """Return the selector that gets most of a head's attention, if any gets some, and others that get a part."""
     choices = sorted(_choices(theory, head, attention), key=lambda choice: -choice.weight)
     notable = [choice for choice in choices if choice.weight >= (ATTENDS / 2 if choice is choices[0] else ATTENDS)]
     return list({choice.name: choice for choice in notable}.values())

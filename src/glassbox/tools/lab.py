@@ -318,7 +318,7 @@ class Lab:
         confirmed, and the program holds on unseen values and other lengths. circuit: every step is tied to sites, and
         the selectors stand in for the attention of all the circuit's heads.
 
-        Try a circuit first with ablation's keep, and a step with program (free), alignment and interchange.
+        Find a circuit with pruning, and try a step with program (free), alignment and interchange.
         backend_capabilities has the language of programs. They run in a sandbox, without files, numpy or yield.
         """
         from glassbox.verify.attempt import verify

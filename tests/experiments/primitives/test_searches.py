@@ -1,6 +1,7 @@
 """The primitives that search: edits of the prompt, tables, pruning, and sets of carriers."""
 
 import random
+from itertools import chain
 
 import pytest
 from support.oracle import Oracle
@@ -12,7 +13,8 @@ def test_prompt_edits_give_the_models_own_probabilities(gpt2, checkpoint):
     oracle, rows = Oracle(checkpoint("gpt2")), pairs(lengths=(6,) * 4 + (30,) * 2)
     rows = [row | {"prompt": [40 + token % 50 for token in row["prompt"]]} for row in rows]  # Each has its own text.
     found = gpt2.run("prompt_edits", rows, places=3)
-    piece = dict(zip(*(sum(gpt2.run("tokens", rows)["per_row"][key], []) for key in ("tokens", "ids")), strict=True))
+    table = gpt2.run("tokens", rows)["per_row"]
+    piece = dict(zip(chain(*table["tokens"]), chain(*table["ids"]), strict=True))
     replaced = [edit for edit in found["prompts"] if edit["edit"] == "replaced"]
     assert len(replaced) == 3 * len(rows)
     for edit in replaced:

@@ -62,7 +62,9 @@ class Alignment:
     """This is the model's top token on some pairs of rows, with the span of all the means patched at the best site."""
 
 
-def find_subspace(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trained: Sequence[int]) -> Alignment | None:
+def find_subspace(
+    finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trained: Sequence[int]
+) -> Alignment | None:
     """DAS is tried at the ranks `trained`.
 
     Return None if the pairs are too few to hold some out, or the variable's means differ at none of the sites.

@@ -53,7 +53,9 @@ class AlignmentParams(ModelParams):
         description='Saves the subspace, as resid6:NAME. At the token that decides, also lookup("NAME", token).',
     )
     das: bool = Field(True, description="Also train a subspace, where the backend has gradients.")
-    rank: int | None = Field(None, ge=1, le=64, description="Train this rank alone, which is faster than 1, 2, 4 and 8.")
+    rank: int | None = Field(
+        None, ge=1, le=64, description="Train this rank alone, which is faster than 1, 2, 4 and 8."
+    )
     together: bool = Field(
         False, description="Seek no subspace, but the set of these sites that carries the step, as summary.carriers."
     )

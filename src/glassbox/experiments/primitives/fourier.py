@@ -2,10 +2,11 @@
 
 import random
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -62,6 +63,7 @@ def fourier(context: ExperimentContext, rows: Rows, params: FourierParams) -> Re
     the share that cos and sin of wa and wb and their four products explain (adjusted R squared), and each site's tuning
     is given. Of products, it is the share of a site's output along a frequency's two readout directions that cos and
     sin of w(a+b) explain. Of logits, it is the share of their variance over the numbers c that cos w(a+b-c) explains.
+    That is the Clock algorithm, and summary.pizza is the share with a factor |cos w(a-b)/2| (Zhong et al. 2023).
     """
     if params.frequencies and max(params.frequencies) > params.period // 2:
         raise GlassboxError("bad_argument", f"A frequency is at most {params.period // 2}, half the period. Lower it.")
@@ -147,17 +149,26 @@ def _logits(context: ExperimentContext, rows: Rows, params: FourierParams) -> Re
     logits -= logits.mean(1, keepdims=True)
 
     differences = numbers.sum(0)[:, None] - np.arange(period)  # This is a + b - c, as [row, c].
-    fits = {}
-    for site in _frequencies(context, rows, params):
-        cosine = np.cos(2 * np.pi * site.frequency * differences / period)
-        fits[site.name] = cosine * (cosine * logits).sum() / np.square(cosine).sum()
+    sites = _frequencies(context, rows, params)
+    clock = {site: np.cos(2 * np.pi * site.frequency * differences / period) for site in sites}
 
-    def explained(fit: Any) -> Estimate:
+    def gains(waves: Mapping[FourierComponent, Array]) -> dict[FourierComponent, float]:
+        """Different frequencies are orthogonal over c, so each is fitted alone."""
+        return {site: float((wave * logits).sum() / np.square(wave).sum()) for site, wave in waves.items()}
+
+    def explained(waves: Mapping[FourierComponent, Array]) -> Estimate:
+        fit = sum(gain * waves[site] for site, gain in gains(waves).items())
         return stats.explained(np.square(logits - fit).sum(1), np.square(logits).sum(1))
 
-    effects = {name: explained(fit) for name, fit in fits.items()}
+    forms, summary = {"clock": clock}, {"explained": explained(clock)}
+    if len(numbers) == 2:
+        apart = (numbers[0] - numbers[1])[:, None]
+        forms["pizza"] = {site: np.abs(np.cos(np.pi * site.frequency * apart / period)) * clock[site] for site in sites}
+        summary["pizza"] = explained(forms["pizza"])
+    effects = {site.name: explained({site: wave}) for site, wave in clock.items()}
     chart = charts.bars("The logits as Fourier components", "share that cos w(a+b-c) explains", effects)
-    return Result(rows, {"explained": explained(sum(fits.values()))}, chart, effects)
+    by_form = {form: {site.frequency: gain for site, gain in gains(waves).items()} for form, waves in forms.items()}
+    return Result(rows, summary, chart, effects, details={"gains": by_form})
 
 
 def _activations(context: ExperimentContext, rows: Rows, params: FourierParams) -> Result:

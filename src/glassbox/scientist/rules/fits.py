@@ -69,7 +69,9 @@ class Scorer:
         recurs = ~is_first & ~np.isnan(credits) & (self.weights == 1)
         if keys[0].result == "token":
             known = {key[0] for key in table}
-            is_key = [row.has_unseen_value or key[0] in known for key, row in zip(values, self.observations, strict=True)]
+            is_key = [
+                row.has_unseen_value or key[0] in known for key, row in zip(values, self.observations, strict=True)
+            ]
             credits[np.isnan(credits) & ~fails & is_key] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism

@@ -350,7 +350,7 @@ END = _fixed(-1, 1)()
 def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
     """Yield all but the kinds of token. In a text, a fixed position is dear, since one more word would move it."""
     yield END.operation
-    yield from (*_PICKS, *_MOVES, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))
     for index in range(min(shortest, SHORT_PROMPT)):
         yield _fixed(index, 5 if has_text else 2)
         yield _fixed(-2 - index, 5 if has_text else 2)
+    yield from (*_PICKS, *_MOVES, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))

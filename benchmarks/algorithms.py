@@ -1,0 +1,70 @@
+"""Gives the built-in scientist bare rows of each small model of toys.py, and tries the program that it prints.
+
+    python run.py --extra test python benchmarks/algorithms.py [TASK ...]
+
+The rows have inputs of 5 to 8 tokens, and at most one token of the output. The program is then run as plain Python on
+inputs of 10 to 14 tokens, with any part of the output written, against the task's own function and the model.
+"""
+
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import torch
+import toys
+import training
+from safetensors.torch import load_file
+
+from glassbox import Lab
+from glassbox.scientist import builtin
+from glassbox.scientist.request import Request
+
+WORK = Path(__file__).resolve().parent / "work"
+SEEDS = (0, 1)
+SHORT, LONG = range(5, 9), range(10, 15)
+
+
+def outputs(source: str, rows: list[dict]) -> list[str | None]:
+    program: dict = {}
+    exec(source, program)
+
+    def output(prompt: list[int]) -> str | None:
+        try:
+            return program["predict"](list(map(str, prompt)), "")
+        except (IndexError, KeyError, ValueError, NameError):
+            return None
+
+    return [output(row["prompt"]) for row in rows]
+
+
+def line(lab: Lab, task: str, seed: int) -> str:
+    name = f"{task}-{seed}"
+    model = toys.trained(task, seed, WORK / "models" / name)
+    (data := WORK / f"{name}.json").write_text(json.dumps(toys.rows(task, SHORT, 400, midway=False)))
+    started = time.perf_counter()
+    report = builtin.run(lab, Request(str(model), data=data, name=name)).report
+    seconds = time.perf_counter() - started
+
+    attempt = max((WORK / "algorithms" / name / "records").glob("v*.json"))
+    rows = toys.rows(task, LONG, 500, midway=True, seed=1)
+    predicted = outputs(json.loads(attempt.read_bytes())["predict"], rows)
+    state = load_file(model / "model.safetensors")
+    said = [training.forward(state, torch.tensor([row["prompt"]]), False)[0, -1].argmax().item() for row in rows]
+    of_task, of_model = (
+        sum(output == str(token) for output, token in zip(predicted, tokens, strict=True)) / len(rows)
+        for tokens in ([row["answer"] for row in rows], said)
+    )
+    steps = f"{report.steps.confirmed} of {report.steps.total}" if report.steps else ""
+    cells = [task, seed, report.verdict, report.explains or "", steps, f"{of_task:.2f}", f"{of_model:.2f}"]
+    return f"| {' | '.join(map(str, cells))} | {seconds:.0f} |"
+
+
+if __name__ == "__main__":
+    shutil.rmtree(WORK / "algorithms", ignore_errors=True)
+    print("| Task | Seed | Verdict | Explains | Steps confirmed | As the task | As the model | Seconds |")
+    with Lab(WORK / "algorithms") as lab:
+        for task in sys.argv[1:] or toys.TASKS:
+            for seed in SEEDS:
+                print(line(lab, task, seed), flush=True)
