@@ -65,10 +65,10 @@ def build(name: str, work: Path) -> Case:
         subject.mkdir(exist_ok=True)
         save_file(state, subject / "model.safetensors")
         shutil.copy(source / "config.json", subject)
-        rows, truth = (_sums(), _frequencies(state)) if task != "induction" else (_repeats(), _induction_heads(state))
+        rows, truth = (_sums(), _frequencies(state)) if task == "addition" else (_repeats(), _induction_heads(state))
     (data := folder / "rows.json").write_text(json.dumps(rows))
     flags = ["--data", str(data), *(["--split-by", "template"] if task == "induction" else [])]
-    return Case(task, str(subject), PARAGRAPHS.get("addition" if task == "pizza" else task, PLANTED), flags, truth)
+    return Case(task, str(subject), PARAGRAPHS.get(task, PLANTED), flags, truth)
 
 
 def _shuffled(state: training.State, shuffler: random.Random) -> training.State:

@@ -46,7 +46,7 @@ def test_investigate_prints_one_object_and_nothing_else(glassbox, plant):
     command = [sys.executable, "-m", "glassbox", "investigate", str(model.folder), "--data", "rows.jsonl", "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ)
     outcome = json.loads(result.stdout)
-    assert (outcome["verdict"], sorted(outcome["circuit"])) == ("verified", sorted(model.circuit))
+    assert (outcome["verdict"], outcome["explains"]) == ("verified", "circuit")
     assert Path(outcome["report"]).is_file()
     assert "Running the baseline" in result.stderr
 

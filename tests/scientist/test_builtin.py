@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from support import clock
 from support.planted import at_end
 from support.session import pairs
 
@@ -32,6 +34,7 @@ def members(outcome):
     return sorted({site.partition("@")[0] for site in outcome["circuit"]})
 
 
+@pytest.mark.slow
 def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, plant):
     model = plant("two_hops")
     outcome, _ = investigate(model, model.rows(160))
@@ -39,7 +42,10 @@ def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, 
     assert "No rule in the search's language fits" in report(outcome)
 
 
-@pytest.mark.parametrize(("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "mlp1 write the")])
+@pytest.mark.parametrize(
+    ("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "mlp1 write the answer")]
+)
+@pytest.mark.slow
 def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, plant, task, words):
     model = plant(task)
     outcome, _ = investigate(model, model.rows(200))
@@ -56,6 +62,7 @@ def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate,
     assert (outcome["verdict"], outcome["circuit"], notebook["budget"]["spent"]) == ("failed", [], 1)
 
 
+@pytest.mark.slow
 def test_it_keeps_to_its_budget_and_continues_without_running_anything_twice(investigate, plant):
     model = plant("induction")
     _, notebook = investigate(model, model.rows(300), budget=3)
@@ -92,3 +99,12 @@ def test_its_client_gets_whole_records_by_site_and_runs_nothing_twice(gpt2, tmp_
     assert {site.name: effect for site, effect in effects.items() if isinstance(site, Neuron)} == stored
     assert len(stored) > 100
     assert ranked() == (id, effects)
+
+
+@pytest.mark.slow
+def test_it_tells_the_pizza_algorithm_from_the_clock(investigate, tmp_path):
+    """That model averages the operands' waves, so each cosine's height follows their difference."""
+    (folder := tmp_path / "model").mkdir()
+    outcome, _ = investigate(SimpleNamespace(folder=clock.save(folder)), clock.rows())
+    assert sorted(outcome["circuit"]) == [f"freq{frequency}/{clock.PERIOD}" for frequency in clock.FREQUENCIES]
+    assert "abs(math.cos(math.pi * k * difference / 23))" in report(outcome)

@@ -145,6 +145,11 @@ def test_tokens_with_the_same_entries_are_latent_classes_and_facts_are_not():
     assert not Classes({f" land{n}": f" city{n}" for n in range(12)}).are_latent
 
 
+def test_opposites_are_no_sequences():
+    table = {" hot": " cold", " cold": " hot", " up": " down", " down": " up"}
+    assert Sequences.of(table, [(key,) for key in table]) is None
+
+
 def test_sequences_are_lined_up_by_what_the_model_says_under_a_patch():
     table = {" c": " d", " d": " e", " e": " f", " 7": " 8", " 8": " 9"}
     prompts = [(f" {a}", ",", f" {b}", ",", f" {c}") for a, b, c in ("abc", "bcd", "cde", "cde", "cde")]

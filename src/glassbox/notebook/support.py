@@ -199,8 +199,8 @@ def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -
                 at.name for at in cited.parsed(record.params["sites"]) if at.name not in (record.summary.idle or ())
             ]
         }
-    elif isinstance(record, AlignmentRecord) and record.summary.found:
-        carriers = {record.params["step"]: record.summary.carriers or record.summary.site or []}
+    elif isinstance(record, AlignmentRecord) and record.summary.found and record.summary.site:
+        carriers = {record.params["step"]: record.summary.site}
     tested = [each for name, names in carriers.items() if step in (None, name) for each in cited.parsed(names)]
     return None if any(_covers(site, each) for each in tested) else "does not confirm that step there"
 

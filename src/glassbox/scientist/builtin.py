@@ -79,11 +79,14 @@ def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRe
     rows_left = tokens.summary.sealed
     tried: list[list[Site]] = []
     for number in range(1, ROUNDS + 1):
-        circuit = find_circuit(client, theory, writers, TOLERANCE / number**2)
+        circuit = find_circuit(client, theory, writers, TOLERANCE / number**3)
         if not circuit:
             client.say("  No circuit could be looked for, on these rows and with this budget.")
-        if not circuit or circuit.sites in tried:
             return
+        # If the model does well without the circuit, it has other ways, and those belong in it too.
+        is_too_small = circuit.left > (1 - TOLERANCE) * Thresholds().ablated
+        if circuit.sites in tried or (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
+            continue
         tried.append(circuit.sites)
         attention = read_attention(client, circuit, theory)
         hypothesis, circuit = with_selectors(client, theory, circuit, attention) if attention else (theory, circuit)
@@ -150,6 +153,9 @@ def _verify(client: LabClient, theory: Theory, circuit: list[Site], account: str
     try:
         attempt = client.verify(program, circuit, theory.alignments, theory.selector_heads)
     except GlassboxError as error:
+        if error.code == "no_sealed_rows":
+            client.say(f"  {error.message}")
+            return None
         if error.code != "bad_program" or theory.rule.fails:
             raise
         # It met a working row that the search had not been shown.
@@ -163,4 +169,5 @@ def _verify(client: LabClient, theory: Theory, circuit: list[Site], account: str
 def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
     """Only a circuit is revised. The program and its steps stay as they were tested."""
     checks = attempt.checks
-    return checks.behavior.passed and checks.agreement.passed and not (checks.alone.passed and checks.ablated.passed)
+    holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
+    return checks.behavior.passed and checks.agreement.passed and not holds

@@ -11,6 +11,7 @@ from typing import Any
 
 from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.sites import Head, Site, component, every_component
+from glassbox.core.thresholds import Thresholds
 from glassbox.records.primitives import AlignmentRecord, AttentionRecord, InterchangeRecord
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.constants import MOST, NEARLY_ALL, PATTERN_SCORE, ROWS, SMALL_SET, TOKEN_DEPTHS
@@ -32,15 +33,10 @@ def tie_steps(client: LabClient, theory: Theory) -> Theory:
         if name in MATCHING_STEPS:
             theory = with_previous_tokens(client, theory, name)
 
-    # The output's step is there to be held. A second step is the first again, and is tested if that shows nothing.
+    # The output's step is there to be held. Its sites write the output, so it could not be confirmed.
     first_steps = [theory.name_of(variable) for variable in variables]
-    later_steps = {theory.name_of(theory.rule.term), *map(theory.moved, variables)}.difference(first_steps)
-    for name in [name for name in theory.ties if name not in later_steps]:
+    for name in [name for name in theory.ties if name != theory.name_of(theory.rule.term) or name in first_steps]:
         theory = tested(client, theory, name)
-    for variable in variables:
-        first = theory.ties.get(theory.name_of(variable))
-        if theory.moved(variable) in theory.ties and not (first and first.is_confirmed):
-            theory = tested(client, theory, theory.moved(variable))
     for name in first_steps:
         if name not in theory.ties:
             client.say(f"  No sites were found to carry {name}")
@@ -66,15 +62,28 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
             return replace(theory.tied(name, moved), helpers=[*theory.helpers, *first.sites])
         return theory.tied(theory.moved(variable), moved) if moved else theory
 
-    tie = _find_together(client, theory, name, "head", -1)
+    # Heads that bring a value's inputs would pass for that value too.
+    is_computed = any(theory.name_of(part) in theory.ties for part in theory.variables if part in variable.parts())
+    is_computed &= len(variable.arguments[0].arguments) > 1 or len(variable.arguments) > 1
+    tie = None if is_computed and home_of(variable) == END else _find_together(client, theory, name, "head", -1)
     if not tie and home_of(variable) == END:
         tie = _find_together(client, theory, name, "mlp", -1)
-    values = theory.places.count_values(variable) if not tie else 0
-    if 1 < values <= SMALL_SET:
-        later = every_component(client.model.architecture, "resid")[1:-1]
-        sites = [site.at(-1) for site in later[len(later) // 2 :]]
-        tie = _tie_of(client, find_subspace(client, theory, name, sites, rank=1 if values == 2 else 0))
+    if not tie and 1 < theory.places.count_values(variable) <= SMALL_SET:
+        tie = _find_at_the_end(client, theory, name)
     return theory.tied(name, tie) if tie else theory
+
+
+def _find_at_the_end(client: LabClient, theory: Theory, name: str) -> Tie | None:
+    """Seek a subspace at the last token, in the later layers. If none is safe, the whole residual stream may serve.
+
+    That says less of where the value lies. But nothing is fitted, and the pairs show that it is not the output.
+    """
+    layers = [site.at(-1) for site in every_component(client.model.architecture, "resid")[1:-1]]
+    record = find_subspace(client, theory, name, layers[len(layers) // 2 :], is_probe=True)
+    if not record or (record.summary.accuracy or 0) >= NEARLY_ALL:
+        return _tie_of(client, record)
+    whole, accuracy = next(iter(client.strongest(record).items()))
+    return Tie([whole], record.id, accuracy) if accuracy >= Thresholds().mechanism else None
 
 
 def _with_shared_heads(client: LabClient, theory: Theory) -> Theory:

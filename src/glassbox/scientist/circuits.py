@@ -51,6 +51,8 @@ class Circuit:
     effects: dict[Site, float]
     """This is the share that the circuit alone loses without each member."""
     evidence: str
+    left: float
+    """This share of the behavior is left when the circuit is ablated."""
 
     @property
     def sites(self) -> list[Site]:
@@ -103,7 +105,7 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
 
 def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance: float = TOLERANCE) -> Circuit | None:
     client.say("Pruning the model to a circuit")
-    carriers = [site for tie in theory.ties.values() for site in tie.shown]
+    carriers = [site for tie in theory.ties.values() for site in tie.members]
     spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [
         site.at(-1) for site in writers.backups
     ]
@@ -122,7 +124,7 @@ def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance:
     client.say(
         f"  {len(summary.circuit)} sites have a faithfulness of {summary.share:.2f}, and leave {summary.left:.2f}"
     )
-    return Circuit(client.effects(record), record.id)
+    return Circuit(client.effects(record), record.id, summary.left)
 
 
 def is_faithful(client: LabClient, sites: Sequence[Site], places: Places) -> bool:

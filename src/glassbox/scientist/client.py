@@ -4,6 +4,7 @@ What the notebook already holds is read back, not run again. So a scientist that
 """
 
 import ast
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -30,7 +31,7 @@ R = TypeVar("R", bound=ExperimentRecord)
 Alignments = Mapping[str, list[str]]
 
 _KEPT_FOR_VERIFYING = 1
-_DOES_NOT_APPLY = ("bad_dataset", "bad_site", "bad_program", "unsupported")
+_DOES_NOT_APPLY = ("bad_argument", "bad_dataset", "bad_site", "bad_program", "unsupported")
 
 
 class LabClient:
@@ -197,11 +198,12 @@ class LabClient:
     def write(self, kind: NoteKind, text: str, cites: Sequence[str] = ()) -> None:
         """Add a note, unless an earlier run did.
 
-        A stored note has its references filled in, so its start is compared.
+        A stored note has its references filled in, so its start and what it cites are compared.
         """
         start = text.partition("{")[0]
+        cited = {*cites, *re.findall(r"\{([ev]\d+)\.", text)}
         notes = [entry for entry in self._entries if isinstance(entry, NoteEntry) and entry.kind == kind]
-        note = next((note for note in notes if note.text.startswith(start) and set(cites) <= set(note.cites)), None)
+        note = next((note for note in notes if note.text.startswith(start) and cited <= set(note.cites)), None)
         if note is None:
             reply = self._lab.notebook_append(text, kind=kind, cites=list(cites), investigation=self._investigation)
             note = typed(reply).entry

@@ -178,6 +178,12 @@ def _with_waves(
     output = Operation("output", ("token", "token"), f"highest({', '.join(parts)})", None, "answer", "", 1, definitions)
     theory = replace(theory, rule=replace(theory.rule, term=output(*map(held_by, halves))), ties={})
 
+    client.write(
+        "finding",
+        "The program predicts nothing where its two highest logits are within the error of its fit. Such pairs are "
+        "left out of its steps' tests, so those show the clear cases alone.",
+        [fit.id],
+    )
     tuned = tuning.tuning if tuning else None
     for half in halves if tuning and tuned else ():
         neurons = [f"{name}@end" for name, best in (tuned or {}).items() if best.frequency in half]

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.carriers import find_subspace, layers_for_tokens
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
 from glassbox.scientist.lexicon import Classes
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rivals import counterexamples
+from glassbox.scientist.rules.outputs import table_of
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
 from glassbox.scientist.theory import Theory, Tie
@@ -26,6 +28,12 @@ def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[O
     sequences = Sequences.of(table, list(prompts.values())) if table else None
     if sequences:
         return _with_sequences(client, theory, sequences, {row: prompt[-1] for row, prompt in prompts.items()})
+    if theory.table.summary.agreement < Thresholds().agreement:
+        text = "A table of the working rows gives the output, but the model's answer depends on the rest of the prompt"
+        client.write(
+            "finding", f"{text}: in a fixed one it agrees on {{{theory.table.id}.summary.agreement:%}} of rows."
+        )
+        return _with_term(theory, table_of(theory.rule.term.arguments, theory.rule.table))
     client.write(
         "finding",
         f"The output is memorised: a table of {{{theory.table.id}.summary.size}} entries, read in fixed prompts, gives "

@@ -8,6 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import eq
 
 from glassbox.records.primitives import TableRecord
 from glassbox.scientist.client import LabClient
@@ -32,7 +33,16 @@ def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
     params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
     rows = client.rows(OBSERVED_ROWS)
     record = client.try_to_run(TableRecord, reserve=_RESERVE, name="table", rows=rows, **params)
-    if not record or record.summary.agreement < MOST:
+    if not record:
+        return theory
+    # An entry is one token, read in one prompt. That may not be what the rows show.
+    entries = record.entries
+    read = [entries.get(key[0]) for key in theory.rule.table]
+    outputs = [
+        entry.get(key[-1]) if isinstance(entry, dict) else entry
+        for entry, key in zip(read, theory.rule.table, strict=True)
+    ]
+    if sum(map(eq, outputs, theory.rule.table.values())) < MOST * len(outputs):
         return theory
     size = len(record.entries) * len(record.table.frames)
     examples = "; ".join(f"{token!r}: {entry!r}" for token, entry in list(record.entries.items())[: SMALL_SET // 2])

@@ -38,7 +38,8 @@ class Places:
                 self.indices[part] = tuple(batch.values(part).tolist())
         name_of = {indices: name for name, indices in reversed(self._named.items())}
         movable = [term for term in self.indices if term != END]
-        self.names = Names({term: name_of[self.indices[term]] for term in movable if self.indices[term] in name_of})
+        given = {term: name_of[self.indices[term]] for term in movable if self.indices[term] in name_of}
+        self.names = Names(given, taken={name for row in working for name in row.names})
 
     def of(self, term: Term) -> int | str | None:
         """Return what a site's position is called, or None if some row lacks it."""

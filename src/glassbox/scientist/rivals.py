@@ -16,9 +16,10 @@ from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Fit, Rule, Scorer
-from glassbox.scientist.rules.language import END, TOKEN
+from glassbox.scientist.rules.language import DIFFERENCE, END, TOKEN, TOTAL
 from glassbox.scientist.rules.outputs import COPIES
 from glassbox.scientist.rules.search import search
+from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory
 
 _RESERVE = 8
@@ -38,17 +39,18 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
 
-    theory = None
+    theory, attacked = None, None
     for _ in range(ROUNDS):
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
         fits = search(scorer, client.say)
         if not fits or not fits[0].fits:
             return Rivals([_nearest(client, fits, working, baseline)], False, working)
-        places = Places([fits[0].rule.term], working)
-        if theory and theory.places.indices.keys() == places.indices.keys():
+        rule = _with_operands_wrapped(fits[0].rule, scorer)
+        if attacked == (rule.term, rule.otherwise):
             break
-        theory = with_memorised_table(client, Theory(fits[0].rule, places))
+        attacked = rule.term, rule.otherwise
+        theory = with_memorised_table(client, Theory(rule, Places([rule.term], working)))
         attack = counterexamples(client, theory)
         if not attack or attack.summary.agreement >= NEARLY_ALL:
             break
@@ -56,6 +58,22 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     assert theory
     others = [Theory(fit.rule, Places([fit.rule.term], working)) for fit in _unseparated(scorer, fits, working)]
     return Rivals([theory, *others[: RIVALS - 1]], True, working)
+
+
+def _with_operands_wrapped(rule: Rule, scorer: Scorer) -> Rule:
+    """A sum that wraps around needs only its operands' remainders, so those are the variables."""
+
+    def reduced(whole: Term) -> Term:
+        (inner,), period = whole.arguments, whole.operation.period or 0
+        is_large = [scorer.batch.values(part)[scorer.is_working].max() >= period for part in inner.arguments]
+        parts = [
+            whole.operation(part) if large else part for part, large in zip(inner.arguments, is_large, strict=True)
+        ]
+        return whole.operation(inner.operation(*parts))
+
+    wrapping = [part for part in rule.term.parts() if part.operation.period]
+    sums = [part for part in wrapping if part.arguments[0].operation in (TOTAL, DIFFERENCE)]
+    return replace(rule, term=rule.term.replaced(dict.fromkeys(sums, reduced)))
 
 
 def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord | None:
@@ -98,7 +116,9 @@ def _kind_of_steps(rule: Rule, working: list[Observation]) -> frozenset[str]:
 def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], baseline: BaselineRecord) -> Theory:
     """Say that no rule fits, and return a program all the same, so that the circuit can be verified."""
     text = "No rule in the search's language fits the model."
-    if fits:
+    if fits and fits[0].agreement >= Thresholds().agreement and fits[0].rule.table:
+        text += " The nearest is a table that only memorises the working rows."
+    elif fits:
         text += f" The nearest matches {round(fits[0].agreement * len(working))} of {len(working)} working rows."
     if (baseline.summary.top1 or 0) < Thresholds().agreement:
         text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."

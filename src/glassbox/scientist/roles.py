@@ -63,7 +63,7 @@ def find_stages(
         stage = Stage(part.role, sites, effects[part], part.writes, key=part.key)
         if attention and (part.pattern or part.key):
             _describe_attention(client, stage, attention.id, part)
-        for name in part.carries:
+        for name in (name for name in part.carries if theory.ties[name].is_confirmed):
             stage.clauses.append(Clause(f"carry the step {name}", theory.ties[name].evidence))
         if part.writes:
             _describe_writes(client, stage, writers)
@@ -82,25 +82,27 @@ def _part_of(
     carried = {
         name: carrier
         for name, tie in theory.ties.items()
-        for carrier in tie.shown
+        for carrier in tie.members
         if carrier.at(None) == whole
         and (None in (carrier.position, site.position) or carrier.position == site.position)
     }
     direct, as_backup = (effects.shares.get(whole, 0) for effects in (writers.direct, writers.as_backups))
     # Whatever is carried to the last token leaks into the logits a little.
     least = max(MAJOR / 2 if carried else NOTABLE, MOST * abs(effect))
-    is_backup = whole in writers.backups and as_backup >= -direct and not carried
+    is_backup = whole in writers.backups and as_backup >= max(-direct, (1 + MAJOR) * direct) and not carried
     writes = site.position in (None, -1) and (is_backup or abs(direct) >= least)
     is_negative = writes and not is_backup and direct < 0
     if site.position is None:
         site = site.at(-1 if writes else next((carrier.position for carrier in carried.values()), None))
 
-    pattern, key, noun = None, None, "MLPs"
+    pattern, key, noun = None, None, site.plural
     if isinstance(site, Head):
         pattern, key, noun = _reading(client, theory, site, attention, writes)
     if carried and not pattern and noun != "mover heads":
         name = next(iter(carried))
-        noun = "inhibition heads" if name in _excluded(theory) else f"{name} {noun.split()[-1]}"
+        noun = (
+            "inhibition heads" if name in _excluded(theory) and isinstance(site, Head) else f"{name} {noun.split()[-1]}"
+        )
     elif writes and not pattern and noun != "mover heads":
         # A head that reads where the rule does, and writes what is no copy, computes the rule's last step.
         output = theory.rule.term

@@ -33,7 +33,8 @@ def index(tokens, prompt, position):
 
 
 def item(of_kind, at):
-    {numeral_item}return [token for token, place in SEQUENCES[of_kind].items() if place == at][0]"""
+    {numeral_item}places = SEQUENCES[of_kind]
+    {cycles}return [token for token, place in places.items() if place == at][0]"""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Sequences:
     chains: Mapping[str, Sequence[str]]
     starts: Mapping[str, int]
     """This is the index of each chain's first item."""
+    cycles: Sequence[str] = ()
+    """These chains begin again after their last item."""
 
     @classmethod
     def of(cls, table: Mapping[str, str], prompts: Sequence[Sequence[str]]) -> "Sequences | None":
@@ -69,7 +72,9 @@ class Sequences:
             elif len(chain) > 1:
                 name = ", ".join(each.strip() for each in chain[:2])
                 chains[name], starts[name] = chain, 1
-        return cls(chains, starts) if chains else None
+        if not chains or max(map(len, chains.values())) <= 2:  # Pairs, such as opposites, have no order.
+            return None
+        return cls(chains, starts, [name for name, chain in chains.items() if following.get(chain[-1]) == chain[0]])
 
     def _place(self, token: str) -> tuple[str, int] | None:
         if _NUMERALS in self.chains and token.strip().isdecimal():
@@ -114,6 +119,10 @@ class Sequences:
                 "numeral_index": f'if kind_of(token) == "{_NUMERALS}":\n        return int(token)\n    ',
                 "numeral_item": f'if of_kind == "{_NUMERALS}":\n        return {space}str(at)\n    ',
             }
+        parts["cycles"] = ""
+        if self.cycles:
+            wrapped = "at = min(places.values()) + (at - min(places.values())) % len(places)"
+            parts["cycles"] = f"if of_kind in {list(self.cycles)!r}:\n        {wrapped}\n    "
         code = "item(kind(tokens, prompt, {0}), index(tokens, prompt, {0}) + 1) if kind_of(tokens[{0}]) else "
         code += memorised.operation.code.format("tokens[{0}]")
         sequences = f"{remark}\nSEQUENCES = {{\n{''.join(lines)}}}"

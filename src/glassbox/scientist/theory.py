@@ -36,8 +36,8 @@ class Tie:
     """The experiment only suggests the sites, and made no interchange."""
 
     @property
-    def shown(self) -> Sequence[Site]:
-        """List the sites that the evidence shows to carry the step."""
+    def members(self) -> Sequence[Site]:
+        """List the sites that an interchange has shown to matter for the step."""
         return self.needed or (() if self.is_assumed else self.sites)
 
 
@@ -113,13 +113,14 @@ class Theory:
         """Write the program, with a function for each position at which its ties or these other sites stand."""
         names, rule = self.places.names, self.rule
         term = self.with_steps(rule.term, also)
+        is_strict = rule.otherwise is not None
         functions = []
         for part in term.parts():
             if part.operation.is_step:
                 name = part.operation.name
-                functions.append(function(name, part.operation.about, body(part.arguments[0], names)))
+                functions.append(function(name, part.operation.about, body(part.arguments[0], names, is_strict)))
 
-        lines = body(term, names)
+        lines = body(term, names, is_strict)
         if rule.otherwise or rule.fails:
             otherwise = body(rule.otherwise, names) if rule.otherwise else ['return ""']
             if rule.otherwise and rule.fails:

@@ -40,10 +40,12 @@ def first_word_rows(model, words, others):
 def test_a_table_has_the_models_entries_and_its_lookup_covers_new_tokens(lab, plant):
     model = plant("adder")
     session = Session(lab, model.folder)
-    found = session.run("table", first_word_rows(model, range(4, 12), [20, 21]), at=0, by=2, name="sums")
+    found = session.run("table", first_word_rows(model, range(4, 12), range(16, 22)), at=0, by=2, name="sums")
     assert found["entries"] == {str(a): {str(b): str((a + b) % 4) for b in (1, 2)} for a in range(4, 12)}
     assert (found["summary"]["agreement"], found["summary"]["classes"], found["summary"]["size"]) == (1, 4, 16)
-    assert session.run("table", first_word_rows(model, range(4, 12), [20, 21]), at=0)["summary"]["agreement"] == 0.5
+    assert (
+        session.run("table", first_word_rows(model, range(4, 12), range(16, 22)), at=0)["summary"]["agreement"] == 0.5
+    )
 
     program = 'def predict(tokens, prompt):\n    return lookup("sums", tokens[0])[tokens[2]]'
     unseen = {"name": "unseen", "rows": first_word_rows(model, range(12, 20), [22, 23]), "holdout": 1}
@@ -55,9 +57,11 @@ def test_a_table_has_the_models_entries_and_its_lookup_covers_new_tokens(lab, pl
 def test_a_lookup_gets_no_credit_on_the_very_prompt_that_it_is_read_from(lab, plant):
     model = plant("adder")
     session = Session(lab, model.folder)
-    session.run("table", first_word_rows(model, range(4, 12), [20]), at=0, by=2, name="sums")
+    assert "cannot test a table" in refusal(session.run, "table", first_word_rows(model, range(8), [20]), at=0).message
+    frames = session.run("table", first_word_rows(model, range(4, 12), range(16, 24)), at=0, by=2, name="sums")["table"]
+    prompts = [[word, *frame["prompt"][1:]] for frame in frames["frames"] for word in range(12, 16)]
     program = 'def predict(tokens, prompt):\n    return lookup("sums", tokens[0])[tokens[2]]'
-    unseen = {"name": "unseen", "rows": first_word_rows(model, range(12, 20), [20]), "holdout": 1}
+    unseen = {"name": "unseen", "rows": [{"prompt": ids, "answer": model.rule(ids)} for ids in prompts], "holdout": 1}
     assert session.verify(unseen, program, model.circuit)["checks"]["agreement"]["value"] == 0
 
 

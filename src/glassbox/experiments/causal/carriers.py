@@ -15,6 +15,7 @@ import numpy as np
 from glassbox.core.estimate import Estimate
 from glassbox.core.sites import Site
 from glassbox.core.stats import Tally
+from glassbox.core.thresholds import Thresholds
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.pairs import Pair, PairFinder
 
@@ -46,16 +47,24 @@ def find_carriers(finder: PairFinder, pairs: Sequence[Pair], moved: Mapping[Site
     test = PairTest(finder.context, finder.rows, changing + staying, finder.variable.positions)
 
     cuts = sorted({site.point.order for site in ranking})
-    by_layer = _tried(test, [[site for site in ranking if site.point.order <= cut] for cut in cuts])
-    best = max(each.accuracy.value for each in by_layer)
-    earliest = next(each for each in by_layer if each.accuracy.value >= best - _AS_GOOD)
+    by_layer = [[site for site in ranking if site.point.order <= cut] for cut in cuts]
+    tried = _tried(test, by_layer)
+    if max(each.accuracy.value for each in tried) < Thresholds().mechanism:
+        tried += _tried(test, _strongest(ranking))  # A weak site may spoil every layer's set.
+    best = max(each.accuracy.value for each in tried)
+    earliest = next(each for each in tried if each.accuracy.value >= best - _AS_GOOD)
 
-    sizes = np.unique(np.geomspace(1, len(earliest.sites), _SIZES_TRIED).round().astype(int))[:-1]
-    for fewer in _tried(test, [earliest.sites[:size] for size in sizes]):
+    for fewer in _tried(test, _strongest(earliest.sites)):
         is_as_good = fewer.accuracy.value >= earliest.accuracy.value - _AS_GOOD / 2
         if is_as_good and fewer.moved >= _MOST_OF_THE_EFFECT * earliest.moved:
             return fewer
     return earliest
+
+
+def _strongest(ranking: list[Site]) -> list[list[Site]]:
+    """List some starts of a ranking, from the shortest. None is the whole."""
+    sizes = np.unique(np.geomspace(1, len(ranking), _SIZES_TRIED).round().astype(int))[:-1]
+    return [ranking[:size] for size in sizes]
 
 
 def _tried(test: PairTest, site_sets: Sequence[list[Site]]) -> list[Carriers]:

@@ -1,6 +1,7 @@
 """Reads what the model has memorised of the tokens at one position, and groups those that have the same effect."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from pydantic import Field
 
@@ -8,6 +9,8 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import ARTIFACT_NAME, parse_position
+from glassbox.data.encode import without_bos
+from glassbox.data.rows import Example
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import model_choices, task_outputs
@@ -18,6 +21,7 @@ from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.primitives import Frame, SavedTable
 
 _MOST_FRAMES = 16
+_FEW = 0.25
 _SHOWN = 8
 
 
@@ -50,12 +54,13 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
     choices = model_choices(context, rows)
     by_sureness = sorted(range(len(rows)), key=lambda index: choices[index].sureness)
     surest = {keys[index]: rows[index] for index in by_sureness}
-    saved = SavedTable(
-        frames=[Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()],
-        among=sorted({tokens[0] for tokens in task_outputs(rows)}) if is_choice else None,
-        tokens=sorted({row.prompt[row.index_of(at)] for row in rows}),
-    )
-    entries = dict(zip(map(piece, saved.tokens), read_table(context, saved, saved.tokens), strict=True))
+    frames = [Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()]
+    tokens = sorted({row.prompt[row.index_of(at)] for row in rows})
+    if _are_the_rows(rows, frames, tokens):
+        frames = [_behind_an_example(context, frame, surest[frame.key]) for frame in frames]
+    among = sorted({output[0] for output in task_outputs(rows)}) if is_choice else None
+    saved = SavedTable(frames=frames, among=among, tokens=tokens)
+    entries = dict(zip(map(piece, tokens), read_table(context, saved, tokens), strict=True))
 
     agrees = []
     for row, key, choice in zip(rows, keys, choices, strict=True):
@@ -80,6 +85,25 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
         details={"table": saved, "entries": entries},
         spent=sorted({rows.dataset.key(filled(frame, token)) for frame in saved.frames for token in saved.tokens}),
     )
+
+
+def _are_the_rows(rows: Rows, frames: Sequence[Frame], tokens: Sequence[int]) -> bool:
+    """Say whether the filled frames would often be the dataset's own prompts, on which an entry cannot be wrong."""
+    prompts = {row.prompt for row in (*rows.dataset.working, *rows.dataset.sealed)}
+    overlap = prompts.intersection(filled(frame, token) for frame in frames for token in tokens)
+    return len(overlap) > _FEW * len(prompts)
+
+
+def _behind_an_example(context: ExperimentContext, frame: Frame, row: Example) -> Frame:
+    """Put the row itself and its answer on a line before the frame, which is then like no row."""
+    tokenizer = context.tokenizer
+    example = (*row.prompt, *row.answers[0], *tokenizer.encode("\n")) if tokenizer.has_text and row.answers else ()
+    prompt = [*example, *without_bos(row.prompt, tokenizer.bos)]
+    if not example or len(prompt) > context.architecture.n_ctx:
+        raise GlassboxError(
+            "bad_dataset", "The rows differ in little but the keys, so they cannot test a table. Add other wordings."
+        )
+    return Frame(key=frame.key, prompt=prompt, blank=frame.blank + len(prompt) - len(row.prompt))
 
 
 PRIMITIVE = Primitive(

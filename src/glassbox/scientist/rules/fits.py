@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.constants import EDITS_WEIGHT, MISS_BITS, MOST, NEARLY_ALL, OPERATION_BITS, OUTSIDE_THE_TASK
+from glassbox.scientist.constants import (
+    EDITS_WEIGHT,
+    FEWEST_ROWS,
+    MISS_BITS,
+    MOST,
+    NEARLY_ALL,
+    OPERATION_BITS,
+    OUTSIDE_THE_TASK,
+)
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rules.outputs import Output, Readout, fitted_table, table_of
 from glassbox.scientist.rules.terms import Batch, Term, Values
@@ -45,7 +53,7 @@ class Scorer:
         self.batch = Batch([row.tokens for row in observations])
         self.weights = np.array([row.weight for row in observations])
         self.is_working = np.array([row.source == "working" for row in observations])
-        sources = np.array([row.source for row in observations])
+        sources = self._sources = np.array([row.source for row in observations])
         self._is_edited = ~np.isin(sources, ["working", "shifted"])
         self._edits = [self.weights * (sources == kind) for kind in np.unique(sources[self._is_edited])]
         said = Counter(row.said for row in observations if row.source == "working")
@@ -78,13 +86,14 @@ class Scorer:
         return replace(fit, fits=bool(fit.fits and holds))
 
     def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
-        """Where a rule finds no token to read, as at the start of an output, another may be right nearly always."""
-        weights = np.isnan(fit.credits) * (self.weights == 1)
-        for other in others if weights.any() else ():
-            if np.nan_to_num(other.credits) @ weights >= NEARLY_ALL * weights.sum():
+        """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""
+        fails = np.isnan(fit.credits) & (self.weights == 1)
+        kinds = [fails & (self._sources == source) for source in np.unique(self._sources[fails])]
+        kinds = [kind for kind in kinds if kind.sum() >= FEWEST_ROWS or self.is_working[kind].any()]
+        for other in others:
+            if any(np.nan_to_num(other.credits[kind]).mean() >= NEARLY_ALL for kind in kinds):
                 credits = np.where(np.isnan(fit.credits), other.credits, fit.credits)
                 yield self._fit(replace(fit.rule, otherwise=other.rule.term), credits, np.isnan(credits))
-                return
 
     def _fit(self, rule: Rule, credits: Values, fails: Values) -> Fit:
         losses = 1 - np.nan_to_num(credits)

@@ -127,7 +127,7 @@ def _moved(code: str, name: str, about: str, function: Callable[[Values, Values]
     def compute(batch: Batch, at: Values) -> Values:
         return np.where(at < 0, -1, batch.inside(function(at, batch.ends)))
 
-    return Operation("position", ("position",), code, compute, name, about, cost)
+    return Operation("position", ("position",), code, compute, name, about, cost, may_be_negative="{0} -" in code)
 
 
 def _after_match(width: int, batch: Batch, at: Values) -> Values:
@@ -249,7 +249,7 @@ def _shifted(code: str, name: str, about: str) -> Operation:
 
 
 def wrap(modulus: int) -> Operation:
-    operation = arithmetic(f"{{0}} % {modulus}", f"{{0}}_mod_{modulus}", f"{{0}} modulo {modulus}", 2)
+    operation = arithmetic(f"{{0}} % {modulus}", f"{{0}}_mod_{modulus}", f"the remainder modulo {modulus} of {{0}}", 2)
     return replace(operation, period=modulus)
 
 
@@ -315,10 +315,16 @@ _COMPUTING = (
         "len({0})",
         lambda batch, among: np.where(among[:, -1], among[:, :-1].sum(1), NO_NUMBER),
         "{0}_count",
-        "the count of each {0}",
+        "the count of the positions with any {0}",
     ),
     Operation(
-        "position", ("number",), "{0}", lambda batch, n: batch.inside(n), "pointed_at", "the position that is {0}"
+        "position",
+        ("number",),
+        "{0}",
+        lambda batch, n: batch.inside(n),
+        "pointed_at",
+        "the position that is {0}",
+        may_be_negative=True,
     ),
     _shifted("{0} + 1", "successor", "{0} plus one"),
     _shifted("{0} - 1", "predecessor", "{0} less one"),

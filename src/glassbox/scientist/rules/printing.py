@@ -4,7 +4,7 @@ import builtins
 import keyword
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from glassbox.scientist.rules.language import END, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Operation, Term
@@ -19,7 +19,8 @@ ERRORS = "(IndexError, KeyError, ValueError)"
 class Names:
     """Gives each term one name. A position that the dataset has named lends its name."""
 
-    def __init__(self, given: Mapping[Term, str]) -> None:
+    def __init__(self, given: Mapping[Term, str], taken: Collection[str] = ()) -> None:
+        self._taken = taken
         self.given = given
         self._names: dict[Term, str] = {}
 
@@ -31,6 +32,8 @@ class Names:
             return self.unused(self._stem(term))
         if term not in self._names:
             stem = self._stem(term)
+            if stem in self._taken and term not in self.given:
+                stem = f"found_{stem}"
             self._names[term] = self.unused(f"{stem}_positions" if term.result == "positions" else stem)
         return self._names[term]
 
@@ -71,9 +74,13 @@ def definitions(terms: Iterable[Term]) -> list[str]:
     return list(dict.fromkeys(definition for part in parts for definition in part.operation.definitions))
 
 
-def body(term: Term, names: Names) -> list[str]:
-    """Return the lines that compute a term and return it."""
+def body(term: Term, names: Names, is_strict: bool = False) -> list[str]:
+    """Return the lines that compute a term and return it.
+
+    If they are strict, a position before the prompt is an error, as in the search. Python would count from the end.
+    """
     lines: dict[str, str] = {}
+    checked: set[str] = set()
 
     def written(part: Term) -> str:
         if part.operation.is_step:
@@ -103,10 +110,15 @@ def body(term: Term, names: Names) -> list[str]:
         if name not in lines:
             text = written(part)
             lines[name] = text
+            if is_strict and part.operation.may_be_negative:
+                checked.add(name)
         return name
 
     result = written(term)
-    statements = [*(f"{name} = {text}" for name, text in lines.items()), f"return {result}"]
+    statements = []
+    for name, text in lines.items():
+        statements += [f"{name} = {text}", *([f"if {name} < 0:", "    raise IndexError"] if name in checked else [])]
+    statements.append(f"return {result}")
     return [line for statement in statements for line in _broken(statement)]
 
 

@@ -92,7 +92,7 @@ class _Sample:
         self._said = self.batch.respelled(np.array([self.batch.number_of(row.said) for row in self._rows]), _folded)
         self._numbers = np.array([_number(row.said) for row in self._rows])
         largest = max(_number(row.said) for row in working)
-        self._moduli = range(largest + 1, largest + 2 + largest // 16) if 0 < largest < SAMPLE_CELLS else range(0)
+        self._moduli = range(largest + 1, largest + 2 + min(SMALL_SET, largest // 16)) if largest > 0 else range(0)
         self._sets = list(number_sets(working))
         self._by_values: dict[bytes, Term] = {}
         self._giving: set[Term] = set()

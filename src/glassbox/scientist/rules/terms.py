@@ -117,6 +117,8 @@ class Operation:
     """An operation that wraps numbers around has this."""
     index: int | None = None
     """A position that is the same in every prompt has this."""
+    may_be_negative: bool = False
+    """The code may give a position before the prompt."""
     is_step: bool = False
     """It hands its argument on, and makes that a variable of the causal model."""
 
