@@ -35,7 +35,8 @@ heads are in the circuit and the findings give them that role, and partial if an
 that most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and
 top-1 is that circuit's accuracy alone. Experiments include verification attempts.
 
-The built-in scientist's general rules, such as its 2% bar for an effect, were settled while its first runs on these
+These runs are of release `16d60cc`, and [the benchmarks](../docs/benchmarks.md#the-built-in-scientist) have today's
+scientist. That release's general rules, such as its 2% bar for an effect, were settled while its first runs on these
 tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that it depends on
 no head's number.
 

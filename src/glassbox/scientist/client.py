@@ -75,9 +75,9 @@ class LabClient:
         kinds: dict[str, Kind] = {"heads": "head", "mlps": "mlp"}
         return [group for group, kind in kinds.items() if self.model.architecture.points(kind)]
 
-    def rows(self, count: int) -> int:
+    def rows(self, count: int, least: int = FEWEST_ROWS) -> int:
         """Say how many rows to take where this many short prompts would do."""
-        return min(count, max(FEWEST_ROWS, count * SHORT_PROMPT // self._longest))
+        return min(count, max(least, count * SHORT_PROMPT // self._longest))
 
     def parsed(self, names: Sequence[str]) -> list[Site]:
         return parse_sites(names, self.model.architecture)

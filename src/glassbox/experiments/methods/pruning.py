@@ -3,7 +3,8 @@
 1. Divide each component into *nodes*: one for each given position, and one for the rest of the prompt.
 2. Measure what the circuit so far loses without each head: exactly where that is cheap, and else by the gradient.
 3. Ablate as many of the faintest as leave the circuit faithful, and go back to 2.
-4. Do the same with the nodes of the heads that are left, and of the MLPs.
+4. Add the heads that stand in for those: while the model does much of the task without them, take what it then needs.
+5. Prune the nodes of these heads, and of the MLPs, as in 2 and 3.
 
 What has a notable effect always stays, whichever its sign. So the circuit is not just the least one that passes.
 """
@@ -27,6 +28,8 @@ _ROUNDS = 10
 _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
 _FOR_HEADS = 0.75
 """Leaving out whole heads may use this share of the tolerance."""
+_LEFT = 0.25
+"""Without the circuit's heads, the model may keep this share of the behavior."""
 _EXACT_FLOPS = 2e11
 """Leaving out each node in turn is cheap up to this much arithmetic."""
 
@@ -77,6 +80,9 @@ class Pruner:
             nodes_of[node.at(None)].append(node)
         heads = {site: nodes for site, nodes in nodes_of.items() if not isinstance(site, Mlp)}
         kept, _ = self._rounds(self._nodes, heads, {site.at(None) for site in spared}, _FOR_HEADS * tolerance)
+        while stand_ins := self._stand_ins(kept, heads):
+            kept = [node for node in self._nodes if node.at(None) in stand_ins or node in kept]
+            spared = [*spared, *(head for head in heads if heads[head][0] in kept)]  # Each could do without the rest.
         kept, losses = self._rounds(kept, {node: [node] for node in kept}, spared, tolerance)
 
         whole = {node for node in kept if node.position is None}
@@ -103,17 +109,27 @@ class Pruner:
             for count in dict.fromkeys(int(share * len(faint)) for share in _SHARES_REMOVED):
                 removed = {node for part in faint[:count] for node in parts[part]}
                 fewer = [node for node in kept if node not in removed]
-                if removed and fewer and self._is_faithful(fewer, tolerance):
+                if removed and fewer and abs(self._share(fewer) - 1) <= tolerance:
                     kept, parts = fewer, {part: parts[part] for part in parts if part not in faint[:count]}
                     break
             else:
                 break
         return kept, losses
 
-    def _is_faithful(self, kept: Sequence[Node], tolerance: float) -> bool:
-        label = f"a circuit of {len(kept)} nodes"
-        (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=label)
-        return abs(stats.ratio(alone - self._empty, self.gap).value - 1) <= tolerance
+    def _stand_ins(self, kept: Sequence[Node], heads: Parts) -> list[Site]:
+        """If the model does much of the task without the circuit's heads, return the others that it then needs."""
+        inside = {node.at(None) for node in kept} & heads.keys()
+        others = {head: nodes for head, nodes in heads.items() if head not in inside}
+        without = [node for node in self._nodes if node.at(None) not in inside]
+        if not others or self._share(without) <= _LEFT:
+            return []
+        losses = {head: loss.mean() / self.gap.mean() for head, loss in self._losses(without, others).items()}
+        least = max(losses.values()) / 2
+        return [head for head, loss in losses.items() if loss >= least > 0]
+
+    def _share(self, kept: Sequence[Node]) -> float:
+        (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=f"a circuit of {len(kept)} nodes")
+        return stats.ratio(alone - self._empty, self.gap).value
 
     def _is_exact(self, parts: int) -> bool:
         tokens = sum(map(len, self._prompts.sequences))

@@ -28,10 +28,10 @@ class PruningParams(Params):
 
 def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Result:
     """Finds a circuit of heads and MLPs at positions, and needs no corrupt prompts. It mean-ablates the parts with the
-    faintest effects, round by round, while the rest stays faithful. A part with 0.02 of the
-    behavior stays in any case. share is the circuit's faithfulness and left what remains without it, both exact, but
-    on the rows that chose it. A member's effect is the share that the circuit alone loses without it. Unless exact is
-    true, that is a gradient estimate."""
+    faintest effects, round by round, while the rest stays faithful. A part with 0.02 of the behavior stays in any case,
+    and so do heads that could stand in for the others. share is the circuit's faithfulness and left what remains
+    without it, both exact, but on the rows that chose it. A member's effect is the share that the circuit alone loses
+    without it. Unless exact is true, that is a gradient estimate."""
     named = ["end", *rows.named_positions()] if params.positions is None else params.positions
     positions = list(dict.fromkeys(map(parse_position, named)))
     spared = resolve_sites(context, params.spare) if params.spare else []
