@@ -16,7 +16,8 @@ from glassbox import Lab
 MODEL, TASK, NAME = "openai-community/gpt2", "pronoun", "features"
 PROGRAM = """\
 def is_woman(tokens, prompt):
-    return any(token.strip() in {} for token in tokens)
+    name = next(token for token in tokens if token[:1] == " " and token[1:2].isupper())
+    return lookup("pronouns", name) == " she"
 
 
 def predict(tokens, prompt):
@@ -101,10 +102,8 @@ def investigate(source: str) -> None:
         "{.summary.matching[+0.4].value:%}; and with another feature, on {.summary.matching[control +0.4].value:%}.",
         steered,
     )
-    rows = run("tokens")["per_row"]
-    examples = zip(rows["tokens"], rows["positions"], rows["answer"], strict=True)
-    women = sorted({tokens[at["person"]].strip() for tokens, at, answer in examples if answer == [[" she"]]})
-    lab.verify_hypothesis(TASK, PROGRAM.format(women), circuit, variables={"is_woman": circuit}, investigation=NAME)
+    run("table", at="person", name="pronouns")
+    lab.verify_hypothesis(TASK, PROGRAM, circuit, variables={"is_woman": circuit}, investigation=NAME)
     report = lab.write_report(investigation=NAME)
     print(report["verdict"], *report["caveats"], report["report"], sep="\n")
 
