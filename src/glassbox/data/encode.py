@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
@@ -27,6 +28,7 @@ class Encoder:
             raise GlassboxError("bad_dataset", "This model has no BOS token. Leave out bos, or set it to false.")
         self.tokenizer, self._architecture, self._spec = tokenizer, architecture, spec
         self._bos, self._mend = spec.bos, spec.mend
+        self._encode_prompt = lru_cache(1)(tokenizer.encode)  # A row may have a hundred answers.
         self.set_aside: list[SetAside] = []
         self._counts: Counter[str] = Counter()
         self._remarks: set[str] = set()
@@ -148,7 +150,7 @@ class Encoder:
         if self._mend and _lacks_space(text, answer):
             self._remarks.add("a missing space was put before an answer (set mend to false to keep it as written)")
             answer = " " + answer
-        alone, joined = self.tokenizer.encode(text), self.tokenizer.encode(text + answer)
+        alone, joined = self._encode_prompt(text), self.tokenizer.encode(text + answer)
         if joined[: len(alone)] == alone and len(joined) > len(alone):
             return joined[len(alone) :]
         apart = self.tokenizer.encode(answer)

@@ -16,6 +16,7 @@ from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Head, Site
+from glassbox.core.thresholds import FEWEST_ROWS as DECISIVE_ROWS
 from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
@@ -52,6 +53,8 @@ class LabClient:
         """The last is the present one. Clients for other options share this list, as they do the entries."""
         self._longest = 1
         self._has_pairs = False
+        self._held_out: int | None = None
+        """Templates draw as many held-out rows as are needed, and then this is None."""
         self.model = overview.models[None]
         capabilities = typed(lab.backend_capabilities(backend=self.model.backend))
         self._offered = set(capabilities.backends[self.model.backend].primitives)
@@ -97,6 +100,7 @@ class LabClient:
         record = self._run(TokensRecord, {"rows": rows})
         self._longest = record.summary.lengths[1]
         self._has_pairs = bool(record.summary.corruptions)
+        self._held_out = None if record.summary.draws_fresh_rows else record.summary.sealed
         return record
 
     def run(self, kind: type[R], *, reserve: int = 0, **params: Any) -> R | None:
@@ -173,12 +177,16 @@ class LabClient:
     def verify(
         self, predict: str, circuit: Sequence[Site], variables: Alignments, selectors: Alignments
     ) -> VerificationRecord | None:
-        """Return the attempt at this hypothesis, or None if there was none and the budget is spent."""
+        """Return the attempt at this hypothesis, or None if there was none and the budget or the rows are spent."""
         for attempt in self.attempts():
             tested = {step: result.sites for step, result in attempt.variables.items()}
             is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), variables)
             if is_same and attempt.dataset == self._dataset["name"]:
                 return attempt
+        spent = sum(attempt.rows for attempt in self.attempts() if attempt.dataset == self._dataset["name"])
+        if spent and self._held_out is not None and self._held_out - spent < DECISIVE_ROWS:
+            self.say("  Too few held-out rows are left for another attempt, so the last one stands. Add rows.")
+            return None
         if self._budgets[-1].left == 0:
             return None
         reply = typed(

@@ -20,11 +20,10 @@ from glassbox.verify.verdict import is_faithful, is_inconclusive
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
     untied = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
-    between = [name for name in untied if name not in evidence.mere_locators]
     if not evidence.has_mechanism:
         yield "The mechanism is untested: the program matches outputs, but no step of it was tied to sites."
-    elif between:
-        yield f"These steps were not tied to sites, so they are untested: {', '.join(between)}."
+    elif untied:
+        yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
     for step in (step for step in evidence.steps if step.name not in untied):
         judged, tallies = step.standing(thresholds.mechanism), step.pooled.tallies
         if judged.status != "confirmed":

@@ -53,7 +53,7 @@ def record_of(
         protocol=context.protocol,
         verdict=outcome,
         explains=explains(evidence, outcome),
-        steps=StepCount(confirmed=confirmed, total=len(compiled.steps.keys() - set(evidence.mere_locators))),
+        steps=StepCount(confirmed=confirmed, total=len(compiled.steps)),
         mechanism=overall_status(evidence.steps, thresholds.mechanism),
         checks=checks(evidence, thresholds),
         caveats=[

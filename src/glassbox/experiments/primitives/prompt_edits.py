@@ -159,12 +159,15 @@ def _top_tokens(context: ExperimentContext, prompts: Sequence[Tokens]) -> list[S
 
 def _recorded(context: ExperimentContext, edit: _Edit, says: Says) -> EditedPrompt:
     piece, base = context.tokenizer.piece, edit.base.prompt
+    by_text: dict[str, float] = {}
+    for token, probability in says.items():
+        by_text.setdefault(piece(token), probability)  # Parts of a character all have one text.
     return EditedPrompt(
         row=edit.base.row,
         edit=edit.kind,
         length=len(edit.prompt),
         tokens={at: piece(token) for at, token in enumerate(edit.prompt) if base[at : at + 1] != (token,)},
-        says={piece(token): probability for token, probability in says.items()},
+        says=by_text,
     )
 
 
