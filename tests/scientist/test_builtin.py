@@ -75,6 +75,7 @@ def test_it_keeps_to_its_budget_and_continues_without_running_anything_twice(inv
     assert investigate(model, model.rows(300))[1]["budget"] == notebook["budget"]
 
 
+@pytest.mark.slow
 def test_from_bare_rows_it_explains_the_circuit_and_its_program_holds_on_other_prompts(investigate, plant):
     model = plant("induction")
     outcome, notebook = investigate(model, [{key: row[key] for key in ("prompt", "answer")} for row in model.rows(200)])
