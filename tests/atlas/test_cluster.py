@@ -53,7 +53,7 @@ def test_work_goes_on_when_a_worker_is_killed(cluster, checkpoint):
     for process in (*raylet.children(recursive=True), raylet):
         process.kill()
 
-    verdicts = ["failed", "unverified", "failed"]  # Too few rows of capital suit this tokenizer to decide.
+    verdicts = ["failed"] * len(tasks)  # The weights are random.
     entries = json.loads(build.communicate(timeout=240)[0])["entries"]
     assert [(entry["behavior"], entry["verdict"]) for entry in entries] == list(zip(tasks, verdicts, strict=True))
     loads = [path.read_text().count('"kind": "model"') for path in Path("home").glob("*/notebook.jsonl")]
