@@ -85,7 +85,10 @@ def _best_choices(theory: Theory, head: Site, attention: AttentionRecord) -> lis
     """Return the selector that gets most of a head's attention, if any gets some, and others that get a part."""
     choices = sorted(_choices(theory, head, attention), key=lambda choice: -choice.weight)
     notable = [choice for choice in choices if choice.weight >= (ATTENDS / 2 if choice is choices[0] else ATTENDS)]
-    return list({choice.name: choice for choice in notable}.values())
+    # A head's lesser targets need not move with a step, so only its best selector may read one.
+    reads = [f"query.{name}" for name in theory.ties]
+    plain = [choice for choice in notable[1:] if not any(read in choice.lines[0] for read in reads)]
+    return list({choice.name: choice for choice in (*notable[:1], *plain)}.values())
 
 
 def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator[_Choice]:
