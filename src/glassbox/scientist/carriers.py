@@ -51,9 +51,7 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
         if variable.result == "position":
             tie = _find_together(client, theory, name, "head", home)
         else:
-            tie = _tie_of(
-                client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)])
-            )
+            tie = tie_of(client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)]))
         theory = theory.tied(name, tie) if tie else theory
     if name in theory.ties:
         first, moved = theory.ties[name], _find_together(client, theory, theory.moved(variable), "head", -1)
@@ -79,9 +77,13 @@ def _find_at_the_end(client: LabClient, theory: Theory, name: str) -> Tie | None
     That says less of where the value lies. But nothing is fitted, and the pairs show that it is not the output.
     """
     layers = [site.at(-1) for site in every_component(client.model.architecture, "resid")[1:-1]]
-    record = find_subspace(client, theory, name, layers[len(layers) // 2 :], is_probe=True)
+    later = layers[len(layers) // 2 :]
+    record = probe(client, theory, name, later)
     if not record or (record.summary.accuracy or 0) >= NEARLY_ALL:
-        return _tie_of(client, record)
+        return tie_of(client, record)
+    found = find_subspace(client, theory, name, later)
+    if found:
+        return tie_of(client, found)
     whole, accuracy = next(iter(client.strongest(record).items()))
     return Tie([whole], record.id, accuracy) if accuracy >= Thresholds().mechanism else None
 
@@ -177,24 +179,37 @@ def layers_for_tokens(client: LabClient) -> list[Site]:
     return [component(HookPoint("resid", depth)) for depth in depths]
 
 
+def probe(client: LabClient, theory: Theory, name: str, sites: list[Site]) -> AlignmentRecord | None:
+    """Try the difference of means at each site alone. The record is returned whether or not that is enough."""
+    record = _align(client, theory, name, sites, das=False, name=name[:40]) if sites else None
+    return record if record and record.summary.site else None
+
+
 def find_subspace(
-    client: LabClient, theory: Theory, name: str, sites: list[Site], rank: int = 0, is_probe: bool = False
+    client: LabClient, theory: Theory, name: str, sites: list[Site], rank: int = 0
 ) -> AlignmentRecord | None:
-    """Try the difference of means and, given a rank, train at its best site. A probe is returned, found or not."""
-    means = _align(client, theory, name, sites, das=False, name=name[:40]) if sites else None
-    if not means or not means.summary.site or is_probe:
-        return means if is_probe else None
+    """Go from the cheap to the dear until a result is safe: one site's means, those of a run of layers, and DAS."""
+    means = probe(client, theory, name, sites)
+    if not means:
+        return None
     records = [means]
+
+    def accuracy(record: AlignmentRecord) -> float:
+        return record.summary.accuracy or 0
+
+    layers = every_component(client.model.architecture, "resid")[min(site.layer for site in sites) : -1]
+    if accuracy(means) < NEARLY_ALL and len(layers) > 1:
+        run = [layer.at(sites[0].position) for layer in layers]
+        records += filter(None, [_align(client, theory, name, run, together=True, name=name[:40])])
     # One direction is soon trained. Many are worth that only where their means came near.
-    if rank and (0 if rank == 1 else MOST) <= (means.summary.accuracy or 0) < NEARLY_ALL:
-        (best,) = client.parsed([means.summary.site])
+    if rank and max(map(accuracy, records)) < NEARLY_ALL and (rank == 1 or accuracy(means) >= MOST):
+        (best,) = client.parsed([means.summary.site or ""])
         at_best = [site for site in sites if site.point == best.point]
         records += filter(None, [_align(client, theory, name, at_best, rank=rank, name=name[:40])])
-    found = [record for record in records if record.summary.found]
-    return max(found, key=lambda record: record.summary.accuracy or 0, default=None)
+    return max((record for record in records if record.summary.found), key=accuracy, default=None)
 
 
-def _tie_of(client: LabClient, record: AlignmentRecord | None) -> Tie | None:
+def tie_of(client: LabClient, record: AlignmentRecord | None) -> Tie | None:
     if not record or not record.summary.found:
         return None
     accuracy = record.summary.accuracy or 0
@@ -205,7 +220,7 @@ def _find_together(
     client: LabClient, theory: Theory, name: str, kind: Kind, position: int | str | None, first: int = 0, **params: Any
 ) -> Tie | None:
     sites = [site.at(position) for site in every_component(client.model.architecture, kind) if site.layer >= first]
-    return _tie_of(client, _align(client, theory, name, sites, together=True, **params)) if sites else None
+    return tie_of(client, _align(client, theory, name, sites, together=True, **params)) if sites else None
 
 
 def _align(client: LabClient, theory: Theory, step: str, sites: list[Site], **params: Any) -> AlignmentRecord | None:

@@ -51,6 +51,8 @@ class LabClient:
         self._entries = list(overview.notebook.entries)
         self._budgets = [overview.budget]
         """The last is the present one. Clients for other options share this list, as they do the entries."""
+        self._checked: set[str] = set()
+        """The lab has these datasets, and was asked whether they are these rows. It need not build them again."""
         self._longest = 1
         self._has_pairs = False
         self._held_out: int | None = None
@@ -154,10 +156,11 @@ class LabClient:
         return dict(sorted(self.effects(record).items(), key=lambda item: -abs(item[1])))
 
     def _run(self, kind: type[R], params: Json) -> R:
-        reply = typed(
-            self._lab.run_experiment(kind.PRIMITIVE, self._dataset, params, investigation=self._investigation)
-        )
+        name = self._dataset["name"]
+        dataset = name if name in self._checked else self._dataset
+        reply = typed(self._lab.run_experiment(kind.PRIMITIVE, dataset, params, investigation=self._investigation))
         assert isinstance(reply, ExperimentReply) and isinstance(reply.record, kind)
+        self._checked.add(name)
         self._entries.append(reply.entry)
         self._budgets.append(reply.receipt.budget)
         return reply.record

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.carriers import find_subspace, layers_for_tokens
+from glassbox.scientist.carriers import find_subspace, layers_for_tokens, probe, tie_of
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
 from glassbox.scientist.lexicon import Classes
@@ -13,7 +13,7 @@ from glassbox.scientist.rivals import counterexamples
 from glassbox.scientist.rules.outputs import table_of
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
-from glassbox.scientist.theory import Theory, Tie
+from glassbox.scientist.theory import Theory
 
 
 def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
@@ -54,10 +54,11 @@ def _with_classes(client: LabClient, theory: Theory, classes: Classes) -> Theory
     by_table = _with_term(theory, classes.term(keys, theory.table.params["name"], is_table=True))
     name = by_table.name_of(by_table.rule.term.arguments[0])
     position = theory.places.of(keys[0].arguments[0])
-    found = find_subspace(client, by_table, name, [layers_for_tokens(client)[0].at(position)], len(classes.members) - 1)
-    if not found:
+    sites = [layer.at(position) for layer in layers_for_tokens(client)]
+    found = find_subspace(client, by_table, name, sites, len(classes.members) - 1)
+    tie = tie_of(client, found)
+    if not found or not tie:
         return by_table
-    tie = Tie(client.parsed([found.summary.site or ""]), found.id)
     if found.summary.lookup:
         by_activation = _with_term(theory, classes.term(keys, found.params["name"], is_table=False))
         attack = counterexamples(client, by_activation)
@@ -73,13 +74,12 @@ def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, ite
         return _with_term(theory, sequences.term(memorised))
     guarded = replace(theory, rule=replace(theory.rule, fails=True))
     layers = layers_for_tokens(client)
-    probe = find_subspace(client, _with_term(guarded, sequences.term(memorised)), KIND, layers[:1], is_probe=True)
-    if probe and probe.outputs:
-        sequences = sequences.lined_up(probe.outputs, items)
+    patched = probe(client, _with_term(guarded, sequences.term(memorised)), KIND, layers[:1])
+    if patched and patched.outputs:
+        sequences = sequences.lined_up(patched.outputs, items)
     theory = _with_term(guarded, sequences.term(memorised))
     for name in (KIND, INDEX):
         values = len(sequences.chains) if name == KIND else max(map(len, sequences.chains.values()))
-        found = find_subspace(client, theory, name, layers, rank=min(values, 2 * SMALL_SET))
-        if found:
-            theory = theory.tied(name, Tie(client.parsed([found.summary.site or ""]), found.id))
+        tie = tie_of(client, find_subspace(client, theory, name, layers, rank=min(values, 2 * SMALL_SET)))
+        theory = theory.tied(name, tie) if tie else theory
     return theory

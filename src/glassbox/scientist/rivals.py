@@ -45,7 +45,7 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
         fits = search(scorer, client.say)
-        if not fits or not fits[0].fits:
+        if not fits or not fits[0].may_fit:
             return Rivals([_nearest(client, fits, working, baseline)], False, working)
         rule = _with_operands_wrapped(fits[0].rule, scorer)
         if attacked == (rule.term, rule.otherwise):

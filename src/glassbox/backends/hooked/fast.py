@@ -3,6 +3,7 @@
 1. Start at the batch's resume point, from the row's cached run.
 2. Hold only the tokens from the first changed position on. They attend to the cached keys and values of the prefix.
 3. After the last attention, go on with the scored tokens alone.
+4. Where only activations are wanted, stop at the layer that gives the last of them.
 """
 
 import numpy as np
@@ -36,6 +37,8 @@ def fast_pass(hooks: Hooks, ids: Tensor, scored: Array | None) -> Tensor:
         block = adapter.blocks[layer]
         head, attn, neuron, mlp = (HookPoint(kind, layer) for kind in ("head", "attn", "neuron", "mlp"))
         resid = hooks(HookPoint("resid", layer), resid.to(block.attention.like.device))
+        if hooks.is_done:
+            return resid
 
         heads = hooks.from_cache(head) if is_cached(head) else attention.heads(layer, resid)
         if scored is not None and layer == architecture.n_layers - 1:

@@ -15,7 +15,7 @@ from glassbox.backends.hooked.cache import CachedRuns
 from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.tensors import intervene, projected
 from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
-from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns
+from glassbox.core.plan import Activations, Array, Intervention, PathPatch, SourceRuns
 
 
 class _Scheduled(NamedTuple):
@@ -50,6 +50,12 @@ class Hooks:
                 for intervention in plan.variants[variant]:
                     self._schedule(intervention, variant)
         self.unfired = set(self._interventions)
+        self._needs_output = bool(plan.objective) or not all(isinstance(read, Activations) for read in plan.reads)
+
+    @property
+    def is_done(self) -> bool:
+        """Say whether the rest of the pass would give nothing that the plan reads."""
+        return not (self._needs_output or self.unfired) and self._watch <= self.seen.keys()
 
     def touches(self, point: HookPoint) -> bool:
         return point in self._interventions or point in self._watch

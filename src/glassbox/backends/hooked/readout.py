@@ -57,10 +57,11 @@ class Readout:
     def take(self, hooks: Hooks, final: Tensor) -> None:
         gradients = self._gradients(hooks, final) if self._plan.objective else {}
         attributions = _GradientTerms(hooks, gradients)
+        vocabulary = _WholeLogits(hooks, final)
         with torch.no_grad():
             for index, read in enumerate(self._plan.reads):
                 if isinstance(read, Output):
-                    for variants, entries, values in self._outputs(read, hooks, final):
+                    for variants, entries, values in self._outputs(read, hooks, final, vocabulary):
                         self._put(index, len(read.rows), (variants, entries), _numbers(values, read))
                         self._written[index][variants, entries] = True
                     continue
@@ -93,7 +94,9 @@ class Readout:
             self._results[index] = np.zeros((variants, count, *values.shape[1:]), values.dtype)
         self._results[index][where] = values
 
-    def _outputs(self, read: Output, hooks: Hooks, final: Tensor) -> Iterator[tuple[Array, Array, Tensor]]:
+    def _outputs(
+        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: "_WholeLogits"
+    ) -> Iterator[tuple[Array, Array, Tensor]]:
         """Yield the read's entries that this batch holds: their variants, their indices and their values."""
         batch, logits = hooks.batch, hooks.adapter.logits
         keys = read.rows * self._longest + read.positions
@@ -112,12 +115,12 @@ class Readout:
                 columns, column = np.unique(read.tokens[entries], return_inverse=True)
                 values = logits(final[at], torch.from_numpy(columns))[token, column]
             elif isinstance(read, Scores):
-                values = logits(final[at]).log_softmax(-1)[token, read.tokens[entries]]
+                values = vocabulary.at(at).log_softmax(-1)[token, read.tokens[entries]]
             elif isinstance(read, Top):
-                values = top_tokens(logits(final[at]), read.k)[token]
+                values = top_tokens(vocabulary.at(at), read.k)[token]
             else:
                 reference = hooks.from_cache(hooks.adapter.architecture.final, read.reference)[at]
-                values = kl_divergence(logits(reference), logits(final[at]))[token]
+                values = kl_divergence(logits(reference), vocabulary.at(at))[token]
             yield batch.variant[at][token], entries, values
 
     def _gradients(self, hooks: Hooks, final: Tensor) -> dict[HookPoint, Tensor]:
@@ -125,7 +128,7 @@ class Readout:
         assert objective
         total = sum(
             (values * torch.from_numpy(objective.weights[variants, entries]).to(values)).sum()
-            for variants, entries, values in self._outputs(objective.read, hooks, final)
+            for variants, entries, values in self._outputs(objective.read, hooks, final, _WholeLogits(hooks, final))
         )
         points = list({read.point for read in self._plan.reads if isinstance(read, GradientAttribution | Gradients)})
         retain = any(point.kind in QKV for point in points)
@@ -144,6 +147,19 @@ class Readout:
             return value[np.arange(len(lines))[:, None], read.positions[hooks.batch.rows[lines]]]
         value[hooks.batch.variant[lines] == PADDING] = 0
         return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, self._longest - value.shape[1]))
+
+
+class _WholeLogits:
+    """Keeps the logits of the slots that were last asked for, since a plan's reads mostly want the same ones."""
+
+    def __init__(self, hooks: Hooks, final: Tensor) -> None:
+        self._unembed, self._final = hooks.adapter.logits, final
+        self._kept: tuple[tuple[Array, Array], Tensor] | None = None
+
+    def at(self, slots: tuple[Array, Array]) -> Tensor:
+        if not (self._kept and np.array_equal(self._kept[0], slots)):
+            self._kept = slots, self._unembed(self._final[slots])
+        return self._kept[1]
 
 
 def _numbers(values: Tensor, read: Read) -> Array:

@@ -4,11 +4,14 @@
 2. Take the site whose difference of means does best, if possible one that does not simply write the output.
 3. There, try each rank: first the difference of means, then DAS. Keep the least that is about as good as any.
 4. Search again with the labels shuffled. That must fail, or the search is strong enough to align anything.
+
+Later layers often restore what one layer's subspace was given, from the rest of the token. So a variable can also be
+sought in a run of layers that are patched together, each along its own difference of means.
 """
 
 import random
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -22,7 +25,7 @@ from glassbox.data.rows import Example
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.informative import WRITES_FROM, direct_shares
 from glassbox.experiments.causal.pairs import Pair, PairFinder
-from glassbox.experiments.causal.subspaces import SubspaceSearch, within
+from glassbox.experiments.causal.subspaces import searches, within
 from glassbox.experiments.causal.values import determining_slot
 
 Method = Literal["difference of means", "DAS"]
@@ -32,15 +35,24 @@ _MOST_AXES = 64
 _AS_GOOD = 0.02
 _HELD_OUT_EVERY = 3
 _CHOOSING_PAIRS = 64
+_RUNS_TRIED = 5
 
 
 @dataclass(frozen=True)
 class Candidate:
-    site: Site
+    bases: Mapping[Site, Array]
+    """These subspaces are patched together. The earliest comes first."""
     method: Method
-    basis: Array
     changed: Tally
     unchanged: Tally
+
+    @property
+    def site(self) -> Site:
+        return next(iter(self.bases))
+
+    @property
+    def basis(self) -> Array:
+        return self.bases[self.site]
 
     @property
     def accuracy(self) -> Estimate:
@@ -73,25 +85,44 @@ def find_subspace(
     if not all(any(pair.changes for pair in part) for part in (training, testing)):
         return None
     choosing = _test(finder, random.Random(0).sample(training, min(len(training), _CHOOSING_PAIRS)))
-    axes = {site: SubspaceSearch(finder, site, training).class_axes()[:_MOST_AXES] for site in sites}
-    by_site = [_tried(choosing, site, "difference of means", basis) for site, basis in axes.items() if len(basis)]
+    search_of = searches(finder, sites, training)
+    axes = {site: search.class_axes()[:_MOST_AXES] for site, search in search_of.items()}
+    by_site = [_tried(choosing, {site: basis}) for site, basis in axes.items() if len(basis)]
     if not by_site:
         return None
     site = _best_site(finder, [pair for pair in choosing.pairs if pair.changes], by_site)
 
-    search, test = SubspaceSearch(finder, site, training), _test(finder, testing)
+    search, test = search_of[site], _test(finder, testing)
     tried: list[Candidate] = []
     for rank in sorted({*RANKS, *trained, len(axes[site])}):
         if rank <= len(axes[site]):
-            tried.append(_tried(test, site, "difference of means", axes[site][:rank]))
+            tried.append(_tried(test, {site: axes[site][:rank]}))
         if rank in trained and not _is_solved(tried):
             basis = search.trained(axes[site], rank)
-            tried += [] if basis is None else [_tried(test, site, "DAS", basis)]
+            tried += [] if basis is None else [_tried(test, {site: basis}, "DAS")]
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
     shuffled = _with_shuffled_labels(finder, best, training, testing)
     return Alignment(best, tried, by_site, shuffled, held_out, _outputs(finder, pairs, site, axes[site]))
+
+
+def find_in_layers(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site]) -> Alignment | None:
+    """Take the shortest run of these layers, from the first on, that is about as good as any. None is as above."""
+    training, testing, held_out = _split(finder, pairs)
+    if not all(any(pair.changes for pair in part) for part in (training, testing)):
+        return None
+    spans = ((site, search.class_axes()[:_MOST_AXES]) for site, search in searches(finder, sites, training).items())
+    axes = [(site, basis) for site, basis in spans if len(basis)]
+    if not axes:
+        return None
+    test, tried = _test(finder, testing), []
+    for count in np.unique(np.geomspace(min(2, len(axes)), len(axes), _RUNS_TRIED).round().astype(int)):
+        tried.append(_tried(test, dict(axes[:count])))
+        if _is_solved(tried):
+            break
+    best = _first_of_the_best(tried)
+    return Alignment(best, tried, [], _with_shuffled_labels(finder, best, training, testing), held_out, [])
 
 
 def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array) -> list[tuple[Pair, int]]:
@@ -131,10 +162,11 @@ def _test(finder: PairFinder, pairs: Sequence[Pair]) -> PairTest:
     return PairTest(finder.context, finder.rows, pairs, finder.variable.positions)
 
 
-def _tried(test: PairTest, site: Site, method: Method, basis: Array) -> Candidate:
-    (follows,) = test.under([within(test, site, basis)], method).follows
+def _tried(test: PairTest, bases: Mapping[Site, Array], method: Method = "difference of means") -> Candidate:
+    patches = tuple(patch for site, basis in bases.items() for patch in within(test, site, basis))
+    (follows,) = test.under([patches], method).follows
     changes = np.array([pair.changes for pair in test.pairs])
-    return Candidate(site, method, basis, Tally.of(follows[changes]), Tally.of(follows[~changes]))
+    return Candidate(bases, method, Tally.of(follows[changes]), Tally.of(follows[~changes]))
 
 
 def _best_site(finder: PairFinder, changing: Sequence[Pair], by_site: Sequence[Candidate]) -> Site:
@@ -158,13 +190,12 @@ def _first_of_the_best(tried: Sequence[Candidate]) -> Candidate:
 def _with_shuffled_labels(
     finder: PairFinder, best: Candidate, training: Sequence[Pair], testing: Sequence[Pair]
 ) -> Estimate:
-    search = SubspaceSearch(finder, best.site, _shuffled(finder, training, training))
-    axes, rank = search.class_axes(), len(best.basis)
-    trained = search.trained(axes, rank) if best.method == "DAS" else None
-    basis = axes[:rank] if trained is None else trained
-    return _tried(
-        _test(finder, _shuffled(finder, testing, [*training, *testing])), best.site, best.method, basis
-    ).accuracy
+    bases = {}
+    for site, search in searches(finder, list(best.bases), _shuffled(finder, training, training)).items():
+        axes, rank = search.class_axes(), len(best.bases[site])
+        trained = search.trained(axes, rank) if best.method == "DAS" else None
+        bases[site] = axes[:rank] if trained is None else trained
+    return _tried(_test(finder, _shuffled(finder, testing, [*training, *testing])), bases, best.method).accuracy
 
 
 def _shuffled(finder: PairFinder, pairs: Sequence[Pair], pool: Sequence[Pair]) -> list[Pair]:

@@ -22,7 +22,7 @@ from glassbox.core.plan import Array, Intervention, Variant
 from glassbox.core.sites import Head, Mlp, Site
 from glassbox.data.rows import Example
 from glassbox.experiments.causal.selectors import real_patterns, remembers, selection
-from glassbox.experiments.causal.tables import MlpTable
+from glassbox.experiments.causal.tables import fit_tables
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.behavior import measure_behavior
@@ -82,7 +82,7 @@ def measure_replacement(
     gains = [_gains(model, head, index, fitted_rows) for index, head in enumerate(heads)]
     table_runs = runner.runs(fitting[:_TABLE_ROWS])
     mlps = [site for site in circuit if isinstance(site, Mlp)] if table_runs else []
-    tables = [MlpTable(context, rows, model, mlp, table_runs) for mlp in mlps]
+    tables = fit_tables(context, rows, model, mlps, table_runs)
     mean_patterns = _MeanPatterns([*fitted_rows, *measured_rows])
 
     kl_parts, same_parts = [], []

@@ -28,6 +28,8 @@ from glassbox.experiments.running.context import ExperimentContext
 
 _SOURCES_TRIED = 4
 _MOST_PAIRS = 64
+_MOST_WEIGHTS = 2**24
+"""This many attention weights are brought back from the model at a time."""
 _AT_REST = 0.5
 """Heads have settled on no key if none after the first gets this share of what the old keys got."""
 
@@ -108,10 +110,10 @@ def attention_follows(finder: PairFinder, selector: Selector) -> list[Tally]:
     They should come to prefer the new keys to the old. Where a query's value leaves it with no key, they should settle
     on none: if they find one all the same, the selector demands more of the value than the heads do.
     """
-    moves = [_attention(finder, selector, change) for change in _changes(finder, selector, to_nothing=False)]
+    moves = _attention(finder, selector, list(_changes(finder, selector, to_nothing=False)))
     tallies = [Tally.of([(after * (change.new - change.old)).sum() > 0 for change, _, after in moves])]
     if finder.variable.name in selector.query_reads:
-        losses = [_attention(finder, selector, change) for change in _changes(finder, selector, to_nothing=True)]
+        losses = _attention(finder, selector, list(_changes(finder, selector, to_nothing=True)))
         rests = [
             after[change.old.any(1), 1:].max(1, initial=0).sum() < _AT_REST * (before * change.old).sum()
             for change, before, after in losses
@@ -156,14 +158,21 @@ def _selections(finder: PairFinder, selector: Selector, base: Run, source: Run) 
     return np.zeros((0, 0)), np.zeros((0, 0))
 
 
-def _attention(finder: PairFinder, selector: Selector, change: _Change) -> tuple[_Change, Array, Array]:
-    """Return the change with the heads' summed `[query, key]`, before the patch and after it."""
-    prompts = Prompts.clean(finder.rows.with_examples([change.base]), tails=False)
-    patch = PairPatcher(finder.context, prompts, [change.source], finder.variable.positions).patch(
-        finder.variable.sites
-    )
-    layers = list(dict.fromkeys(head.layer for head in selector.heads))
-    plan = Plan(prompts.sequences, [Activations(HookPoint("pattern", layer)) for layer in layers], [(), patch])
-    patterns = dict(zip(layers, finder.context.run(plan, f"attention of {selector.name}"), strict=True))
-    before, after = np.sum([patterns[head.layer][:, 0, :, head.units[0]] for head in selector.heads], axis=0)
-    return change, before, after
+def _attention(
+    finder: PairFinder, selector: Selector, changes: Sequence[_Change]
+) -> Iterator[tuple[_Change, Array, Array]]:
+    """Yield each change with the heads' summed `[query, key]`, before the patch and after it."""
+    context, variable = finder.context, finder.variable
+    points = list(dict.fromkeys(HookPoint("pattern", head.layer) for head in selector.heads))
+    longest = max((len(change.base.prompt) for change in changes), default=1)
+    step = max(1, _MOST_WEIGHTS // (2 * longest**2 * sum(map(context.architecture.units, points))))
+    for chunk in (changes[start : start + step] for start in range(0, len(changes), step)):
+        prompts = Prompts.clean(finder.rows.with_examples(change.base for change in chunk), tails=False)
+        patching = PairPatcher(context, prompts, [change.source for change in chunk], variable.positions)
+        plan = Plan(prompts.sequences, list(map(Activations, points)), [(), patching.patch(variable.sites)])
+        results = context.run(plan, f"attention of {selector.name}")
+        by_layer = {point.layer: result for point, result in zip(points, results, strict=True)}
+        before, after = np.sum([by_layer[head.layer][:, :, :, head.units[0]] for head in selector.heads], axis=0)
+        for row, change in enumerate(chunk):
+            size = len(change.base.prompt)
+            yield change, before[row, :size, :size], after[row, :size, :size]

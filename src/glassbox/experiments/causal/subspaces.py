@@ -17,7 +17,6 @@ from glassbox.core.sites import Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.pairs import Pair, PairFinder, counterparts
-from glassbox.experiments.programs.runs import Run
 
 _NEGLIGIBLE = 1e-4
 """A direction with less than this share of the largest singular value is rounding."""
@@ -25,6 +24,9 @@ _STEPS = 48
 _BATCH = 16
 _LEARNING_RATE = 0.1
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
+
+Activations = dict[Tokens, dict[int, Array]]
+"""This holds a site's vector in each prompt, at each index where it is patched."""
 
 
 def within(test: PairTest, site: Site, basis: Array) -> Variant:
@@ -39,22 +41,30 @@ def principal_axes(vectors: Array) -> Array:
     return principal
 
 
+def searches(finder: PairFinder, sites: Sequence[Site], pairs: Sequence[Pair]) -> dict[Site, "SubspaceSearch"]:
+    """Prepare a search of each site. One pass reads the activations of all."""
+    runs = {run.example.prompt: run for pair in pairs for run in (pair.base, pair.source)}
+    prompts = list(runs)
+    activations: dict[Site, Activations] = {site: {} for site in sites}
+    for chunk, values in finder.context.activations(prompts, list(dict.fromkeys(site.point for site in sites))):
+        for site in sites:
+            variable = replace(finder.variable, sites=(site,))
+            for prompt, value in zip(prompts[chunk], values[site.point], strict=True):
+                indices = counterparts(variable, runs[prompt].example, runs[prompt].example) or {}
+                activations[site][prompt] = {index: value[index, 0].copy() for index in indices}
+    return {site: SubspaceSearch(finder, site, pairs, activations[site]) for site in sites}
+
+
 class SubspaceSearch:
     """Searches one site, on the pairs that it may learn from."""
 
-    def __init__(self, finder: PairFinder, site: Site, pairs: Sequence[Pair]) -> None:
+    def __init__(self, finder: PairFinder, site: Site, pairs: Sequence[Pair], activations: Activations) -> None:
         self.site = site
         self.finder = finder
         self._variable = replace(finder.variable, sites=(site,))
         self._pairs = pairs
         self._runs = {run.example.prompt: run for pair in pairs for run in (pair.base, pair.source)}
-        self._activations: dict[Tokens, dict[int, Array]] = {}
-        prompts = list(self._runs)
-        for chunk, values in finder.context.activations(prompts, [site.point]):
-            for prompt, value in zip(prompts[chunk], values[site.point], strict=True):
-                self._activations[prompt] = {
-                    index: value[index, 0].copy() for index in self._indices(self._runs[prompt])
-                }
+        self._activations = activations
 
     def class_axes(self) -> Array:
         """Return the axes along which the means of the variable's values differ."""
@@ -91,9 +101,6 @@ class SubspaceSearch:
             coordinates = _orthonormal(coordinates + _LEARNING_RATE * mean / (1 - _MOMENTUM**step) / size)
         basis: Array = coordinates @ span
         return basis
-
-    def _indices(self, run: Run) -> list[int]:
-        return list(counterparts(self._variable, run.example, run.example) or {})
 
     def differences(self, pair: Pair) -> tuple[list[int], Array]:
         """Return the base's patched positions, and the source's activation less the base's at each."""

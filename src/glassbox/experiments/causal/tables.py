@@ -17,22 +17,11 @@ from glassbox.experiments.running.context import ExperimentContext
 
 
 class MlpTable:
-    """This replaces one MLP's output at its position, or else at the last token."""
+    """This replaces one MLP's output at its position. It is fitted on some runs, with the MLP's output on each."""
 
-    def __init__(
-        self, context: ExperimentContext, rows: Rows, model: CausalModel, mlp: Site, fitted_on: Sequence[Run]
-    ) -> None:
-        self._site = mlp.at(-1) if mlp.position is None else mlp
-        reader = HookPoint("mlp_in", mlp.layer)
-        self.keys = [
-            variable.name
-            for variable in model.tied
-            if not variable.at_every_position
-            and all(context.architecture.feeds(site.point, reader) for site in variable.sites)
-        ]
-        runs = [run for run in fitted_on if self._has_position(run)]
-        prompts = Prompts.clean(rows.with_examples(run.example for run in runs), tails=False)
-        (outputs,) = site_vectors(context, prompts, [self._site])
+    def __init__(self, site: Site, keys: list[str], runs: Sequence[Run], outputs: Array) -> None:
+        self._site = site
+        self.keys = keys
         by_key = defaultdict(list)
         for run, output in zip(runs, outputs, strict=True):
             by_key[self._key(run)].append(output)
@@ -45,8 +34,34 @@ class MlpTable:
         source = np.broadcast_to(entries[prompts.row_of, None], (len(prompts.row_of), prompts.longest, len(self._mean)))
         return Intervention(self._site.point, source, where=prompts.mask(self._site.position))
 
-    def _has_position(self, run: Run) -> bool:
-        return self._site.position is not None and run.example.index(self._site.position) is not None
-
     def _key(self, run: Run) -> str:
         return repr([run.values.get(name) for name in self.keys])
+
+
+def fit_tables(
+    context: ExperimentContext, rows: Rows, model: CausalModel, mlps: Sequence[Site], runs: Sequence[Run]
+) -> list[MlpTable]:
+    """Fit a table for each MLP, at its position or else at the last token. Those with the same rows share a pass."""
+    sites = [mlp.at(-1) if mlp.position is None else mlp for mlp in mlps]
+    sites_on: dict[tuple[int, ...], list[Site]] = defaultdict(list)
+    for site in sites:
+        assert site.position is not None
+        having = (index for index, run in enumerate(runs) if run.example.index(site.position) is not None)
+        sites_on[tuple(having)].append(site)
+    tables = {}
+    for indices, alike in sites_on.items():
+        fitted_on = [runs[index] for index in indices]
+        prompts = Prompts.clean(rows.with_examples(run.example for run in fitted_on), tails=False)
+        for site, outputs in zip(alike, site_vectors(context, prompts, alike), strict=True):
+            tables[site] = MlpTable(site, _upstream(context, model, site), fitted_on, outputs)
+    return [tables[site] for site in sites]
+
+
+def _upstream(context: ExperimentContext, model: CausalModel, mlp: Site) -> list[str]:
+    reader = HookPoint("mlp_in", mlp.layer)
+    return [
+        variable.name
+        for variable in model.tied
+        if not variable.at_every_position
+        and all(context.architecture.feeds(site.point, reader) for site in variable.sites)
+    ]

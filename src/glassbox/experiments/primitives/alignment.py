@@ -13,10 +13,10 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.core.site_names import ARTIFACT_NAME
-from glassbox.core.sites import Site, component, position_name
+from glassbox.core.sites import ResidualStream, Site, component, position_name
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments import charts
-from glassbox.experiments.causal.alignment import RANKS, Alignment, Candidate, find_subspace
+from glassbox.experiments.causal.alignment import RANKS, Alignment, Candidate, find_in_layers, find_subspace
 from glassbox.experiments.causal.carriers import Carriers, find_carriers
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.interchange import design
@@ -57,7 +57,9 @@ class AlignmentParams(ModelParams):
         None, ge=1, le=64, description="Train this rank alone, which is faster than 1, 2, 4 and 8."
     )
     together: bool = Field(
-        False, description="Seek no subspace, but the set of these sites that carries the step, as summary.carriers."
+        False,
+        description="Seek the set of these sites that carries the step, as summary.carriers. For the residual stream "
+        "at one position, that is a subspace in each of a run of layers.",
     )
 
 
@@ -66,11 +68,17 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
     pairs whose output should change. At the sites that matter, it then seeks the subspace of the least rank: by a
     difference of means, and by DAS (Geiger et al. 2023). accuracy is that subspace's worse kind of pair, on held-out
     tokens or rows; shuffled is the same search with shuffled labels, which must fail. found says that both hold. With
-    together, it seeks the earliest set of heads or MLPs that the model follows when all are patched at once."""
+    together, it seeks the earliest set of heads or MLPs that the model follows when all are patched at once, or the
+    shortest run of layers whose differences of means it follows."""
     if params.name:
         context.artifacts.require_new(params.name)
     sites = _swept_sites(context, rows, params)
     require_sweep_size(len(sites), rows)
+    in_layers = params.together and all(isinstance(site, ResidualStream) for site in sites)
+    if in_layers and len({site.position for site in sites}) > 1:
+        raise GlassboxError(
+            "bad_site", 'With together, take the residual stream at one position, as positions: ["end"].'
+        )
     with program_on(context, rows, params, {params.step: [site.name for site in sites]}) as (runner, rows):
         variable = runner.model.variables[params.step]
         rows = rows.having(variable.positions)
@@ -85,14 +93,16 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
 
         carriers = None
-        if params.together:
+        if params.together and not in_layers:
             moved = outcomes.moved @ np.sign([pair.shift or 1 for pair in swept])
             carriers = find_carriers(finder, planned.pairs, dict(zip(sites, moved.tolist(), strict=True)))
         searched = _worth_searching(sites, outcomes.leaves.mean(1), variable.at_every_position)
         trains = params.das and "gradients" in context.backend.offers
         ranks = RANKS if params.rank is None else [params.rank]
         found = None
-        if searched and not params.together:
+        if searched and in_layers:
+            found = find_in_layers(finder, planned.pairs, sorted(searched, key=lambda site: site.layer))
+        elif searched and not params.together:
             found = find_subspace(finder, planned.pairs, searched, ranks if trains else ())
         agreement = stats.proportion(finder.described(finder.bases))
 
@@ -106,7 +116,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         notes=["No subspace was found: none of these sites can hold one and matters, or the rows are too few."],
         spent=sorted(finder.made - rows.dataset.keys(rows)) or None,
     )
-    if params.together:
+    if params.together and not in_layers:
         return _with_carriers(result, carriers, agreement)
     return _with_subspace(result, finder, found, params, agreement, trains) if found else result
 
@@ -155,16 +165,15 @@ def _with_subspace(
     }
     notes = [doubt for doubt, applies in doubts.items() if applies]
     is_found = not notes
-    if params.das and not trains:
+    if params.das and not trains and not params.together:
         notes.append("This backend has no gradients, so only the difference of means was tried.")
 
-    whole = component(best.site.point).name
-    suffix = "" if best.site.position is None else f"@{position_name(best.site.position)}"
+    saved = [_saved_as(site, params.name) for site in best.bases]
     lookup = _lookup(finder, best) if params.name else None
     summary = {
         **sweep.summary,
         "found": is_found,
-        "site": f"{whole}:{params.name}{suffix}" if params.name else best.site.name,
+        **({"carriers": saved} if params.together else {"site": saved[0]}),
         "method": best.method,
         "rank": len(best.basis),
         "accuracy": best.accuracy,
@@ -173,10 +182,12 @@ def _with_subspace(
         "held_out_pairs": (best.changed.count, best.unchanged.count),
         "lookup": lookup is not None,
     }
-    control = np.linalg.qr(np.random.default_rng(0).normal(size=best.basis.T.shape)).Q.T
+    generator = np.random.default_rng(0)
+    vectors = {site.point: basis for site, basis in best.bases.items() if params.name}
+    controls = {point: np.linalg.qr(generator.normal(size=basis.T.shape)).Q.T for point, basis in vectors.items()}
     details: Json = {
-        "vectors": {whole: best.basis} if params.name else {},
-        "controls": {whole: control} if params.name else {},
+        "vectors": {component(point).name: basis for point, basis in vectors.items()},
+        "controls": {component(point).name: basis for point, basis in controls.items()},
         "lookup": lookup,
         "difference_of_means": {each.site.name: each.accuracy for each in found.by_site},
         "outputs": [
@@ -187,15 +198,19 @@ def _with_subspace(
     }
     files = {}
     if params.name:
-        point, fingerprint = best.site.point, finder.context.backend.stamp.fingerprint
-        files[f"directions/{params.name}.safetensors"] = as_safetensors(
-            {point: best.basis}, {point: control}, fingerprint
-        )
+        fingerprint = finder.context.backend.stamp.fingerprint
+        files[f"directions/{params.name}.safetensors"] = as_safetensors(vectors, controls, fingerprint)
     return replace(sweep, summary=summary, chart=_chart(sweep.chart, found), details=details, notes=notes, files=files)
 
 
+def _saved_as(site: Site, name: str | None) -> str:
+    suffix = "" if site.position is None else f"@{position_name(site.position)}"
+    return f"{component(site.point).name}:{name}{suffix}" if name else site.name
+
+
 def _label(candidate: Candidate) -> str:
-    return f"{candidate.method}, rank {len(candidate.basis)}"
+    layers = f", in {len(candidate.bases)} layers" if len(candidate.bases) > 1 else ""
+    return f"{candidate.method}, rank {len(candidate.basis)}{layers}"
 
 
 def _chart(sweep: Chart, found: Alignment) -> Chart:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from glassbox.core.stats import Tally
 from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.constants import (
     EDITS_WEIGHT,
@@ -45,6 +46,8 @@ class Fit:
     """This is over the working rows."""
     bits: float
     fits: bool
+    may_fit: bool
+    """It fits, or misses by so little that other rows might bear it out, since the model slips too."""
 
 
 class Scorer:
@@ -83,7 +86,7 @@ class Scorer:
             credits[np.isnan(credits) & ~fails & is_key] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
-        return replace(fit, fits=bool(fit.fits and holds))
+        return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds))
 
     def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
         """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""
@@ -103,8 +106,10 @@ class Scorer:
             misses += min(losses @ weights / weights.sum(), OUTSIDE_THE_TASK) * min(weights.sum(), EDITS_WEIGHT)
         bits = cost * OPERATION_BITS + len(rule.table or ()) * self._entry_bits + misses * self._miss_bits
         agreement = float(1 - losses[self.is_working].mean())
-        fits = agreement >= Thresholds().agreement and agreement > self._constant
-        return Fit(replace(rule, fails=bool(fails[self.is_working].any())), credits, agreement, float(bits), fits)
+        least, count = Thresholds().agreement, int(self.is_working.sum())
+        may_fit = agreement > self._constant and not Tally(round(agreement * count), count).is_surely_below(least)
+        rule = replace(rule, fails=bool(fails[self.is_working].any()))
+        return Fit(rule, credits, agreement, float(bits), may_fit and agreement >= least, may_fit)
 
     def is_surely_worse(self, fit: Fit, best: Fit) -> bool:
         """Say whether the prompts on which both give an output separate two rules, by two standard errors."""
