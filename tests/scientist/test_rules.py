@@ -116,6 +116,15 @@ def test_a_table_that_only_memorises_rows_does_not_fit():
     assert not any(fit.fits for fit in search(Scorer(rows)))
 
 
+@pytest.mark.parametrize(("slips", "expected"), [(0, (True, True)), (8, (False, True)), (24, (False, False))])
+def test_a_rule_that_the_model_nearly_follows_may_still_fit(slips, expected):
+    draw = random.Random(0)
+    prompts = [tuple(numbers(draw, 5)) for _ in range(64)]
+    rows = [Observation(prompt, {"slip" if at < slips else prompt[1]: 1}) for at, prompt in enumerate(prompts)]
+    best = search(Scorer(rows))[0]
+    assert (best.fits, best.may_fit) == expected
+
+
 def test_every_operation_is_printed_as_it_is_searched():
     draw = random.Random(0)
     words = [*NAMES[:3], "Ann", " 3", " 12", "7", "4", "1", " the", ",", "{", "'", "\n"]

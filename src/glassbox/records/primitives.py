@@ -263,7 +263,7 @@ class AlignmentRecord(ExperimentRecord):
 
     summary: AlignmentSummary
     vectors: dict[str, list[list[float]]]
-    """The site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
+    """Each site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
     controls: dict[str, list[list[float]]]
     lookup: SavedLookup | None = omitted_if_none()
     difference_of_means: dict[str, Estimate] | None = omitted_if_none()

@@ -10,11 +10,11 @@ from statistics import median_low
 from typing import Any
 
 from glassbox.core.architecture import HookPoint, Kind
-from glassbox.core.sites import Head, Site, component, every_component
+from glassbox.core.sites import Head, ResidualStream, Site, component, every_component
 from glassbox.core.thresholds import Thresholds
 from glassbox.records.primitives import AlignmentRecord, AttentionRecord, InterchangeRecord
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import MOST, NEARLY_ALL, PATTERN_SCORE, ROWS, SMALL_SET, TOKEN_DEPTHS
+from glassbox.scientist.constants import MOST, NEARLY_ALL, OBSERVED_ROWS, PATTERN_SCORE, ROWS, SMALL_SET, TOKEN_DEPTHS
 from glassbox.scientist.rules.language import END, MATCHING_STEPS, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory, Tie, home_of
@@ -224,9 +224,11 @@ def _find_together(
 
 
 def _align(client: LabClient, theory: Theory, step: str, sites: list[Site], **params: Any) -> AlignmentRecord | None:
+    """A subspace is fitted, so it takes more rows than a choice of heads does."""
     predict = replace(theory, ties={}).source(sites, also=step)
+    rows = client.rows(OBSERVED_ROWS if isinstance(sites[0], ResidualStream) else ROWS)
     record = client.try_to_run(
-        AlignmentRecord, reserve=_RESERVE, predict=predict, step=step, sites=sites, rows=client.rows(ROWS), **params
+        AlignmentRecord, reserve=_RESERVE, predict=predict, step=step, sites=sites, rows=rows, **params
     )
     if record and record.summary.accuracy is not None:
         where = ", ".join(record.summary.carriers or [record.summary.site or ""])

@@ -90,6 +90,7 @@ class Sequences:
             if before and after and before[0] != after[0]:
                 votes[before[0], after[0]][before[1] + 1 - after[1]] += 1
                 votes[after[0], before[0]][after[1] - 1 - before[1]] += 1
+        votes = {pair: counts for pair, counts in votes.items() if max(counts.values()) > MOST * counts.total()}
         shifts = {_NUMERALS if _NUMERALS in self.chains else next(iter(self.chains)): 0}
         while links := [pair for pair in votes if pair[0] in shifts and pair[1] not in shifts]:
             settled, other = max(links, key=lambda pair: max(votes[pair].values()))

@@ -55,6 +55,28 @@ def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path)
     assert found["ranks"]["difference of means, rank 3"]["value"] < 0.8
 
 
+def test_a_subspace_is_patched_in_each_of_a_run_of_layers(lab, tmp_path):
+    """The summand reaches the last token twice, in two layers, so one layer's patch carries only half of it."""
+    builder = planted.Builder(0, 3, early=4, late=4)
+    for layer, space in enumerate(("early", "late")):
+        builder.fetch(layer, builder.read("position", lambda _: 0), lambda word: word % 4, space)
+    both = builder.read("early", lambda slot: 1 + slot) + builder.read("late", lambda slot: 1 + slot)
+    builder.fetch(2, both, lambda word: word, "output")
+    pointer = planted.pointer(tmp_path / "rows")
+    session = Session(lab, builder.save(tmp_path / "model"))
+    params = {"predict": pointer.program, "step": "slot", "das": False}
+    rows = {"name": "rows", "rows": pointer.rows(200)}
+
+    assert not session.run("alignment", rows, sites=["resid1@end"], **params)["summary"]["found"]
+    found = session.run("alignment", rows, sites=["resid1@end", "resid2@end"], together=True, name="slot", **params)
+    assert found["summary"]["carriers"] == ["resid1:slot@end", "resid2:slot@end"]
+    tested = session.run("interchange", rows, predict=pointer.program, step="slot", sites=found["summary"]["carriers"])
+    assert (tested["summary"]["status"], tested["summary"]["idle"]) == ("confirmed", ["resid1:slot@end"])
+
+    scattered = {"sites": ["resid1@0", "resid2@end"], "together": True}
+    assert "at one position" in refusal(session.run, "alignment", rows, **scattered, **params).message
+
+
 def test_a_lookup_covers_tokens_that_no_row_had(lab, tmp_path):
     """Each word's embedding holds its remainder beside its identity, as a noun's holds its number."""
     builder = planted.Builder(0, 2, slot=4, remainder=4)
