@@ -171,9 +171,9 @@ def _review_sentiment() -> list[Row]:
     topics = _items("movie, book, hotel, restaurant, show, album, game, concert, course, tour, play, exhibition")
     aspects = _items("beginning, ending, atmosphere, quality, music, design, presentation, overall experience")
     praise = _items("wonderful, excellent, beautiful, delightful, superb, charming, fantastic, lovely, brilliant")
-    blame = _items("awful, boring, horrible, dreadful, disgusting, dull, annoying, ugly, pathetic")
+    blame = _items("lousy, boring, horrible, dreadful, disgusting, dull, annoying, ugly, pathetic")
     closers = ["Overall, it was", "In short, it was", "I thought it was", "The whole thing was just"]
-    verdicts = [(" great", " terrible"), (" amazing", " bad")]
+    verdicts = [(" terrific", " terrible"), (" amazing", " awful")]
 
     def draw(rng: random.Random) -> Row:
         good, bad = rng.choice(verdicts)
@@ -195,11 +195,12 @@ def _question_marks() -> list[Row]:
     times = _items("today, tonight, this week, on Monday, this year, in the morning, after lunch, again")
 
     def draw(rng: random.Random) -> Row:
-        auxiliary, person = rng.choice(auxiliaries), rng.choice(_PEOPLE)
+        auxiliary, person = rng.choice(auxiliaries), rng.choice(["you", "we", "they", "he", "she", "I"])
+        lead = f"The {rng.choice(_PEOPLE)} looked up."
         rest = f"{rng.choice(actions)} {rng.choice(times)}"
         if rng.random() < 0.5:
-            return {"prompt": f"{auxiliary.capitalize()} the {person} {rest}", "answer": "?", "wrong": "."}
-        return {"prompt": f"The {person} {auxiliary} {rest}", "answer": ".", "wrong": "?"}
+            return {"prompt": f"{lead} {auxiliary.capitalize()} {person} {rest}", "answer": "?", "wrong": "."}
+        return {"prompt": f"{lead} {person.capitalize()} {auxiliary} {rest}", "answer": ".", "wrong": "?"}
 
     return _sample(7, draw)
 
@@ -263,7 +264,7 @@ BLIND: tuple[Behavior, ...] = (
     ),
     Behavior(
         name="review-sentiment",
-        model=DISTILGPT2,
+        model=GPT2,
         about="The model sums up a short review with a verdict of the same sentiment.",
         expected="The polarity of the two adjectives decides: praise gives a positive verdict and blame a negative "
         "one, whatever is being reviewed.",
@@ -276,7 +277,7 @@ FOR_A_MODEL: tuple[Behavior, ...] = (
         name="question-mark",
         model=PYTHIA,
         about="The model ends a yes/no question with a question mark and a statement with a period.",
-        expected="The start of the sentence decides: an auxiliary before the subject gives '?', and the subject "
+        expected="The start of the last sentence decides: an auxiliary before the subject gives '?', and the subject "
         "before the auxiliary gives '.'.",
         rows=_question_marks,
     ),
