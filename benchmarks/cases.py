@@ -1,7 +1,8 @@
 """The blind benchmarks: for each, a model, rows, a paragraph for the scientist, and the truth, which it never sees.
 
 A case is named TASK, TASK-SEED, or either with -disguised. A disguise shuffles the heads within every layer and hides
-the model's name, so the function is the same and every remembered number is wrong.
+the model's name, so the function is the same and every remembered number is wrong. A case unseen-NAME is a behavior of
+`unseen_behaviors.py`, whose circuit nobody knows.
 """
 
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 import training
 import transformers
+import unseen_behaviors
 from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -29,6 +31,7 @@ PARAGRAPHS = {
 }
 PLANTED = "The model reads token ids and says the row's answer. By what rule, and how does it compute that?"
 OFFSETS, LENGTH = range(5, 33), 40
+UNSEEN = {each.name: each for each in (*unseen_behaviors.BLIND, *unseen_behaviors.FOR_A_MODEL)}
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ def build(name: str, work: Path) -> Case:
     task, *rest = name.split("-")
     seed, is_disguised = int(rest[0]) if rest and rest[0].isdigit() else 0, "disguised" in rest
     (folder := work / "cases" / code(name)).mkdir(parents=True, exist_ok=True)
+    if task == "unseen":
+        return _unseen(UNSEEN["-".join(rest)], folder)
     subject, shuffler = folder / "subject", random.Random(name) if is_disguised else None
     if task == "ioi":
         moved = _shuffled_gpt2(subject, shuffler) if shuffler else {head: head for head in ioi.HEADS}
@@ -69,6 +74,12 @@ def build(name: str, work: Path) -> Case:
     (data := folder / "rows.json").write_text(json.dumps(rows))
     flags = ["--data", str(data), *(["--split-by", "template"] if task == "induction" else [])]
     return Case(task, str(subject), PARAGRAPHS.get(task, PLANTED), flags, truth)
+
+
+def _unseen(behavior: unseen_behaviors.Behavior, folder: Path) -> Case:
+    (data := folder / "rows.json").write_text(json.dumps(behavior.rows()))
+    truth = {"classes": {}, "model": behavior.model, "about": behavior.about, "expected": behavior.expected}
+    return Case("unseen", behavior.model, f"{behavior.about} How?", ["--data", str(data)], truth)
 
 
 def _shuffled(state: training.State, shuffler: random.Random) -> training.State:

@@ -43,6 +43,12 @@ no head's number.
 The model-run rows are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
 text alone. They are not Claude Code runs. The paths in the replies named the task, and the cores were shared.
 """
+UNSEEN = """\
+## Behaviors that the scientist had never met
+
+A language model that had seen neither the code nor the tasks wrote `unseen_behaviors.py`, with what it expected of each
+behavior. The scientist was frozen before anyone else read that file, and each behavior was run once, from bare rows.
+"""
 
 
 class Run:
@@ -179,7 +185,20 @@ def headline(run: Run) -> dict[str, str]:
         "Experiments": str(sum(entry.get("cost", 0) for entry in run.entries)),
         "Seconds": str(run.seconds),
         "Verdict": run.attempt.get("verdict", "unverified"),
-        "Mechanism": run.attempt.get("mechanism", "untested"),
+        "Explains": run.attempt.get("explains") or "",
+    }
+
+
+def outcome(run: Run) -> dict[str, str]:
+    """A behavior whose circuit nobody knows has no score, only what the lab could show."""
+    truth, known = run.about["truth"], headline(run)
+    steps = run.attempt.get("variables", {})
+    return {
+        "Case": known["Case"],
+        "Model": truth["model"].rpartition("/")[2],
+        "Its author expected": truth["expected"],
+        **{column: known[column] for column in ("Scientist", "Experiments", "Seconds", "Verdict", "Explains")},
+        "Steps with sites": "; ".join(f"`{name}`, {step['status']}" for name, step in steps.items()),
     }
 
 
@@ -213,7 +232,10 @@ def kept_runs() -> list[Path]:
 def scorecard() -> str:
     runs = [Run(folder) for folder in kept_runs()]
     runs.sort(key=lambda run: run.about["scientist"])
-    return "\n".join([METHOD, table(list(map(headline, runs))), *(part for run in runs for part in details(run))])
+    known = [run for run in runs if run.true]
+    unseen = [outcome(run) for run in runs if not run.true]
+    parts = [METHOD, table(list(map(headline, known))), *([UNSEEN, table(unseen)] if unseen else [])]
+    return "\n".join([*parts, *(part for run in known for part in details(run))])
 
 
 def write() -> None:
