@@ -1,9 +1,11 @@
 """Chooses the subspace that carries a variable, from the sites whose whole patch matters.
 
-1. Hold out a third of the tokens that give the step its value, or else a third of the rows.
+1. Hold out a third of the tokens that give the step its value, or else a third of the rows. A held-out pair has both its
+   prompts from those, since a subspace erases the value of a token that it was fitted on far better than another's.
 2. Take the site whose difference of means does best, if possible one that does not simply write the output.
 3. There, try each rank: first the difference of means, then DAS. Keep the least that is about as good as any.
 4. Search again with the labels shuffled. That must fail, or the search is strong enough to align anything.
+5. If a difference of means is kept, take it again over all the pairs. It is noisy, and each further token helps.
 
 Later layers often restore what one layer's subspace was given, from the rest of the token. So a variable can also be
 sought in a run of layers that are patched together, each along its own difference of means.
@@ -104,7 +106,8 @@ def find_subspace(
             break
     best = _first_of_the_best(tried)
     shuffled = _with_shuffled_labels(finder, best, training, testing)
-    return Alignment(best, tried, by_site, shuffled, held_out, _outputs(finder, pairs, site, axes[site]))
+    outputs = _outputs(finder, pairs, site, axes[site])
+    return Alignment(_refitted(finder, best, pairs), tried, by_site, shuffled, held_out, outputs)
 
 
 def find_in_layers(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site]) -> Alignment | None:
@@ -122,7 +125,15 @@ def find_in_layers(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Si
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
-    return Alignment(best, tried, [], _with_shuffled_labels(finder, best, training, testing), held_out, [])
+    shuffled = _with_shuffled_labels(finder, best, training, testing)
+    return Alignment(_refitted(finder, best, pairs), tried, [], shuffled, held_out, [])
+
+
+def _refitted(finder: PairFinder, best: Candidate, pairs: Sequence[Pair]) -> Candidate:
+    if best.method == "DAS":
+        return best
+    of_all = searches(finder, list(best.bases), pairs)
+    return replace(best, bases={site: of_all[site].class_axes()[: len(basis)] for site, basis in best.bases.items()})
 
 
 def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array) -> list[tuple[Pair, int]]:
@@ -138,7 +149,7 @@ def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array
 
 
 def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair], str]:
-    """Return the pairs to learn from, those whose source is held out, and what was held out."""
+    """Return the pairs to learn from, pairs of what is held out, and what that is."""
     slot = determining_slot(finder)
     for by_token in (True, False) if slot else (False,):
 
@@ -152,8 +163,9 @@ def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[
         held = {each for groups in groups_of.values() for each in list(dict.fromkeys(groups))[1::_HELD_OUT_EVERY]}
         known = {each for groups in groups_of.values() for each in groups} - held
         training = [pair for pair in pairs if {group(pair.base.example), group(pair.source.example)} <= known]
-        testing = [pair for pair in pairs if group(pair.source.example) not in known]
-        if len(testing) * 2 * _HELD_OUT_EVERY >= len(pairs):
+        among_held = finder.among([base for base in finder.bases if group(base.example) in held]).pairs() if held else []
+        testing = [pair for pair in among_held if group(pair.source.example) not in known]
+        if len(testing) * 2 * _HELD_OUT_EVERY >= len(pairs) and any(pair.changes for pair in testing):
             break
     return training, testing, "tokens" if by_token else "rows"
 

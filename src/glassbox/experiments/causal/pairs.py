@@ -8,6 +8,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Literal
@@ -120,6 +121,12 @@ class PairFinder:
         self._is_first_protocol = context.protocol == 1
         self._companions = [] if self._is_first_protocol else runner.model.sharing_sites(variable)
         self.bases = self.runs(rows.examples)
+
+    def among(self, bases: list[Run]) -> "PairFinder":
+        """Return a finder whose bases, and whose other rows, are only these."""
+        finder = copy(self)
+        finder.bases = bases
+        return finder
 
     def pairs(self) -> list[Pair]:
         said = self._top_tokens(self.bases)
