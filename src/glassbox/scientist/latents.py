@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.carriers import find_subspace, layers_for_tokens, probe, tie_of
@@ -33,13 +34,21 @@ def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[O
         client.write(
             "finding", f"{text}: in a fixed one it agrees on {{{theory.table.id}.summary.agreement:%}} of rows."
         )
-        return _with_term(theory, table_of(theory.rule.term.arguments, theory.rule.table))
+        return _with_term(theory, _seen_first(theory.rule.term, theory.rule.table))
     client.write(
         "finding",
         f"The output is memorised: a table of {{{theory.table.id}.summary.size}} entries, read in fixed prompts, gives "
         f"the model's output on {{{theory.table.id}.summary.agreement:%}} of rows.",
     )
     return theory
+
+
+def _seen_first(lookup: Term, table: Mapping[tuple[Any, ...], str]) -> Term:
+    """Print what the working rows show, and leave only the keys that they lack to the fixed prompt."""
+    seen = table_of(lookup.arguments, table).operation
+    key = "({0}, {1})" if len(lookup.arguments) > 1 else "{0}"
+    code = f"{seen.code} if {key} in TABLE else {lookup.operation.code}"
+    return replace(seen, code=code, definitions=(*seen.definitions, *lookup.operation.definitions))(*lookup.arguments)
 
 
 def _with_term(theory: Theory, term: Term) -> Theory:
