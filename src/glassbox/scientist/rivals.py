@@ -123,7 +123,7 @@ def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], bas
         text += " The nearest is a table that only memorises the working rows."
     elif fits:
         text += f" The nearest matches {round(fits[0].agreement * len(working))} of {len(working)} working rows."
-    if (baseline.summary.top1 or 0) < Thresholds().agreement:
+    if baseline.summary.prefers is None and (baseline.summary.top1 or 0) < Thresholds().agreement:
         text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."
     client.write("finding", text, [baseline.id])
     rule = fits[0].rule if fits else Rule(COPIES[0].operation(TOKEN(END)), is_copy=True)

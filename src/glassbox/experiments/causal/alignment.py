@@ -25,10 +25,12 @@ from glassbox.core.sites import Site
 from glassbox.core.stats import Tally
 from glassbox.data.rows import Example
 from glassbox.experiments.causal.following import PairTest
+from glassbox.experiments.causal.further_tokens import with_further_tokens
 from glassbox.experiments.causal.informative import WRITES_FROM, direct_shares
 from glassbox.experiments.causal.pairs import Pair, PairFinder
 from glassbox.experiments.causal.subspaces import searches, within
 from glassbox.experiments.causal.values import determining_slot
+from glassbox.experiments.programs.runs import Run
 
 Method = Literal["difference of means", "DAS"]
 
@@ -76,6 +78,15 @@ class Alignment:
     """This is the model's top token on some pairs of rows, with the span of all the means patched at the best site."""
 
 
+@dataclass(frozen=True)
+class _Split:
+    training: list[Pair]
+    testing: list[Pair]
+    held_out: str
+    further: list[Run]
+    """These prompts have tokens that no row has, and add to the means."""
+
+
 def find_subspace(
     finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site], trained: Sequence[int]
 ) -> Alignment | None:
@@ -83,18 +94,18 @@ def find_subspace(
 
     Return None if the pairs are too few to hold some out, or the variable's means differ at none of the sites.
     """
-    training, testing, held_out = _split(finder, pairs)
-    if not all(any(pair.changes for pair in part) for part in (training, testing)):
+    split = _split(finder, pairs)
+    if not split:
         return None
-    choosing = _test(finder, random.Random(0).sample(training, min(len(training), _CHOOSING_PAIRS)))
-    search_of = searches(finder, sites, training)
+    choosing = _test(finder, random.Random(0).sample(split.training, min(len(split.training), _CHOOSING_PAIRS)))
+    search_of = searches(finder, sites, split.training, split.further)
     axes = {site: search.class_axes()[:_MOST_AXES] for site, search in search_of.items()}
     by_site = [_tried(choosing, {site: basis}) for site, basis in axes.items() if len(basis)]
     if not by_site:
         return None
     site = _best_site(finder, [pair for pair in choosing.pairs if pair.changes], by_site)
 
-    search, test = search_of[site], _test(finder, testing)
+    search, test = search_of[site], _test(finder, split.testing)
     tried: list[Candidate] = []
     for rank in sorted({*RANKS, *trained, len(axes[site])}):
         if rank <= len(axes[site]):
@@ -105,34 +116,35 @@ def find_subspace(
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
-    shuffled = _with_shuffled_labels(finder, best, training, testing)
+    shuffled = _with_shuffled_labels(finder, best, split)
     outputs = _outputs(finder, pairs, site, axes[site])
-    return Alignment(_refitted(finder, best, pairs), tried, by_site, shuffled, held_out, outputs)
+    return Alignment(_refitted(finder, best, pairs, split), tried, by_site, shuffled, split.held_out, outputs)
 
 
 def find_in_layers(finder: PairFinder, pairs: Sequence[Pair], sites: Sequence[Site]) -> Alignment | None:
     """Take the shortest run of these layers, from the first on, that is about as good as any. None is as above."""
-    training, testing, held_out = _split(finder, pairs)
-    if not all(any(pair.changes for pair in part) for part in (training, testing)):
+    split = _split(finder, pairs)
+    if not split:
         return None
-    spans = ((site, search.class_axes()[:_MOST_AXES]) for site, search in searches(finder, sites, training).items())
+    search_of = searches(finder, sites, split.training, split.further)
+    spans = ((site, search.class_axes()[:_MOST_AXES]) for site, search in search_of.items())
     axes = [(site, basis) for site, basis in spans if len(basis)]
     if not axes:
         return None
-    test, tried = _test(finder, testing), []
+    test, tried = _test(finder, split.testing), []
     for count in np.unique(np.geomspace(min(2, len(axes)), len(axes), _RUNS_TRIED).round().astype(int)):
         tried.append(_tried(test, dict(axes[:count])))
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
-    shuffled = _with_shuffled_labels(finder, best, training, testing)
-    return Alignment(_refitted(finder, best, pairs), tried, [], shuffled, held_out, [])
+    shuffled = _with_shuffled_labels(finder, best, split)
+    return Alignment(_refitted(finder, best, pairs, split), tried, [], shuffled, split.held_out, [])
 
 
-def _refitted(finder: PairFinder, best: Candidate, pairs: Sequence[Pair]) -> Candidate:
+def _refitted(finder: PairFinder, best: Candidate, pairs: Sequence[Pair], split: _Split) -> Candidate:
     if best.method == "DAS":
         return best
-    of_all = searches(finder, list(best.bases), pairs)
+    of_all = searches(finder, list(best.bases), pairs, split.further)
     return replace(best, bases={site: of_all[site].class_axes()[: len(basis)] for site, basis in best.bases.items()})
 
 
@@ -148,8 +160,8 @@ def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array
     return list(zip(test.pairs, said.tolist(), strict=True))
 
 
-def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair], str]:
-    """Return the pairs to learn from, pairs of what is held out, and what that is."""
+def _split(finder: PairFinder, pairs: Sequence[Pair]) -> _Split | None:
+    """Return None unless both parts have a pair whose output should change."""
     slot = determining_slot(finder)
     for by_token in (True, False) if slot else (False,):
 
@@ -163,11 +175,17 @@ def _split(finder: PairFinder, pairs: Sequence[Pair]) -> tuple[list[Pair], list[
         held = {each for groups in groups_of.values() for each in list(dict.fromkeys(groups))[1::_HELD_OUT_EVERY]}
         known = {each for groups in groups_of.values() for each in groups} - held
         training = [pair for pair in pairs if {group(pair.base.example), group(pair.source.example)} <= known]
-        among_held = finder.among([base for base in finder.bases if group(base.example) in held]).pairs() if held else []
+        among_held = (
+            finder.among([base for base in finder.bases if group(base.example) in held]).pairs() if held else []
+        )
         testing = [pair for pair in among_held if group(pair.source.example) not in known]
         if len(testing) * 2 * _HELD_OUT_EVERY >= len(pairs) and any(pair.changes for pair in testing):
             break
-    return training, testing, "tokens" if by_token else "rows"
+    if not all(any(pair.changes for pair in part) for part in (training, testing)):
+        return None
+    if slot and by_token:
+        return _Split(training, testing, "tokens", with_further_tokens(finder, slot))
+    return _Split(training, testing, "rows", [])
 
 
 def _test(finder: PairFinder, pairs: Sequence[Pair]) -> PairTest:
@@ -199,11 +217,12 @@ def _first_of_the_best(tried: Sequence[Candidate]) -> Candidate:
     return next(each for each in tried if each.accuracy.value >= best - _AS_GOOD)
 
 
-def _with_shuffled_labels(
-    finder: PairFinder, best: Candidate, training: Sequence[Pair], testing: Sequence[Pair]
-) -> Estimate:
+def _with_shuffled_labels(finder: PairFinder, best: Candidate, split: _Split) -> Estimate:
+    training, testing = split.training, split.testing
+    labels = random.Random(0).sample(split.further, len(split.further))
+    further = [replace(label, example=run.example) for label, run in zip(labels, split.further, strict=True)]
     bases = {}
-    for site, search in searches(finder, list(best.bases), _shuffled(finder, training, training)).items():
+    for site, search in searches(finder, list(best.bases), _shuffled(finder, training, training), further).items():
         axes, rank = search.class_axes(), len(best.bases[site])
         trained = search.trained(axes, rank) if best.method == "DAS" else None
         bases[site] = axes[:rank] if trained is None else trained

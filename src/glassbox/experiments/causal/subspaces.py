@@ -6,7 +6,7 @@ direction outside it may move the logits although the model never uses it (Makel
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from glassbox.core.sites import Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.causal.following import PairTest
 from glassbox.experiments.causal.pairs import Pair, PairFinder, counterparts
+from glassbox.experiments.programs.runs import Run
 
 _NEGLIGIBLE = 1e-4
 """A direction with less than this share of the largest singular value is rounding."""
@@ -41,9 +42,12 @@ def principal_axes(vectors: Array) -> Array:
     return principal
 
 
-def searches(finder: PairFinder, sites: Sequence[Site], pairs: Sequence[Pair]) -> dict[Site, "SubspaceSearch"]:
-    """Prepare a search of each site. One pass reads the activations of all."""
-    runs = {run.example.prompt: run for pair in pairs for run in (pair.base, pair.source)}
+def searches(
+    finder: PairFinder, sites: Sequence[Site], pairs: Sequence[Pair], further: Sequence[Run]
+) -> dict[Site, "SubspaceSearch"]:
+    """Prepare a search of each site. One pass reads the activations of all. `further` counts in the means alone."""
+    paired = [run for pair in pairs for run in (pair.base, pair.source)]
+    runs = {run.example.prompt: run for run in (*paired, *further)}
     prompts = list(runs)
     activations: dict[Site, Activations] = {site: {} for site in sites}
     for chunk, values in finder.context.activations(prompts, list(dict.fromkeys(site.point for site in sites))):
@@ -52,18 +56,25 @@ def searches(finder: PairFinder, sites: Sequence[Site], pairs: Sequence[Pair]) -
             for prompt, value in zip(prompts[chunk], values[site.point], strict=True):
                 indices = counterparts(variable, runs[prompt].example, runs[prompt].example) or {}
                 activations[site][prompt] = {index: value[index, 0].copy() for index in indices}
-    return {site: SubspaceSearch(finder, site, pairs, activations[site]) for site in sites}
+    return {site: SubspaceSearch(finder, site, pairs, runs, activations[site]) for site in sites}
 
 
 class SubspaceSearch:
     """Searches one site, on the pairs that it may learn from."""
 
-    def __init__(self, finder: PairFinder, site: Site, pairs: Sequence[Pair], activations: Activations) -> None:
+    def __init__(
+        self,
+        finder: PairFinder,
+        site: Site,
+        pairs: Sequence[Pair],
+        runs: Mapping[Tokens, Run],
+        activations: Activations,
+    ) -> None:
         self.site = site
         self.finder = finder
         self._variable = replace(finder.variable, sites=(site,))
         self._pairs = pairs
-        self._runs = {run.example.prompt: run for pair in pairs for run in (pair.base, pair.source)}
+        self._runs = runs
         self._activations = activations
 
     def class_axes(self) -> Array:
