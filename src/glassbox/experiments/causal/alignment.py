@@ -1,6 +1,6 @@
 """Chooses the subspace that carries a variable, from the sites whose whole patch matters.
 
-1. Hold out a third of the tokens that give the step its value, or else a third of the rows. A held-out pair has both its
+1. Hold out a third of the tokens that give the step its value, or else a third of the rows. A held-out pair has both
    prompts from those, since a subspace erases the value of a token that it was fitted on far better than another's.
 2. Take the site whose difference of means does best, if possible one that does not simply write the output.
 3. There, try each rank: first the difference of means, then DAS. Keep the least that is about as good as any.
