@@ -14,12 +14,20 @@ from glassbox.core.sites import Head, ResidualStream, Site, component, every_com
 from glassbox.core.thresholds import Thresholds
 from glassbox.records.primitives import AlignmentRecord, AttentionRecord, InterchangeRecord
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import MOST, NEARLY_ALL, OBSERVED_ROWS, PATTERN_SCORE, ROWS, SMALL_SET, TOKEN_DEPTHS
+from glassbox.scientist.constants import (
+    KEPT_AFTER_DETAIL,
+    KEPT_AFTER_SITES,
+    MOST,
+    NEARLY_ALL,
+    OBSERVED_ROWS,
+    PATTERN_SCORE,
+    ROWS,
+    SMALL_SET,
+    TOKEN_DEPTHS,
+)
 from glassbox.scientist.rules.language import END, MATCHING_STEPS, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory, Tie, home_of
-
-_RESERVE = 5
 
 
 def tie_steps(client: LabClient, theory: Theory) -> Theory:
@@ -128,7 +136,11 @@ def with_previous_tokens(client: LabClient, theory: Theory, name: str, readers: 
 
 def pattern_heads(client: LabClient, score: str) -> dict[Site, tuple[float, str]]:
     """Return the heads that follow a pattern on repeated random tokens, each with its score and the experiment."""
-    record = client.try_to_run(AttentionRecord, reserve=2, score=score) if client.offers(AttentionRecord) else None
+    record = (
+        client.try_to_run(AttentionRecord, reserve=KEPT_AFTER_DETAIL, score=score)
+        if client.offers(AttentionRecord)
+        else None
+    )
     scores = client.effects(record) if record else {}
     return {head: (value, record.id) for head, value in scores.items() if record and value >= PATTERN_SCORE}
 
@@ -140,7 +152,7 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
     params: dict[str, Any] = {"variables": others, "selectors": theory.selector_heads}
     record = client.try_to_run(
         InterchangeRecord,
-        reserve=2,
+        reserve=KEPT_AFTER_DETAIL,
         predict=theory.source(),
         step=name,
         sites=list(tie.sites),
@@ -228,7 +240,7 @@ def _align(client: LabClient, theory: Theory, step: str, sites: list[Site], **pa
     predict = replace(theory, ties={}).source(sites, also=step)
     rows = client.rows(OBSERVED_ROWS if isinstance(sites[0], ResidualStream) else ROWS)
     record = client.try_to_run(
-        AlignmentRecord, reserve=_RESERVE, predict=predict, step=step, sites=sites, rows=rows, **params
+        AlignmentRecord, reserve=KEPT_AFTER_SITES, predict=predict, step=step, sites=sites, rows=rows, **params
     )
     if record and record.summary.accuracy is not None:
         where = ", ".join(record.summary.carriers or [record.summary.site or ""])

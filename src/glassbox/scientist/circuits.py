@@ -14,11 +14,9 @@ from glassbox.records.primitives import (
     TokensRecord,
 )
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import MAJOR, ROWS, TOLERANCE
+from glassbox.scientist.constants import KEPT_AFTER_SITES, MAJOR, ROWS, TOLERANCE
 from glassbox.scientist.places import Places
 from glassbox.scientist.theory import Theory
-
-_RESERVE = 5
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def find_writers(client: LabClient, tokens: TokensRecord) -> Writers:
 
     def direct_effects(total: float | None = None, **params: list[Site]) -> tuple[DirectEffects, float]:
         record = client.try_to_run(
-            LogitAttributionRecord, reserve=_RESERVE, sites=client.groups, rows=client.rows(ROWS), **params
+            LogitAttributionRecord, reserve=KEPT_AFTER_SITES, sites=client.groups, rows=client.rows(ROWS), **params
         )
         if not record or (total or record.summary.total) <= 0:
             return DirectEffects(), 0
@@ -94,7 +92,7 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
     """Without a logit difference, a direct effect is that of the path to the logits."""
     record = client.paired.try_to_run(
         PathPatchingRecord,
-        reserve=_RESERVE,
+        reserve=KEPT_AFTER_SITES,
         senders=client.groups,
         receivers=["logits"],
         direction="denoise",

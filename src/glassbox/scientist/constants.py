@@ -62,3 +62,13 @@ OUTSIDE_THE_TASK = 0.4
 RIVALS = 3
 ROUNDS = 3
 """Counterexamples are fed back, and verification is attempted, at most this often."""
+
+# The budget
+
+KEPT_AFTER_RULE = 8
+"""An experiment that seeks the rule runs only if this many are left after it, for the later stages."""
+KEPT_AFTER_SITES = 5
+"""The same holds of one that seeks a step's sites or the circuit."""
+KEPT_AFTER_SPECTRUM = 3
+KEPT_AFTER_DETAIL = 2
+"""The same holds of one that only adds a detail, such as a head's role."""

@@ -19,7 +19,7 @@ from glassbox.scientist.account import Clause, Role, Stage
 from glassbox.scientist.carriers import tested
 from glassbox.scientist.circuits import is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import MOST, ROUNDS, TABLE_ROWS
+from glassbox.scientist.constants import KEPT_AFTER_DETAIL, KEPT_AFTER_SPECTRUM, MOST, ROUNDS, TABLE_ROWS
 from glassbox.scientist.rules.language import TOTAL, VALUE
 from glassbox.scientist.rules.terms import Operation, Term
 from glassbox.scientist.theory import Theory, Tie
@@ -62,13 +62,15 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
     if not period or len(operands) not in (1, 2) or None in positions or not client.offers(FourierRecord):
         return None
     client.say("Looking for Fourier components")
-    spectrum = client.try_to_run(FourierRecord, reserve=3, period=period)
+    spectrum = client.try_to_run(FourierRecord, reserve=KEPT_AFTER_SPECTRUM, period=period)
     if not spectrum or not _is_mostly(spectrum.summary.key_share):
         return None
     frequencies = spectrum.summary.key_frequencies or []
     params = {"period": period, "variables": positions, **theory.places.program}
     # The embedding may hold frequencies that the logits do not use.
-    fit = client.try_to_run(FourierRecord, reserve=3, of="logits", rows=TABLE_ROWS, frequencies=frequencies, **params)
+    fit = client.try_to_run(
+        FourierRecord, reserve=KEPT_AFTER_SPECTRUM, of="logits", rows=TABLE_ROWS, frequencies=frequencies, **params
+    )
     used = [site for site, share in client.strongest(fit).items() if share >= NOTABLE / 4] if fit else []
     ranking = list(client.strongest(spectrum))
     tried = filter(None, [used, *(ranking[: len(frequencies) + more] for more in range(ROUNDS - 1))])
@@ -100,7 +102,9 @@ class _Follower:
         self._frequencies = frequencies
 
     def _run(self, of: str, **params: Any) -> FourierRecord | None:
-        return self._client.try_to_run(FourierRecord, reserve=2, of=of, rows=TABLE_ROWS, **self._params, **params)
+        return self._client.try_to_run(
+            FourierRecord, reserve=KEPT_AFTER_DETAIL, of=of, rows=TABLE_ROWS, **self._params, **params
+        )
 
     def _state(self, stage: Stage, record: FourierRecord, text: str, evidence: str) -> None:
         """Add a clause. The braces in `evidence` name fields of the record's summary."""

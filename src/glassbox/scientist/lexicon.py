@@ -12,12 +12,10 @@ from operator import eq
 
 from glassbox.records.primitives import TableRecord
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import MOST, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
+from glassbox.scientist.constants import KEPT_AFTER_RULE, MOST, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
 from glassbox.scientist.rules.language import TOKEN
 from glassbox.scientist.rules.terms import Operation, Term
 from glassbox.scientist.theory import Theory
-
-_RESERVE = 8
 
 Entry = str | Mapping[str, str]
 
@@ -32,7 +30,7 @@ def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
         return theory
     params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
     rows = client.rows(OBSERVED_ROWS)
-    record = client.try_to_run(TableRecord, reserve=_RESERVE, name="table", rows=rows, **params)
+    record = client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, name="table", rows=rows, **params)
     if not record:
         return theory
     # An entry is one token, read in one prompt. That may not be what the rows show.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS, SMALL_SET
+from glassbox.scientist.constants import KEPT_AFTER_RULE, NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS, SMALL_SET
 from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
@@ -21,8 +21,6 @@ from glassbox.scientist.rules.outputs import COPIES
 from glassbox.scientist.rules.search import search
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory
-
-_RESERVE = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,9 @@ class Rivals:
 def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
     client.say("Editing the prompts")
     places = client.rows(SMALL_SET * 3 // 2, least=ROUNDS)
-    edits = client.try_to_run(PromptEditsRecord, reserve=_RESERVE, rows=client.rows(ROWS * 3 // 4), places=places)
+    edits = client.try_to_run(
+        PromptEditsRecord, reserve=KEPT_AFTER_RULE, rows=client.rows(ROWS * 3 // 4), places=places
+    )
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
 
@@ -81,7 +81,7 @@ def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord 
     client.say("Looking for counterexamples")
     program, rows = replace(theory, ties={}).source(), client.rows(ROWS // 2)
     record = client.try_to_run(
-        CounterexamplesRecord, reserve=_RESERVE, predict=program, rows=rows, count=client.rows(rows, least=2)
+        CounterexamplesRecord, reserve=KEPT_AFTER_RULE, predict=program, rows=rows, count=client.rows(rows, least=2)
     )
     if record:
         client.say(f"  The program agrees with the model on {record.summary.agreement:.2f} of the new prompts")

@@ -10,7 +10,7 @@ from glassbox.records.primitives import AttentionRecord, ReplacementRecord
 from glassbox.scientist.carriers import tested, with_previous_tokens
 from glassbox.scientist.circuits import Circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import ROUNDS, ROWS
+from glassbox.scientist.constants import KEPT_AFTER_DETAIL, ROUNDS, ROWS
 from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, PREVIOUS_STEP
 from glassbox.scientist.rules.printing import definitions, function, selector_body
 from glassbox.scientist.rules.terms import Term
@@ -152,7 +152,7 @@ def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, list[_Ch
 def _replace(client: LabClient, theory: Theory, circuit: list[Site]) -> ReplacementRecord | None:
     return client.try_to_run(
         ReplacementRecord,
-        reserve=2,
+        reserve=KEPT_AFTER_DETAIL,
         predict=theory.source(circuit),
         selectors=theory.selector_heads,
         circuit=[site for site in circuit if isinstance(site, Head)],

@@ -9,11 +9,10 @@ from glassbox.core.thresholds import COPIES, NOTABLE
 from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord
 from glassbox.scientist.account import UNEXPLAINED, Clause, Stage
 from glassbox.scientist.client import LabClient, quoted
-from glassbox.scientist.constants import FEWEST_ROWS, MAJOR, ROWS, SMALL_SET
+from glassbox.scientist.constants import FEWEST_ROWS, KEPT_AFTER_DETAIL, MAJOR, ROWS, SMALL_SET
 from glassbox.scientist.places import Places
 
 _INPUT_WORDS: dict[Kind, str] = {"q": "queries", "k": "keys", "v": "values"}
-_RESERVE = 2
 
 
 def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> None:
@@ -33,7 +32,7 @@ def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> N
     client.say("Tracing the paths between the stages")
     client = client.paired
     screen = client.try_to_run(
-        ActivationPatchingRecord, reserve=_RESERVE, sites=list(edges), direction="noise", rows=FEWEST_ROWS
+        ActivationPatchingRecord, reserve=KEPT_AFTER_DETAIL, sites=list(edges), direction="noise", rows=FEWEST_ROWS
     )
     effects = client.effects(screen) if screen else {}
     target_of = {}
@@ -58,7 +57,7 @@ def _confirm(client: LabClient, senders: Sequence[Stage], receiver: Stage, kind:
     inputs = [_input(head, kind) for head in receiver.members]
     record = client.try_to_run(
         PathPatchingRecord,
-        reserve=_RESERVE,
+        reserve=KEPT_AFTER_DETAIL,
         senders=heads,
         receivers=inputs,
         direction="noise",
@@ -85,7 +84,7 @@ def check_copying(client: LabClient, stages: Sequence[Stage], places: Places) ->
         return
     record = client.try_to_run(
         AttentionRecord,
-        reserve=_RESERVE,
+        reserve=KEPT_AFTER_DETAIL,
         sites=stage.members,
         score="copy",
         key=stage.key or "end",

@@ -77,6 +77,17 @@ def test_a_subspace_is_patched_in_each_of_a_run_of_layers(lab, tmp_path):
     assert "at one position" in refusal(session.run, "alignment", rows, **scattered, **params).message
 
 
+def test_the_further_tokens_of_a_mean_are_none_that_verification_uses(pointer, model):
+    dataset = {"name": "rows", "rows": [row for row in model.rows(3000) if max(row["prompt"][:-1]) < 16][:200]}
+    found = pointer.run("alignment", dataset, predict=model.program, step="slot", sites=["resid1@end"], das=False)
+    further = {prompt[0] for prompt in found["spent"] if prompt[0] >= 16}
+    table = {str(word): word % 4 for word in {*range(16), *further}}
+    program = model.program.replace("int(tokens[0]) % 4", f"{table}.get(tokens[0], 0)")
+    reply = pointer.verify(dataset, program, model.circuit, variables=model.variables)
+    assert further
+    assert (reply["verdict"], reply["shifted"]["passed"]) == ("verified", False)
+
+
 def test_a_lookup_covers_tokens_that_no_row_had(lab, tmp_path):
     """Each word's embedding holds its remainder beside its identity, as a noun's holds its number."""
     builder = planted.Builder(0, 2, slot=4, remainder=4)
