@@ -43,7 +43,7 @@ def with_selectors(
     if not theory.places.move_within_templates or not client.offers(ReplacementRecord):
         return theory, circuit
     client.say("Trying selectors in place of the attention")
-    heads = [site for site in circuit.sites if isinstance(site, Head)]
+    heads: list[Site] = [site for site in circuit.sites if isinstance(site, Head)]
     chosen = {head: _best_choices(theory, head, attention) for head in heads}
     for _ in range(ROUNDS):
         explained = {head.at(None) for head in heads if chosen[head]}
