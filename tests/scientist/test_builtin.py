@@ -1,11 +1,12 @@
 """The built-in scientist, on models whose circuits are known."""
 
 import json
+from itertools import permutations
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import clock
+from support import clock, zoo
 from support.planted import at_end
 from support.session import pairs
 
@@ -60,6 +61,18 @@ def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate,
     model = plant("pointer")
     outcome, notebook = investigate(model, [r | {"answer": r["wrong"], "wrong": r["answer"]} for r in model.rows(60)])
     assert (outcome["verdict"], outcome["circuit"], notebook["budget"]["spent"]) == ("failed", [], 1)
+
+
+def test_an_answer_that_is_a_suffix_is_taken_as_it_was_written(investigate, tmp_path):
+    model, tokenizer = zoo.build("gpt2"), zoo.tokenizer(adds_bos=False)
+    prompts = [" ".join(words) for words in permutations(["the", "cat", "sat", "on", "mat", "park"], 3)]
+    tops = [model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1].argmax() for prompt in prompts]
+    rows = [{"prompt": prompt, "answer": tokenizer.decode(top)} for prompt, top in zip(prompts, tops, strict=True)]
+    suffixes = [row for row in rows if row["answer"].isascii() and row["answer"].isalpha()]
+    outcome, _ = investigate(SimpleNamespace(folder=zoo.save("gpt2", tmp_path / "model")), suffixes, budget=3)
+    assert "taken as they were written" in report(outcome)
+    assert "The model does the task" in report(outcome)
+    assert outcome["verdict"] != "failed"
 
 
 @pytest.mark.slow

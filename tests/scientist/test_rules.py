@@ -110,6 +110,21 @@ def test_edited_prompts_decide_between_rules_that_the_rows_cannot_tell_apart():
         assert printed(rows + edits)(["1", "2", "3", "4", "5", "4"], "") == expected
 
 
+def test_prompts_without_the_cue_do_not_make_its_position_the_rule():
+    """The cue always stands third in the rows. With an unseen word there, the model leaves the task."""
+    draw, partners = random.Random(0), {" either": " or", " neither": " nor", " both": " and"}
+    prompts = [(*draw.sample(NAMES, 2), draw.choice(list(partners)), *draw.sample(NAMES, 2)) for _ in range(64)]
+    rows = [Observation(prompt, {partners[prompt[2]]: 1}, matters=frozenset([2])) for prompt in prompts]
+    longer = [Observation((*row.tokens, " too"), row.says, "shifted") for row in rows[:4]]
+    longer += [Observation((" So", *row.tokens), row.says, "shifted") for row in rows[:4]]
+    unseen = [
+        Observation((*prompt[:2], f" word{n}", *prompt[3:]), {".": 1}, "shifted", has_unseen_value=True)
+        for n, prompt in enumerate(prompts[:16])
+    ]
+    rule = search(Scorer(rows + longer + unseen))[0].rule
+    assert "in (' both', ' either', ' neither')" in Theory(rule, Places([rule.term], rows)).source()
+
+
 def test_a_table_that_only_memorises_rows_does_not_fit():
     draw = random.Random(0)
     rows = [Observation((f"w{n}", "="), {draw.choice("abcdef"): 1}, matters=frozenset([0])) for n in range(64)]

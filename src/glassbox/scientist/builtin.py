@@ -52,6 +52,8 @@ def _investigate(client: LabClient) -> None:
     if not baseline:
         client.say("  The budget allows no experiment. Raise --budget.")
         return
+    if _may_be_wrongly_mended(tokens, baseline):
+        client, tokens, baseline = _as_written(client, tokens, baseline)
     if not _does_the_task(client, baseline):
         return
     if _is_a_choice(tokens, baseline):
@@ -109,6 +111,30 @@ def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
         return []
     stages = find_stages(client, theory, circuit, Writers(), read_attention(client, circuit, theory))
     return [stage for stage in stages if stage.key]
+
+
+def _may_be_wrongly_mended(tokens: TokensRecord, baseline: BaselineRecord) -> bool:
+    """The lab puts a space before an answer that lacks one. That is wrong for a suffix, such as the 'rd' of '23rd'."""
+    return _rate(baseline) < Thresholds().behavior and any("set mend to false" in note for note in tokens.notes)
+
+
+def _as_written(
+    client: LabClient, tokens: TokensRecord, baseline: BaselineRecord
+) -> tuple[LabClient, TokensRecord, BaselineRecord]:
+    """Go on with the rows as they were written, if the model does better on those."""
+    unmended = client.with_options("as-written", mend=False)
+    own_tokens = unmended.tokens(OBSERVED_ROWS)
+    own_baseline = unmended.run(BaselineRecord, rows=unmended.rows(OBSERVED_ROWS))
+    if not own_baseline or _rate(own_baseline) <= _rate(baseline):
+        return client, tokens, baseline
+    text = "The model does better with no space before the answers, so they are taken as they were written."
+    unmended.write("finding", text, [baseline.id, own_baseline.id])
+    return unmended, own_tokens, own_baseline
+
+
+def _rate(baseline: BaselineRecord) -> float:
+    measured = behavior_rate(baseline)
+    return measured.value if measured else 0
 
 
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:

@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 from support.oracle import Oracle
-from support.planted import at_end
+from support.planted import WORDS, Builder, at_end
 from support.session import Session, close, pairs, refusal
 
 
@@ -76,6 +76,15 @@ def test_pruning_finds_a_planted_circuit_at_its_positions(lab, plant, monkeypatc
     assert (sorted(summary["circuit"]), summary["exact"]) == (sorted([*at_end(model.circuit), f"{idle}@1"]), is_exact)
     close(summary["share"], session.run("ablation", rows, sites=summary["circuit"], keep=True)["summary"]["share"])
     assert refusal(session.run, "pruning", rows, spare=["resid1"]).code == "bad_site"
+
+
+def test_where_the_last_token_decides_the_circuit_holds_no_head(lab, tmp_path):
+    model = Builder(0, 2)
+    model.table(1, "token", "position", lambda word, _: word % 4)
+    draw = random.Random(0)
+    prompts = [draw.sample(range(WORDS), 4) for _ in range(32)]
+    rows = [{"prompt": prompt, "answer": prompt[-1] % 4, "wrong": (prompt[-1] + 1) % 4} for prompt in prompts]
+    assert Session(lab, model.save(tmp_path / "model")).run("pruning", rows)["summary"]["circuit"] == ["mlp1@end"]
 
 
 def test_alignment_finds_the_heads_that_carry_a_step_together(lab, plant):

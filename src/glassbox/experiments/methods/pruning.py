@@ -6,6 +6,7 @@
 4. Add the heads that stand in for those: while the model does much of the task without them, take what it then needs.
 5. Prune the nodes of these heads, and of the MLPs, as in 2 and 3.
 
+If the MLPs are faithful with no head at all, as where the last token decides, the circuit holds no head.
 What has a notable effect always stays, whichever its sign. So the circuit is not just the least one that passes.
 """
 
@@ -29,7 +30,7 @@ _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
 _FOR_HEADS = 0.75
 """Leaving out whole heads may use this share of the tolerance."""
 _LEFT = 0.25
-"""Without the circuit's heads, the model may keep this share of the behavior."""
+"""Without the circuit's heads, the model may keep this much more of the behavior than with no head at all."""
 _EXACT_FLOPS = 2e11
 """Leaving out each node in turn is cheap up to this much arithmetic."""
 
@@ -79,8 +80,11 @@ class Pruner:
         for node in self._nodes:
             nodes_of[node.at(None)].append(node)
         heads = {site: nodes for site, nodes in nodes_of.items() if not isinstance(site, Mlp)}
-        kept, _ = self._rounds(self._nodes, heads, {site.at(None) for site in spared}, _FOR_HEADS * tolerance)
-        while stand_ins := self._stand_ins(kept, heads):
+        kept = [node for node in self._nodes if isinstance(node, Mlp)]
+        headless = self._share(kept) if kept else 0
+        if abs(headless - 1) > tolerance or not all(isinstance(site, Mlp) for site in spared):
+            kept, _ = self._rounds(self._nodes, heads, {site.at(None) for site in spared}, _FOR_HEADS * tolerance)
+        while stand_ins := self._stand_ins(kept, heads, _LEFT + max(0, headless)):
             kept = [node for node in self._nodes if node.at(None) in stand_ins or node in kept]
             spared = [*spared, *(head for head in heads if heads[head][0] in kept)]  # Each could do without the rest.
         kept, losses = self._rounds(kept, {node: [node] for node in kept}, spared, tolerance)
@@ -116,12 +120,12 @@ class Pruner:
                 break
         return kept, losses
 
-    def _stand_ins(self, kept: Sequence[Node], heads: Parts) -> list[Site]:
-        """If the model does much of the task without the circuit's heads, return the others that it then needs."""
+    def _stand_ins(self, kept: Sequence[Node], heads: Parts, allowed: float) -> list[Site]:
+        """If the model keeps more than is allowed without the circuit's heads, return the others that it needs."""
         inside = {node.at(None) for node in kept} & heads.keys()
         others = {head: nodes for head, nodes in heads.items() if head not in inside}
         without = [node for node in self._nodes if node.at(None) not in inside]
-        if not others or self._share(without) <= _LEFT:
+        if not others or self._share(without) <= allowed:
             return []
         losses = {head: loss.mean() / self.gap.mean() for head, loss in self._losses(without, others).items()}
         least = max(losses.values()) / 2

@@ -60,6 +60,7 @@ class Scorer:
         self._is_edited = ~np.isin(sources, ["working", "shifted"])
         self._edits = [self.weights * (sources == kind) for kind in np.unique(sources[self._is_edited])]
         said = Counter(row.said for row in observations if row.source == "working")
+        self._has_left_the_task = np.array([row.has_unseen_value and row.said not in said for row in observations])
         self._entry_bits = math.log2(max(2, len(said)))
         self._miss_bits = self._entry_bits + MISS_BITS
         self._constant = max(said.values()) / said.total()
@@ -84,6 +85,8 @@ class Scorer:
                 row.has_unseen_value or key[0] in known for key, row in zip(values, self.observations, strict=True)
             ]
             credits[np.isnan(credits) & ~fails & is_key] = NEARLY_ALL
+            # That credit is a guess, so it must not count against a rule that finds no token where the task is gone.
+            credits[fails & self._has_left_the_task] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
         return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds))
