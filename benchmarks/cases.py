@@ -2,7 +2,7 @@
 
 A case is named TASK, TASK-SEED, or either with -disguised. A disguise shuffles the heads within every layer and hides
 the model's name, so the function is the same and every remembered number is wrong. A case unseen-NAME is a behavior of
-`unseen_behaviors.py`, whose circuit nobody knows.
+`unseen_behaviors.py` or `second_behaviors.py`, whose circuit nobody knows.
 """
 
 import json
@@ -12,6 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import second_behaviors
 import torch
 import training
 import transformers
@@ -31,7 +32,7 @@ PARAGRAPHS = {
 }
 PLANTED = "The model reads token ids and says the row's answer. By what rule, and how does it compute that?"
 OFFSETS, LENGTH = range(5, 33), 40
-UNSEEN = {each.name: each for each in (*unseen_behaviors.BLIND, *unseen_behaviors.FOR_A_MODEL)}
+UNSEEN = {each.name: each for each in (*unseen_behaviors.BLIND, *unseen_behaviors.FOR_A_MODEL, *second_behaviors.BLIND)}
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def build(name: str, work: Path) -> Case:
 def _unseen(behavior: unseen_behaviors.Behavior, folder: Path) -> Case:
     (data := folder / "rows.json").write_text(json.dumps(behavior.rows()))
     truth = {"classes": {}, "model": behavior.model, "about": behavior.about, "expected": behavior.expected}
+    truth |= {"round": 2} if behavior in second_behaviors.BLIND else {}
     return Case("unseen", behavior.model, f"{behavior.about} How?", ["--data", str(data)], truth)
 
 

@@ -195,6 +195,7 @@ def outcome(run: Run) -> dict[str, str]:
     steps = run.attempt.get("variables", {})
     return {
         "Case": known["Case"],
+        "Round": str(truth.get("round", 1)),
         "Model": truth["model"].rpartition("/")[2],
         "Its author expected": truth["expected"],
         **{column: known[column] for column in ("Scientist", "Experiments", "Seconds", "Verdict", "Explains")},
@@ -233,7 +234,7 @@ def scorecard() -> str:
     runs = [Run(folder) for folder in kept_runs()]
     runs.sort(key=lambda run: run.about["scientist"])
     known = [run for run in runs if run.true]
-    unseen = [outcome(run) for run in runs if not run.true]
+    unseen = sorted((outcome(run) for run in runs if not run.true), key=lambda row: row["Round"])
     parts = [METHOD, table(list(map(headline, known))), *([UNSEEN, table(unseen)] if unseen else [])]
     return "\n".join([*parts, *(part for run in known for part in details(run))])
 

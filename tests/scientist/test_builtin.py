@@ -41,10 +41,11 @@ def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, 
     outcome, _ = investigate(model, model.rows(160))
     assert (outcome["verdict"], members(outcome)) == ("partial", sorted(model.circuit))
     assert "No rule in the search's language fits" in report(outcome)
+    assert "only a stand-in" in report(outcome)
 
 
 @pytest.mark.parametrize(
-    ("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "mlp1 write the answer")]
+    ("task", "words"), [("pointer", "feed the queries of the mover"), ("adder", "MLP mlp1 writes the answer")]
 )
 @pytest.mark.slow
 def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, plant, task, words):

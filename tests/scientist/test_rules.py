@@ -125,6 +125,18 @@ def test_prompts_without_the_cue_do_not_make_its_position_the_rule():
     assert "in (' both', ' either', ' neither')" in Theory(rule, Places([rule.term], rows)).source()
 
 
+@pytest.mark.parametrize("is_followed", [True, False])
+def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
+    words = {" le": " et", " la": " et", " der": " und", " die": " und"}
+    rows = [Observation((word, "="), {words[word]: 1}, row=n) for n, word in enumerate(list(words) * 16)]
+    other = {" et": " der", " und": " le"}
+    edits = [
+        Observation((key, "="), {words[key] if is_followed else row.said: 1}, "replaced", row=row.row)
+        for row, key in ((row, other[row.said]) for row in rows)
+    ]
+    assert any(fit.fits for fit in search(Scorer(rows + edits))) == is_followed
+
+
 def test_a_table_that_only_memorises_rows_does_not_fit():
     draw = random.Random(0)
     rows = [Observation((f"w{n}", "="), {draw.choice("abcdef"): 1}, matters=frozenset([0])) for n in range(64)]

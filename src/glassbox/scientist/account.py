@@ -83,6 +83,16 @@ def account_of(stages: Sequence[Stage], places: Places) -> str:
 
 
 def _sentence(stage: Stage) -> str:
-    *clauses, last = (f"{clause.text} ({clause.evidence})" for clause in stage.clauses)
-    subject = f"{stage.role.title} {', '.join(names(stage.members))}".rstrip()
+    title, texts = stage.role.title, [clause.text for clause in stage.clauses]
+    if len(stage.members) == 1 and title.endswith((" heads", " MLPs")):
+        title, texts = title.removesuffix("s"), list(map(_in_the_singular, texts))
+    *clauses, last = (f"{text} ({clause.evidence})" for text, clause in zip(texts, stage.clauses, strict=True))
+    subject = f"{title} {', '.join(names(stage.members))}".rstrip()
     return f"{subject} {', '.join(clauses)}, and {last}." if clauses else f"{subject} {last}."
+
+
+def _in_the_singular(clause: str) -> str:
+    """Reword a clause, which starts with its verb, for one member."""
+    verb, _, rest = clause.partition(" ")
+    singular = "has" if verb == "have" else f"{verb[:-1]}ies" if verb.endswith("y") else f"{verb}s"
+    return f"{singular} {rest.replace('they attend', 'it attends')}"

@@ -91,6 +91,7 @@ def edited_prompts(working: list[Observation], edits: PromptEditsRecord) -> Iter
                 {output: probability / top for output, probability in prompt.says.items()},
                 prompt.edit,
                 weight=1 if top >= sure else UNSURE_WEIGHT * top / sure,
+                row=prompt.row,
             )
 
 

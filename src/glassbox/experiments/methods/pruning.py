@@ -80,7 +80,7 @@ class Pruner:
         for node in self._nodes:
             nodes_of[node.at(None)].append(node)
         heads = {site: nodes for site, nodes in nodes_of.items() if not isinstance(site, Mlp)}
-        kept = [node for node in self._nodes if isinstance(node, Mlp)]
+        kept: list[Node] = [node for node in self._nodes if isinstance(node, Mlp)]
         headless = self._share(kept) if kept else 0
         if abs(headless - 1) > tolerance or not all(isinstance(site, Mlp) for site in spared):
             kept, _ = self._rounds(self._nodes, heads, {site.at(None) for site in spared}, _FOR_HEADS * tolerance)

@@ -48,6 +48,8 @@ class Fit:
     fits: bool
     may_fit: bool
     """It fits, or misses by so little that other rows might bear it out, since the model slips too."""
+    is_refuted: bool = False
+    """Where an edit changes its output, the model's mostly stays. So it reads what only goes with the true cause."""
 
 
 class Scorer:
@@ -89,7 +91,20 @@ class Scorer:
             credits[fails & self._has_left_the_task] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
-        return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds))
+        is_refuted = self._is_ignored([None if None in key else table.get(key, key) for key in values])
+        return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), is_refuted=is_refuted)
+
+    def _is_ignored(self, outputs: Sequence[object]) -> bool:
+        """Say whether the model mostly keeps its output where an edit gives a table another entry, or a new key."""
+        pairs = list(zip(self.observations, outputs, strict=True))
+        before = {row.row: output for row, output in pairs if row.source == "working" and row.row >= 0}
+        said = {row.row: row.said for row in self.observations if row.source == "working"}
+        moves = [
+            row.said != said[row.row]
+            for row, output in pairs
+            if row.source == "replaced" and output is not None and before.get(row.row) not in (None, output)
+        ]
+        return len(moves) >= FEWEST_ROWS and Tally(sum(moves), len(moves)).is_surely_below(MOST)
 
     def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
         """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""

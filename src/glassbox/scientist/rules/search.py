@@ -71,7 +71,8 @@ class _Promise(NamedTuple):
 
 
 def _scored(promising: list[_Promise]) -> list[Fit]:
-    return [each.score() for each in sorted(promising, key=lambda each: -each.share)[:MOST_SCORED]]
+    fits = (each.score() for each in sorted(promising, key=lambda each: -each.share)[:MOST_SCORED])
+    return [fit for fit in fits if not fit.is_refuted]
 
 
 class _Sample:
@@ -186,7 +187,9 @@ class _Sample:
         for key, other in product(self._keys[:MOST_SCORED], self._few_valued[:MOST_SCORED]):
             joint = scorer.batch.values(key) * (len(scorer.batch.texts) + 2) + scorer.batch.values(other).clip(-1)
             repeats, clashes = _clashes(joint[scorer.is_working], said[scorer.is_working])
-            if clashes <= (1 - NEARLY_ALL) * repeats:
+            # Any second key splits a few clashes by chance. A real one settles most of them.
+            _, alone = _clashes(scorer.batch.values(key)[scorer.is_working], said[scorer.is_working])
+            if clashes <= (1 - NEARLY_ALL) * repeats and clashes <= MOST * alone:
                 share = _purity(joint[is_sure], said[is_sure]) - (key.cost + other.cost) / MOST_SCORED
                 yield _Promise(share, partial(scorer.tabulated, [key, other]))
 
