@@ -114,3 +114,13 @@ def test_a_long_field_is_read_whole_over_pages(gpt2):
 def test_a_reply_is_a_plain_dict_to_pickle_and_json(gpt2):
     reply = gpt2.lab.run_experiment("baseline", gpt2.dataset(pairs()), investigation=gpt2.name)
     assert pickle.loads(pickle.dumps(reply)) == json.loads(json.dumps(reply)) == reply
+
+
+def test_a_stored_dataset_takes_other_options_under_another_name_and_keeps_its_split(gpt2):
+    first = gpt2.run("tokens", {"name": "mine", "rows": pairs((7,) * 12)})
+    again = gpt2.run("tokens", {"name": "choice", "task": "mine", "candidates": True})
+    assert again["per_row"] == first["per_row"]
+    assert (again["summary"]["candidates"], again["summary"]["sealed"]) == (True, first["summary"]["sealed"])
+    assert first["summary"]["sealed"] > 0
+    late = refusal(gpt2.run, "tokens", {"name": "late", "task": "mine", "columns": {"prompt": "text"}})
+    assert "give them anew" in late.message

@@ -93,7 +93,25 @@ class Dataset(BaseModel):
 
 
 def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
-    rows, origin, notes = _source(spec, tokenizer)
+    return _of_rows(spec, *_source(spec, tokenizer), tokenizer, architecture)
+
+
+def with_options(stored: Dataset, given: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
+    """Return a stored dataset under the caller's name and options. Unless those alter the split, it stays the same."""
+    options = given.model_dump(exclude_unset=True, exclude={"task"})
+    spec = DatasetSpec.model_validate(stored.spec.model_dump(exclude_defaults=True) | options)
+    if spec.templates:
+        return build(spec, tokenizer, architecture)
+    if too_late := sorted(options.keys() & {"columns", "numbers", "mark"}):
+        raise GlassboxError(
+            "bad_dataset", f"The rows of '{stored.name}' are read already. To set {too_late[0]}, give them anew."
+        )
+    return _of_rows(spec, stored.rows, stored.origin, [], tokenizer, architecture)
+
+
+def _of_rows(
+    spec: DatasetSpec, rows: list[Row], origin: str, notes: list[str], tokenizer: Tokenizer, architecture: Architecture
+) -> Dataset:
     encoder = Encoder(tokenizer, architecture, spec)
     examples = encoder.examples(rows)
     if not examples:

@@ -19,7 +19,9 @@ class DatasetSpec(Recipe):
     rows: list[Json] | None = Field(
         None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
     )
-    task: str | None = Field(None, description="A built-in task, to be stored under this name with these options.")
+    task: str | None = Field(
+        None, description="A built-in task or a stored dataset, to be stored under this name with these options."
+    )
     count: int = Field(128, ge=1, le=MOST_ROWS, description="How many rows to draw from templates.")
     seed: int = Field(0, description="Of the draw.")
     holdout: float = Field(0.5, ge=0, le=1, description="The share of rows held out (sealed) for verification.")

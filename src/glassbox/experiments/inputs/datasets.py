@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json, parse
-from glassbox.data.dataset import Dataset, build
+from glassbox.data.dataset import Dataset, build, with_options
 from glassbox.data.spec import DatasetSpec, tasks, with_task
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
@@ -44,9 +44,14 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
             f"There is no dataset or task '{spec.name}'. {suggest(spec.name, [*entries, *tasks()])} "
             "Or give an object with name and one of path, rows and templates.",
         )
-    if spec.task or not spec.sources:
-        spec = with_task(spec, spec.task or spec.name)
-    built = build(spec, backend.tokenizer, backend.architecture)
+    if spec.task in entries and spec.task not in tasks():
+        built = with_options(
+            load_dataset(investigation, entries[spec.task]), spec, backend.tokenizer, backend.architecture
+        )
+    else:
+        if spec.task or not spec.sources:
+            spec = with_task(spec, spec.task or spec.name)
+        built = build(spec, backend.tokenizer, backend.architecture)
     if stored and not _same(stored, built):
         raise _name_taken(spec.name)
     require_same_tokens(stored or built, backend)

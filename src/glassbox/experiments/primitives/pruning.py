@@ -49,6 +49,10 @@ def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Re
     components = every_component(architecture, "head" if architecture.points("head") else "attn", "mlp")
     pruner = Pruner(context, clean, ablate.source, components, positions)
     notes = check_gap(context, rows, pruner.gap, "the whole model and the empty circuit")
+    if notes:
+        notes.append(
+            "Means are taken within a template, so they keep an answer that all its rows have. Mix the answers."
+        )
     pruned = pruner.prune([single.at(site.position) for site in spared for single in site.singles()], params.tolerance)
 
     # Verification ablates only the kinds that a circuit lists, so these figures do the same.
