@@ -83,6 +83,11 @@ class Run:
         return {head: own.most_common(1)[0][0] for head, own in votes.items()}
 
     @property
+    def verdict(self) -> str:
+        is_negative = any(finding["text"].startswith("The model does not do the task") for finding in self.findings)
+        return self.attempt.get("verdict", "failed" if is_negative else "unverified")
+
+    @property
     def seconds(self) -> int:
         """For a manual run, from its first experiment that cost anything to its last entry."""
         times = [datetime.fromisoformat(e["time"]) for e in self.entries if e.get("cost") or e is self.entries[-1]]
@@ -184,7 +189,7 @@ def headline(run: Run) -> dict[str, str]:
         "Top-1": f"{run.attempt['evidence']['circuit_top1']['value']:.2f}" if run.attempt else "",
         "Experiments": str(sum(entry.get("cost", 0) for entry in run.entries)),
         "Seconds": str(run.seconds),
-        "Verdict": run.attempt.get("verdict", "unverified"),
+        "Verdict": run.verdict,
         "Explains": run.attempt.get("explains") or "",
     }
 

@@ -17,6 +17,7 @@ def test_the_scorecard_is_that_of_the_kept_runs():
     assert score.scorecard() == (score.HERE / "SCORECARD.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", score.kept_runs(), ids=lambda run: run.name)
 def test_a_kept_run_is_whole(run, tmp_path):
     shutil.copy(f"{run}.records.zip", tmp_path / "run.records.zip")

@@ -36,11 +36,16 @@ def test_the_edge_ranking_holds_on_other_prompts(real):
     assert (found["edges"], found["tested_on"], found["cmd"] <= 0.03) == (32491, 32, True)
 
 
-def test_the_s_inhibition_heads_carry_the_repeated_names_slot_and_not_the_name(real):
+def test_the_s_inhibition_heads_carry_the_repeated_names_slot(real):
     sites = planted.at_end(ioi.CLASSES["S-inhibition"])
     by_slot = real.verify("ioi", ioi.BY_SLOT, ioi.CIRCUIT, variables={"repeated_slot": sites})
-    by_name = real.verify("ioi", ioi.BY_NAME, ioi.CIRCUIT, variables={"repeated_name": sites})
     assert (by_slot["verdict"], by_slot["explains"], by_slot["mechanism"]) == ("verified", "variables", "confirmed")
+
+
+@pytest.mark.long
+def test_the_s_inhibition_heads_do_not_carry_the_name(real):
+    sites = planted.at_end(ioi.CLASSES["S-inhibition"])
+    by_name = real.verify("ioi", ioi.BY_NAME, ioi.CIRCUIT, variables={"repeated_name": sites})
     assert (by_name["verdict"], by_name["mechanism"]) == ("partial", "refuted")
     assert [name for name, check in by_name["checks"].items() if not check["passed"]] == ["mechanism"]
 
