@@ -137,6 +137,13 @@ def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
     assert any(fit.fits for fit in search(Scorer(rows + edits))) == is_followed
 
 
+def test_a_table_goes_by_tokens_and_not_by_their_spelling():
+    words = dict.fromkeys([" not", " never", " no", " nor", " none", " neither"], " any")
+    words |= dict.fromkeys([" also", " always", " again", " already", " all", " actually"], " some")
+    rows = [Observation((word, " saw"), {words[word]: 1}) for word in list(words) * 6]
+    assert {key for (key,) in search(Scorer(rows))[0].rule.table} == set(words)
+
+
 def test_a_table_that_only_memorises_rows_does_not_fit():
     draw = random.Random(0)
     rows = [Observation((f"w{n}", "="), {draw.choice("abcdef"): 1}, matters=frozenset([0])) for n in range(64)]

@@ -31,7 +31,7 @@ from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.enumeration import Enumerator
 from glassbox.scientist.rules.fits import Fit, Scorer, credit
 from glassbox.scientist.rules.kinds import kinds
-from glassbox.scientist.rules.language import DIFFERENCE, TOKEN, TOTAL, VALUE, operations, wrap
+from glassbox.scientist.rules.language import DIFFERENCE, INITIAL, TOKEN, TOTAL, VALUE, operations, wrap
 from glassbox.scientist.rules.outputs import COPIES, NUMERALS, Readout, number_sets
 from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Term, Values
 
@@ -160,6 +160,9 @@ class _Sample:
                     yield _Promise(hits.mean() - whole.cost / MOST_SCORED, score)
 
     def _as_key(self, term: Term, values: Values, cost: int) -> list[_Promise]:
+        # A table of first letters is shorter than one of tokens, but only by chance.
+        if any(part.operation == INITIAL for part in term.parts()):
+            return []
         is_read = cost <= CHEAP and term.result == "token" and self._is_read(term)
         if is_read:
             self._keys.append(term)
