@@ -2,7 +2,7 @@
 
 A case is named TASK, TASK-SEED, or either with -disguised. A disguise shuffles the heads within every layer and hides
 the model's name, so the function is the same and every remembered number is wrong. A case unseen-NAME is a behavior of
-`unseen_behaviors.py` or `second_behaviors.py`, whose circuit nobody knows.
+`unseen/`, whose circuit nobody knows.
 """
 
 import json
@@ -12,12 +12,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import second_behaviors
 import torch
 import training
 import transformers
-import unseen_behaviors
 from safetensors.torch import save_file
+from unseen import first, second, third
+from unseen.behavior import Behavior
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -32,7 +32,8 @@ PARAGRAPHS = {
 }
 PLANTED = "The model reads token ids and says the row's answer. By what rule, and how does it compute that?"
 OFFSETS, LENGTH = range(5, 33), 40
-UNSEEN = {each.name: each for each in (*unseen_behaviors.BLIND, *unseen_behaviors.FOR_A_MODEL, *second_behaviors.BLIND)}
+ROUNDS = ((*first.BLIND, *first.FOR_A_MODEL), second.BLIND, third.BLIND)
+UNSEEN = {behavior.name: (behavior, number) for number, own in enumerate(ROUNDS, 1) for behavior in own}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def build(name: str, work: Path) -> Case:
     seed, is_disguised = int(rest[0]) if rest and rest[0].isdigit() else 0, "disguised" in rest
     (folder := work / "cases" / code(name)).mkdir(parents=True, exist_ok=True)
     if task == "unseen":
-        return _unseen(UNSEEN["-".join(rest)], folder)
+        return _unseen(*UNSEEN["-".join(rest)], folder)
     subject, shuffler = folder / "subject", random.Random(name) if is_disguised else None
     if task == "ioi":
         moved = _shuffled_gpt2(subject, shuffler) if shuffler else {head: head for head in ioi.HEADS}
@@ -77,10 +78,10 @@ def build(name: str, work: Path) -> Case:
     return Case(task, str(subject), PARAGRAPHS.get(task, PLANTED), flags, truth)
 
 
-def _unseen(behavior: unseen_behaviors.Behavior, folder: Path) -> Case:
+def _unseen(behavior: Behavior, round_number: int, folder: Path) -> Case:
     (data := folder / "rows.json").write_text(json.dumps(behavior.rows()))
     truth = {"classes": {}, "model": behavior.model, "about": behavior.about, "expected": behavior.expected}
-    truth |= {"round": 2} if behavior in second_behaviors.BLIND else {}
+    truth |= {"round": round_number}
     return Case("unseen", behavior.model, f"{behavior.about} How?", ["--data", str(data)], truth)
 
 

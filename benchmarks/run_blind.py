@@ -18,7 +18,6 @@ from pathlib import Path
 
 import cases
 import score
-import second_behaviors
 from archive import keep
 
 HERE = Path(__file__).resolve().parent
@@ -26,7 +25,7 @@ WORK = HERE / "work"
 ALL = (
     *(name + suffix for name in ("addition", "induction", "ioi") for suffix in ("", "-disguised")),
     *("addition-1", "induction-1", "pointer-7", "adder-7", "two_hops-7"),
-    *(f"unseen-{behavior.name}" for behavior in second_behaviors.BLIND),
+    *(f"unseen-{behavior.name}" for behavior in cases.ROUNDS[-1]),
 )
 LABELS = {"builtin": "built-in", "claude": "Claude Code, headless"}
 NAME = "blind"

@@ -138,8 +138,9 @@ def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
 
 
 def test_a_table_goes_by_tokens_and_not_by_their_spelling():
-    words = dict.fromkeys([" not", " never", " no", " nor", " none", " neither"], " any")
-    words |= dict.fromkeys([" also", " always", " again", " already", " all", " actually"], " some")
+    words = {
+        f" {initial}{letter}": said for initial, said in (("n", " any"), ("a", " some")) for letter in "bcdfghjklm"
+    }
     rows = [Observation((word, " saw"), {words[word]: 1}) for word in list(words) * 6]
     assert {key for (key,) in search(Scorer(rows))[0].rule.table} == set(words)
 

@@ -1,6 +1,6 @@
 """Six more behaviors of small language models, for a third blind test of the automatic scientist.
 
-Rows have the format that `unseen_behaviors` describes. Each `expected` account was written before any model was run on
+Rows have the format that `unseen.behavior` describes. Each `expected` account was written before any model was run on
 its rows. The word lists, sentences and accounts are model-written. Rows are seeded, so every call returns the same
 ones.
 """
@@ -9,53 +9,54 @@ from __future__ import annotations
 
 import random
 
-from unseen_behaviors import _OPENERS, _PEOPLE, DISTILGPT2, PYTHIA, Behavior, Row, _items, _sample
+from unseen.behavior import DISTILGPT2, PYTHIA, Behavior, Row, items, sample
+from unseen.first import OPENERS, PEOPLE
 
 
 def _fronted_clauses() -> list[Row]:
     """Build complete clauses that open with either a subordinating conjunction or an adverb."""
-    conjunctions = _items("When, If, Although, Because, After, Before, As soon as, While, Since")
-    adverbs = _items("Then, Yesterday, Later, Finally, Soon, Eventually, And then, Last week, Today")
-    events = _items(
+    conjunctions = items("When, If, Although, Because, After, Before, As soon as, While, Since")
+    adverbs = items("Then, Yesterday, Later, Finally, Soon, Eventually, And then, Last week, Today")
+    events = items(
         "opened the door, sold the house, read the letter, left the room, paid the bill, lost the key, "
         "finished the job, signed the contract, missed the train, answered the phone, found the money, won the prize"
     )
-    leads = _items("It was late., Nobody spoke., The rain had stopped., It had been a long day., The town was quiet.")
+    leads = items("It was late., Nobody spoke., The rain had stopped., It had been a long day., The town was quiet.")
 
     def draw(rng: random.Random) -> Row:
         starts, answer, wrong = rng.choice([(conjunctions, ",", "."), (adverbs, ".", ",")])
-        prompt = f"{rng.choice(leads)} {rng.choice(starts)} the {rng.choice(_PEOPLE)} {rng.choice(events)}"
+        prompt = f"{rng.choice(leads)} {rng.choice(starts)} the {rng.choice(PEOPLE)} {rng.choice(events)}"
         return {"prompt": prompt, "answer": answer, "wrong": wrong}
 
-    return _sample(22, draw)
+    return sample(22, draw)
 
 
 def _fixed_phrases() -> list[Row]:
     """Build sentences that stop inside a fixed phrase, whose last given word is shared with other phrases."""
     families = [
-        _items("as a matter of fact, from a different point of view, for a long period of time, in a state of shock"),
-        _items("at the same time, in exactly the same way, one and the same person"),
-        _items("on the other hand, in other words, among other things"),
-        _items("for the first time, in the first place, at first glance"),
-        _items("more or less, sooner or later, whether or not, one way or another"),
+        items("as a matter of fact, from a different point of view, for a long period of time, in a state of shock"),
+        items("at the same time, in exactly the same way, one and the same person"),
+        items("on the other hand, in other words, among other things"),
+        items("for the first time, in the first place, at first glance"),
+        items("more or less, sooner or later, whether or not, one way or another"),
     ]
-    links = _items("said that, added that, wrote that, explained that, agreed but, nodded and, knew that, felt that")
+    links = items("said that, added that, wrote that, explained that, agreed but, nodded and, knew that, felt that")
 
     def draw(rng: random.Random) -> Row:
         phrase, other = rng.sample(rng.choice(families), 2)
         start, answer = phrase.rsplit(" ", 1)
-        prompt = f"The {rng.choice(_PEOPLE)} {rng.choice(links)}, {start}"
+        prompt = f"The {rng.choice(PEOPLE)} {rng.choice(links)}, {start}"
         return {"prompt": prompt, "answer": f" {answer}", "wrong": f" {other.split()[-1]}"}
 
-    return _sample(23, draw)
+    return sample(23, draw)
 
 
 def _block_indentation() -> list[Row]:
     """Build Python functions that stop after a line which either opens a block or does not."""
-    functions = _items("run, update, load, check, parse, build, handle, merge, render, save")
-    names = _items("data, items, text, rows, value, config, args, nodes, result, path")
-    headers = _items("if {}:, if not {}:, for x in {}:, while {}:, with open({}) as f:, if len({}) > 1:")
-    statements = _items("x = {}, n = len({}), f = open({}), x = {}[1:], ok = not {}, y = {} + 1")
+    functions = items("run, update, load, check, parse, build, handle, merge, render, save")
+    names = items("data, items, text, rows, value, config, args, nodes, result, path")
+    headers = items("if {}:, if not {}:, for x in {}:, while {}:, with open({}) as f:, if len({}) > 1:")
+    statements = items("x = {}, n = len({}), f = open({}), x = {}[1:], ok = not {}, y = {} + 1")
     shallow, deep = " " * 4, " " * 8
 
     def draw(rng: random.Random) -> Row:
@@ -64,7 +65,7 @@ def _block_indentation() -> list[Row]:
         prompt = f"def {rng.choice(functions)}({name}):\n    {rng.choice(lines).format(name)}\n"
         return {"prompt": prompt, "answer": answer, "wrong": wrong}
 
-    return _sample(24, draw)
+    return sample(24, draw)
 
 
 def _verb_objects() -> list[Row]:
@@ -77,50 +78,50 @@ def _verb_objects() -> list[Row]:
         ("read, wrote, published, edited", "book, letter, article, story"),
         ("sang, hummed, whistled, composed", "song, tune, melody, anthem"),
     ]
-    determiners = _items("the, his, her, that, their")
+    determiners = items("the, his, her, that, their")
 
     def draw(rng: random.Random) -> Row:
         (verbs, objects), (_, others) = rng.sample(kinds, 2)
-        subject = f"{rng.choice(_OPENERS)}, the {rng.choice(_PEOPLE)}"
-        prompt = f"{subject} {rng.choice(_items(verbs))} {rng.choice(determiners)}"
-        answer, wrong = rng.choice(_items(objects)), rng.choice(_items(others))
+        subject = f"{rng.choice(OPENERS)}, the {rng.choice(PEOPLE)}"
+        prompt = f"{subject} {rng.choice(items(verbs))} {rng.choice(determiners)}"
+        answer, wrong = rng.choice(items(objects)), rng.choice(items(others))
         return {"prompt": prompt, "answer": f" {answer}", "wrong": f" {wrong}"}
 
-    return _sample(25, draw)
+    return sample(25, draw)
 
 
 def _counted_nouns() -> list[Row]:
     """Build noun phrases that stop after a quantity word and an adjective."""
-    singular = _items("one, a single, another, each, every, just one")
-    plural = _items("two, three, several, many, a few, a dozen")
-    verbs = _items("saw, painted, counted, described, photographed, inspected, remembered, visited")
-    adjectives = _items("small, large, new, white, beautiful, tiny, strange, wooden")
-    nouns = _items("house, boat, room, table, door, bridge, building, chair, wall, tower")
+    singular = items("one, a single, another, each, every, just one")
+    plural = items("two, three, several, many, a few, a dozen")
+    verbs = items("saw, painted, counted, described, photographed, inspected, remembered, visited")
+    adjectives = items("small, large, new, white, beautiful, tiny, strange, wooden")
+    nouns = items("house, boat, room, table, door, bridge, building, chair, wall, tower")
 
     def draw(rng: random.Random) -> Row:
         noun = rng.choice(nouns)
         quantities, answer, wrong = rng.choice([(singular, noun, f"{noun}s"), (plural, f"{noun}s", noun)])
-        subject = f"{rng.choice(_OPENERS)}, the {rng.choice(_PEOPLE)}"
+        subject = f"{rng.choice(OPENERS)}, the {rng.choice(PEOPLE)}"
         prompt = f"{subject} {rng.choice(verbs)} {rng.choice(quantities)} {rng.choice(adjectives)}"
         return {"prompt": prompt, "answer": f" {answer}", "wrong": f" {wrong}"}
 
-    return _sample(26, draw)
+    return sample(26, draw)
 
 
 def _import_aliases() -> list[Row]:
     """Build Python imports that stop before the module's customary alias."""
-    aliases = _items(
+    aliases = items(
         "numpy np, pandas pd, tensorflow tf, torch.nn nn, torch.nn.functional F, "
         "datetime dt, scipy.sparse sp, multiprocessing mp, xml.etree.ElementTree ET, sqlalchemy sa"
     )
-    modules = _items("os, sys, re, json, math, time, random, logging, argparse, csv, glob, copy")
+    modules = items("os, sys, re, json, math, time, random, logging, argparse, csv, glob, copy")
 
     def draw(rng: random.Random) -> Row:
         (module, answer), (_, wrong) = (pair.split() for pair in rng.sample(aliases, 2))
         earlier = "".join(f"import {name}\n" for name in rng.sample(modules, rng.randint(1, 3)))
         return {"prompt": f"{earlier}import {module} as", "answer": f" {answer}", "wrong": f" {wrong}"}
 
-    return _sample(28, draw)
+    return sample(28, draw)
 
 
 BLIND: tuple[Behavior, ...] = (

@@ -1,57 +1,16 @@
-"""Eight behaviors of small language models, for a blind test of the automatic scientist.
-
-A behavior is a family of prompts, each with one right next token. A row holds a `prompt`, its `answer` (one token of
-the behavior's model, with its leading space if it has one) and, in some behaviors, a plausible `wrong` token. Without
-`wrong`, the claim is that the answer is the model's top token; with it, that the model prefers the answer to `wrong`.
-
-The word lists and sentences are model-written. Rows are seeded, so every call returns the same ones.
-"""
+"""The first round of the blind test: six behaviors for the built-in scientist, and two for a language model."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
 
-Row = dict[str, str]
+from unseen.behavior import DISTILGPT2, GPT2, PYTHIA, Behavior, Row, items, sample
 
-PYTHIA = "EleutherAI/pythia-70m"
-DISTILGPT2 = "distilbert/distilgpt2"
-GPT2 = "openai-community/gpt2"
-ROWS = 450
-
-
-@dataclass(frozen=True)
-class Behavior:
-    """A family of prompts, the model that answers them, and the rule that a correct account should state."""
-
-    name: str
-    model: str
-    about: str
-    expected: str
-    rows: Callable[[], list[Row]]
-
-
-def _items(text: str) -> list[str]:
-    """Split a comma-separated list."""
-    return [item.strip() for item in text.split(",")]
-
-
-def _sample(seed: int, draw: Callable[[random.Random], Row]) -> list[Row]:
-    """Draw until there are ROWS distinct prompts."""
-    rng = random.Random(seed)
-    rows: dict[str, Row] = {}
-    while len(rows) < ROWS:
-        row = draw(rng)
-        rows.setdefault(row["prompt"], row)
-    return list(rows.values())
-
-
-_PEOPLE = _items(
+PEOPLE = items(
     "teacher, farmer, doctor, driver, student, lawyer, nurse, pilot, artist, manager, soldier, writer, singer, coach, "
     "engineer, waiter, judge, neighbor, officer, scientist, captain, mayor, chef, reporter"
 )
-_OPENERS = _items(
+OPENERS = items(
     "In the end, As usual, Of course, Last year, At first, Apparently, By all accounts, To be fair, Even so, "
     "That winter, In any case, Back then"
 )
@@ -59,27 +18,27 @@ _OPENERS = _items(
 
 def _correlatives() -> list[Row]:
     pairs = [("either", " or", " and"), ("neither", " nor", " or"), ("both", " and", " or")]
-    verbs = _items("wanted, bought, ordered, brought, needed, liked, sold, mentioned, found, used, chose, packed")
-    things = _items(
+    verbs = items("wanted, bought, ordered, brought, needed, liked, sold, mentioned, found, used, chose, packed")
+    things = items(
         "coffee, tea, bread, rice, cheese, milk, wine, soup, paint, paper, blanket, camera, map, ladder, lamp, "
         "jacket, radio, rope, soap, sugar, butter, hammer, bicycle, newspaper"
     )
 
     def draw(rng: random.Random) -> Row:
         first, answer, wrong = rng.choice(pairs)
-        subject = f"{rng.choice(_OPENERS)}, the {rng.choice(_PEOPLE)}"
+        subject = f"{rng.choice(OPENERS)}, the {rng.choice(PEOPLE)}"
         prompt = f"{subject} {rng.choice(verbs)} {first} the {rng.choice(things)}"
         return {"prompt": prompt, "answer": answer, "wrong": wrong}
 
-    return _sample(1, draw)
+    return sample(1, draw)
 
 
 def _ordinal_suffixes() -> list[Row]:
-    subjects = _items(
+    subjects = items(
         "The club, The school, The city, The museum, The company, The church, The library, The band, The festival, "
         "The union, The hospital, The magazine, The orchestra, The college, The charity, The village"
     )
-    leads = _items(
+    leads = items(
         "is celebrating its, will celebrate its, recently celebrated its, held a party for its, is preparing for its, "
         "threw a gala to mark its, will soon hold its, is proud to announce its"
     )
@@ -90,26 +49,26 @@ def _ordinal_suffixes() -> list[Row]:
         answer = {1: "st", 2: "nd", 3: "rd"}.get(last, "th")
         return {"prompt": f"{rng.choice(subjects)} {rng.choice(leads)} {number}", "answer": answer}
 
-    return _sample(2, draw)
+    return sample(2, draw)
 
 
 def _adjective_prepositions() -> list[Row]:
     adjectives = {
-        " of": _items("fond, capable, aware, afraid, ashamed, devoid, wary, unaware"),
-        " to": _items("accustomed, allergic, opposed, prone, devoted, addicted, similar, loyal"),
-        " with": _items("familiar, obsessed, acquainted, satisfied, unfamiliar, dissatisfied"),
-        " on": _items("dependent, reliant, focused, intent"),
-        " in": _items("interested, involved, immersed, engaged"),
-        " for": _items("responsible, eligible, famous, notorious"),
+        " of": items("fond, capable, aware, afraid, ashamed, devoid, wary, unaware"),
+        " to": items("accustomed, allergic, opposed, prone, devoted, addicted, similar, loyal"),
+        " with": items("familiar, obsessed, acquainted, satisfied, unfamiliar, dissatisfied"),
+        " on": items("dependent, reliant, focused, intent"),
+        " in": items("interested, involved, immersed, engaged"),
+        " for": items("responsible, eligible, famous, notorious"),
     }
-    links = _items("was, had become, seemed, was not, was quite, was clearly, had always been, was no longer")
+    links = items("was, had become, seemed, was not, was quite, was clearly, had always been, was no longer")
 
     def draw(rng: random.Random) -> Row:
         answer = rng.choice(list(adjectives))
-        subject = f"{rng.choice(_OPENERS)}, the {rng.choice(_PEOPLE)}"
+        subject = f"{rng.choice(OPENERS)}, the {rng.choice(PEOPLE)}"
         return {"prompt": f"{subject} {rng.choice(links)} {rng.choice(adjectives[answer])}", "answer": answer}
 
-    return _sample(3, draw)
+    return sample(3, draw)
 
 
 def _language_of_context() -> list[Row]:
@@ -139,21 +98,21 @@ def _language_of_context() -> list[Row]:
 
     def draw(rng: random.Random) -> Row:
         answer, wrong = rng.sample(list(languages), 2)
-        prompt = " ".join(rng.choice(_items(part)) for part in languages[answer])
+        prompt = " ".join(rng.choice(items(part)) for part in languages[answer])
         return {"prompt": prompt, "answer": answer, "wrong": wrong}
 
-    return _sample(4, draw)
+    return sample(4, draw)
 
 
 def _auxiliary_verb_forms() -> list[Row]:
-    verbs = _items(
+    verbs = items(
         "take taken, give given, write written, eat eaten, see seen, speak spoken, choose chosen, forget forgotten, "
         "break broken, steal stolen, drive driven, know known, go gone, begin begun, throw thrown, wear worn, "
         "draw drawn, fly flown, grow grown, hide hidden, fall fallen, sing sung"
     )
-    perfects = _items("has, had, must have, could have, would have")
-    modals = _items("will, would, could, should, might, must")
-    adverbs = _items("never, also, probably, certainly, always, simply, finally, often")
+    perfects = items("has, had, must have, could have, would have")
+    modals = items("will, would, could, should, might, must")
+    adverbs = items("never, also, probably, certainly, always, simply, finally, often")
 
     def draw(rng: random.Random) -> Row:
         base, participle = rng.choice(verbs).split()
@@ -161,17 +120,17 @@ def _auxiliary_verb_forms() -> list[Row]:
             auxiliary, answer, wrong = rng.choice(perfects), participle, base
         else:
             auxiliary, answer, wrong = rng.choice(modals), base, participle
-        prompt = f"{rng.choice(_OPENERS)}, the {rng.choice(_PEOPLE)} {auxiliary} {rng.choice(adverbs)}"
+        prompt = f"{rng.choice(OPENERS)}, the {rng.choice(PEOPLE)} {auxiliary} {rng.choice(adverbs)}"
         return {"prompt": prompt, "answer": f" {answer}", "wrong": f" {wrong}"}
 
-    return _sample(5, draw)
+    return sample(5, draw)
 
 
 def _review_sentiment() -> list[Row]:
-    topics = _items("movie, book, hotel, restaurant, show, album, game, concert, course, tour, play, exhibition")
-    aspects = _items("beginning, ending, atmosphere, quality, music, design, presentation, overall experience")
-    praise = _items("wonderful, excellent, beautiful, delightful, superb, charming, fantastic, lovely, brilliant")
-    blame = _items("lousy, boring, horrible, dreadful, disgusting, dull, annoying, ugly, pathetic")
+    topics = items("movie, book, hotel, restaurant, show, album, game, concert, course, tour, play, exhibition")
+    aspects = items("beginning, ending, atmosphere, quality, music, design, presentation, overall experience")
+    praise = items("wonderful, excellent, beautiful, delightful, superb, charming, fantastic, lovely, brilliant")
+    blame = items("lousy, boring, horrible, dreadful, disgusting, dull, annoying, ugly, pathetic")
     closers = ["Overall, it was", "In short, it was", "I thought it was", "The whole thing was just"]
     verdicts = [(" terrific", " terrible"), (" amazing", " awful")]
 
@@ -182,44 +141,44 @@ def _review_sentiment() -> list[Row]:
         review = f"The {rng.choice(topics)} was {first} and the {rng.choice(aspects)} was {second}."
         return {"prompt": f"{review} {rng.choice(closers)}", "answer": answer, "wrong": wrong}
 
-    return _sample(6, draw)
+    return sample(6, draw)
 
 
 def _question_marks() -> list[Row]:
-    auxiliaries = _items("will, can, should, could, would, did")
-    actions = _items(
+    auxiliaries = items("will, can, should, could, would, did")
+    actions = items(
         "open the shop, finish the report, visit the museum, bring the keys, call the office, fix the roof, "
         "sell the house, join the team, read the letter, pay the bill, clean the kitchen, take the train, "
         "sign the contract, leave the city, cook the dinner, watch the game"
     )
-    times = _items("today, tonight, this week, on Monday, this year, in the morning, after lunch, again")
+    times = items("today, tonight, this week, on Monday, this year, in the morning, after lunch, again")
 
     def draw(rng: random.Random) -> Row:
         auxiliary, person = rng.choice(auxiliaries), rng.choice(["you", "we", "they", "he", "she", "I"])
-        lead = f"The {rng.choice(_PEOPLE)} looked up."
+        lead = f"The {rng.choice(PEOPLE)} looked up."
         rest = f"{rng.choice(actions)} {rng.choice(times)}"
         if rng.random() < 0.5:
             return {"prompt": f"{lead} {auxiliary.capitalize()} {person} {rest}", "answer": "?", "wrong": "."}
         return {"prompt": f"{lead} {person.capitalize()} {auxiliary} {rest}", "answer": ".", "wrong": "?"}
 
-    return _sample(7, draw)
+    return sample(7, draw)
 
 
 def _units_of_measure() -> list[Row]:
     frames = {
-        " pounds": _items("lifted a box that weighed, caught a fish weighing, carried a bag that weighs"),
-        " minutes": _items("waited at the station for, gave a talk that lasted, baked the bread for"),
-        " miles": _items("drove north for a distance of, lived far away at a distance of, walked down the road"),
-        " degrees": _items("said the temperature was, set the thermostat to, heated the water to"),
+        " pounds": items("lifted a box that weighed, caught a fish weighing, carried a bag that weighs"),
+        " minutes": items("waited at the station for, gave a talk that lasted, baked the bread for"),
+        " miles": items("drove north for a distance of, lived far away at a distance of, walked down the road"),
+        " degrees": items("said the temperature was, set the thermostat to, heated the water to"),
     }
-    hedges = _items("about, nearly, almost, roughly, around, at least")
+    hedges = items("about, nearly, almost, roughly, around, at least")
 
     def draw(rng: random.Random) -> Row:
         answer, wrong = rng.sample(list(frames), 2)
-        prompt = f"The {rng.choice(_PEOPLE)} {rng.choice(frames[answer])} {rng.choice(hedges)} {rng.randint(12, 95)}"
+        prompt = f"The {rng.choice(PEOPLE)} {rng.choice(frames[answer])} {rng.choice(hedges)} {rng.randint(12, 95)}"
         return {"prompt": prompt, "answer": answer, "wrong": wrong}
 
-    return _sample(8, draw)
+    return sample(8, draw)
 
 
 BLIND: tuple[Behavior, ...] = (

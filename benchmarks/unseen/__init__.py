@@ -1,0 +1,1 @@
+"""Holds the behaviors of the blind test, by round."""
