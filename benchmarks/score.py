@@ -35,10 +35,9 @@ heads are in the circuit and the findings give them that role, and partial if an
 that most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and
 top-1 is that circuit's accuracy alone. Experiments include verification attempts.
 
-These runs are of release `16d60cc`, and [the benchmarks](../docs/benchmarks.md#the-built-in-scientist) have today's
-scientist. That release's general rules, such as its 2% bar for an effect, were settled while its first runs on these
-tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that it depends on
-no head's number.
+The rows marked `16d60cc` are of that release. Both it and today's scientist were developed while their runs on these
+tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that a scientist
+depends on no head's number.
 
 The model-run rows are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
 text alone. They are not Claude Code runs. The paths in the replies named the task, and the cores were shared.
@@ -46,8 +45,13 @@ text alone. They are not Claude Code runs. The paths in the replies named the ta
 UNSEEN = """\
 ## Behaviors that the scientist had never met
 
-A language model that had seen neither the code nor the tasks wrote `unseen_behaviors.py`, with what it expected of each
-behavior. The scientist was frozen before anyone else read that file, and each behavior was run once, from bare rows.
+For each round, a language model that had seen neither the code nor the tasks wrote six behaviors in `unseen/`, with
+what it expected of each. The scientist was frozen before anyone else read them, and each was run once, from bare rows.
+Rounds 1 and 2 led to changes, so only round 3 is of today's scientist.
+[The benchmarks](../docs/benchmarks.md#the-blind-test) say which of the printed programs are right.
+
+Neither model-run behavior passed on its rows as they were stored. The last attempts are on rows that the scientist
+rebuilt from the same words, as a choice between two answers.
 """
 
 
@@ -81,6 +85,10 @@ class Run:
             for head in re.findall(r"(?<![\d.])\d+\.\d\d?(?![\d%])", clause) if starts else ():
                 votes[head][min(starts, key=starts.get)] += 1
         return {head: own.most_common(1)[0][0] for head, own in votes.items()}
+
+    @property
+    def is_of_first_release(self) -> bool:
+        return bool(self.attempt) and "protocol" not in self.attempt
 
     @property
     def verdict(self) -> str:
@@ -182,7 +190,7 @@ def headline(run: Run) -> dict[str, str]:
     statuses, hits = Counter(claims_of(run).values()), len(set(run.true) & set(run.circuit))
     return {
         "Case": f"[{run.about['case']}](runs/{run.folder.name}/report.md)",
-        "Scientist": run.about["scientist"],
+        "Scientist": run.about["scientist"] + ", `16d60cc`" * run.is_of_first_release,
         "Found, partial, missed": ", ".join(str(statuses[name]) for name in ("found", "partial", "missed")),
         "Recall": f"{hits} of {len(run.true)}",
         "Precision": f"{hits} of {len(run.circuit)}",
