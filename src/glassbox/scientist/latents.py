@@ -1,23 +1,29 @@
 """Replaces a memorised table by latent variables, where the model is found to hold them in a subspace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from glassbox.core.thresholds import Thresholds
+from glassbox.records.primitives import TableRecord
 from glassbox.scientist.carriers import find_subspace, layers_for_tokens, probe, tie_of
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
+from glassbox.scientist.constants import KEPT_AFTER_RULE, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
 from glassbox.scientist.lexicon import Classes
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rivals import counterexamples
+from glassbox.scientist.rules.language import TOKEN
 from glassbox.scientist.rules.outputs import table_of
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
 from glassbox.scientist.theory import Theory
+from glassbox.scientist.word_classes import LISTING, read_from_activation, with_unseen_keys
 
 
 def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
+    if theory.rule.term.operation.code == LISTING:
+        return _with_word_class(client, theory)
     if not theory.table or not theory.rule.table:
         return theory
     classes = Classes(theory.table.entries)
@@ -56,20 +62,39 @@ def _with_term(theory: Theory, term: Term) -> Theory:
 
 
 def _with_classes(client: LabClient, theory: Theory, classes: Classes) -> Theory:
-    """Read the class off the token's activation, if that holds for unseen tokens too. Else the table gives it."""
     assert theory.table
     client.write("finding", f"By their effect, the tokens fall into {{{theory.table.id}.summary.classes}} classes.")
     keys = theory.rule.term.arguments
     by_table = _with_term(theory, classes.term(keys, theory.table.params["name"], is_table=True))
-    name = by_table.name_of(by_table.rule.term.arguments[0])
-    position = theory.places.of(keys[0].arguments[0])
+    return _with_subspace(client, by_table, len(classes.members), partial(classes.term, keys, is_table=False))
+
+
+def _with_word_class(client: LabClient, theory: Theory) -> Theory:
+    term, table = theory.rule.term, theory.rule.table
+    keys = term.arguments[0].arguments
+    if not table or [key.operation for key in keys] != [TOKEN]:
+        return theory
+    at = theory.places.of(keys[0].arguments[0])
+    if at is None:
+        return theory
+    params = {"name": "table", "at": at, "rows": client.rows(OBSERVED_ROWS), **theory.places.program}
+    if record := client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, **params):
+        theory = _with_term(theory, with_unseen_keys(term, record.params["name"]))
+    return _with_subspace(client, theory, len(set(table.values())), partial(read_from_activation, term, table=table))
+
+
+def _with_subspace(client: LabClient, by_table: Theory, count: int, with_lookup: Callable[[str], Term]) -> Theory:
+    """Read the class off the token's activation, if that holds for unseen tokens too. Else the table gives it."""
+    of_token = by_table.rule.term.arguments[0]
+    name = by_table.name_of(of_token)
+    position = by_table.places.of(of_token.arguments[0].arguments[0])
     sites = [layer.at(position) for layer in layers_for_tokens(client)]
-    found = find_subspace(client, by_table, name, sites, len(classes.members) - 1)
+    found = find_subspace(client, by_table, name, sites, count - 1)
     tie = tie_of(client, found)
     if not found or not tie:
         return by_table
     if found.summary.lookup:
-        by_activation = _with_term(theory, classes.term(keys, found.params["name"], is_table=False))
+        by_activation = _with_term(by_table, with_lookup(found.params["name"]))
         attack = counterexamples(client, by_activation)
         if not attack or attack.summary.agreement >= NEARLY_ALL:
             return by_activation.tied(name, tie)

@@ -21,6 +21,7 @@ from glassbox.scientist.rules.outputs import COPIES
 from glassbox.scientist.rules.search import search
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory
+from glassbox.scientist.word_classes import rule_of_word_classes
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
         scorer = Scorer(observations)
         fits = search(scorer, client.say)
         if not fits or not fits[0].may_fit:
+            by_class = rule_of_word_classes(observations, client.say) if tokens.summary.candidates else None
+            if by_class:
+                return Rivals([Theory(by_class, Places([by_class.term], working))], True, working)
             return Rivals([_nearest(client, fits, working, baseline)], False, working)
         rule = _with_operands_wrapped(fits[0].rule, scorer)
         if attacked == (rule.term, rule.otherwise):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.stats import Tally
-from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import model_choices, text_of
+from glassbox.experiments.methods.choices import is_word_class, model_choices, text_of
 from glassbox.experiments.programs.runs import ProgramRunner
 from glassbox.experiments.programs.sandbox import Failure, Output
 from glassbox.experiments.running.context import ExperimentContext
@@ -44,10 +44,14 @@ class _Target:
     """These are the spellings of what the model said."""
     wrong: set[str]
     set_size: int
+    unchosen: set[str] | None = None
+    """If the program names a class of words here, these are the candidates that the model did not choose."""
 
     def is_hit(self, output: Output | None) -> bool:
         if not isinstance(output, tuple):
             return output in self.right
+        if self.unchosen is not None:
+            return self.unchosen.isdisjoint(output) and not self.right.isdisjoint(output)
         # A list may be as long as the row's set of answers and no longer, or listing the vocabulary would always hit.
         return len(output) <= self.set_size and self.wrong.isdisjoint(output) and not self.right.isdisjoint(output)
 
@@ -64,7 +68,7 @@ def measure_agreement(
     outcomes = runner.outcomes(rows.examples)
     predicted = runner.outputs(rows.examples)
     said = _said(context, rows, predicted)
-    targets = [_target(row, tokens, context.tokenizer) for row, tokens in zip(rows, said, strict=True)]
+    targets = [_target(context, rows, *each) for each in zip(rows, said, predicted, strict=True)]
 
     def hits(outputs: Sequence[Output | None]) -> list[bool]:
         return [target.is_hit(output) for target, output in zip(targets, outputs, strict=True)]
@@ -101,7 +105,7 @@ def measure_agreement(
 def _on_working_rows(context: ExperimentContext, rows: Rows, runner: ProgramRunner) -> Tally:
     outputs = runner.outputs(rows.examples)
     judged = zip(rows, _said(context, rows, outputs), outputs, strict=True)
-    return Tally.of([_target(row, tokens, context.tokenizer).is_hit(output) for row, tokens, output in judged])
+    return Tally.of([_target(context, rows, row, tokens, output).is_hit(output) for row, tokens, output in judged])
 
 
 def _said(context: ExperimentContext, rows: Rows, outputs: Sequence[Output | None]) -> list[Tokens]:
@@ -109,13 +113,17 @@ def _said(context: ExperimentContext, rows: Rows, outputs: Sequence[Output | Non
     return [choice.tokens for choice in model_choices(context, rows, () if rows.dataset.spec.candidates else outputs)]
 
 
-def _target(row: Example, said: Tokens, tokenizer: Tokenizer) -> _Target:
+def _target(context: ExperimentContext, rows: Rows, row: Example, said: Tokens, output: Output | None) -> _Target:
     """A candidate of several tokens also goes by its first, unless one on the other side starts the same way."""
+    tokenizer = context.tokenizer
     right = {text_of(said, tokenizer)}
     opposite = row.wrongs if said in row.answers else row.answers
     if all(ids[0] != said[0] for ids in opposite):
         right.add(text_of(said[:1], tokenizer))
-    return _Target(right, {text_of(ids, tokenizer) for ids in row.wrongs}, max(1, len(row.answers)))
+    unchosen = None
+    if is_word_class(output, row, rows, context):
+        unchosen = {text_of(ids, tokenizer) for ids in row.answers + row.wrongs if ids != said}
+    return _Target(right, {text_of(ids, tokenizer) for ids in row.wrongs}, max(1, len(row.answers)), unchosen)
 
 
 def _constants(targets: Sequence[_Target]) -> list[Output]:

@@ -1,8 +1,9 @@
 """Patches the bases of some pairs from their sources, and asks whether the model follows the program.
 
 It follows if it prefers the program's new output to its rivals: the base's output, the source's, and the row's answer
-and wrong answer. Nor may its top token be some other row's answer. For a set, its top token must be a member. A graded
-program predicts how far a lead moves, and the model's must move the same way, by at least a quarter of that.
+and wrong answer. Nor may its top token be some other row's answer. For a set, its top token must be a member. For a
+class of words, it must prefer the row's candidate that is in the class. A graded program predicts how far a lead moves,
+and the model's must move the same way, by at least a quarter of that.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from glassbox.data.rows import Example
 from glassbox.experiments.causal.pairs import Pair
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import member_scores, task_outputs, tokens_of
+from glassbox.experiments.methods.choices import chosen_by, is_word_class, member_scores, task_outputs, tokens_of
 from glassbox.experiments.methods.patcher import Patcher
 from glassbox.experiments.programs.runs import members
 from glassbox.experiments.running.context import ExperimentContext
@@ -26,6 +27,8 @@ from glassbox.experiments.running.metrics import Metric
 _LEAST_MOVE = 0.25
 _NO_RIVAL = ((0,),)
 """The read needs an entry on both sides, so a side without any scores token 0."""
+
+_Contest = tuple[tuple[Tokens, ...], tuple[Tokens, ...]]
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,11 @@ class PairTest:
     ) -> None:
         self.pairs = pairs
         self._context = context
-        contests = [_contest(pair, context) for pair in pairs]
+        choices = [_choice(pair, rows, context) for pair in pairs]
+        contests = [choice or _contest(pair, context) for pair, choice in zip(pairs, choices, strict=True)]
         self._goes_by_top_token = [
-            not (isinstance(pair.expected, str) and expected and rivals)
-            for pair, (expected, rivals) in zip(pairs, contests, strict=True)
+            not ((choice or isinstance(pair.expected, str)) and expected and rivals)
+            for pair, choice, (expected, rivals) in zip(pairs, choices, contests, strict=True)
         ]
         examples = (
             pair.base.example.model_copy(update={"answers": expected or _NO_RIVAL, "wrongs": rivals or _NO_RIVAL})
@@ -121,7 +125,17 @@ class PairTest:
         return Outcomes(follows, leaves, moved)
 
 
-def _contest(pair: Pair, context: ExperimentContext) -> tuple[tuple[Tokens, ...], tuple[Tokens, ...]]:
+def _choice(pair: Pair, rows: Rows, context: ExperimentContext) -> _Contest | None:
+    """If a class of words is expected, return the base's candidate that it holds, and the others."""
+    example = pair.base.example
+    if not is_word_class(pair.expected, example, rows, context):
+        return None
+    chosen = chosen_by(pair.expected, example, context.tokenizer)
+    others = tuple(tokens for tokens in example.answers + example.wrongs if tokens != chosen)
+    return ((chosen,), others) if chosen else None
+
+
+def _contest(pair: Pair, context: ExperimentContext) -> _Contest:
     """Return the expected output's members, and its rivals with the base's output first."""
     if not isinstance(pair.expected, str):
         spelled = (tokens_of(member, context) for member in pair.expected)

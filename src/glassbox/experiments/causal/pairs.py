@@ -18,7 +18,7 @@ from glassbox.data.rows import Example
 from glassbox.experiments.causal.edits import Editor
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import model_choices, text_of
+from glassbox.experiments.methods.choices import chosen_by, is_word_class, model_choices, text_of
 from glassbox.experiments.programs.causal_model import Variable
 from glassbox.experiments.programs.runs import ProgramRunner, Run, members
 from glassbox.experiments.programs.sandbox import Failure, Output
@@ -245,8 +245,16 @@ class PairFinder:
                 shift = trace.logits[first] - trace.logits[rival] - (base.logits[first] - base.logits[rival])
                 if abs(shift) >= _LEAST_SHIFT:
                     return Pair(base, source, said, expected, "changes", shift, rival)
-        # A set has changed only if it no longer holds what the model said.
-        if expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected):
+        if is_word_class(expected, base.example, self.rows, self.context):
+            tokenizer = self.context.tokenizer
+            before, after = (chosen_by(members(words), base.example, tokenizer) for words in (base.output, expected))
+            if before is None or after is None:
+                return None
+            changes = before != after
+        else:
+            # A set has changed only if it no longer holds what the model said.
+            changes = expected != base.output and (isinstance(expected, str) or self.runner.piece(said) not in expected)
+        if changes:
             is_apart = set(members(expected)).isdisjoint(members(source.output))
             return Pair(base, source, said, expected, "apart" if is_apart else "changes")
         return Pair(base, source, said, expected, "stays")

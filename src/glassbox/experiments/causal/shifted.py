@@ -25,7 +25,7 @@ from glassbox.experiments.causal.edits import Editor, Slot
 from glassbox.experiments.causal.spelling import SpellingRule, spelling_rule
 from glassbox.experiments.causal.unseen import Side, unseen_tokens
 from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import Choice, model_choices, text_of
+from glassbox.experiments.methods.choices import Choice, chosen_by, is_word_class, model_choices, text_of
 from glassbox.experiments.programs.runs import ProgramRunner, Run, members
 from glassbox.experiments.programs.sandbox import Output
 from glassbox.experiments.running.context import ExperimentContext
@@ -278,7 +278,11 @@ class Shifter:
         tokenizer = self._context.tokenizer
         said = text_of(choice.tokens, tokenizer)
         spellings = frozenset({said, text_of(choice.tokens[:1], tokenizer)})
-        return ShiftedRow(shift, candidate.slot, candidate.example, said, spellings, self._largest_set, output)
+        largest_set = self._largest_set
+        if isinstance(output, tuple) and is_word_class(output, candidate.example, self._rows, self._context):
+            # A class of any size serves, if it picks one candidate.
+            largest_set = len(output) if chosen_by(output, candidate.example, tokenizer) else 0
+        return ShiftedRow(shift, candidate.slot, candidate.example, said, spellings, largest_set, output)
 
 
 def _is_same(base: Run, other: object) -> bool:

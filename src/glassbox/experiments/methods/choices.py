@@ -3,7 +3,7 @@
 That is its top token or, in a dataset of candidates, its choice among the row's answers and wrong answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +46,18 @@ def model_choices(context: ExperimentContext, rows: Rows, offered: Sequence[obje
         for index in np.array(longer)[is_greedy > 0].tolist():
             choices[index] = Choice(offers[index], choices[index].sureness)
     return choices
+
+
+def is_word_class(output: object, row: Example, rows: Rows, context: ExperimentContext) -> bool:
+    """Among candidates, a list that is longer than the row's set is a class of words, such as all plural nouns."""
+    is_long = isinstance(output, tuple) and len(output) > len(row.answers)
+    return is_long and rows.dataset.spec.candidates and context.protocol > 1
+
+
+def chosen_by(words: Collection[str], row: Example, tokenizer: Tokenizer) -> Tokens | None:
+    """Return the one candidate of a row that a class holds. One that holds none, or several, predicts nothing."""
+    held = [tokens for tokens in row.answers + row.wrongs if text_of(tokens, tokenizer) in words]
+    return held[0] if len(held) == 1 else None
 
 
 def task_outputs(rows: Rows) -> list[Tokens]:

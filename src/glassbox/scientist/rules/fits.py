@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,12 @@ class Fit:
     fits: bool
     may_fit: bool
     """It fits, or misses by so little that other rows might bear it out, since the model slips too."""
-    is_refuted: bool = False
-    """Where an edit changes its output, the model's mostly stays. So it reads what only goes with the true cause."""
+    followed: Tally = field(default_factory=Tally)
+    """Of the edits that give a table another entry or a new key, these change the model's output too."""
+
+    def is_followed_on(self, share: float) -> bool:
+        """Say whether the model may follow on this share of them. If not, the key only goes with the true cause."""
+        return self.followed.count < FEWEST_ROWS or not self.followed.is_surely_below(share)
 
 
 class Scorer:
@@ -91,11 +95,10 @@ class Scorer:
             credits[fails & self._has_left_the_task] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
         holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
-        is_refuted = self._is_ignored([None if None in key else table.get(key, key) for key in values])
-        return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), is_refuted=is_refuted)
+        followed = self._followed([None if None in key else table.get(key, key) for key in values])
+        return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), followed=followed)
 
-    def _is_ignored(self, outputs: Sequence[object]) -> bool:
-        """Say whether the model mostly keeps its output where an edit gives a table another entry, or a new key."""
+    def _followed(self, outputs: Sequence[object]) -> Tally:
         pairs = list(zip(self.observations, outputs, strict=True))
         before = {row.row: output for row, output in pairs if row.source == "working" and row.row >= 0}
         said = {row.row: row.said for row in self.observations if row.source == "working"}
@@ -104,7 +107,7 @@ class Scorer:
             for row, output in pairs
             if row.source == "replaced" and output is not None and before.get(row.row) not in (None, output)
         ]
-        return len(moves) >= FEWEST_ROWS and Tally(sum(moves), len(moves)).is_surely_below(MOST)
+        return Tally(sum(moves), len(moves))
 
     def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
         """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""

@@ -72,7 +72,7 @@ class _Promise(NamedTuple):
 
 def _scored(promising: list[_Promise]) -> list[Fit]:
     fits = (each.score() for each in sorted(promising, key=lambda each: -each.share)[:MOST_SCORED])
-    return [fit for fit in fits if not fit.is_refuted]
+    return [fit for fit in fits if fit.is_followed_on(MOST)]
 
 
 class _Sample:
