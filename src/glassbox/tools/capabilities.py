@@ -30,8 +30,8 @@ _SITES = {
     "heads, mlps, attn, resid, neurons": "groups, which also take @",
 }
 _PROGRAMS = {
-    "def predict(tokens, prompt)": "returns the next token as text, a longer text, a list (a set of answers), "
-    "or a dict of tokens' logits, to which several steps may add",
+    "def predict(tokens, prompt)": "returns the next token as text, a longer text, a list (a set of answers or, "
+    "with candidates, a class of words), or a dict of tokens' logits, to which several steps may add",
     "def STEP(tokens, prompt)": "a variable; variables ties it to sites. Several may share their sites",
     "def STEP(tokens, prompt, position)": "a variable with a value at every position, from the tokens up to there",
     "label(tokens, prompt)": "if it is called and not defined, the row's label. It is a step too",
