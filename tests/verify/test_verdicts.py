@@ -172,6 +172,12 @@ def test_a_mean_that_still_carries_the_task_fails_behavior(attempt, model):
     assert says(reply, "a constant guess scores 1.00")
 
 
+def test_where_the_template_gives_the_answer_away_the_cause_is_named(attempt, model):
+    rows = [row | {"corrupt": None, "template": str(row["answer"])} for row in model.rows(1200)]
+    reply = attempt({"name": "sorted", "rows": rows})
+    assert (reply["verdict"], says(reply, "Mix the answers"), says(reply, "adds to that")) == ("failed", True, False)
+
+
 def test_data_that_a_fixed_position_solves_is_flagged(attempt, model):
     one_order = [row for row in model.rows(800) if row["prompt"][0] % 4 == 2]
     assert says(attempt({"name": "one order", "rows": one_order}), "copying position 3 scores 1.00")

@@ -15,7 +15,7 @@ from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import EMPTY, CircuitEvidence
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import replacement_check, short_of_circuit
-from glassbox.verify.verdict import is_faithful, is_inconclusive
+from glassbox.verify.verdict import checks, is_faithful, is_inconclusive
 
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
@@ -99,7 +99,15 @@ def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds)
         )
     prior = float(evidence.circuit.behavior.prefers[EMPTY].mean())
     if prior >= EMPTY_CIRCUIT and evidence.circuit.alone is not None:
-        yield f"The empty circuit already prefers the answer on {prior:.2f} of rows. The circuit adds to that."
+        behavior = checks(evidence, thresholds).behavior
+        already = f"The empty circuit already prefers the answer on {prior:.2f} of rows."
+        if behavior.passed or (behavior.value or 0) < thresholds.behavior:
+            yield f"{already} The circuit adds to that."
+        else:
+            yield (
+                f"The model does the task, but no circuit can be tested on these rows. {already} A mean is taken over "
+                "the rows of one template or length, so it keeps an answer that they share. Mix the answers in each."
+            )
     if evidence.circuit.alone is None:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
     other = evidence.circuit.other_ablation
