@@ -25,6 +25,10 @@ def found(result):
     return [(entry["model"], entry["behavior"]) for entry in json.loads(result.stdout)["entries"]]
 
 
+def members(entry):
+    return {site.partition("@")[0] for site in entry["circuit"]}
+
+
 def having(test):
     kept = [(entry["model"], entry["behavior"]) for entry in STORED if test(entry)]
     assert kept
@@ -50,8 +54,8 @@ def test_negative_results_and_errors_are_entered_and_nothing_runs_twice_or_is_lo
 @pytest.mark.parametrize(
     ("arguments", "test"),
     [
-        (["--site", "9.9"], lambda entry: "9.9" in entry["circuit"]),
-        (["--site", "L9H1"], lambda entry: "9.1" in entry["circuit"]),
+        (["--site", "9.9"], lambda entry: "9.9" in members(entry)),
+        (["--site", "L9H1"], lambda entry: "9.1" in members(entry)),
         (["Syntax", "--model", "pythia"], lambda entry: entry["area"] == "syntax" and entry["model"] != "gpt2"),
         (["--verdict", "failed"], lambda entry: entry["verdict"] == "failed"),
     ],
@@ -89,7 +93,7 @@ def test_the_resource_which_a_blind_run_cannot_see(glassbox, monkeypatch):
     count, reply = anyio.run(talk)
     assert (count, [(e["model"], e["behavior"]) for e in reply["entries"]]) == (
         2,
-        having(lambda e: "9.9" in e["circuit"]),
+        having(lambda e: "9.9" in members(e)),
     )
     count, reply = anyio.run(lambda: talk(GLASSBOX_ONLY="one"))
     assert (count, "blind" in reply) == (0, True)

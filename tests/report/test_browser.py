@@ -126,7 +126,7 @@ def test_the_atlas(visit, glassbox, monkeypatch):
         True,
     )
     page.locator("button[title^='9.9:']").click()
-    users = [entry["behavior"] for entry in stored["entries"] if "9.9" in entry["circuit"]]
+    users = [entry["behavior"] for entry in stored["entries"] if {"9.9", "9.9@end"} & set(entry["circuit"])]
     assert page.locator("summary strong").all_inner_texts() == users != []
 
 
