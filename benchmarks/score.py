@@ -33,7 +33,8 @@ A claim is **found** if a finding cites an experiment that shows it of the true 
 experiment ran but no finding cites it, or only part of the claim is shown. A class of IOI heads is found if most of its
 heads are in the circuit and the findings give them that role, and partial if any is in it. A head's role is the one
 that most often opens a clause in which the head is named. Precision and recall are of the last attempt's circuit, and
-top-1 is that circuit's accuracy alone. Experiments include verification attempts.
+top-1 is that circuit's accuracy alone. Precision leaves out MLPs where the truth names none.
+Experiments include verification attempts.
 
 The rows marked `16d60cc` are of that release. Both it and today's scientist were developed while their runs on these
 tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that a scientist
@@ -188,12 +189,14 @@ def claims_of(run: Run) -> dict[str, str]:
 
 def headline(run: Run) -> dict[str, str]:
     statuses, hits = Counter(claims_of(run).values()), len(set(run.true) & set(run.circuit))
+    has_mlps = any(site.startswith("mlp") for site in run.true)
+    named = [site for site in run.circuit if has_mlps or not site.startswith("mlp")]
     return {
         "Case": f"[{run.about['case']}](runs/{run.folder.name}/report.md)",
         "Scientist": run.about["scientist"] + ", `16d60cc`" * run.is_of_first_release,
         "Found, partial, missed": ", ".join(str(statuses[name]) for name in ("found", "partial", "missed")),
         "Recall": f"{hits} of {len(run.true)}",
-        "Precision": f"{hits} of {len(run.circuit)}",
+        "Precision": f"{hits} of {len(named)}",
         "Top-1": f"{run.attempt['evidence']['circuit_top1']['value']:.2f}" if run.attempt else "",
         "Experiments": str(sum(entry.get("cost", 0) for entry in run.entries)),
         "Seconds": str(run.seconds),
