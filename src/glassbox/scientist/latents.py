@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 from glassbox.core.thresholds import Thresholds
-from glassbox.records.primitives import TableRecord
 from glassbox.scientist.carriers import find_subspace, layers_for_tokens, probe, tie_of
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_RULE, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
-from glassbox.scientist.lexicon import Classes
+from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
+from glassbox.scientist.lexicon import Classes, read_table
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rivals import counterexamples
 from glassbox.scientist.rules.language import TOKEN
@@ -72,13 +71,9 @@ def _with_classes(client: LabClient, theory: Theory, classes: Classes) -> Theory
 def _with_word_class(client: LabClient, theory: Theory) -> Theory:
     term, table = theory.rule.term, theory.rule.table
     keys = term.arguments[0].arguments
-    if not table or [key.operation for key in keys] != [TOKEN]:
+    if not table or [key.operation for key in keys] != [TOKEN] or theory.places.of(keys[0].arguments[0]) is None:
         return theory
-    at = theory.places.of(keys[0].arguments[0])
-    if at is None:
-        return theory
-    params = {"name": "table", "at": at, "rows": client.rows(OBSERVED_ROWS), **theory.places.program}
-    if record := client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, **params):
+    if record := read_table(client, theory, keys):
         theory = _with_term(theory, with_unseen_keys(term, record.params["name"]))
     return _with_subspace(client, theory, len(set(table.values())), partial(read_from_activation, term, table=table))
 

@@ -20,17 +20,24 @@ from glassbox.scientist.theory import Theory
 Entry = str | Mapping[str, str]
 
 
+def read_table(client: LabClient, theory: Theory, keys: Sequence[Term]) -> TableRecord | None:
+    """Have the lab read the model's table over some keys, if each is a token at a place that every row has."""
+    if any(key.operation != TOKEN for key in keys):
+        return None
+    positions = [theory.places.of(key.arguments[0]) for key in keys]
+    if None in positions:
+        return None
+    params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
+    rows = client.rows(OBSERVED_ROWS)
+    return client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, name="table", rows=rows, **params)
+
+
 def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
     """Have the model fill in a table over tokens, so that it covers those which no working row has."""
     keys = theory.rule.term.arguments
-    if theory.rule.table is None or any(key.operation != TOKEN for key in keys):
+    if theory.rule.table is None:
         return theory
-    positions = [theory.places.of(key.arguments[0]) for key in keys]
-    if None in positions:
-        return theory
-    params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
-    rows = client.rows(OBSERVED_ROWS)
-    record = client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, name="table", rows=rows, **params)
+    record = read_table(client, theory, keys)
     if not record:
         return theory
     # An entry is one token, read in one prompt. That may not be what the rows show.

@@ -67,6 +67,13 @@ class Scorer:
         self._edits = [self.weights * (sources == kind) for kind in np.unique(sources[self._is_edited])]
         said = Counter(row.said for row in observations if row.source == "working")
         self._has_left_the_task = np.array([row.has_unseen_value and row.said not in said for row in observations])
+        bases = {row.row: index for index, row in enumerate(observations) if row.source == "working" and row.row >= 0}
+        self._replacements = [
+            (index, bases[row.row])
+            for index, row in enumerate(observations)
+            if row.source == "replaced" and row.row in bases
+        ]
+        """These are the indices of each prompt with a token replaced, and of the working row that it was made from."""
         self._entry_bits = math.log2(max(2, len(said)))
         self._miss_bits = self._entry_bits + MISS_BITS
         self._constant = max(said.values()) / said.total()
@@ -99,15 +106,14 @@ class Scorer:
         return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), followed=followed)
 
     def _followed(self, outputs: Sequence[object]) -> Tally:
-        pairs = list(zip(self.observations, outputs, strict=True))
-        before = {row.row: output for row, output in pairs if row.source == "working" and row.row >= 0}
-        said = {row.row: row.said for row in self.observations if row.source == "working"}
-        moves = [
-            row.said != said[row.row]
-            for row, output in pairs
-            if row.source == "replaced" and output is not None and before.get(row.row) not in (None, output)
-        ]
-        return Tally(sum(moves), len(moves))
+        """Count the edits that change a rule's output, and those of them that change the model's."""
+        return Tally.of(
+            [
+                self.observations[edit].said != self.observations[base].said
+                for edit, base in self._replacements
+                if None not in (outputs[edit], outputs[base]) and outputs[edit] != outputs[base]
+            ]
+        )
 
     def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
         """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""
