@@ -262,9 +262,8 @@ class AlignmentRecord(ExperimentRecord):
     PRIMITIVE = "alignment"
 
     summary: AlignmentSummary
-    vectors: dict[str, list[list[float]]]
-    """Each site of the saved subspace has its `[rank, d_model]`. So has `controls`."""
-    controls: dict[str, list[list[float]]]
+    subspace: str | None = omitted_if_none()
+    """A saved subspace can be large, so it stands in `directions/` alone. This is the digest of its tensors."""
     lookup: SavedLookup | None = omitted_if_none()
     difference_of_means: dict[str, Estimate] | None = omitted_if_none()
     outputs: list[PatchedOutput] | None = omitted_if_none()

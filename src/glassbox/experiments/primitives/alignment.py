@@ -28,7 +28,7 @@ from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
 from glassbox.experiments.programs.lookups import lone_activations
 from glassbox.experiments.programs.source import Program
-from glassbox.experiments.running.artifact_files import as_safetensors
+from glassbox.experiments.running.artifact_files import as_safetensors, digest_of_tensors, direction_path
 from glassbox.experiments.running.artifacts import Artifact
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -112,7 +112,6 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         summary={"pairs": len(swept), "best_whole_site": whole_site, "agreement": agreement, "found": False},
         chart=charts.by_site(f"Where {params.step} lives", "interchange accuracy", sites, effects),
         effects=effects,
-        details={"vectors": {}, "controls": {}},
         notes=["No subspace was found: none of these sites can hold one and matters, or the rows are too few."],
         spent=sorted(finder.made - rows.dataset.keys(rows)) or None,
     )
@@ -182,12 +181,7 @@ def _with_subspace(
         "held_out_pairs": (best.changed.count, best.unchanged.count),
         "lookup": lookup is not None,
     }
-    generator = np.random.default_rng(0)
-    vectors = {site.point: basis for site, basis in best.bases.items() if params.name}
-    controls = {point: np.linalg.qr(generator.normal(size=basis.T.shape)).Q.T for point, basis in vectors.items()}
     details: Json = {
-        "vectors": {component(point).name: basis for point, basis in vectors.items()},
-        "controls": {component(point).name: basis for point, basis in controls.items()},
         "lookup": lookup,
         "difference_of_means": {each.site.name: each.accuracy for each in found.by_site},
         "outputs": [
@@ -198,9 +192,18 @@ def _with_subspace(
     }
     files = {}
     if params.name:
-        fingerprint = finder.context.backend.stamp.fingerprint
-        files[f"directions/{params.name}.safetensors"] = as_safetensors(vectors, controls, fingerprint)
+        data = _as_file(best, finder.context.backend.stamp.fingerprint)
+        files[direction_path(params.name)] = data
+        details["subspace"] = digest_of_tensors(data)
     return replace(sweep, summary=summary, chart=_chart(sweep.chart, found), details=details, notes=notes, files=files)
+
+
+def _as_file(best: Candidate, fingerprint: str) -> bytes:
+    """Each site's control is a random subspace of the same rank."""
+    generator = np.random.default_rng(0)
+    vectors = {site.point: basis for site, basis in best.bases.items()}
+    controls = {point: np.linalg.qr(generator.normal(size=basis.T.shape)).Q.T for point, basis in vectors.items()}
+    return as_safetensors(vectors, controls, fingerprint)
 
 
 def _saved_as(site: Site, name: str | None) -> str:

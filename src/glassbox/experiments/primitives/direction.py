@@ -19,7 +19,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods.labels import TARGET_HELP, folds, labelled
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.artifact_files import as_control_vector, as_safetensors
+from glassbox.experiments.running.artifact_files import as_control_vector, as_safetensors, direction_path
 from glassbox.experiments.running.artifacts import Artifact
 from glassbox.experiments.running.context import ExperimentContext
 
@@ -188,7 +188,7 @@ def _notes(sites: Sequence[Site], differences: Mapping[Site, _Difference]) -> li
 def _files(
     name: str, vectors: Mapping[HookPoint, Array], controls: Mapping[HookPoint, Array], fingerprint: str
 ) -> dict[str, bytes]:
-    files = {f"directions/{name}.safetensors": as_safetensors(vectors, controls, fingerprint)}
+    files = {direction_path(name): as_safetensors(vectors, controls, fingerprint)}
     for_llama_cpp = as_control_vector(vectors)
     if for_llama_cpp:
         files[f"directions/{name}.gguf"] = for_llama_cpp

@@ -1,9 +1,11 @@
-"""Writes artifacts as files: directions for other programs to read, and the investigation's own copy of each SAE."""
+"""Keeps artifacts as files: directions, which other programs can read too, and a copy of each SAE."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -14,16 +16,42 @@ from glassbox.core.sae import Sae
 from glassbox.core.sites import component
 
 FORMAT = "1"
+_CONTROL = ".control"
+
+
+class SavedVectors(NamedTuple):
+    """Both give the `[rank, d_model]` of each site, by its name."""
+
+    vectors: Mapping[str, Array]
+    controls: Mapping[str, Array]
+
+
+def direction_path(name: str) -> str:
+    return f"directions/{name}.safetensors"
 
 
 def as_safetensors(vectors: Mapping[HookPoint, Array], controls: Mapping[HookPoint, Array], fingerprint: str) -> bytes:
     """Write tensors such as `resid6` and `resid6.control`, each `[d_model]`, or `[rank, d_model]` for a subspace."""
     tensors = {}
-    for suffix, by_point in (("", vectors), (".control", controls)):
+    for suffix, by_point in (("", vectors), (_CONTROL, controls)):
         for point, rows in by_point.items():
             tensor = rows[0] if len(rows) == 1 else rows
             tensors[component(point).name + suffix] = np.ascontiguousarray(tensor, np.float32)
     return safetensors.numpy.save(tensors, {"glassbox_format": FORMAT, "fingerprint": fingerprint})
+
+
+def from_safetensors(data: bytes) -> SavedVectors:
+    tensors = {name: np.atleast_2d(tensor).astype(np.float64) for name, tensor in safetensors.numpy.load(data).items()}
+    sites = sorted(name for name in tensors if not name.endswith(_CONTROL))
+    return SavedVectors({site: tensors[site] for site in sites}, {site: tensors[site + _CONTROL] for site in sites})
+
+
+def digest_of_tensors(data: bytes) -> str | None:
+    """Hash a safetensors file without its metadata, whose order varies. None means that it is no such file."""
+    try:
+        return hashlib.sha256(safetensors.numpy.save(safetensors.numpy.load(data))).hexdigest()
+    except safetensors.SafetensorError:
+        return None
 
 
 def sae_path(name: str) -> str:

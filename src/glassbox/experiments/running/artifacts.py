@@ -14,7 +14,14 @@ from glassbox.core.errors import GlassboxError, listed, suggest
 from glassbox.core.plan import Array
 from glassbox.core.sae import Sae
 from glassbox.core.sites import SaeFeature, Subspace, component
-from glassbox.experiments.running.artifact_files import from_sae_file, sae_path
+from glassbox.experiments.running.artifact_files import (
+    SavedVectors,
+    digest_of_tensors,
+    direction_path,
+    from_sae_file,
+    from_safetensors,
+    sae_path,
+)
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
 from glassbox.records.primitives import (
@@ -53,6 +60,7 @@ class ArtifactStore:
         self._entries = {**saved, **later}
         self._record = cache(lambda artifact: investigation.record(self._entries[artifact]))
         self.sae_copy = cache(self._read_sae)
+        self._vectors = cache(self._read_vectors)
 
     def require_new(self, name: str) -> None:
         """Refuse a name that is taken. Later records refer to an artifact by its name, so it never changes meaning."""
@@ -99,13 +107,26 @@ class ArtifactStore:
         """Return a direction's `[rank, d_model]`, or its control's. The name of a feature, as NAME.12, serves too."""
         if match := re.fullmatch(r"(\w+)\.([0-9]{1,9})", name):
             return self._decoder_row(SaeFeature.of(point, match[1], int(match[2])), control)
-        record = self._direction(name)
+        saved = self._vectors(name)
         site = component(point).name
-        if site not in record.vectors:
+        if site not in saved.vectors:
             raise GlassboxError(
-                "bad_site", f"Direction '{name}' was not taken at {site}. Use one of {listed(record.vectors)}."
+                "bad_site", f"Direction '{name}' was not taken at {site}. Use one of {listed(saved.vectors)}."
             )
-        return np.array(record.controls[site] if control else record.vectors[site])
+        return np.array(saved.controls[site] if control else saved.vectors[site])
+
+    def _read_vectors(self, name: str) -> SavedVectors:
+        record = self._direction(name)
+        if isinstance(record, DirectionRecord):
+            of_record = record.vectors, record.controls
+            return SavedVectors(*({site: np.array(rows) for site, rows in each.items()} for each in of_record))
+        data = self._investigation.read(direction_path(name))
+        if digest_of_tensors(data) != record.subspace:
+            path = self._investigation.folder / direction_path(name)
+            raise GlassboxError(
+                "damaged", f"'{path}' is missing or was changed. Restore it, or run alignment with another name."
+            )
+        return from_safetensors(data)
 
     def lookup(self, name: str) -> SavedLookup | SavedTable:
         if Artifact("table", name) in self._saved:
@@ -130,7 +151,7 @@ class ArtifactStore:
             )
         record = self._record(artifact)
         assert isinstance(record, DirectionRecord | AlignmentRecord)
-        if not record.vectors:
+        if isinstance(record, AlignmentRecord) and not record.subspace:
             raise GlassboxError("bad_site", f"{record.id} found no subspace to save as '{name}'. Search other sites.")
         return record
 
