@@ -156,7 +156,7 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
         predict=theory.source(),
         step=name,
         sites=list(tie.sites),
-        rows=client.rows(ROWS),
+        rows=client.rows(ROWS, least=ROWS // 2),  # Fewer rows would give too few pairs to decide.
         **{key: value for key, value in params.items() if value},
     )
     if not record:

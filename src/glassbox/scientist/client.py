@@ -21,7 +21,7 @@ from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, Verif
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.constants import FEWEST_ROWS, SHORT_PROMPT
+from glassbox.scientist.constants import FEWEST_ROWS, FEWEST_SHARE, SHORT_PROMPT
 from glassbox.tools.lab import Lab
 from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
 from glassbox.tools.reply_dict import typed
@@ -82,7 +82,7 @@ class LabClient:
 
     def rows(self, count: int, least: int = FEWEST_ROWS) -> int:
         """Say how many rows to take where this many short prompts would do."""
-        return min(count, max(least, count * SHORT_PROMPT // self._longest))
+        return min(count, max(least, int(count * FEWEST_SHARE), count * SHORT_PROMPT // self._longest))
 
     def parsed(self, names: Sequence[str]) -> list[Site]:
         return parse_sites(names, self.model.architecture)

@@ -24,6 +24,8 @@ ROWS = 64
 SHORT_PROMPT = 32
 """Longer prompts than this come in fewer rows, so that an experiment has about as many tokens."""
 FEWEST_ROWS = 8
+FEWEST_SHARE = 1 / 4
+"""However long they are, it takes that many rows, and this share of what it would take of short ones."""
 OBSERVED_ROWS = 256
 TABLE_ROWS = 2048
 """A spectrum over two numbers needs much of their table."""

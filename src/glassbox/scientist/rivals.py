@@ -34,7 +34,7 @@ class Rivals:
 
 def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
     client.say("Editing the prompts")
-    places = client.rows(SMALL_SET * 3 // 2, least=ROUNDS)
+    places = client.rows(SMALL_SET * 3 // 2)
     edits = client.try_to_run(
         PromptEditsRecord, reserve=KEPT_AFTER_RULE, rows=client.rows(ROWS * 3 // 4), places=places
     )
@@ -85,7 +85,7 @@ def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord 
     client.say("Looking for counterexamples")
     program, rows = replace(theory, ties={}).source(), client.rows(ROWS // 2)
     record = client.try_to_run(
-        CounterexamplesRecord, reserve=KEPT_AFTER_RULE, predict=program, rows=rows, count=client.rows(rows, least=2)
+        CounterexamplesRecord, reserve=KEPT_AFTER_RULE, predict=program, rows=rows, count=client.rows(rows)
     )
     if record:
         client.say(f"  The program agrees with the model on {record.summary.agreement:.2f} of the new prompts")

@@ -1,5 +1,7 @@
 """The experiments that take a program: alignment, counterexamples and replacement."""
 
+import random
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,8 @@ from support.session import Session, record, refusal
 
 from glassbox.experiments.causal.selectors import real_patterns
 from glassbox.experiments.causal.spelling import spelling_rule
+from glassbox.experiments.programs.sandbox import sandboxed
+from glassbox.experiments.programs.source import Program
 
 BY_LABEL = "def predict(tokens, prompt):\n    return tokens[1 + label(tokens, prompt)]\n"
 
@@ -37,6 +41,20 @@ def test_alignment_finds_where_a_step_lives_and_saves_the_least_subspace(pointer
     assert reply["explains"] == "variables"
     heads = pointer.run("alignment", rows, predict=model.program, step="slot", sites="heads@end")
     assert (heads["summary"]["best_whole_site"] in model.variables["slot"], heads["summary"]["found"]) == (True, False)
+
+
+@pytest.mark.parametrize("damage", ["deleted", "cut short", "other numbers"])
+def test_a_saved_subspace_is_refused_once_its_file_is_damaged(tmp_path, pointer, model, damage):
+    found = pointer.run("alignment", model.rows(96), predict=model.program, step="slot", name="slot", das=False)
+    (path,) = tmp_path.rglob("slot.safetensors")
+    whole = path.read_bytes()
+    path.unlink()
+    if damage != "deleted":
+        path.write_bytes(whole[:-4] + (b"" if damage == "cut short" else b"1234"))
+    error = refusal(pointer.run, "ablation", model.rows(96), sites=[found["summary"]["site"]])
+    assert (error.code, str(path) in error.message) == ("damaged", True)
+    path.write_bytes(whole)
+    assert pointer.run("ablation", model.rows(96), sites=[found["summary"]["site"]])["effects"]
 
 
 def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path):
@@ -161,6 +179,35 @@ def test_a_table_of_the_counterexamples_does_not_pass_verification(pointer, mode
     reply = pointer.verify(dataset, with_table({*range(8), *shown}), model.circuit, variables=model.variables)
     assert (reply["verdict"], reply["explains"], reply["shifted"]["passed"]) == ("verified", "outputs", False)
     assert set(map(tuple, found["spent"])).isdisjoint(tuple(row["prompt"]) for row in record(reply)["examples"])
+
+
+def test_unseen_values_reach_the_one_token_that_a_program_reads_in_a_long_prompt(lab, tmp_path):
+    draw, marker, known = random.Random(0), planted.OPEN, range(4)
+    builder = planted.Builder(0, 1)
+    builder.state["pos_embed.W_pos"] = torch.zeros(200, builder.width)
+    session, rows = Session(lab, builder.save(tmp_path / "model")), []
+    for _ in range(16):
+        prompt = [*draw.choices(range(4, 12), k=198), planted.EQUALS]
+        at = draw.randrange(190)
+        prompt[at : at + 2] = marker, draw.choice(known)
+        rows.append({"prompt": prompt, "answer": prompt[at + 1]})
+    program = (
+        f"def behind(tokens, prompt):\n    return tokens.index('{marker}') + 1\n"
+        "def predict(tokens, prompt):\n    return tokens[behind(tokens, prompt)]\n"
+    )
+    shifted = session.run("counterexamples", rows, predict=program, count=16)["shifted"]
+    read = [row["tokens"][row["tokens"].index(str(marker)) + 1] for row in shifted if row["shift"] == "unseen values"]
+    assert sum(int(token) not in known for token in read) >= 8
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_selector_scores_a_prompt_of_a_thousand_tokens(backwards):
+    source = (
+        "def gap(query, key):\n    return query.position - key.position\ndef predict(tokens, prompt):\n    return ''"
+    )
+    held = [{"token": "a", "position": position} for position in range(1000)]
+    with sandboxed(Program(source)) as sandbox:
+        assert sandbox.scores("gap", held, held, backwards) == [list(range(at, -1, -1)) for at in range(1000)]
 
 
 def test_a_spelling_rule_is_found_only_where_one_fits():

@@ -26,10 +26,14 @@ class Slot:
 
 
 class Editor:
-    """Edits rows, with the tokens that these rows and the working ones have in each slot."""
+    """Edits rows, with the tokens that these rows and the working ones have in each slot.
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer) -> None:
+    The positions that some `steps` of a program return name slots too, as those of the dataset do.
+    """
+
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, steps: Sequence[str] = ()) -> None:
         self._dataset = rows.dataset
+        self._names = {*rows.dataset.position_names, *steps}
         self._tokenizer = tokenizer
         self._held_out = {self._dataset.key(example.prompt) for example in self._dataset.sealed}
         examples = list({example.prompt: example for example in (*self._dataset.working, *rows)}.values())
@@ -39,6 +43,9 @@ class Editor:
             columns = self._columns.setdefault(_group(example), [set() for _ in example.prompt])
             for column, token in zip(columns, example.prompt, strict=True):
                 column.add(token)
+        self._at_steps = {
+            step: {row.prompt[row.positions[step]] for row in rows if step in row.positions} for step in steps
+        }
         rows_with = Counter(token for example in examples for token in set(example.prompt))
         self._everywhere = {token for token, count in rows_with.items() if count == len(examples)}
         self._shapes: dict[int, str] = {}
@@ -51,8 +58,11 @@ class Editor:
         columns = self._columns.get(_group(example), [])
         indices = [index for index, column in enumerate(columns) if len(column) > 1]
         indices = indices or [index for index, token in enumerate(example.prompt) if token not in self._everywhere]
-        names = {index: name for name, index in example.positions.items() if name in self._dataset.position_names}
+        names = {index: name for name, index in example.positions.items() if name in self._names}
         return [Slot(index, names.get(index, str(index - len(example.prompt)))) for index in indices]
+
+    def samples_slots(self, example: Example) -> bool:
+        return len(self.every_slot(example)) > _MOST_SLOTS
 
     def slots(self, example: Example) -> list[Slot]:
         """List a row's slots or, if they are many, a sample that prefers the named ones and the last."""
@@ -67,6 +77,7 @@ class Editor:
         """List the other tokens that rows have in a slot, or else those that look like this row's."""
         token = example.prompt[slot.index]
         column = self._columns[_group(example)][slot.index] if _group(example) in self._columns else set()
+        column = self._at_steps.get(slot.name, column)
         values = sorted(column) if len(column) > 1 else self._by_shape[self.shape(token)]
         return [value for value in values if value not in example.prompt]
 

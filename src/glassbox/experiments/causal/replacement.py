@@ -5,11 +5,14 @@
 3. Do the same for two baselines: all attention on the first token, and the mean pattern of the row's template.
    Check that the heads' own patterns, put back, change nothing.
 4. Also replace the circuit's MLPs by tables, against their mean outputs.
+
+Patterns grow with the square of a prompt's length, so only a few rows' are held at a time.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from scipy.optimize import nnls
@@ -20,6 +23,7 @@ from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Intervention, Variant
 from glassbox.core.sites import Head, Mlp, Site
+from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 from glassbox.experiments.causal.selectors import real_patterns, remembers, selection
 from glassbox.experiments.causal.tables import fit_tables
@@ -77,23 +81,22 @@ def measure_replacement(
     """Fit on some rows and measure on the others. A row on which the program or a selector fails is a miss."""
     model = runner.model
     heads = circuit_heads(context, model, circuit)
-    fitted_rows = _read(context, runner, fitting[:_PATTERN_ROWS], heads)
-    measured_rows = _read(context, runner, rows.examples, heads)
-    gains = [_gains(model, head, index, fitted_rows) for index, head in enumerate(heads)]
+    gains = _gains(model, heads, _read(context, runner, fitting[:_PATTERN_ROWS], heads))
     table_runs = runner.runs(fitting[:_TABLE_ROWS])
     mlps = [site for site in circuit if isinstance(site, Mlp)] if table_runs else []
     tables = fit_tables(context, rows, model, mlps, table_runs)
-    mean_patterns = _MeanPatterns([*fitted_rows, *measured_rows])
 
-    kl_parts, same_parts = [], []
-    for chunk in _chunks(context, measured_rows, heads):
+    kl_of: dict[Tokens, Array] = {}
+    is_same: dict[Tokens, bool] = {}
+    fits = {(selector.name, head): _Fit() for head in heads for selector in _selectors_of(model, head)}
+    for chunk, mean_patterns in _chunks(context, runner, rows.examples, fitting[:_PATTERN_ROWS], heads):
         prompts = Prompts.clean(rows.with_examples(row.example for row in chunk))
         program = _imposing(context, prompts, heads, [_program_pattern(model, heads, gains, row) for row in chunk])
         variants = [
             (),
             program,
             _imposing(context, prompts, heads, [0 * row.real for row in chunk]),
-            _imposing(context, prompts, heads, list(map(mean_patterns.without, chunk))),
+            _imposing(context, prompts, heads, mean_patterns),
             _imposing(context, prompts, heads, [row.real for row in chunk]),
         ]
         runs = [row.run or Run(row.example, "", None, {}) for row in chunk]
@@ -101,12 +104,16 @@ def measure_replacement(
             variants.append((*program, *(table.intervention(prompts, runs, use_keys) for table in tables)))
         behavior = measure_behavior(context, prompts, variants, "replacement")
         said = behavior.choices if rows.dataset.spec.candidates else behavior.top.tolist()
-        kl_parts.append(behavior.kl)
-        same_parts += [
-            row.selections is not None and own == replaced
-            for row, own, replaced in zip(chunk, said[_MODEL], said[_PROGRAM], strict=True)
-        ]
-    kl = np.concatenate(kl_parts, axis=1).clip(np.finfo(np.float32).eps)
+        for number, row in enumerate(chunk):
+            kl_of[row.example.prompt] = behavior.kl[:, number]
+            is_same[row.example.prompt] = row.selections is not None and said[_MODEL][number] == said[_PROGRAM][number]
+            for (name, head), fit in fits.items() if row.selections else ():
+                fit.add(row.real[heads.index(head)], _weights(model.selectors[name], head, row.selections or {}))
+    kl = np.stack([kl_of[row.prompt] for row in rows], axis=1).clip(np.finfo(np.float32).eps)
+    strays = {
+        name: [head for head in heads if (name, head) in fits and not fits[name, head].follows]
+        for name in model.selectors
+    }
     if kl[_OWN_PATTERN].mean() > _UNCHANGED * kl[_FIRST_TOKEN].mean() + max(1e-5, context.backend.epsilon):
         raise GlassboxError(
             "unsupported",
@@ -117,7 +124,7 @@ def measure_replacement(
     return ReplacementResult(
         recovered=stats.ratio(kl[_FIRST_TOKEN] - kl[_PROGRAM], kl[_FIRST_TOKEN]),
         beyond_mean_pattern=stats.ratio(kl[_MEAN_PATTERN] - kl[_PROGRAM], kl[_FIRST_TOKEN]),
-        same_output=stats.proportion(same_parts),
+        same_output=stats.proportion([is_same[row.prompt] for row in rows]),
         kl={
             "program": stats.mean(kl[_PROGRAM]),
             "first_token": stats.mean(kl[_FIRST_TOKEN]),
@@ -126,24 +133,22 @@ def measure_replacement(
         tables=stats.ratio(kl[_MEAN_OUTPUTS] - kl[_TABLES], kl[_MEAN_OUTPUTS]) if tables else None,
         table_keys={mlp.name: table.keys for mlp, table in zip(mlps, tables, strict=True)},
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
-        faults=list(_faults(runner, heads, measured_rows)),
-        strays=[head.name for each in model.selectors.values() for head in _strays(model, each, heads, measured_rows)],
+        faults=list(_faults(runner, heads, runner.runs(rows.examples), strays)),
+        strays=[head.name for of_selector in strays.values() for head in of_selector],
     )
 
 
 def _read(
     context: ExperimentContext, runner: ProgramRunner, examples: Sequence[Example], heads: Sequence[Site]
-) -> list[_Row]:
-    rows = []
+) -> Iterator[_Row]:
     outcomes = runner.outcomes(examples)
     for example, run, real in zip(examples, outcomes, real_patterns(context, examples, heads), strict=True):
         if isinstance(run, Failure):
-            rows.append(_Row(example, None, None, real))
+            yield _Row(example, None, None, real)
             continue
         chosen = {name: selection(runner, each, example, run.values) for name, each in runner.model.selectors.items()}
         selections = {name: weights for name, weights in chosen.items() if not isinstance(weights, Failure)}
-        rows.append(_Row(example, run, selections if len(selections) == len(chosen) else None, real))
-    return rows
+        yield _Row(example, run, selections if len(selections) == len(chosen) else None, real)
 
 
 def _selectors_of(model: CausalModel, head: Site) -> list[Selector]:
@@ -158,20 +163,23 @@ def _weights(selector: Selector, head: Site, selections: dict[str, Array]) -> Ar
     return weights * (np.arange(len(weights)) == len(weights) - 1)[:, None]
 
 
-def _gains(model: CausalModel, head: Site, index: int, rows: Sequence[_Row]) -> dict[str, float]:
-    """Fit the head's real pattern by its selectors' weights, with least squares and no negative gain."""
-    selectors = _selectors_of(model, head)
-    columns, targets = [], []
+def _gains(model: CausalModel, heads: Sequence[Site], rows: Iterable[_Row]) -> list[dict[str, float]]:
+    """Fit each head's real pattern by its selectors' weights, with least squares and no negative gain."""
+    selectors = [_selectors_of(model, head) for head in heads]
+    # The last column is the target. The triangle of a QR decomposition has the same solution as all the equations.
+    equations = [np.zeros((1, len(of_head) + 1)) for of_head in selectors]
     for row in rows:
-        if row.selections and selectors:
-            weights = np.stack([_weights(selector, head, row.selections) for selector in selectors], -1)
-            is_chosen = weights.any(-1)
-            columns.append(weights[is_chosen])
-            targets.append(row.real[index][is_chosen])
-    if not sum(map(len, targets)):
-        return {selector.name: 0.0 for selector in selectors}
-    gains, _ = nnls(np.concatenate(columns), np.concatenate(targets))
-    return {selector.name: float(gain) for selector, gain in zip(selectors, gains, strict=True)}
+        for index, head in enumerate(heads):
+            if row.selections and selectors[index]:
+                weights = np.stack([_weights(selector, head, row.selections) for selector in selectors[index]])
+                is_chosen = weights.any(0)
+                of_row = np.column_stack([*weights[:, is_chosen], row.real[index][is_chosen]])
+                equations[index] = np.asarray(np.linalg.qr(np.concatenate([equations[index], of_row]), mode="r"))
+    gains = [nnls(each[:, :-1], each[:, -1])[0] if each.shape[1] > 1 else () for each in equations]
+    return [
+        {selector.name: float(gain) for selector, gain in zip(*of_head, strict=True)}
+        for of_head in zip(selectors, gains, strict=True)
+    ]
 
 
 def _program_pattern(model: CausalModel, heads: Sequence[Site], gains: Sequence[dict[str, float]], row: _Row) -> Array:
@@ -181,24 +189,6 @@ def _program_pattern(model: CausalModel, heads: Sequence[Site], gains: Sequence[
             for name, gain in gains[index].items():
                 pattern[index] += gain * _weights(model.selectors[name], head, row.selections)
     return pattern / pattern.sum(-1, keepdims=True).clip(1)
-
-
-class _MeanPatterns:
-    def __init__(self, rows: Sequence[_Row]) -> None:
-        self._groups: dict[tuple[str, int], dict[object, Array]] = defaultdict(dict)
-        for row in rows:
-            self._groups[row.example.template, len(row.example.prompt)][row.example.prompt] = row.real
-
-    def without(self, row: _Row) -> Array:
-        """Return the mean over the other rows of this one's template and length, or else of its length."""
-        example = row.example
-        same_length = [group for (_, length), group in self._groups.items() if length == len(example.prompt)]
-        for groups in ([self._groups[example.template, len(example.prompt)]], same_length):
-            others = [real for group in groups for prompt, real in group.items() if prompt != example.prompt]
-            if others:
-                mean: Array = np.mean(others, 0)
-                return mean
-        return 0 * row.real
 
 
 def _imposing(
@@ -220,51 +210,76 @@ def _imposing(
     return tuple(interventions)
 
 
-def _chunks(context: ExperimentContext, rows: Sequence[_Row], heads: Sequence[Site]) -> Iterator[Sequence[_Row]]:
-    longest = max(len(row.example.prompt) for row in rows)
-    per_row = longest**2 * sum(context.architecture.layers[layer].n_heads for layer in {head.layer for head in heads})
-    step = max(1, _MOST_NUMBERS // per_row)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
+def _chunks(
+    context: ExperimentContext,
+    runner: ProgramRunner,
+    measured: Sequence[Example],
+    fitted: Sequence[Example],
+    heads: Sequence[Site],
+) -> Iterator[tuple[list[_Row], list[Array]]]:
+    """Yield some measured rows at a time, each with the mean pattern of the other rows that are like it."""
+    units = sum(context.architecture.layers[layer].n_heads for layer in {head.layer for head in heads})
+    for examples, alike in _groups(measured, fitted):
+        total = sum(pattern.astype(np.float64) for pattern in real_patterns(context, alike, heads))
+        rows = _read(context, runner, examples, heads)
+        step = max(1, _MOST_NUMBERS // (units * len(examples[0].prompt) ** 2))
+        while chunk := list(islice(rows, step)):
+            yield chunk, [(total - row.real) / max(1, len(alike) - 1) for row in chunk]
 
 
-def _faults(runner: ProgramRunner, heads: Sequence[Site], rows: Sequence[_Row]) -> Iterator[str]:
+def _groups(measured: Sequence[Example], fitted: Sequence[Example]) -> Iterator[tuple[list[Example], list[Example]]]:
+    """Yield the measured rows in groups, each with all the rows of its template and length, its own included.
+
+    A row that has no such other goes with all the rows of its length.
+    """
+    known = {example.prompt: example for example in (*fitted, *measured)}.values()
+    counts = Counter((example.template, len(example.prompt)) for example in known)
+    groups: dict[tuple[str | None, int], list[Example]] = defaultdict(list)
+    for example in measured:
+        length = len(example.prompt)
+        groups[example.template if counts[example.template, length] > 1 else None, length].append(example)
+    for (template, length), examples in groups.items():
+        yield examples, [row for row in known if len(row.prompt) == length and template in (None, row.template)]
+
+
+def _faults(
+    runner: ProgramRunner, heads: Sequence[Site], runs: Sequence[Run], strays: dict[str, list[Site]]
+) -> Iterator[str]:
     """Say where the selectors are not an account of the heads, whatever they recover."""
     model = runner.model
     unexplained = [head.name for head in heads if not _selectors_of(model, head)]
     if unexplained:
         yield f"no selector stands for {', '.join(unexplained)}"
-    runs = [row.run for row in rows if row.run]
     for selector in model.selectors.values():
         if remembers(runner, selector, runs[:_MEMORY_ROWS]):
             yield f"{selector.name} remembers its earlier calls"
-        strays = [head.name for head in _strays(model, selector, heads, rows)]
-        if strays:
-            yield f"the attention of {', '.join(strays)} does not go where {selector.name} says"
+        if strays[selector.name]:
+            names = ", ".join(head.name for head in strays[selector.name])
+            yield f"the attention of {names} does not go where {selector.name} says"
 
 
-def _strays(model: CausalModel, selector: Selector, heads: Sequence[Site], rows: Sequence[_Row]) -> list[Site]:
-    return [
-        head
-        for index, head in enumerate(heads)
-        if selector in _selectors_of(model, head) and not _follows(selector, head, index, rows)
-    ]
-
-
-def _follows(selector: Selector, head: Site, index: int, rows: Sequence[_Row]) -> bool:
-    """Compare the attention on a chosen key with that on another, other than the first, where idle heads rest.
+@dataclass
+class _Fit:
+    """Compares a head's attention on a chosen key with that on another, other than the first, where idle heads rest.
 
     A selector that chooses every key leaves no other. Its head must then spread its attention about as evenly.
     """
-    on_chosen, on_others, overlaps = [], [], []
-    for row in rows:
-        if row.selections:
-            real, weights = row.real[index], _weights(selector, head, row.selections)
-            others = np.tril(weights == 0)
-            others[:, 0] = False
-            queries = weights.any(1) & others.any(1)
-            on_chosen += (real * weights).sum(1)[queries].tolist()
-            on_others += ((real * others).sum(1)[queries] / others.sum(1)[queries]).tolist()
-            overlaps += np.minimum(real, weights).sum(1)[weights.any(1)].tolist()
-    if on_chosen:
-        return bool(np.mean(on_chosen) >= _PREFERENCE * np.mean(on_others))
-    return bool(overlaps) and bool(np.mean(overlaps) >= _EVEN)
+
+    on_chosen: list[float] = field(default_factory=list)
+    on_others: list[float] = field(default_factory=list)
+    overlaps: list[float] = field(default_factory=list)
+
+    def add(self, real: Array, weights: Array) -> None:
+        """Add one row's `[query, key]`, of the head and of the selector."""
+        others = np.tril(weights == 0)
+        others[:, 0] = False
+        queries = weights.any(1) & others.any(1)
+        self.on_chosen += (real * weights).sum(1)[queries].tolist()
+        self.on_others += ((real * others).sum(1)[queries] / others.sum(1)[queries]).tolist()
+        self.overlaps += np.minimum(real, weights).sum(1)[weights.any(1)].tolist()
+
+    @property
+    def follows(self) -> bool:
+        if self.on_chosen:
+            return bool(np.mean(self.on_chosen) >= _PREFERENCE * np.mean(self.on_others))
+        return bool(self.overlaps) and bool(np.mean(self.overlaps) >= _EVEN)

@@ -6,7 +6,7 @@ names, and nothing else of the prompt. The keys with the highest score share the
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,20 +50,21 @@ def selection(
 
     needs_whole_prompt = not all(variables[name].at_every_position for name in selector.query_reads)
     only_last = needs_whole_prompt or all(head.position == -1 for head in selector.heads)
-    pairs = [(query, key) for query in range(length - 1 if only_last else 0, length) for key in range(query + 1)]
-    pairs = pairs[::-1] if backwards else pairs
-    queries = [held_at(position, selector.query_reads) for position in range(length)]
+    first = length - 1 if only_last else 0
+    queries = [held_at(position, selector.query_reads) for position in range(first, length)]
     keys = [held_at(position, selector.key_reads) for position in range(length)]
-    returned = runner.sandbox.scores(selector.name, queries, keys, pairs)
+    returned = runner.sandbox.scores(selector.name, queries, keys, backwards)
     if isinstance(returned, Failure):
         return returned
 
     scores = np.full((length, length), -np.inf)
-    for pair, score in zip(pairs, returned, strict=True):
-        if score is not None and not is_number(score):
-            return Failure(f"{selector.name} returned {str(score)[:40]}, not a number, True, False or None")
-        if score is not None and score is not False:
-            scores[pair] = score
+    for query, of_query in enumerate(returned, first):
+        for key, score in enumerate(of_query):
+            if score is None or score is False:
+                continue
+            if not is_number(score):
+                return Failure(f"{selector.name} returned {str(score)[:40]}, not a number, True, False or None")
+            scores[query, key] = score
     chosen = np.isfinite(scores) & (scores == scores.max(1, keepdims=True))
     return chosen / chosen.sum(1, keepdims=True).clip(1)
 
@@ -90,18 +91,15 @@ def remembers(runner: ProgramRunner, selector: Selector, runs: Sequence[Run]) ->
     return False
 
 
-def real_patterns(context: ExperimentContext, examples: Sequence[Example], heads: Sequence[Site]) -> list[Array]:
-    """Return each example's `[head, query, key]`."""
+def real_patterns(context: ExperimentContext, examples: Sequence[Example], heads: Sequence[Site]) -> Iterator[Array]:
+    """Yield each example's `[head, query, key]`."""
     points = [HookPoint("pattern", head.layer) for head in heads]
-    patterns = []
     for chunk, values in context.activations([example.prompt for example in examples], list(dict.fromkeys(points))):
         for row, example in enumerate(examples[chunk]):
             size = len(example.prompt)
-            of_heads = [
-                values[point][row, :size, head.units[0], :size] for point, head in zip(points, heads, strict=True)
-            ]
-            patterns.append(np.stack(of_heads))
-    return patterns
+            yield np.stack(
+                [values[point][row, :size, head.units[0], :size] for point, head in zip(points, heads, strict=True)]
+            )
 
 
 def attention_follows(finder: PairFinder, selector: Selector) -> list[Tally]:
@@ -110,10 +108,10 @@ def attention_follows(finder: PairFinder, selector: Selector) -> list[Tally]:
     They should come to prefer the new keys to the old. Where a query's value leaves it with no key, they should settle
     on none: if they find one all the same, the selector demands more of the value than the heads do.
     """
-    moves = _attention(finder, selector, list(_changes(finder, selector, to_nothing=False)))
+    moves = _attention(finder, selector, _changes(finder, selector, to_nothing=False))
     tallies = [Tally.of([(after * (change.new - change.old)).sum() > 0 for change, _, after in moves])]
     if finder.variable.name in selector.query_reads:
-        losses = _attention(finder, selector, list(_changes(finder, selector, to_nothing=True)))
+        losses = _attention(finder, selector, _changes(finder, selector, to_nothing=True))
         rests = [
             after[change.old.any(1), 1:].max(1, initial=0).sum() < _AT_REST * (before * change.old).sum()
             for change, before, after in losses
@@ -159,14 +157,14 @@ def _selections(finder: PairFinder, selector: Selector, base: Run, source: Run) 
 
 
 def _attention(
-    finder: PairFinder, selector: Selector, changes: Sequence[_Change]
+    finder: PairFinder, selector: Selector, changes: Iterator[_Change]
 ) -> Iterator[tuple[_Change, Array, Array]]:
     """Yield each change with the heads' summed `[query, key]`, before the patch and after it."""
     context, variable = finder.context, finder.variable
     points = list(dict.fromkeys(HookPoint("pattern", head.layer) for head in selector.heads))
-    longest = max((len(change.base.prompt) for change in changes), default=1)
+    longest = max((len(base.example.prompt) for base in finder.bases), default=1)
     step = max(1, _MOST_WEIGHTS // (2 * longest**2 * sum(map(context.architecture.units, points))))
-    for chunk in (changes[start : start + step] for start in range(0, len(changes), step)):
+    while chunk := list(islice(changes, step)):
         prompts = Prompts.clean(finder.rows.with_examples(change.base for change in chunk), tails=False)
         patching = PairPatcher(context, prompts, [change.source for change in chunk], variable.positions)
         plan = Plan(prompts.sequences, list(map(Activations, points)), [(), patching.patch(variable.sites)])

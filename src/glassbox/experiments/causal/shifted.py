@@ -26,7 +26,7 @@ from glassbox.experiments.causal.spelling import SpellingRule, spelling_rule
 from glassbox.experiments.causal.unseen import Side, unseen_tokens
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.choices import Choice, chosen_by, is_word_class, model_choices, text_of
-from glassbox.experiments.programs.runs import ProgramRunner, Run, members
+from glassbox.experiments.programs.runs import ProgramRunner, Run, located_by, members
 from glassbox.experiments.programs.sandbox import Output
 from glassbox.experiments.running.context import ExperimentContext
 
@@ -99,10 +99,16 @@ class Shifter:
         """These prompts were shown to the model."""
         self._context = context
         self._rows = rows
+        self._working = rows.with_examples(rows.dataset.working or rows)
         self._runner = runner
         self._side = side
         self._count = count
         self._editor = Editor(rows, context.tokenizer)
+        if any(map(self._editor.samples_slots, rows)):
+            # A sample of a long prompt's slots would miss the few that the program reads, unless they have names.
+            program = runner.model.program
+            self._rows, self._working = (located_by(context, each, program.source) for each in (rows, self._working))
+            self._editor = Editor(self._rows, context.tokenizer, program.steps)
         self._generator = random.Random(0)
         largest_set = max(len(row.answers) for row in (*rows.dataset.working, *rows))
         self._largest_set = max(1, int(_LARGER_SET * largest_set))
@@ -155,12 +161,11 @@ class Shifter:
     def _unseen_by_slot(self) -> dict[str, list[int]]:
         """Propose tokens for each slot that the program reads. Where the rows use up the vocabulary, a token that is
         new to the slot serves."""
-        working = self._rows.dataset.working or self._rows.examples
         values: dict[str, set[int]] = defaultdict(set)
-        for row in working:
+        for row in self._working:
             for slot in self._editor.slots(row):
                 values[slot.name].add(row.prompt[slot.index])
-        anywhere = {token for row in working for token in row.prompt}
+        anywhere = {token for row in self._working for token in row.prompt}
         in_slots = set().union(*values.values())
 
         unseen = {}
@@ -181,7 +186,7 @@ class Shifter:
                 edited = list(self._editor.renamings(base.example, slot, self._generator, _PROBED_VALUES))
                 if slot.name not in read and not all(_is_same(base, run) for run in self._runner.outcomes(edited)):
                     read.append(slot.name)
-        known = {slot.name for row in self._rows.dataset.working or self._rows for slot in self._editor.slots(row)}
+        known = {slot.name for row in self._working for slot in self._editor.slots(row)}
         read = [name for name in read if name in known]
         return read if len(read) <= _MOST_SLOTS else random.Random(str(self._rows[0].prompt)).sample(read, _MOST_SLOTS)
 

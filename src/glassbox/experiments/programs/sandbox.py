@@ -21,6 +21,8 @@ _LIMITS: monty.ResourceLimits = {"max_feed_duration_secs": _SECONDS, "max_memory
 _REPEATABLE: monty.OSPolicy = {"datetime": datetime(2000, 1, 1, tzinfo=UTC), "random_start": {"seed": 0}}
 _STRING_CONSTANTS = ("ascii_letters", "ascii_lowercase", "ascii_uppercase", "digits", "punctuation", "whitespace")
 _MOST_OVERRUNS = 3
+_MOST_SCORES = 2**16
+"""One call scores about this many pairs of a query and a key, so that a long prompt stays within the limits."""
 _PROGRAM_FEED = "<python-input-1>"
 
 _LABEL = """
@@ -55,7 +57,11 @@ _lab_Query = namedtuple("Query", _lab_data["query_fields"])
 _lab_Key = namedtuple("Key", _lab_data["key_fields"])
 _lab_queries = [_lab_Query(*fields) for fields in _lab_data["queries"]]
 _lab_keys = [_lab_Key(*fields) for fields in _lab_data["keys"]]
-[{selector}(_lab_queries[_lab_q], _lab_keys[_lab_k]) for _lab_q, _lab_k in _lab_data["pairs"]]
+_lab_order = _lab_data["order"]
+[
+    [{selector}(_lab_query, _lab_key) for _lab_key in _lab_keys[: _lab_query.position + 1][::_lab_order]][::_lab_order]
+    for _lab_query in _lab_queries[::_lab_order]
+][::_lab_order]
 """
 
 Output = str | tuple[str, ...]
@@ -129,22 +135,27 @@ class Sandbox:
         return self._run(code, given, None) is True
 
     def scores(
-        self,
-        selector: str,
-        queries: Sequence[Mapping[str, Any]],
-        keys: Sequence[Mapping[str, Any]],
-        pairs: Sequence[tuple[int, int]],
-    ) -> list[Any] | Failure:
-        """Call a selector on these pairs of a query and a key, in this order. It is shown nothing else."""
+        self, selector: str, queries: Sequence[Mapping[str, Any]], keys: Sequence[Mapping[str, Any]], backwards: bool
+    ) -> list[list[Any]] | Failure:
+        """Return each query's scores of the keys up to its position. The selector is shown nothing else.
+
+        `backwards` reverses the order of the calls, and not that of the scores.
+        """
         data = {
             "query_fields": list(queries[0]),
             "key_fields": list(keys[0]),
-            "queries": [list(query.values()) for query in queries],
             "keys": [list(key.values()) for key in keys],
-            "pairs": list(pairs),
+            "order": -1 if backwards else 1,
         }
-        result: list[Any] | Failure = self._run(_SCORING.format(selector=selector), Input((), ""), data)
-        return result
+        scores: list[list[Any]] = []
+        step = max(1, _MOST_SCORES // len(keys))
+        for start in range(0, len(queries), step):
+            data["queries"] = [list(query.values()) for query in queries[start : start + step]]
+            result = self._run(_SCORING.format(selector=selector), Input((), ""), data)
+            if isinstance(result, Failure):
+                return result
+            scores += result
+        return scores
 
     def _call_of(self, step: str) -> str:
         if step in self.program.token_steps:
