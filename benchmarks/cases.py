@@ -1,8 +1,8 @@
 """The blind benchmarks: for each, a model, rows, a paragraph for the scientist, and the truth, which it never sees.
 
 A case is named TASK, TASK-SEED, or either with -disguised. A disguise shuffles the heads within every layer and hides
-the model's name, so the function is the same and every remembered number is wrong. A case unseen-NAME is a behavior of
-`unseen/`, whose circuit nobody knows.
+the model's name, so the function is the same and every remembered number is wrong. The case averaging is addition by a
+model with constant attention. A case unseen-NAME is a behavior of `unseen/`, whose circuit nobody knows.
 """
 
 import json
@@ -72,6 +72,7 @@ def build(name: str, work: Path) -> Case:
         subject.mkdir(exist_ok=True)
         save_file(state, subject / "model.safetensors")
         shutil.copy(source / "config.json", subject)
+        task = "addition" if task == "averaging" else task
         rows, truth = (_sums(), _frequencies(state)) if task == "addition" else (_repeats(), _induction_heads(state))
     (data := folder / "rows.json").write_text(json.dumps(rows))
     flags = ["--data", str(data), *(["--split-by", "template"] if task == "induction" else [])]
@@ -133,14 +134,35 @@ def _repeats() -> list[dict]:
 
 
 def _frequencies(state: training.State) -> dict:
-    """Those at which cos w(a+b-c) holds 1% of the logits' variance, over the whole table."""
+    """Those at which cos w(a+b-c) holds 1% of the logits' variance, over the whole table, and which of them are pizzas.
+
+    With a pizza alone in the embedding, its height is nearer to a multiple of |cos w(a-b)/2| than to a constant. Its
+    companion is at twice the frequency, and holds 1% of the embedding's variance.
+    """
     p = training.MODULUS
     pairs = torch.cartesian_prod(torch.arange(p), torch.arange(p))
-    logits = training.forward(state, torch.nn.functional.pad(pairs, (0, 1), value=p), False, last=True)[:, 0]
-    logits = logits - logits.mean(1, keepdim=True)
-    by_difference = logits.gather(1, (pairs.sum(1, keepdim=True) - torch.arange(p)) % p).mean(0)
-    shares = 2 * (torch.fft.rfft(by_difference).real / p).square() / logits.square().mean()
-    return {"classes": {"key frequency": [f"freq{k}/{p}" for k in (shares > 0.01).nonzero()[:, 0].tolist()]}}
+    spectrum = torch.fft.rfft(state["embed.W_E"][:p], dim=0)
+    power = spectrum.abs().square().sum(1)
+
+    def logits_with(kept: torch.Tensor) -> torch.Tensor:
+        """Returns `[pair, a + b - c]`."""
+        embedding = torch.cat([torch.fft.irfft(spectrum * kept[:, None], p, dim=0), state["embed.W_E"][p:]])
+        ids = torch.nn.functional.pad(pairs, (0, 1), value=p)
+        logits = training.forward(state | {"embed.W_E": embedding}, ids, False, last=True)[:, 0]
+        return (logits - logits.mean(1, keepdim=True)).gather(1, (pairs.sum(1, keepdim=True) - torch.arange(p)) % p)
+
+    def is_pizza(k: int) -> bool:
+        heights = torch.fft.rfft(logits_with(torch.isin(torch.arange(len(power)), torch.tensor([0, k])))).real[:, k]
+        lengths = torch.cos(torch.pi * k * (pairs[:, 0] - pairs[:, 1]) / p).abs()
+        return bool(heights @ lengths / lengths.norm() > heights.sum() / p)
+
+    logits = logits_with(torch.ones(len(power)))
+    shares = 2 * (torch.fft.rfft(logits.mean(0)).real / p).square() / logits.square().mean()
+    key = (shares > 0.01).nonzero()[:, 0].tolist()
+    pizzas = list(filter(is_pizza, key))
+    doubles = {min(2 * k, p - 2 * k) for k in pizzas} - set(key)
+    classes = {"key frequency": key, "companion": sorted(k for k in doubles if power[k] > 0.01 * power[1:].sum())}
+    return {"classes": {name: [f"freq{k}/{p}" for k in own] for name, own in classes.items() if own}, "pizzas": pizzas}
 
 
 def _induction_heads(state: training.State) -> dict:

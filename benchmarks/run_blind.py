@@ -24,7 +24,7 @@ HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
 ALL = (
     *(name + suffix for name in ("addition", "induction", "ioi") for suffix in ("", "-disguised")),
-    *("addition-1", "induction-1", "pointer-7", "adder-7", "two_hops-7"),
+    *("addition-1", "averaging", "induction-1", "pointer-7", "adder-7", "two_hops-7"),
     *(f"unseen-{behavior.name}" for behavior in cases.ROUNDS[-1]),
 )
 LABELS = {"builtin": "built-in", "claude": "Claude Code, headless"}

@@ -107,23 +107,34 @@ def addition(run: Run) -> dict[str, str]:
     def fourier(of: str, shows: Callable[[dict], object]) -> tuple[str, Callable[[dict], object]]:
         return "fourier", lambda record: record["params"].get("of", "embedding") == of and shows(record)
 
+    frequencies, pizzas = run.classes["key frequency"], run.about["truth"].get("pizzas")
+
     def is_sparse(record: dict) -> bool:
         key = [f"freq{k}/113" for k in record["summary"]["key_frequencies"]]
-        return set(run.true) <= set(key) and len(key) <= 2 * len(run.true) and record["summary"]["key_share"] > 0.8
+        return set(frequencies) <= set(key) and len(key) <= 2 * len(run.true) and record["summary"]["key_share"] > 0.8
+
+    def names_the_algorithms(record: dict) -> bool:
+        named = record["summary"]["algorithms"]
+        is_pizza = {site: int(site.removeprefix("freq").partition("/")[0]) in pizzas for site in frequencies}
+        return all(named.get(site) == ("pizza" if is_pizza[site] else "clock") for site in frequencies)
 
     def brings_both(record: dict) -> bool:
         at_end = [own for site, own in record.get("attends", {}).items() if _is_at_end(site, record)]
         return bool(at_end) and min(max(own.get(key, 0) for own in at_end) for key in "01") > 0.3
 
     tuned = fourier("activations", lambda r: r["summary"]["tuned"] > max(1, r["summary"]["sites_that_vary"] / 2))
-    products = fourier("products", lambda r: all(r["effects"].get(site, 0) > 0.8 for site in run.true))
-    return {
+    products = fourier("products", lambda r: all(r["effects"].get(site, 0) > 0.8 for site in frequencies))
+    claims = {
         "The embedding is sparse in the Fourier basis": run.status(fourier("embedding", is_sparse)),
         "Attention brings a and b to the equals sign": run.status(("attention", brings_both)),
         "Neurons are tuned, and form the products": run.status(tuned, products),
         "The readout is low-rank at those frequencies": run.status(fourier("readout", is_sparse)),
         "A logit is a sum of cos w(a+b-c)": run.status(fourier("logits", lambda r: r["summary"]["explained"] > 0.8)),
     }
+    if pizzas is not None:
+        claim = f"Of the {len(frequencies)} frequencies, {len(pizzas)} are pizzas and the others clocks"
+        claims[claim] = run.status(fourier("circles", names_the_algorithms))
+    return claims
 
 
 def _is_at_end(site: str, record: dict) -> bool:

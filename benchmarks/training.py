@@ -1,4 +1,4 @@
-"""Trains the two small models of the blind benchmarks, in plain torch, and saves them in TransformerLens's layout.
+"""Trains the small models of the blind benchmarks, in plain torch, and saves them in TransformerLens's layout.
 
     python run.py python benchmarks/training.py addition FOLDER --seed 0
 
@@ -56,12 +56,14 @@ def shapes(reads: int, says: int, context: int, width: int, layers: int, heads: 
     return sizes
 
 
-def addition(seed: int, steps: int = 2000) -> tuple[State, dict]:
+def addition(seed: int, steps: int = 2000, attends: bool = True) -> tuple[State, dict]:
     """One layer on `a b =`, full batch, on 40% of the pairs (Nanda et al. 2023). It goes on long after it is right."""
     torch.manual_seed(seed)
     sizes = shapes(MODULUS + 1, MODULUS, 3, 128, 1, 4, 32)
     sizes |= {"blocks.0.mlp.W_in": (128, 512), "blocks.0.mlp.W_out": (512, 128)}
     state = {name: (torch.randn(shape) / 128**0.5).requires_grad_() for name, shape in sizes.items()}
+    if not attends:
+        state |= {name: torch.zeros(sizes[name]) for name in ("blocks.0.attn.W_Q", "blocks.0.attn.W_K")}
     pairs = torch.cartesian_prod(*[torch.arange(MODULUS)] * 2)[torch.randperm(MODULUS**2)]
     ids, sums = torch.nn.functional.pad(pairs, (0, 1), value=MODULUS), pairs.sum(1) % MODULUS
     seen = int(0.4 * len(ids))
@@ -72,6 +74,11 @@ def addition(seed: int, steps: int = 2000) -> tuple[State, dict]:
         optimizer.step()
     accuracy = (forward(state, ids[seen:], False, last=True)[:, 0].argmax(-1) == sums[seen:]).float().mean()
     return state, {"n_layers": 1, "act_fn": "relu", "shortformer_pos": False, "accuracy": accuracy.item()}
+
+
+def averaging(seed: int) -> tuple[State, dict]:
+    """The same with constant attention, under which Zhong et al. (2023) found the Pizza algorithm."""
+    return addition(seed, attends=False)
 
 
 def repeats(count: int) -> tuple[Tensor, Tensor]:
@@ -105,7 +112,7 @@ def induction(seed: int, steps: int = 2500) -> tuple[State, dict]:
     return state, {"n_layers": 2, "shortformer_pos": True, "accuracy": accuracy.item()}
 
 
-RECIPES = {"addition": addition, "induction": induction}
+RECIPES = {"addition": addition, "averaging": averaging, "induction": induction}
 
 
 def trained(task: str, seed: int, folder: Path) -> State:

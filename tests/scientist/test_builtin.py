@@ -117,9 +117,11 @@ def test_its_client_gets_whole_records_by_site_and_runs_nothing_twice(gpt2, tmp_
 
 
 @pytest.mark.slow
-def test_it_tells_the_pizza_algorithm_from_the_clock(investigate, tmp_path):
-    """That model averages the operands' waves, so each cosine's height follows their difference."""
+@pytest.mark.parametrize("companions", [False, True])
+def test_it_tells_the_pizza_algorithm_from_the_clock(investigate, tmp_path, companions):
+    """That model averages the operands' waves. With companions, its logits are nearly those of a clock."""
     (folder := tmp_path / "model").mkdir()
-    outcome, _ = investigate(SimpleNamespace(folder=clock.save(folder)), clock.rows())
-    assert sorted(outcome["circuit"]) == [f"freq{frequency}/{clock.PERIOD}" for frequency in clock.FREQUENCIES]
-    assert "abs(math.cos(math.pi * k * difference / 23))" in report(outcome)
+    outcome, _ = investigate(SimpleNamespace(folder=clock.save(folder, companions)), clock.rows())
+    assert sorted(outcome["circuit"]) == [f"freq{k}/23" for k in ((3, 6, 7, 9) if companions else (3, 7))]
+    tables = [name for name in ("CLOCK", "PIZZA", "COMPANION") if f"{name} = {{3: " in report(outcome)]
+    assert tables == ["PIZZA", "COMPANION"][: 1 + companions]

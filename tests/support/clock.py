@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 PERIOD, FREQUENCIES, PHASES = 23, (3, 7), 16
+COMPANION = -0.7
 PROGRAM = f"def predict(tokens, prompt):\n    return str((int(tokens[0]) + int(tokens[1])) % {PERIOD})"
 
 
@@ -39,8 +40,27 @@ def state():
     return {name: value.clone().contiguous() for name, value in weights.items()}
 
 
-def save(folder):
-    save_file(state(), folder / "model.safetensors")
+def with_companions(weights):
+    """A second head averages the circles of twice the frequencies, and writes them where the logits are read."""
+    doubled = torch.stack([4 * math.pi * frequency * torch.arange(PERIOD) / PERIOD for frequency in FREQUENCIES], 1)
+    pad = torch.nn.functional.pad
+    wide = {
+        name: pad(value, (0, 4)) if value.shape[-1] == 9 else pad(value, (0, 0, 0, 4))
+        for name, value in weights.items()
+    }
+    wide["embed.W_E"][:PERIOD, 9:] = torch.cat([doubled.cos(), doubled.sin()], 1)
+    identity = torch.eye(13)[None]
+    second = {
+        "Q": 0 * identity[..., :4],
+        "K": 0 * identity[..., :4],
+        "V": identity[..., 9:],
+        "O": COMPANION * identity[:, 4:8],
+    }
+    return wide | {f"blocks.0.attn.W_{x}": torch.cat([wide[f"blocks.0.attn.W_{x}"], second[x]]) for x in "QKVO"}
+
+
+def save(folder, companions=False):
+    save_file(with_companions(state()) if companions else state(), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"n_layers": 1, "normalization_type": None, "act_fn": "relu"}))
     return folder
 

@@ -177,7 +177,6 @@ class FourierSummary(Summary):
     tuned: int | None = omitted_if_none()
     least_explained: float | None = omitted_if_none()
     explained: float | None = omitted_if_none()
-    pizza: float | None = omitted_if_none()
 
 
 class Tuning(Record):
@@ -185,13 +184,26 @@ class Tuning(Record):
     explained: float
 
 
+Algorithm = Literal["clock", "pizza", "companion"]
+
+
+class Circle(Record):
+    """This says how the model adds with one frequency of its embedding."""
+
+    algorithm: Algorithm
+    frequency: int
+    """It adds a cosine of this frequency to the logits. That is its own, or for a companion the one that it doubles."""
+    height: float
+    explained: dict[Algorithm, float]
+    """Each algorithm explains this share of the logits when the embedding holds this circle alone."""
+
+
 class FourierRecord(ExperimentRecord):
     PRIMITIVE = "fourier"
 
     summary: FourierSummary
     tuning: dict[str, Tuning] | None = omitted_if_none()
-    gains: dict[str, dict[int, float]] | None = omitted_if_none()
-    """This gives each frequency's factor in the logits, for the forms clock and pizza."""
+    circles: dict[int, Circle] | None = omitted_if_none()
 
 
 class DirectionRecord(ExperimentRecord):

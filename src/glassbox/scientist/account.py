@@ -84,7 +84,7 @@ def account_of(stages: Sequence[Stage], places: Places) -> str:
 
 def _sentence(stage: Stage) -> str:
     title, texts = stage.role.title, [clause.text for clause in stage.clauses]
-    if len(stage.members) == 1 and title.endswith((" heads", " MLPs")):
+    if len(stage.members) == 1 and title.endswith((" heads", " MLPs", " clocks", " pizzas", " companions")):
         title, texts = title.removesuffix("s"), list(map(_in_the_singular, texts))
     *clauses, last = (f"{text} ({clause.evidence})" for text, clause in zip(texts, stage.clauses, strict=True))
     subject = f"{title} {', '.join(names(stage.members))}".rstrip()

@@ -27,7 +27,7 @@ from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.request import Outcome, Request, close_case, open_case
 from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
-from glassbox.scientist.roles import find_stages, read_attention
+from glassbox.scientist.roles import find_stages, operand_stages, read_attention
 from glassbox.scientist.selectors import with_selectors
 from glassbox.scientist.theory import Theory
 from glassbox.scientist.wiring import check_copying, trace_paths
@@ -107,10 +107,8 @@ def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRe
 def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
     """A circuit of frequencies leaves the heads on, so their part is told apart from it."""
     circuit = find_circuit(client, theory, Writers())
-    if not circuit:
-        return []
-    stages = find_stages(client, theory, circuit, Writers(), read_attention(client, circuit, theory))
-    return [stage for stage in stages if stage.key]
+    attention = read_attention(client, circuit, theory) if circuit else None
+    return operand_stages(client, theory, attention) if attention else []
 
 
 def _may_be_wrongly_mended(tokens: TokensRecord, baseline: BaselineRecord) -> bool:

@@ -1,49 +1,31 @@
 """Asks whether the model adds by Fourier components, where the rule wraps a sum around.
 
-If so, the program becomes the model's own: each frequency holds the sum as an angle, and adds a cosine to the logits.
-In the Clock algorithm that has a fixed height, and in the Pizza algorithm one that follows the operands' difference
-(Zhong et al. 2023). The sum is tied to the neurons of each half of the frequencies. Patching one half alone often
-gives an output that neither prompt has, which shows that they hold the sum and not just the output.
+If so, the circuit is those frequencies, and the account follows them from the embedding to the logits. For a sum of two
+numbers it also says which of them are clocks and which pizzas (Zhong et al. 2023).
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.sites import FourierComponent, Site, component
 from glassbox.core.thresholds import NOTABLE
-from glassbox.records.primitives import FourierRecord
+from glassbox.records.primitives import Algorithm, FourierRecord
 from glassbox.scientist.account import Clause, Role, Stage
-from glassbox.scientist.carriers import tested
 from glassbox.scientist.circuits import is_faithful
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import KEPT_AFTER_DETAIL, KEPT_AFTER_SPECTRUM, MOST, ROUNDS, TABLE_ROWS
 from glassbox.scientist.rules.language import TOTAL, VALUE
-from glassbox.scientist.rules.terms import Operation, Term
-from glassbox.scientist.theory import Theory, Tie
+from glassbox.scientist.theory import Theory
+from glassbox.scientist.waves import with_waves
 
-_WAVES = '''\
-# These are the frequencies, each with its height in the logits.
-HEIGHTS = {heights}
-
-
-def waves(frequencies, {held}):
-    """Each frequency adds a cosine to the logit of every number c."""
-    logits = [0] * {period}
-    for k in frequencies:
-        height = HEIGHTS[k]{factor}
-        for c in range({period}):
-            logits[c] += height * math.cos(2 * math.pi * k * (total - c) / {period})
-    return logits
-
-
-def highest(one, other):
-    """Where two numbers are closer than the error of this fit, it predicts nothing."""
-    second, best = sorted([(one[c] + other[c], c) for c in range({period})])[-2:]
-    return {spelled} if best[0] - second[0] >= {margin:.1f} else ""\
-'''
+_ALONE: dict[Algorithm, str] = {
+    "clock": "cos w(a+b-c), as a product of the operands' waves does",
+    "pizza": "|cos w(a-b)/2| cos w(a+b-c), as an average of the operands' waves does",
+    "companion": "cos w(a-b) cos w(a+b-c), with w at half the frequency",
+}
+"""With one frequency alone in the embedding, each algorithm gives these logits."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +54,10 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
         FourierRecord, reserve=KEPT_AFTER_SPECTRUM, of="logits", rows=TABLE_ROWS, frequencies=frequencies, **params
     )
     used = [site for site, share in client.strongest(fit).items() if share >= NOTABLE / 4] if fit else []
+    is_sum = any(part.operation == TOTAL and set(part.arguments) == set(operands) for part in parts)
+    adding = _algorithms(client, params, used) if is_sum and used else None
+    circles = adding.circles or {} if adding else {}
+    used = [FourierComponent.of(frequency, period) for frequency in circles] or used
     ranking = list(client.strongest(spectrum))
     tried = filter(None, [used, *(ranking[: len(frequencies) + more] for more in range(ROUNDS - 1))])
     sites = next((sites for sites in tried if is_faithful(client, sites, theory.places)), None)
@@ -83,14 +69,45 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
         f"{{{spectrum.id}.summary.key_share:%}} of its variance.",
     )
     embedding = Stage(Role("frequencies"), sites, clauses=[Clause("embed a number as cos and sin of wa", spectrum.id)])
-    frequencies = sorted(site.frequency for site in sites if isinstance(site, FourierComponent))
-    follower = _Follower(client, params, frequencies)
+    in_logits = {circle.frequency for circle in circles.values()}
+    follower = _Follower(client, params, sorted(in_logits) or _frequencies_of(sites))
     neurons, tuning = follower.neurons()
-    output, fit = follower.logits()
-    is_sum = any(part.operation == TOTAL and set(part.arguments) == set(operands) for part in parts)
-    if fit and is_sum and theory.rule.term.arguments[0].operation.period:
-        theory = _with_waves(client, theory, operands, fit, tuning)
-    return FourierAccount(theory, sites, [embedding, neurons, output])
+    stages = [embedding, *(_stages_by_algorithm(client, adding) if adding else ()), neurons, follower.logits()]
+    if adding and theory.rule.term.arguments[0].operation.period:
+        theory = with_waves(client, theory, operands, adding, tuning)
+    return FourierAccount(theory, sites, stages)
+
+
+def _frequencies_of(sites: list[Site]) -> list[int]:
+    return sorted(site.frequency for site in sites if isinstance(site, FourierComponent))
+
+
+def _algorithms(client: LabClient, params: Mapping[str, Any], sites: list[Site]) -> FourierRecord | None:
+    """Return the algorithm of each frequency, if those together explain most of the logits."""
+    rest = {"rows": TABLE_ROWS, "frequencies": _frequencies_of(sites), **params}
+    record = client.try_to_run(FourierRecord, reserve=KEPT_AFTER_SPECTRUM, of="circles", **rest)
+    return record if record and _is_mostly(record.summary.explained) else None
+
+
+def _stages_by_algorithm(client: LabClient, record: FourierRecord) -> list[Stage]:
+    stages = []
+    for algorithm, logits in _ALONE.items():
+        own = {k: circle for k, circle in (record.circles or {}).items() if circle.algorithm == algorithm}
+        if not own:
+            continue
+        sites: list[Site] = [FourierComponent.of(k, record.params["period"]) for k in own]
+        text = f"give logits of {logits}, when each is alone in the embedding"
+        stages.append(Stage(Role(f"{algorithm}s"), sites, clauses=[Clause(text, record.id)]))
+        rivals = {k: [name for name in _ALONE if name in circle.explained] for k, circle in own.items()}
+        shares = [
+            f"{k}: " + ", ".join(f"{name} {{{record.id}.circles.{k}.explained.{name}:%}}" for name in names)
+            for k, names in rivals.items()
+        ]
+        client.write(
+            "finding",
+            f"{stages[-1].role.title} {text}. The shares that each algorithm explains are {'; '.join(shares)}.",
+        )
+    return stages
 
 
 class _Follower:
@@ -134,71 +151,13 @@ class _Follower:
             self._state(stage, readout, "are read out at a few frequencies", evidence)
         return stage, tuning
 
-    def logits(self) -> tuple[Stage, FourierRecord | None]:
-        """Return the stage of the logits, and their fit if it is good."""
+    def logits(self) -> Stage:
         stage = Stage(Role("logits"), [], writes=True)
         fit = self._run("logits", frequencies=self._frequencies)
-        if not fit or not _is_mostly(max(fit.summary.explained or 0, fit.summary.pizza or 0)):
-            return stage, None
-        wave = "cos w(a+b-c)" if fit.summary.pizza is not None else "cos w(a-c)"
-        text = f"of each c are a sum of {'|cos w(a-b)/2| ' if _is_pizza(fit) else ''}{wave}"
-        evidence = "the cosines alone explain {explained:%} of their variance"
-        if fit.summary.pizza is not None:
-            evidence += ", and with the factor |cos w(a-b)/2| they explain {pizza:%}"
-        self._state(stage, fit, text, evidence)
-        return stage, fit
-
-
-def _with_waves(
-    client: LabClient, theory: Theory, operands: Sequence[Term], fit: FourierRecord, tuning: FourierRecord | None
-) -> Theory:
-    """Write the logits as a sum over frequencies, in two halves, and tie each half's sum to its neurons."""
-    assert fit.gains
-    period, is_pizza = fit.params["period"], _is_pizza(fit)
-    heights = {k: round(height, 1) for k, height in fit.gains["pizza" if is_pizza else "clock"].items()}
-    if len(heights) < 2:
-        return theory
-    explained = max(fit.summary.explained or 0, fit.summary.pizza or 0)
-    variance = sum(height**2 for height in heights.values()) / (4 if is_pizza else 2)
-    definition = _WAVES.format(
-        heights=heights,
-        period=period,
-        held="total, difference" if is_pizza else "total",
-        factor=f" * abs(math.cos(math.pi * k * difference / {period}))" if is_pizza else "",
-        spelled=theory.rule.term.operation.code.format("best[1]"),
-        margin=2 * math.sqrt(variance * (1 - explained) / explained),
-    )
-
-    def held_by(frequencies: list[int]) -> Term:
-        code = f"({{0}} + {{1}}) % {period}" + (", abs({0} - {1})" if is_pizza else "")
-        about = f"the sum modulo {period}{', and the difference' if is_pizza else ''}, at the frequencies {frequencies}"
-        name = f"sum_at_{'_'.join(map(str, frequencies))}"
-        return Operation("token", ("number", "number"), code, None, name, about)(*operands)
-
-    by_height = sorted(heights, key=lambda frequency: -heights[frequency])
-    halves = [sorted(by_height[::2]), sorted(by_height[1::2])]
-    parts = [f"waves({half}, {'*' * is_pizza}{{{number}}})" for number, half in enumerate(halves)]
-    definitions = ("import math", definition)
-    output = Operation("output", ("token", "token"), f"highest({', '.join(parts)})", None, "answer", "", 1, definitions)
-    theory = replace(theory, rule=replace(theory.rule, term=output(*map(held_by, halves))), ties={})
-
-    client.write(
-        "finding",
-        "The program predicts nothing where its two highest logits are within the error of its fit. Such pairs are "
-        "left out of its steps' tests, so those show the clear cases alone.",
-        [fit.id],
-    )
-    tuned = tuning.tuning if tuning else None
-    for half in halves if tuning and tuned else ():
-        neurons = [f"{name}@end" for name, best in (tuned or {}).items() if best.frequency in half]
-        if tuning and neurons:
-            name = theory.name_of(held_by(half))
-            theory = tested(client, theory.tied(name, Tie(client.parsed(neurons), tuning.id, is_assumed=True)), name)
-    return theory
-
-
-def _is_pizza(fit: FourierRecord) -> bool:
-    return (fit.summary.pizza or 0) > (fit.summary.explained or 0)
+        if fit and _is_mostly(fit.summary.explained):
+            wave = "cos w(a+b-c)" if len(self._params["variables"]) == 2 else "cos w(a-c)"
+            self._state(stage, fit, f"of each c are a sum of {wave}", "that explains {explained:%} of their variance")
+        return stage
 
 
 def _is_mostly(share: float | None) -> bool:

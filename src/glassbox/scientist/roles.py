@@ -75,6 +75,25 @@ def find_stages(
     return sorted(stages, key=lambda stage: -abs(stage.effect))
 
 
+def operand_stages(client: LabClient, theory: Theory, attention: AttentionRecord) -> list[Stage]:
+    """Group the heads by the operands that they attend to from the last token, which may be several at once."""
+    operands = list(map(position_name, theory.read_positions))
+    attends = attention.attends or {}
+    heads: dict[tuple[str, ...], list[Site]] = defaultdict(list)
+    for head in client.parsed(list(attends)):
+        keys = tuple(key for key in operands if attends[head.name].get(key, 0) >= ATTENDS)
+        if keys and head.position == -1:
+            heads[keys].append(head)
+    stages = []
+    for keys, own in heads.items():
+        text = f"attend from end to position {' and to '.join(keys)}"
+        stages.append(Stage(Role("fetching heads"), own, clauses=[Clause(text, attention.id)]))
+        weights = {head: [f"{{{attention.id}.attends[{head.name}][{key}]}}" for key in keys] for head in own}
+        quotes = [f"head {head.stem} ({' and '.join(of_head)})" for head, of_head in weights.items()]
+        client.write("finding", f"The fetching heads {text}: {', '.join(quotes)}.")
+    return stages
+
+
 def _part_of(
     client: LabClient, site: Site, effect: float, theory: Theory, writers: Writers, attention: AttentionRecord | None
 ) -> _Part:

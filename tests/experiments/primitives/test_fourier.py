@@ -9,6 +9,8 @@ from support import clock
 from support.clock import PERIOD
 from support.session import Session, close, refusal
 
+from glassbox.experiments.methods.circles import Sums, read_circles
+
 ROWS = clock.rows()[::2]
 A, B = np.array([row["prompt"][:2] for row in ROWS]).T
 
@@ -82,6 +84,51 @@ def test_the_product_test_shows_the_identities(adder):
     )
 
 
+def centred_logits(embedding=None):
+    logits = np.array([clock.forward(a, b, embedding)[2].numpy() for a, b in zip(A, B, strict=True)], float)
+    return logits - logits.mean(1, keepdims=True)
+
+
+def share_along(term, logits):
+    return 1 - np.linalg.lstsq(term.reshape(-1, 1), logits.ravel())[1][0] / np.square(logits).sum()
+
+
+def wave(frequency):
+    return np.cos(2 * np.pi * frequency * ((A + B)[:, None] - np.arange(PERIOD)) / PERIOD)
+
+
+def test_the_logits_as_cosines(adder):
+    found = adder.run("fourier", ROWS, period=PERIOD, of="logits")
+    close(found["effects"], {f"freq{k}/{PERIOD}": share_along(wave(k), centred_logits()) for k in clock.FREQUENCIES})
+
+
+def test_a_circle_that_is_averaged_is_a_pizza(adder):
+    circles = adder.run("fourier", ROWS, period=PERIOD, of="circles")["circles"]
+    assert {k: circle["algorithm"] for k, circle in circles.items()} == {"3": "pizza", "7": "pizza"}
+    embedding = clock.state()["embed.W_E"]
+    embedding[:, [1, 3]] = 0
+    alone = centred_logits(embedding) - centred_logits(embedding).mean(0)
+    length = np.abs(np.cos(np.pi * 3 * (A - B) / PERIOD))[:, None]
+    close(
+        circles["3"]["explained"], {"clock": share_along(wave(3), alone), "pizza": share_along(length * wave(3), alone)}
+    )
+
+
+def test_a_companion_does_not_make_a_pizza_pass_for_a_clock(lab, tmp_path):
+    session = Session(lab, clock.save(tmp_path, companions=True))
+    assert session.run("fourier", ROWS, period=PERIOD, of="logits")["summary"]["explained"] > 0.97
+    found = session.run("fourier", ROWS, period=PERIOD, of="circles", frequencies=clock.FREQUENCIES)
+    roles = {k: (circle["algorithm"], circle["frequency"]) for k, circle in found["circles"].items()}
+    assert roles == {"3": ("pizza", 3), "6": ("companion", 3), "7": ("pizza", 7), "9": ("companion", 7)}
+    close(found["circles"]["6"]["height"], 20 * 2 / 3 * clock.COMPANION, 0.1)
+
+
+def test_logits_of_a_fixed_height_are_a_clocks():
+    circles, explained = read_circles(Sums(A, B, PERIOD), 5 * wave(3), {3: 4 * wave(3), 6: 0.01 * wave(6)})
+    assert ({k: circle.algorithm for k, circle in circles.items()}, explained.value) == ({3: "clock"}, pytest.approx(1))
+    assert circles[3].height == pytest.approx(5)
+
+
 def test_keeping_the_key_frequencies_keeps_the_behavior_and_removing_them_ends_it(adder):
     kept, removed = (adder.run("fourier", ROWS, period=PERIOD, of=of)["summary"] for of in ("keep", "remove"))
     assert kept["top1"] == removed["control_top1"] == kept["clean_top1"] > 0.9
@@ -110,6 +157,7 @@ def test_a_frequency_is_a_site_that_can_be_patched(adder):
         ({"period": PERIOD, "of": "activations", "variables": [2]}, "positions as variables"),
         ({"period": PERIOD, "of": "activations", "sites": "resid0"}, "same on every row"),
         ({"period": PERIOD, "of": "products", "sites": "neurons"}, "one MLP or residual stream"),
+        ({"period": PERIOD, "of": "circles", "variables": [0]}, "both positions"),
     ],
 )
 def test_refusals(adder, params, remedy):

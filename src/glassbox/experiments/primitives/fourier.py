@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -15,7 +15,7 @@ from glassbox.core import stats
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Array, Plan, Scores, Weights
+from glassbox.core.plan import Array, Plan, Scores, Variant, Weights
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import FourierComponent, Mlp, every_frequency
 from glassbox.experiments import charts
@@ -25,6 +25,7 @@ from glassbox.experiments.kinds import resolve_sites, spectra
 from glassbox.experiments.methods.ablation import Ablation
 from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.methods.behavior import measure_behavior
+from glassbox.experiments.methods.circles import Sums, doubled, read_circles
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
@@ -40,11 +41,13 @@ _SUMMARISED = 8
 
 class FourierParams(Params):
     period: int = Field(ge=2, le=4096, description="The numbers below it must each be one token.")
-    of: Literal["embedding", "unembedding", "readout", "activations", "products", "logits", "keep", "remove"] = Field(
+    of: Literal[
+        "embedding", "unembedding", "readout", "activations", "products", "logits", "circles", "keep", "remove"
+    ] = Field(
         "embedding",
         description="A matrix's spectrum (readout: from an MLP's neurons to the logits); the activations' spectrum; "
-        "the product test; the logits as cosines; or the behavior when the embedding keeps only some frequencies, or "
-        "loses them.",
+        "the product test; the logits as cosines; each frequency's algorithm; or the behavior when the embedding keeps "
+        "only some frequencies, or loses them.",
     )
     sites: Sites = Field("mlp0", description="For readout and products, an MLP. For activations, any, as neurons.")
     variables: list[int | str] = Field(
@@ -53,7 +56,7 @@ class FourierParams(Params):
     frequencies: list[Annotated[int, Field(ge=1)]] | None = Field(
         None,
         min_length=1,
-        description="For products, logits, keep and remove. By default the embedding's key ones.",
+        description="For products, logits, circles, keep and remove. By default the embedding's key ones.",
     )
 
 
@@ -63,7 +66,9 @@ def fourier(context: ExperimentContext, rows: Rows, params: FourierParams) -> Re
     the share that cos and sin of wa and wb and their four products explain (adjusted R squared), and each site's tuning
     is given. Of products, it is the share of a site's output along a frequency's two readout directions that cos and
     sin of w(a+b) explain. Of logits, it is the share of their variance over the numbers c that cos w(a+b-c) explains.
-    That is the Clock algorithm, and summary.pizza is the share with a factor |cos w(a-b)/2| (Zhong et al. 2023).
+    Of circles, the embedding keeps one frequency at a time, and it is the share of those logits that the best algorithm
+    explains (Zhong et al. 2023): clock, cos w(a+b-c); pizza, that times |cos w(a-b)/2|; or companion, which helps the
+    pizza at half its frequency.
     """
     if params.frequencies and max(params.frequencies) > params.period // 2:
         raise GlassboxError("bad_argument", f"A frequency is at most {params.period // 2}, half the period. Lower it.")
@@ -74,6 +79,8 @@ def fourier(context: ExperimentContext, rows: Rows, params: FourierParams) -> Re
             return _products(context, rows, params)
         case "logits":
             return _logits(context, rows, params)
+        case "circles":
+            return _circles(context, rows, params)
         case "keep" | "remove":
             return _intervention(context, rows, params)
         case "readout":
@@ -139,36 +146,52 @@ def _variables(context: ExperimentContext, rows: Rows, params: FourierParams) ->
     return rows, np.array([[number_of[row.prompt[row.index_of(position)]] for row in rows] for position in positions])
 
 
+def _number_logits(context: ExperimentContext, clean: Prompts, period: int, variants: Sequence[Variant]) -> Array:
+    """Return the numbers' logits less their mean, as `[variant, row, number]`."""
+    outputs = np.tile(spectra.number_tokens(context, clean.rows, period, as_output=True), len(clean.rows))
+    read = Scores(clean.first.repeat(period), clean.ends.repeat(period), outputs, normalized=False)
+    logits = context.run(Plan(clean.sequences, [read], variants), "logits")[0].reshape(len(variants), -1, period)
+    centred: Array = logits - logits.mean(2, keepdims=True)
+    return centred
+
+
 def _logits(context: ExperimentContext, rows: Rows, params: FourierParams) -> Result:
     rows, numbers = _variables(context, rows, params)
     period = params.period
-    clean = Prompts.clean(rows)
-    outputs = np.tile(spectra.number_tokens(context, rows, period, as_output=True), len(rows))
-    read = Scores(clean.first.repeat(period), clean.ends.repeat(period), outputs, normalized=False)
-    logits = context.run(Plan(clean.sequences, [read]), "logits")[0].reshape(-1, period)
-    logits -= logits.mean(1, keepdims=True)
+    (logits,) = _number_logits(context, Prompts.clean(rows), period, [()])
 
     differences = numbers.sum(0)[:, None] - np.arange(period)  # This is a + b - c, as [row, c].
-    sites = _frequencies(context, rows, params)
-    clock = {site: np.cos(2 * np.pi * site.frequency * differences / period) for site in sites}
+    fits = {}
+    for site in _frequencies(context, rows, params):
+        # Different frequencies are orthogonal over c, so each is fitted alone.
+        wave = np.cos(2 * np.pi * site.frequency * differences / period)
+        fits[site.name] = wave * (wave * logits).sum() / np.square(wave).sum()
 
-    def gains(waves: Mapping[FourierComponent, Array]) -> dict[FourierComponent, float]:
-        """Different frequencies are orthogonal over c, so each is fitted alone."""
-        return {site: float((wave * logits).sum() / np.square(wave).sum()) for site, wave in waves.items()}
-
-    def explained(waves: Mapping[FourierComponent, Array]) -> Estimate:
-        fit = sum(gain * waves[site] for site, gain in gains(waves).items())
+    def explained(fit: Array) -> Estimate:
         return stats.explained(np.square(logits - fit).sum(1), np.square(logits).sum(1))
 
-    forms, summary = {"clock": clock}, {"explained": explained(clock)}
-    if len(numbers) == 2:
-        apart = (numbers[0] - numbers[1])[:, None]
-        forms["pizza"] = {site: np.abs(np.cos(np.pi * site.frequency * apart / period)) * clock[site] for site in sites}
-        summary["pizza"] = explained(forms["pizza"])
-    effects = {site.name: explained({site: wave}) for site, wave in clock.items()}
+    effects = {name: explained(fit) for name, fit in fits.items()}
     chart = charts.bars("The logits as Fourier components", "share that cos w(a+b-c) explains", effects)
-    by_form = {form: {site.frequency: gain for site, gain in gains(waves).items()} for form, waves in forms.items()}
-    return Result(rows, summary, chart, effects, details={"gains": by_form})
+    return Result(rows, {"explained": explained(np.sum(list(fits.values()), 0))}, chart, effects)
+
+
+def _circles(context: ExperimentContext, rows: Rows, params: FourierParams) -> Result:
+    if len(params.variables) != 2:
+        raise GlassboxError("bad_argument", "These algorithms add two numbers. Give both positions as variables.")
+    rows, (a, b) = _variables(context, rows, params)
+    period = params.period
+    named = {site.frequency for site in _frequencies(context, rows, params)}
+    frequencies = sorted((named | {doubled(frequency, period) for frequency in named}) - {0})
+    sites = {frequency: FourierComponent.of(frequency, period) for frequency in frequencies}
+    clean = Prompts.clean(rows)
+    ablate = Ablation(context, clean, "zero")
+    whole, *alone = _number_logits(context, clean, period, [(), *(ablate.around([site]) for site in sites.values())])
+    circles, explained = read_circles(Sums(a, b, period), whole, dict(zip(frequencies, alone, strict=True)))
+
+    effects = {sites[k].name: Estimate(circle.explained[circle.algorithm], None) for k, circle in circles.items()}
+    summary = {"explained": explained, "algorithms": {sites[k].name: each.algorithm for k, each in circles.items()}}
+    chart = charts.bars("Each frequency alone in the embedding", "share that its algorithm explains", effects)
+    return Result(rows, summary, chart, effects, details={"circles": {k: c.model_dump() for k, c in circles.items()}})
 
 
 def _activations(context: ExperimentContext, rows: Rows, params: FourierParams) -> Result:
