@@ -36,6 +36,9 @@ _MOST_MEMBERS = 64
 _MOST_SCREENED = 512
 """A circuit of up to this many members is screened for padding, on a few rows."""
 _SCREENED_PASSES = 2048
+_MEMBER_TOKENS = 2**18
+"""Leaving out each member runs about this many tokens at most, so long prompts come in fewer rows."""
+_FEWEST_MEMBER_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -81,10 +84,8 @@ def measure_circuit(
         control_shares = [share.value for share in stats.ratios(values - metric[EMPTY], gap)]
 
     losses = None
-    if len(circuit) <= _MOST_MEMBERS:
-        losses = _losses(context, rows, circuit, mode, gap)
-    elif len(circuit) <= _MOST_SCREENED:
-        count = _SCREENED_PASSES // len(circuit)
+    if len(circuit) <= _MOST_SCREENED:
+        count = _rows_for_members(context, rows, len(circuit))
         losses = _losses(context, rows.with_examples(rows.examples[:count]), circuit, mode, gap[:count])
 
     def loss_with_only(kept: list[Site]) -> float:
@@ -120,6 +121,14 @@ def pooled_shares(
     metric = np.concatenate(columns, axis=1)
     alone, ablated = stats.ratios(metric[[ALONE, ABLATED]] - metric[EMPTY], metric[MODEL] - metric[EMPTY])
     return alone, ablated
+
+
+def _rows_for_members(context: ExperimentContext, rows: Rows, members: int) -> int:
+    count = len(rows) if members <= _MOST_MEMBERS else _SCREENED_PASSES // members
+    if context.protocol == 1:
+        return count
+    longest = max(len(row.prompt) for row in rows)
+    return min(count, max(_FEWEST_MEMBER_ROWS, _MEMBER_TOKENS // (members * longest)))
 
 
 def _losses(
