@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtri, stdtrit
+from scipy.special import bdtr, ndtri, stdtrit
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 
 _UPPER_TAIL = 0.975
+_SIGNIFICANCE = 0.05
 _RESAMPLES = 1000
 
 
@@ -85,6 +86,13 @@ class Tally:
     def is_surely_below(self, threshold: float) -> bool:
         """Say whether the whole interval is below a threshold."""
         return self.count > 0 and self.share.is_surely_below(threshold)
+
+    def stands_out_below(self, threshold: float, among: int) -> bool:
+        """Say whether so few hits are unlikely at the threshold, even in the worst of several tallies.
+
+        This is a one-sided exact binomial test, with Bonferroni's correction.
+        """
+        return bool(among * bdtr(self.hits, self.count, threshold) < _SIGNIFICANCE)
 
 
 def _around(values: Array, scatter: Array) -> list[Estimate]:

@@ -190,6 +190,8 @@ class ShiftedResult(Record):
     by_shift: dict[str, Count]
     by_slot: dict[str, Count]
     """This counts the rows with an unseen value again, by the slot that has it."""
+    failing_outputs: dict[str, Count] | None = omitted_if_none()
+    """Where an unseen value makes the program give one of these outputs, the model too seldom agrees."""
     first_misses: list[ShiftedMiss]
 
 

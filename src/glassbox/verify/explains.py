@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.stats import Tally
+from glassbox.core.text import format_number
 from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT, SHIFTED_AGREEMENT, Thresholds
 from glassbox.experiments.causal.shifted import ShiftedRow
 from glassbox.records.verification import (
@@ -78,7 +79,7 @@ def replacement_check(result: ReplacementResult) -> ReplacementCheck:
 
 
 def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult]) -> ShiftedResult:
-    """Judge all the rows together, and each kind and slot alone. A part with few rows fails only if it surely does."""
+    """Judge all the rows together, and each kind, slot and output alone. A small part fails only if it surely does."""
     by_shift: dict[str, Tally] = defaultdict(Tally)
     by_slot: dict[str, Tally] = defaultdict(Tally)
     for row in rows:
@@ -90,7 +91,8 @@ def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult])
     parts += _pooled(by_shift, [result.by_shift for result in earlier])
     parts += _pooled(by_slot, [result.by_slot for result in earlier])
     decisive = [overall, *(tally for tally in parts if tally.count >= _ENOUGH_ROWS)]
-    surely_fails = any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in parts)
+    failing_outputs = _failing_outputs(rows, earlier)
+    surely_fails = bool(failing_outputs) or any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in parts)
     misses = [
         ShiftedMiss(shift=row.shift, prompt=row.example.text[-200:], model=row.said, predict=row.shown_prediction)
         for row in rows
@@ -102,8 +104,26 @@ def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult])
         passed=not rows or (all(tally.reaches(SHIFTED_AGREEMENT) for tally in decisive) and not surely_fails),
         by_shift={shift: Count(hits=tally.hits, count=tally.count) for shift, tally in by_shift.items()},
         by_slot={slot: Count(hits=tally.hits, count=tally.count) for slot, tally in by_slot.items()},
+        failing_outputs=failing_outputs or None,
         first_misses=misses[:_SHOWN_MISSES],
     )
+
+
+def _failing_outputs(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult]) -> dict[str, Count]:
+    """Find the outputs that the program gives wrongly for unseen values, alone or with the attempts that they failed.
+
+    Most unseen values may get the model's default answer. Those hits would hide that the program's other cases fail.
+    """
+    by_output: dict[str, Tally] = defaultdict(Tally)
+    for row in rows:
+        if row.slot:
+            by_output[format_number(row.shown_prediction)] += Tally.of([row.agrees])
+    pooled = _pooled(by_output, [result.failing_outputs or {} for result in earlier])
+    return {
+        output: Count(hits=own.hits, count=own.count)
+        for (output, own), with_earlier in zip(by_output.items(), pooled, strict=True)
+        if any(tally.stands_out_below(SHIFTED_AGREEMENT, len(by_output)) for tally in (own, with_earlier))
+    }
 
 
 def _pooled(own: Mapping[str, Tally], earlier: Sequence[Mapping[str, Count]]) -> list[Tally]:
