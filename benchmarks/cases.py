@@ -16,7 +16,7 @@ import torch
 import training
 import transformers
 from safetensors.torch import save_file
-from unseen import fifth, first, fourth, second, third
+from unseen import fifth, first, fourth, second, sixth, third
 from unseen.behavior import Behavior
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -32,7 +32,7 @@ PARAGRAPHS = {
 }
 PLANTED = "The model reads token ids and says the row's answer. By what rule, and how does it compute that?"
 OFFSETS, LENGTH = range(5, 33), 40
-ROUNDS = ((*first.BLIND, *first.FOR_A_MODEL), second.BLIND, third.BLIND, fourth.BLIND, fifth.BLIND)
+ROUNDS = ((*first.BLIND, *first.FOR_A_MODEL), second.BLIND, third.BLIND, fourth.BLIND, fifth.BLIND, sixth.BLIND)
 UNSEEN = {behavior.name: (behavior, number) for number, own in enumerate(ROUNDS, 1) for behavior in own}
 
 
