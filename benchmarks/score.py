@@ -48,8 +48,8 @@ UNSEEN = """\
 
 For each round, a language model that had seen neither the code nor the tasks wrote six behaviors in `unseen/`, with
 what it expected of each. The scientist was frozen before anyone else read them, and each was run once, from bare rows.
-Rounds 1 to 3 led to changes in the scientist, and round 5 to a stricter check on shifted rows. Each row is as it fell, so
-today's lab gives `abbreviation-period` only `outputs`.
+Rounds 1 to 3 led to changes in the scientist, and round 5 to a stricter check on shifted rows. Each row is as it
+fell; today's lab gives `abbreviation-period` only `outputs`.
 [The benchmarks](../docs/benchmarks.md#the-blind-test) say which of the printed programs are right.
 
 Neither model-run behavior passed on its rows as they were stored. The last attempts are on rows that the scientist

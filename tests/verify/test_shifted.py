@@ -15,7 +15,7 @@ def rows(output, hits, misses, shift="unseen values"):
 def test_an_output_that_is_wrong_for_unseen_values_fails_though_the_whole_agrees():
     result = shifted_result(rows("usual", 26, 0) + rows("rare", 0, 6) + rows("rare", 26, 0, "other lengths"), [])
     assert result.agreement.value > 0.8
-    assert (result.passed, result.failing_outputs) == (False, {"rare": Count(hits=0, count=6)})
+    assert (result.passed, result.failing_outputs) == (False, {"'rare'": Count(hits=0, count=6)})
 
 
 def test_as_many_misses_pass_when_they_are_spread_over_the_outputs():

@@ -54,7 +54,7 @@ def of_shifted_rows(evidence: Evidence) -> Iterator[str]:
             if len(shifted.by_slot) > 1 and each.hits < shifted.threshold * each.count:
                 yield f"With an unseen value at position {slot}, it agrees on {each.hits} of {each.count} rows."
         for output, each in (shifted.failing_outputs or {}).items():
-            yield f"Where an unseen value makes it say {output!r}, it agrees on {each.hits} of {each.count} rows."
+            yield f"Where an unseen value makes it say {output}, it agrees on {each.hits} of {each.count} rows."
     missing = [shift for shift in ("unseen values", "other lengths") if shift not in shifted.by_shift]
     if missing:
         yield f"The program was not tried on {' or '.join(missing)}: the lab could make no such rows."

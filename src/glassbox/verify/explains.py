@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.stats import Tally
-from glassbox.core.text import format_number
 from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT, SHIFTED_AGREEMENT, Thresholds
 from glassbox.experiments.causal.shifted import ShiftedRow
 from glassbox.records.verification import (
@@ -117,7 +116,8 @@ def _failing_outputs(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult
     by_output: dict[str, Tally] = defaultdict(Tally)
     for row in rows:
         if row.slot:
-            by_output[format_number(row.shown_prediction)] += Tally.of([row.agrees])
+            output = "nothing" if row.predicted is None else repr(row.shown_prediction)
+            by_output[output] += Tally.of([row.agrees])
     pooled = _pooled(by_output, [result.failing_outputs or {} for result in earlier])
     return {
         output: Count(hits=own.hits, count=own.count)
