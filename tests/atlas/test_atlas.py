@@ -56,7 +56,7 @@ def test_negative_results_and_errors_are_entered_and_nothing_runs_twice_or_is_lo
     [
         (["--site", "9.9"], lambda entry: "9.9" in members(entry)),
         (["--site", "L9H1"], lambda entry: "9.1" in members(entry)),
-        (["Syntax", "--model", "pythia"], lambda entry: entry["area"] == "syntax" and entry["model"] != "gpt2"),
+        (["Syntax", "--model", "pythia"], lambda entry: entry["area"] == "syntax" and "pythia" in entry["model"]),
         (["--verdict", "failed"], lambda entry: entry["verdict"] == "failed"),
     ],
 )
