@@ -18,7 +18,9 @@ from operator import attrgetter
 from typing import IO, Any
 
 from glassbox.backends.protocol import ModelSource
+from glassbox.backends.registry import lacking
 from glassbox.core.errors import GlassboxError
+from glassbox.core.graph import Attributions, GraphRequest
 from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer, Tokens
@@ -75,7 +77,7 @@ class Worker:
             self._stop()
             raise
         if reply[0] == "error":
-            raise GlassboxError(reply[1], self._scrubbed(reply[2]))
+            raise (reply[3] if reply[3:] else GlassboxError)(reply[1], self._scrubbed(reply[2]))
         return reply[1]
 
     def _crash(self) -> GlassboxError:
@@ -107,6 +109,9 @@ class Isolated:
 
     def weights(self, wanted: Weights) -> Array:
         return self._worker.call("weights", wanted)
+
+    def attribute(self, request: GraphRequest) -> Attributions:
+        raise lacking(self.stamp.backend, "make the model linear", ["gradients", "weights"])
 
     def is_intact(self) -> bool:
         return True
@@ -174,7 +179,7 @@ def _serve() -> None:
         try:
             _send(replies, ("result", (called if backend else opened)(*message)))
         except GlassboxError as error:
-            _send(replies, ("error", error.code, error.message))
+            _send(replies, ("error", error.code, error.message, type(error)))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             _send(replies, ("error", "internal", f"A fault in glassbox, in {place.name}: {error!r}. Please report it."))

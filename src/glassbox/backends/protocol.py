@@ -9,6 +9,7 @@ from glassbox.core.progress import PlanProgress
 from glassbox.core.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # numpy would slow the server's start.
+    from glassbox.core.graph import Attributions, GraphRequest
     from glassbox.core.plan import Array, Plan, Weights
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -66,6 +67,9 @@ class Backend(Protocol):
         """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""
 
     def weights(self, wanted: "Weights") -> "Array": ...
+
+    def attribute(self, request: "GraphRequest") -> "Attributions":
+        """Split one prompt's logit among its nodes. This needs both gradients and weights."""
 
     def is_intact(self) -> bool:
         """Say whether the weights are still those that were stamped."""

@@ -109,8 +109,14 @@ class SaeFormulas:
         by_feature = scale * activations * (direction @ self._decoder.T)
         return torch.cat([by_feature, (error * direction).sum(-1, keepdim=True)], -1)[..., self._chosen]
 
-    def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return all the activations, the scale of their writes, and the error term if it is chosen."""
+    def linear_parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return how much of its decoder row each feature writes, its preactivation at a fixed scale, and the rows."""
+        activations, scale, _ = self._split(x.detach())
+        centred, _, divisor = self._normed(x)
+        return scale * activations, centred / divisor.detach() @ self._encoder.T + self._bias, self._decoder
+
+    def _normed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the input as it is centred, the scale of the writes, and what the encoder divides the input by."""
         x = x.float()
         x = x - x.mean(-1, keepdim=True) if self._norm in ("centre", "layer_norm") else x
         scale, guard = torch.ones_like(x[..., :1]), 0.0
@@ -118,7 +124,12 @@ class SaeFormulas:
             scale = x.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-30)
         elif self._norm == "layer_norm":
             scale, guard = x.std(-1, keepdim=True), 1e-5
-        preactivations = x / (scale + guard) @ self._encoder.T + self._bias
+        return x, scale, scale + guard
+
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return all the activations, the scale of their writes, and the error term if it is chosen."""
+        x, scale, divisor = self._normed(x)
+        preactivations = x / divisor @ self._encoder.T + self._bias
         activations = preactivations.relu() * (preactivations > self._threshold)
         if self._k:
             groups = activations.unflatten(-1, (self._k if self._grouped else 1, -1))
@@ -198,6 +209,13 @@ class OutputProjection:
         if self._post:
             parts = self._post.push(parts, self._output(units))
         return parts if self._multiplier == 1 else parts * self._multiplier
+
+    def of_unit(self, units: Tensor, count: int, unit: int) -> Tensor:
+        """Return what one of `count` units writes at one token, as `by_unit` does."""
+        part = units.to(self.weight).view(count, -1)[unit] @ self.weight.unflatten(0, (count, -1))[unit]
+        if self._post:
+            part = self._post.push(part[None], self._output(units))[0]
+        return part * self._multiplier
 
     def along(self, units: Tensor, count: int, direction: Tensor) -> Tensor:
         """Return what each unit writes along a direction, and then what the biases do: `[token, unit + 1]`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from glassbox.core.errors import GlassboxError
+from glassbox.core.errors import GlassboxError, NoChatTemplate
 from glassbox.core.tokenizer import Tokens
 
 _OURS = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
@@ -21,7 +21,7 @@ def rendered(
 ) -> str:
     """Render a chat. A last message by the assistant is a prefill, which the model continues."""
     if not template:
-        raise GlassboxError("bad_dataset", "This model has no chat template. Give the prompts as text.")
+        raise NoChatTemplate("bad_dataset", "This model has no chat template. Give the prompts as text.")
     for name in options:
         if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", str(template)):
             raise GlassboxError("bad_dataset", f"chat: this model's template has no option '{name}'. Leave it out.")
@@ -80,4 +80,4 @@ class NumberTokenizer:
         return str(token)
 
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
-        raise GlassboxError("bad_dataset", "This model has no tokenizer, so no chat template. Give token ids.")
+        raise NoChatTemplate("bad_dataset", "This model has no tokenizer, so no chat template. Give token ids.")

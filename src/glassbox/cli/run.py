@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,6 +34,11 @@ def tool(
 def investigate(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, a local folder, or a GGUF file.")],
     question: Annotated[str | None, typer.Argument(help="The behavior to explain, and the report's title.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Start from this one prompt, with no dataset.")] = None,
+    answer: Annotated[str | None, typer.Option(help="The prompt's answer, if not the model's own.")] = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Whether the prompt is a user's message. By default, if the model can chat.")
+    ] = None,
     task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
     data: Annotated[Path | None, typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx.")] = None,
     candidates: Annotated[
@@ -50,12 +56,13 @@ def investigate(
 ) -> None:
     """Run a whole investigation, from the baseline to the report. Exits with 0 whatever the verdict.
 
-    Example: glassbox investigate gpt2 --task ioi
+    Examples: glassbox investigate gpt2 --prompt "1, 2, 3, 4,"; glassbox investigate gpt2 --task ioi
     """
     from glassbox.scientist import builtin, claude
     from glassbox.scientist.request import Request
 
     request = Request(model, backend, task, data, candidates, split_by or (), pair, question, name, budget)
+    request = replace(request, prompt=prompt, answer=answer, chat=chat)
     scientists = {"builtin": builtin.run, "claude": claude.run}
     with working(as_json) as (progress, say):
         if scientist not in scientists:

@@ -44,6 +44,10 @@ class BackendLacks(GlassboxError):
     """The backend lacks something that a call needs, such as gradients. No change of arguments would help."""
 
 
+class NoChatTemplate(GlassboxError):
+    """A chat was given to a model that has no template for one."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """Return the remedy for an unknown name: its nearest spelling, and what there is to choose from."""
     names = list(options)

@@ -6,6 +6,8 @@ from glassbox.core.schema import Schema
 
 FEWEST_ROWS = 50
 """An attempt on fewer rows is partial at best."""
+HANDFUL = 12
+"""A family is grown from at most this many rows."""
 EMPTY_CIRCUIT = 0.7
 """An empty circuit that prefers the answer on this share of rows may still carry the task."""
 

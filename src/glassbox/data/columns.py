@@ -1,6 +1,7 @@
 """Turns records with their authors' column names into rows. A doubt is asked about, never guessed."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -20,6 +21,7 @@ _KNOWN = {
     "positions": "positions",
     "template": "template",
 }
+_LONGEST_CLASS = 200
 _ID_COLUMN = re.compile(r"(_|^)(idx|ids?)$")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 
@@ -46,17 +48,27 @@ def to_rows(table: Table, chosen: Mapping[str, str], numbers: Numbers | None, ma
         table.notes.append(f"Read {listed(renamed)}.")
     unused = [f"'{name}'" for name in names if name not in (*columns.values(), *marked.values())]
     if unused:
-        table.notes.append(f"Not used: {listed(unused)}. Name a column in columns to use it.")
+        table.notes.append(f"Not used: {listed(unused)}. Name a column in columns to use it, or in by to split by it.")
     records = [{field: record.get(name) for field, name in columns.items()} for record in table.records]
     if not table.typed:
         _type_cells(records, columns, numbers)
     for record, whole in zip(records, table.records, strict=True) if marked else ():
         places = {position: whole[name] for position, name in marked.items() if whole.get(name) not in (None, "")}
         record["positions"] = {**(record.get("positions") or {}), **places}
+    others = [name for name in names if name not in columns.values()]
+    for record, whole in zip(records, table.records, strict=True):
+        record["columns"] = {name: whole[name] for name in others if _is_a_class(whole.get(name))} or None
     return [
         parse(Row, {field: value for field, value in record.items() if value is not None}, f"Row {n}", "bad_dataset")
         for n, record in enumerate(records)
     ]
+
+
+def _is_a_class(cell: object) -> bool:
+    """Say whether rows could be grouped by such a cell."""
+    if isinstance(cell, str):
+        return 0 < len(cell) <= _LONGEST_CLASS
+    return isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell))
 
 
 def _column(names: Sequence[str], name: str, option: str) -> str:

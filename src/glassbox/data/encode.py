@@ -51,8 +51,8 @@ class Encoder:
     def _example(self, number: int, row: Row) -> Example:
         if max(len(str(prompt)) for prompt in (row.prompt, *row.corruptions.values())) > MOST_CHARACTERS:
             raise _Unusable(f"a prompt is longer than {MOST_CHARACTERS:,} characters")
-        corruptions = {name: self._as_chat(prompt) for name, prompt in row.corruptions.items()}
-        row = row.model_copy(update={"prompt": self._as_chat(row.prompt), "corrupt": corruptions})
+        corruptions = {name: self.as_chat(prompt) for name, prompt in row.corruptions.items()}
+        row = row.model_copy(update={"prompt": self.as_chat(row.prompt), "corrupt": corruptions})
         moved = self._trailing_spaces(row)
         text, ids = self._prompt(row.prompt, moved)
         answers, wrongs = (self._answers(row, text, moved, answer) for answer in (row.answer, row.wrong))
@@ -64,7 +64,7 @@ class Encoder:
         longest = max(map(len, (ids, *corrupt.values()))) + max(map(len, answers + wrongs), default=1) - 1
         if longest > self._architecture.n_ctx:
             raise _Unusable(f"it is longer than the model's context of {self._architecture.n_ctx} tokens")
-        indices = {name: self._find(name, marker, ids) for name, marker in row.positions.items()}
+        indices = {name: self.find(name, marker, ids) for name, marker in row.positions.items()}
         return Example(
             row=number,
             text=text,
@@ -75,9 +75,10 @@ class Encoder:
             label=row.label,
             positions={name: index for name, index in indices.items() if index >= 0},
             template=f"{len(ids)} tokens" if row.template is None else str(row.template),
+            columns=row.columns,
         )
 
-    def _as_chat(self, prompt: Prompt) -> Prompt:
+    def as_chat(self, prompt: Prompt) -> Prompt:
         """Add the dataset's system prompt and prefill, unless the row has its own."""
         system, prefill = self._spec.system, self._spec.prefill
         if isinstance(prompt, str) and (system is not None or prefill is not None):
@@ -165,7 +166,7 @@ class Encoder:
             raise _Unusable(f"a token id is outside the vocabulary, 0 to {size - 1}")
         return ids
 
-    def _find(self, name: str, marker: str | int, ids: Tokens) -> int:
+    def find(self, name: str, marker: str | int, ids: Tokens) -> int:
         """Return the index of a named position, or -1. A text stands for its last token."""
         if not name.isidentifier() or name.lower() == "end":
             raise GlassboxError(

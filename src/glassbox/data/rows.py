@@ -31,6 +31,7 @@ class Row(Schema):
     label: Label | None = Field(None, description="The row's class.")
     positions: dict[str, StrictStr | StrictInt] = Field({}, description="A name for a text in the prompt, or an index.")
     template: str | int | None = Field(None, description="Rows with the same one share their means.")
+    columns: dict[str, Label] = Field({}, description="The user's other columns, by which results can be split.")
 
     @property
     def corruptions(self) -> dict[str, Prompt]:
@@ -56,6 +57,7 @@ class Example(BaseModel):
     label: Label | None = None
     positions: dict[str, int] = {}
     template: str
+    columns: dict[str, Label] = Field({}, exclude_if=lambda columns: not columns)
     spans: dict[str, tuple[int, ...]] = Field({}, exclude=True)
     """A program's step may name several tokens. `positions` then has the last of them."""
 

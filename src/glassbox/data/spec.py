@@ -1,5 +1,7 @@
 """Declares how a caller describes a dataset, and the built-in tasks, which are such descriptions kept as files."""
 
+import hashlib
+import json
 from importlib.resources import files
 from typing import Annotated, Self
 
@@ -26,7 +28,7 @@ class DatasetSpec(Recipe):
     seed: int = Field(0, description="Of the draw.")
     holdout: float = Field(0.5, ge=0, le=1, description="The share of rows held out (sealed) for verification.")
     split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
-        [], description="Hold out whole groups: template, answer, or positions such as S1 and IO, for the tokens there."
+        [], description="Hold out whole groups: template, answer, a column, or a position such as IO, for its tokens."
     )
     corruption: str | None = Field(None, description="Which corruption serves by default; the first, if not given.")
     candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
@@ -53,6 +55,11 @@ class DatasetSpec(Recipe):
     @property
     def sources(self) -> list[str]:
         return [source for source in ("path", "rows", "templates", "task") if source in self.model_fields_set]
+
+
+def bare_name(given: Json) -> str:
+    """Return the name under which a bare prompt is stored."""
+    return f"prompt-{hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]}"
 
 
 class Task(BaseModel):

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.tokenizer import Tokens
-from glassbox.data.rows import Example
+from glassbox.data.rows import Example, label_text
 
 _LARGEST_FAMILY = 0.1
 """A family of linked prompts stays on one side, unless it holds more than this share of the prompts."""
@@ -56,15 +56,23 @@ def groups_of(example: Example, split_by: Sequence[str]) -> set[str]:
             groups.update(" ".join(map(str, answer)) for answer in example.answers)
         elif name.isidentifier() and example.index(name) is not None:
             groups.add(str(example.prompt[example.index_of(name)]))
+        elif name in example.columns:
+            groups.add(f"{name}: {label_text(example.columns[name])}")
+        elif name == "label" and example.label is not None:
+            groups.add(f"label: {label_text(example.label)}")
         else:
-            remedy = suggest(name, ["template", "answer", "end", *example.positions])
+            remedy = suggest(name, ["template", "answer", "end", *example.positions, *example.columns])
             raise GlassboxError("bad_dataset", f"split_by: row {example.row} has no '{name}'. {remedy}")
     return groups
 
 
 def sealed_groups(examples: Sequence[Example], holdout: float, split_by: Sequence[str]) -> list[str]:
+    columns = [
+        name for name in split_by if name == "label" or name in examples[0].columns.keys() - examples[0].positions
+    ]
+    of_tokens = [name for name in split_by if name not in ("template", *columns)]
     sealed = []
-    for names in (["template"], [name for name in split_by if name != "template"]):
+    for names in (["template"], of_tokens, *([name] for name in columns)):
         if names and names[0] in split_by:
             groups = sorted({group for example in examples for group in groups_of(example, names)}, key=_hash)
             if len(groups) < 2:

@@ -1,12 +1,27 @@
 """Builds the chart of a primitive's result. A chart is data, and the report draws it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from math import inf
 
 from glassbox.core.architecture import EMBEDDING, QKV
 from glassbox.core.estimate import Estimate
+from glassbox.core.site_names import parse_position
 from glassbox.core.sites import Edge, Head, Mlp, Site, position_name
-from glassbox.records.charts import Bar, BarChart, GraphChart, GraphEdge, Heatmap, LineChart, LinePoint, Panel, Panels
+from glassbox.core.tokenizer import Tokenizer
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.records.charts import (
+    Bar,
+    BarChart,
+    Chart,
+    GraphChart,
+    GraphEdge,
+    Heatmap,
+    LineChart,
+    LinePoint,
+    Panel,
+    Panels,
+)
 
 _MOST_BARS = 32
 _MOST_ROWS = 48
@@ -32,6 +47,27 @@ def heatmap(title: str, x: str, y: str, legend: str, cells: Mapping[tuple[str, s
     columns = list(dict.fromkeys(column for _, column in cells))
     values = [[cells.get((row, column)) for column in columns] for row in rows]
     return Heatmap(title=title, x=x, y=y, legend=legend, rows=rows, columns=columns, values=values)
+
+
+def with_tokens(chart: Chart, rows: Rows, tokenizer: Tokenizer) -> Chart:
+    """Label a heatmap's positions with what stands there: the rows' name for it, or else the first row's token."""
+    if isinstance(chart, Panels):
+        return chart.model_copy(update={"panels": [with_tokens(panel, rows, tokenizer) for panel in chart.panels]})
+    if not isinstance(chart, Heatmap) or chart.x != "position":
+        return chart
+
+    def label(column: str) -> str:
+        index = rows[0].index(parse_position(column)) if re.fullmatch(r"-?\d+|end", column) else None
+        if index is None:
+            return column
+        position = parse_position(column)
+        names = [
+            name for name in rows[0].positions if all(row.positions.get(name) == row.index(position) for row in rows)
+        ]
+        return f"{column} {names[0] if names else tokenizer.piece(rows[0].prompt[index]).strip()}"
+
+    title = "position, with its name or the first row's token"
+    return chart.model_copy(update={"columns": list(map(label, chart.columns)), "x": title})
 
 
 def panels(title: str, *charts: Panel) -> Panels:

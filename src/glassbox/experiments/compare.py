@@ -47,7 +47,8 @@ def compare(context: ExperimentContext, rows: Rows, params: CompareParams) -> Re
     models, an effect is the second's less the first's; of more, the last's less the first's."""
     if params.model_fields_set & Params.model_fields.keys():
         raise GlassboxError(
-            "bad_argument", "The earlier experiment's metric, corruption and rows serve. Leave them out."
+            "bad_argument",
+            "The earlier experiment's metric, corruption, rows and so on serve. Leave them out.",
         )
     aliases, steps = _models_in_order(context.model.investigation, params)
     entry = context.model.investigation.entry(params.experiment)

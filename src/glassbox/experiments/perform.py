@@ -9,8 +9,12 @@ from glassbox.backends.registry import lacking
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
+from glassbox.data.rows import Example
+from glassbox.experiments import charts
+from glassbox.experiments.grouped import run_by_group
 from glassbox.experiments.inputs.datasets import ResolvedDataset
 from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.methods.generation import continuation
 from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.programs.runs import located_by
 from glassbox.experiments.running.context import ExperimentContext
@@ -31,12 +35,23 @@ def perform(
     if not context.backend.offers.issuperset(primitive.needs):
         raise lacking(context.backend.stamp.backend, f"run {primitive.name}", primitive.needs)
     rows = _rows(dataset, params)
+    if params.answer_token is not None:
+        rows = rows.at_answer_token(params.answer_token)
+        examples = (row.model_copy(update={"text": _text_of(context, row)}) for row in rows)
+        rows = rows.with_examples(examples).with_metric(params.metric or rows.metric)
     if params.locate:
         rows = located_by(context, rows, params.locate)
-    result = primitive.run(context, rows, params)
+    result = run_by_group(context, primitive, rows, params) if params.grouping else primitive.run(context, rows, params)
+    result = replace(result, chart=charts.with_tokens(result.chart, result.rows, context.tokenizer))
     # What building the dataset found is told once, and again by any experiment that is free.
     describes_dataset = dataset.is_new or not primitive.cost
     return _record(context, primitive.name, params, result, describes_dataset), result.files
+
+
+def _text_of(context: ExperimentContext, row: Example) -> str:
+    """Return a row's text, with the tokens of its answer that were added to its prompt."""
+    end = row.positions["prompt_end"] + 1
+    return row.text + continuation(context.tokenizer, row.prompt[:end], row.prompt[end:])
 
 
 def _rows(dataset: ResolvedDataset, params: Params) -> Rows:

@@ -40,6 +40,19 @@ class Params(Schema):
     locate: str | None = Field(
         None, description="A program. Each of its steps that returns an index then names a position, as in 1.2@STEP."
     )
+    by: int | str | None = Field(
+        None, description="Also run on the rows with each value of a column, label, answer, template or a position."
+    )
+    answer_token: int | None = Field(
+        None,
+        description="Score only this token of the answer, from 0 or from -1, and add those before it to the prompts. "
+        "prompt_end is then the prompt's own last token, and prompt_end+1 the answer's first.",
+    )
+
+    @property
+    def grouping(self) -> str | None:
+        """Return the column by which the lab splits the result. A primitive may give `by` a meaning of its own."""
+        return None if self.by is None else str(self.by)
 
 
 @dataclass(frozen=True)

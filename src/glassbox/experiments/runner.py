@@ -9,6 +9,7 @@ from dataclasses import asdict
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
 from glassbox.experiments import compare
+from glassbox.experiments.growth.bare import completed
 from glassbox.experiments.inputs.datasets import ResolvedDataset, resolve_dataset, store_dataset
 from glassbox.experiments.perform import perform
 from glassbox.experiments.primitive import Primitive
@@ -35,6 +36,8 @@ def run_experiment(
     """Run an experiment, and return its entry and its record as they were stored."""
     investigation = model.investigation
     dataset = resolve_dataset(investigation, model.backend, given_dataset)
+    if dataset.is_bare:
+        dataset = completed(ExperimentContext(model, saved_artifacts(investigation)), dataset)
     started = time.perf_counter()
     checkpoints = checkpoints_for(model, dataset, primitive.name, params)
     context = ExperimentContext(model, saved_artifacts(investigation), checkpoints)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from glassbox.core.estimate import Interval
-from glassbox.records.base import Record
+from glassbox.records.base import Record, omitted_if_none
 
 
 class Bar(Record):
@@ -46,6 +46,8 @@ class Heatmap(Record):
     rows: list[str]
     columns: list[str]
     values: list[list[float | None]]
+    labels: list[list[str]] | None = omitted_if_none()
+    """These are written into the cells."""
 
 
 class TokenStrip(Record):

@@ -25,6 +25,15 @@ class SiteEffect(Record):
     interval: Interval
 
 
+class GroupResult(Record):
+    """This is an experiment's result on the rows that have one value of `by`."""
+
+    rows: int
+    summary: dict[str, Estimate]
+    effects: dict[str, Estimate]
+    notes: list[str]
+
+
 class ExperimentHeadline(Record):
     """An experiment's entry in the notebook repeats these fields of its record."""
 
@@ -68,6 +77,7 @@ class ExperimentRecord(ExperimentHeadline, Versioned):
     chart: Chart
     spent: list[list[int]] | None = omitted_if_none()
     """These prompts were run although they are not the dataset's, so they can no longer be held out."""
+    groups: dict[str, GroupResult] | None = omitted_if_none()
     seconds: float | None = omitted_if_none()
     protocol: int = 1
 

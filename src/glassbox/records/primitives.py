@@ -12,6 +12,7 @@ from glassbox.core.thresholds import NOTABLE, Thresholds
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
+from glassbox.records.graph import PromptGraph
 from glassbox.records.verification import Status
 
 
@@ -124,6 +125,8 @@ class Patterns(Record):
 
     tokens: list[str]
     heads: dict[str, list[list[float]]]
+    queries: dict[str, int] | None = omitted_if_none()
+    """The experiment read each head at this token."""
 
 
 class AttentionRecord(ExperimentRecord):
@@ -206,12 +209,27 @@ class FourierRecord(ExperimentRecord):
     circles: dict[int, Circle] | None = omitted_if_none()
 
 
+class Axis(Record):
+    """This is one axis of a subspace, in words. Its sign is that of the saved vector."""
+
+    site: str
+    high: list[str]
+    """The rows lie highest on it at these tokens, or after these texts."""
+    low: list[str]
+    high_class: str
+    low_class: str
+    promotes: list[str]
+    """Read through the unembedding, it raises these tokens most."""
+    suppresses: list[str]
+
+
 class DirectionRecord(ExperimentRecord):
     PRIMITIVE = "direction"
 
     vectors: dict[str, list[list[float]]]
     """Each site has its `[rank, d_model]`. So has `controls`."""
     controls: dict[str, list[list[float]]]
+    axes: list[Axis] | None = omitted_if_none()
 
 
 class SavedLookup(Record):
@@ -277,6 +295,7 @@ class AlignmentRecord(ExperimentRecord):
     subspace: str | None = omitted_if_none()
     """A saved subspace can be large, so it stands in `directions/` alone. This is the digest of its tensors."""
     lookup: SavedLookup | None = omitted_if_none()
+    axes: list[Axis] | None = omitted_if_none()
     difference_of_means: dict[str, Estimate] | None = omitted_if_none()
     outputs: list[PatchedOutput] | None = omitted_if_none()
     """These are with the subspace of all the means, at the best site."""
@@ -347,6 +366,72 @@ class SaeRecord(ExperimentRecord):
 
     sae: str | None = omitted_if_none()
     """This is the SHA-256 of the investigation's copy, in the experiment that loaded it."""
+
+
+class FamilySlot(Record):
+    """These words of the first prompt take other values in the family."""
+
+    words: list[str]
+    part: Literal["decides", "matters", "free"]
+    """They decide the answer; or they are repeated, and only the repetition matters; or they leave it alone."""
+    values: int
+    such_as: list[str]
+
+
+class FamilyRow(Record):
+    prompt: str
+    answer: str
+    wrong: str
+    corrupt: str
+
+
+class FamilySummary(Summary):
+    found: bool
+    obstacle: str | None = omitted_if_none()
+    prompt: str
+    answer: str
+    answer_token: int
+    """`answer` is this token of the whole answer."""
+    matter: list[str]
+    subject: tuple[int, int]
+    """These are the first and the last token of the words that matter most."""
+    grown: int
+    slots: list[FamilySlot]
+    examples: list[FamilyRow]
+
+
+class FamilyRecord(ExperimentRecord):
+    PRIMITIVE = "family"
+    summary: FamilySummary
+
+
+class GraphSummary(Summary):
+    answer: str
+    probability: float
+    says: str
+    logit: float
+    scores: dict[str, float]
+    explained: float
+    inputs_kept: float | None
+    borne_out: int
+
+
+class AttributionGraphRecord(ExperimentRecord):
+    PRIMITIVE = "attribution_graph"
+    summary: GraphSummary
+    graph: PromptGraph
+
+
+class TracingSummary(Summary):
+    clean: float
+    noised: float
+    subject: str
+    window: int
+
+
+class CausalTracingRecord(ExperimentRecord):
+    PRIMITIVE = "causal_tracing"
+    summary: TracingSummary
 
 
 class ComparedWeights(Record):

@@ -11,6 +11,7 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.data.rows import Example, SetAside
 from glassbox.records.base import Grade, Record, Versioned, omitted_if_none
 from glassbox.records.experiment import PerRow
+from glassbox.records.walkthrough import Walkthrough
 
 Verdict = Literal["verified", "screening-pass", "relaxed-pass", "partial", "failed"]
 Status = Literal["confirmed", "refuted", "untested"]
@@ -315,6 +316,7 @@ class VerificationRecord(VerificationHeadline, Versioned):
     """The circuit is as faithful without all of these members. It is None for a circuit that is too large to try."""
     pooled_with: dict[str, list[str]] | None = omitted_if_none()
     """The checks of the `program` and of the `circuit` also rest on the rows of these earlier attempts."""
+    walkthrough: Walkthrough | None = omitted_if_none()
 
     @model_validator(mode="before")
     @classmethod

@@ -62,7 +62,14 @@ def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
         "fingerprint": record.fingerprint,
         "rows": record.rows,
     }
-    return [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
+    lines = [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
+    if isinstance(record, VerificationRecord) or not record.groups:
+        return lines
+    return [{**line, "group": None} for line in lines] + [
+        {"name": name, **_spread(estimate), **weights, "rows": group.rows, "group": value}
+        for value, group in record.groups.items()
+        for name, estimate in (group.effects or group.summary).items()
+    ]
 
 
 def _spread(estimate: Estimate | Check) -> Json:

@@ -8,6 +8,8 @@
 5. Prune the model to a circuit of heads and MLPs at the rule's positions, and give its heads selectors.
 6. Give each member a role, from what it reads and writes, and trace the paths between the roles.
 7. Verify, revise a circuit that failed, and report.
+
+Given one prompt or a handful, it first grows a family of rows around them (`one_prompt.py`).
 """
 
 from dataclasses import replace
@@ -15,7 +17,7 @@ from dataclasses import replace
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.sites import Site
-from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL, Thresholds
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
 from glassbox.scientist.account import Stage, account_of
@@ -25,6 +27,7 @@ from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.constants import OBSERVED_ROWS, ROUNDS, TOLERANCE
 from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
+from glassbox.scientist.one_prompt import explain_alone, grow_family
 from glassbox.scientist.request import Outcome, Request, close_case, open_case
 from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
 from glassbox.scientist.roles import find_stages, operand_stages, read_attention
@@ -38,14 +41,42 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
     """Run a whole investigation, and write its report."""
     case = open_case(lab, request, say, needs_rows=True)
     assert case.dataset
-    _investigate(LabClient(lab, case.investigation, case.dataset, say))
+    client = LabClient(lab, case.investigation, case.dataset, say)
+    client.say("Running the baseline")
+    tokens = client.tokens(OBSERVED_ROWS)
+    if request.prompt is not None or _is_a_handful(request, tokens):
+        _investigate_around(client, request, tokens)
+    else:
+        _investigate(client, tokens)
     say("Writing the report")
     return close_case(lab, case)
 
 
-def _investigate(client: LabClient) -> None:
-    client.say("Running the baseline")
-    tokens = client.tokens(OBSERVED_ROWS)
+def _is_a_handful(request: Request, tokens: TokensRecord) -> bool:
+    has_options = request.candidates or request.split_by or request.pair
+    has_text = not all(token.isdecimal() for row in tokens.per_row.tokens for token in row)
+    return (
+        bool(request.data)
+        and has_text
+        and not has_options
+        and tokens.summary.working + tokens.summary.sealed <= HANDFUL
+    )
+
+
+def _investigate_around(client: LabClient, request: Request, tokens: TokensRecord) -> None:
+    """Investigate a family that is grown around the rows. Without one, explain the first row alone."""
+    seeds = client.with_options("seeds", holdout=0) if request.data else client
+    seeds.tokens(HANDFUL)
+    family, on_family = grow_family(seeds, request.model)
+    if on_family:
+        _investigate(on_family, on_family.tokens(OBSERVED_ROWS))
+    elif request.data:
+        _investigate(client, tokens)
+    if not on_family or not any(attempt.explains for attempt in on_family.attempts()):
+        explain_alone(seeds, family)
+
+
+def _investigate(client: LabClient, tokens: TokensRecord) -> None:
     for note in tokens.notes:
         client.say(f"  {note}")
     baseline = client.run(BaselineRecord, rows=client.rows(OBSERVED_ROWS))
@@ -91,9 +122,12 @@ def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRe
             continue
         tried.append(circuit.sites)
         attention = read_attention(client, circuit, theory)
-        hypothesis, circuit = with_selectors(client, theory, circuit, attention) if attention else (theory, circuit)
+        hypothesis = theory
+        if attention and not client.is_brief:
+            hypothesis, circuit = with_selectors(client, theory, circuit, attention)
         stages = find_stages(client, hypothesis, circuit, writers, attention)
-        trace_paths(client, stages, hypothesis.places)
+        if not client.is_brief:
+            trace_paths(client, stages, hypothesis.places)
         check_copying(client, stages, hypothesis.places)
 
         attempt = _verify(client, hypothesis, circuit.sites, account_of(stages, hypothesis.places))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from pathlib import Path
 from typing import Any, TypeVar
 
 from glassbox.core.architecture import Kind
@@ -21,7 +22,7 @@ from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, Verif
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.constants import FEWEST_ROWS, FEWEST_SHARE, SHORT_PROMPT
+from glassbox.scientist.constants import BRIEF_SHARE, FEWEST_ROWS, FEWEST_SHARE, ROWS, SHORT_PROMPT
 from glassbox.tools.lab import Lab
 from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
 from glassbox.tools.reply_dict import typed
@@ -53,7 +54,11 @@ class LabClient:
         """The last is the present one. Clients for other options share this list, as they do the entries."""
         self._checked: set[str] = set()
         """The lab has these datasets, and was asked whether they are these rows. It need not build them again."""
-        self._longest = 1
+        self.longest = 1
+        self.is_brief = False
+        """A brief investigation takes fewer rows, and leaves out the selectors and the paths."""
+        self.folder = Path()
+        """This is the investigation's, once an experiment has run."""
         self._has_pairs = False
         self._held_out: int | None = None
         """Templates draw as many held-out rows as are needed, and then this is None."""
@@ -69,6 +74,12 @@ class LabClient:
         other._dataset = source | self._dataset | options | {"name": f"{name[:60]}-{suffix}"}
         return other
 
+    def briefly_on(self, dataset: Json) -> "LabClient":
+        """Return a client for a brief investigation of other rows."""
+        other = copy(self)
+        other._dataset, other.is_brief = dataset, True
+        return other
+
     @property
     def paired(self) -> "LabClient":
         """Return a client whose rows have corrupt prompts. If these have none, they are paired with each other."""
@@ -82,7 +93,8 @@ class LabClient:
 
     def rows(self, count: int, least: int = FEWEST_ROWS) -> int:
         """Say how many rows to take where this many short prompts would do."""
-        return min(count, max(least, int(count * FEWEST_SHARE), count * SHORT_PROMPT // self._longest))
+        rows = min(count, max(least, int(count * FEWEST_SHARE), count * SHORT_PROMPT // self.longest))
+        return min(rows, max(least, int(count * BRIEF_SHARE))) if self.is_brief else rows
 
     def parsed(self, names: Sequence[str]) -> list[Site]:
         return parse_sites(names, self.model.architecture)
@@ -100,7 +112,7 @@ class LabClient:
     def tokens(self, rows: int) -> TokensRecord:
         """Run tokens, which is free. It is never read back, so the lab checks that the name still means these rows."""
         record = self._run(TokensRecord, {"rows": rows})
-        self._longest = record.summary.lengths[1]
+        self.longest = record.summary.lengths[1]
         self._has_pairs = bool(record.summary.corruptions)
         self._held_out = None if record.summary.draws_fresh_rows else record.summary.sealed
         return record
@@ -161,6 +173,7 @@ class LabClient:
         reply = typed(self._lab.run_experiment(kind.PRIMITIVE, dataset, params, investigation=self._investigation))
         assert isinstance(reply, ExperimentReply) and isinstance(reply.record, kind)
         self._checked.add(name)
+        self.folder = Path(reply.receipt.record).parents[1]
         self._entries.append(reply.entry)
         self._budgets.append(reply.receipt.budget)
         return reply.record
@@ -173,7 +186,7 @@ class LabClient:
     # Verification and the notebook
 
     def attempts(self) -> list[VerificationRecord]:
-        """List the attempts that the notebook held when this client was made."""
+        """List the attempts so far, on any dataset."""
         entries = [entry for entry in self._entries if isinstance(entry, VerificationEntry)]
         return [self._read(entry.id, VerificationRecord) for entry in entries]
 
@@ -200,10 +213,12 @@ class LabClient:
                 variables={**variables},
                 selectors={**selectors},
                 investigation=self._investigation,
+                rows=DECISIVE_ROWS if self.is_brief else ROWS,
             )
         )
         assert isinstance(reply, VerificationReply)
         self._budgets.append(reply.receipt.budget)
+        self._entries.append(reply.entry)
         return reply.record
 
     def write(self, kind: NoteKind, text: str, cites: Sequence[str] = ()) -> None:

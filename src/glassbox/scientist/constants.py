@@ -26,6 +26,12 @@ SHORT_PROMPT = 32
 FEWEST_ROWS = 8
 FEWEST_SHARE = 1 / 4
 """However long they are, it takes that many rows, and this share of what it would take of short ones."""
+BRIEF_SHARE = 1 / 2
+"""An investigation from one prompt takes this share of the rows."""
+FAMILY_HOLDOUT = 0.64
+"""This share of a grown family is held out, which is enough for two attempts."""
+TRACED_TOKENS = 1000
+"""Causal tracing takes so many draws of noise that they, times the square of the tokens that it reaches, make this."""
 OBSERVED_ROWS = 256
 TABLE_ROWS = 2048
 """A spectrum over two numbers needs much of their table."""

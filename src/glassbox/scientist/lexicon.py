@@ -57,7 +57,7 @@ def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
     )
     code = f'lookup("{record.params["name"]}", {{0}})' + ("[{1}]" if len(keys) > 1 else "")
     takes = tuple(key.result for key in keys)
-    about = "what the model has memorised for {0}"
+    about = "what the model has memorised for {0}" + (" and {1}" if len(keys) > 1 else "")
     lookup = Operation("output", takes, code, None, "recall", about, 1, (remark,), keeps_all=len(keys) == 1)
     return replace(theory, rule=replace(theory.rule, term=lookup(*keys)), table=record)
 
@@ -110,5 +110,6 @@ class Classes:
         of_token = Operation("token", ("token",), code, None, name, "the class of {0}", 1, tuple(definitions))
         code = "OUTPUTS[{0}]" + ("[{1}]" if len(keys) > 1 else "")
         takes = tuple(key.result for key in keys)
-        output = Operation("output", takes, code, None, "answer", "the output for {0}", keeps_all=len(keys) == 1)
+        about = "the word that goes with {0}" + (" and {1}" if len(keys) > 1 else "")
+        output = Operation("output", takes, code, None, "answer", about, keeps_all=len(keys) == 1)
         return output(of_token(keys[0]), *keys[1:])

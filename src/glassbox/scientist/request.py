@@ -1,11 +1,12 @@
 """Holds what the user asks of either scientist, and the start and the end that both share."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.errors import GlassboxError, NoChatTemplate, suggest
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.tools.lab import Lab
@@ -25,6 +26,10 @@ class Request:
     question: str | None = None
     name: str | None = None
     budget: int = 40
+    prompt: str | None = None
+    answer: str | None = None
+    chat: bool | None = None
+    """By default, the prompt is a user's message if the model has a chat template."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,18 @@ class Outcome:
 def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
     """Name the investigation and its rows, and load the model."""
     dataset, question = None, request.question
-    if needs_rows or request.task or request.data:
+    _require_one_subject(request, needs_rows)
+    if request.prompt is not None:
+        question = question or f"How does the model answer {request.prompt[-300:]!r}?"
+    elif request.task or request.data:
         dataset, default_question = _subject(lab, request)
         question = question or default_question
-    if not question:
-        raise GlassboxError("bad_argument", "Give a question after the model, or --data FILE or --task NAME.")
-    words = f"{Path(request.model).resolve().name[-30:]}-{dataset['name'] if dataset else question.lower()}"
+    assert question
+    subject = dataset["name"] if dataset else question.lower()
+    if request.prompt is not None:
+        digest = hashlib.sha256(ascii((request.prompt, request.answer, request.chat)).encode()).hexdigest()[:4]
+        subject = f"{request.prompt.lower()[:32]}-{digest}"
+    words = f"{Path(request.model).resolve().name[-30:]}-{subject}"
     name = request.name or re.sub(r"\W+", "-", words)[:80].strip("-")
     say(f"Loading {request.model}")
     reply = lab.load_model(
@@ -59,7 +70,44 @@ def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
     )
     for note in typed(reply).entry.notes:
         say(f"  {note}")
+    if request.prompt is not None:
+        dataset = {"name": _store_prompt(lab, request, name, say)}
     return Case(name, question, dataset)
+
+
+def _require_one_subject(request: Request, needs_rows: bool) -> None:
+    if request.prompt is not None:
+        if request.task or request.data or request.candidates or request.split_by or request.pair:
+            raise GlassboxError("bad_argument", "--prompt takes no dataset, and none of its options. Leave one out.")
+        if not request.prompt.strip():
+            raise GlassboxError("bad_argument", "The prompt is empty. Give the text that the model goes on from.")
+    elif request.answer is not None or request.chat is not None:
+        raise GlassboxError("bad_argument", "--answer and --chat belong to a prompt. Add --prompt TEXT.")
+    elif not (request.task or request.data) and (needs_rows or not request.question):
+        raise GlassboxError(
+            "bad_argument",
+            'Give an example of the behavior with --prompt "TEXT", or rows with --data FILE or --task NAME. A question '
+            "in words alone needs --scientist claude, which writes the rows itself.",
+        )
+
+
+def _store_prompt(lab: Lab, request: Request, investigation: str, say: Say) -> str:
+    """Store the prompt with its answer, and return the dataset's name."""
+
+    def stored(prompt: object) -> str:
+        row = {"prompt": prompt} if request.answer is None else {"prompt": prompt, "answer": request.answer}
+        return str(lab.run_experiment("tokens", row, investigation=investigation)["dataset"])
+
+    if request.chat is False:
+        return stored(request.prompt)
+    try:
+        name = stored([{"role": "user", "content": request.prompt}])
+    except NoChatTemplate:
+        if request.chat:
+            raise GlassboxError("bad_argument", "This model has no chat template. Leave out --chat.") from None
+        return stored(request.prompt)
+    say("  The prompt is taken as a user's message. For plain text, add --no-chat.")
+    return name
 
 
 def close_case(lab: Lab, case: Case) -> Outcome:

@@ -12,7 +12,7 @@ from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import KEPT_AFTER_RULE, NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS, SMALL_SET
-from glassbox.scientist.lexicon import comment, with_memorised_table
+from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Fit, Rule, Scorer
@@ -131,7 +131,4 @@ def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], bas
         text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."
     client.write("finding", text, [baseline.id])
     rule = fits[0].rule if fits else Rule(COPIES[0].operation(TOKEN(END)), is_copy=True)
-    operation = rule.term.operation
-    remark = comment("No rule was found that fits the model. This is only a stand-in, and not the model's algorithm.")
-    marked = replace(operation, definitions=(remark, *operation.definitions))(*rule.term.arguments)
-    return Theory(replace(rule, term=marked), Places([], working))
+    return Theory(replace(rule, is_a_stand_in=True), Places([], working))

@@ -105,7 +105,8 @@ class Sequences:
             (chain,) = self.chains.values()
             code = f"SEQUENCE[SEQUENCE.index({{0}}) + 1] if {{0}} in SEQUENCE[:-1] else {memorised.operation.code}"
             definitions = (*memorised.operation.definitions, f"{remark}\nSEQUENCE = {list(chain)!r}")
-            return replace(memorised.operation, code=code, name="successor", definitions=definitions)(key)
+            about = "the item that comes after {0}, in a memorised sequence"
+            return replace(memorised.operation, code=code, name="successor", about=about, definitions=definitions)(key)
 
         lines = [
             f"    {name!r}: { {item: self.starts[name] + at for at, item in enumerate(chain)}!r},\n"
@@ -128,5 +129,6 @@ class Sequences:
         code += memorised.operation.code.format("tokens[{0}]")
         sequences = f"{remark}\nSEQUENCES = {{\n{''.join(lines)}}}"
         definitions = (*memorised.operation.definitions, sequences, _STEPS.format(**parts))
-        operation = Operation("output", ("position",), code, None, "successor", "the next item", 1, definitions)
+        about = "the item that comes after {0}, in its own sequence"
+        operation = Operation("output", ("position",), code, None, "successor", about, 1, definitions)
         return replace(operation, token_steps=(KIND, INDEX))(*key.arguments)

@@ -109,6 +109,28 @@ class Theory:
             steps.append(self.rule.term)
         return term.replaced({variable: partial(marked, variable) for variable in steps})
 
+    @property
+    def in_words(self) -> str:
+        """Tell the rule in a few sentences, which the report opens with."""
+        names, rule = self.places.names, self.rule
+        if rule.is_a_stand_in:
+            return "No rule was found that fits the model. This is only a stand-in, and not the model's algorithm."
+        variables = [variable for variable in self.variables if variable != rule.term]
+
+        def about(term: Term, is_defined: bool = False) -> str:
+            if term in variables and not is_defined:
+                return "that" if len(variables) == 1 else self.name_of(term)
+            return term.operation.about.format(*map(about, term.arguments))
+
+        found = [about(variable, is_defined=True) for variable in variables]
+        if len(variables) > 1:
+            found = [f"{text} ({self.name_of(each)})" for text, each in zip(found, variables, strict=True)]
+        sentences = [f"Find {'; and '.join(found)}."] if found else []
+        sentences.append(f"Answer with {about(rule.term)}.".replace("that is not that", "other than that one"))
+        if rule.otherwise:
+            sentences.append(f"Where that fails, answer with {names.about(rule.otherwise)}.")
+        return " ".join(sentences)
+
     def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:
         """Write the program, with a function for each position at which its ties or these other sites stand."""
         names, rule = self.places.names, self.rule
@@ -126,7 +148,7 @@ class Theory:
             if rule.otherwise and rule.fails:
                 otherwise = _guarded(otherwise, ['return ""'])
             lines = _guarded(lines, otherwise)
-        functions.append(function("predict", "", lines))
+        functions.append(function("predict", self.in_words, lines))
 
         located = self.places.located([*sites, *(site for tie in self.ties.values() for site in tie.sites)])
         needed = definitions([term, *filter(None, [rule.otherwise]), *located])

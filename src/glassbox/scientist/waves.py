@@ -84,7 +84,8 @@ def with_waves(
     halves = [sorted(frequencies[::2]), sorted(frequencies[1::2])]
     parts = [f"waves({half}, {'*' * reads_difference}{{{number}}})" for number, half in enumerate(halves)]
     definitions = ("import math", _source(fit, circles, reads_difference, theory.rule.term.operation.code))
-    output = Operation("output", ("token", "token"), f"highest({', '.join(parts)})", None, "answer", "", 1, definitions)
+    code, about = f"highest({', '.join(parts)})", "the number on which the waves of {0} and {1} peak together"
+    output = Operation("output", ("token", "token"), code, None, "answer", about, 1, definitions)
     theory = replace(theory, rule=replace(theory.rule, term=output(*map(held_by, halves))), ties={})
     client.write(
         "finding",

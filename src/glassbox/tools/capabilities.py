@@ -112,7 +112,8 @@ def _describe_backend(info: BackendInfo) -> BackendDescription:
 
 
 def _describe_primitive(primitive: Primitive) -> PrimitiveDescription:
-    params = {name: text for name, text in _parameters(primitive.params).items() if name not in Params.model_fields}
+    common = _parameters(Params)
+    params = {name: text for name, text in _parameters(primitive.params).items() if text != common.get(name)}
     return PrimitiveDescription(about=primitive.about, params=params, example=primitive.example)
 
 

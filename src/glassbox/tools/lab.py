@@ -49,7 +49,8 @@ if TYPE_CHECKING:
 Name = Annotated[str, Field(description="The investigation: a folder that holds all of its state.")]
 _DATASET = Field(
     description="A stored dataset's name, a built-in task's name, or an object with name and one of path, rows and "
-    "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. See backend_capabilities."
+    "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. One row alone, or a prompt, "
+    "serves too; its answer is by default the model's own. See backend_capabilities."
 )
 Wait = Annotated[
     float | None, Field(ge=0, description="Seconds after which to reply that it is running. The same call collects it.")

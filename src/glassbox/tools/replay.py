@@ -132,7 +132,7 @@ def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dic
         if source.protocol > 1:
             results |= {"explains": source.explains, "steps": source.steps}
     if isinstance(source, ExperimentRecord):
-        results |= {"effects": source.effects, "per_row": source.per_row}
+        results |= {"effects": source.effects, "per_row": source.per_row, "groups": source.groups}
     if isinstance(source, VerificationRecord):
         results |= {
             "variables": source.variables,

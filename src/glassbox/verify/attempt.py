@@ -30,6 +30,7 @@ from glassbox.experiments.programs.runs import ProgramRunner, running
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
+from glassbox.experiments.running.sweeps import SweepCheckpoints
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.primitives import SavedTable
 from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
@@ -42,6 +43,7 @@ from glassbox.verify.history import History
 from glassbox.verify.hypothesis import Hypothesis
 from glassbox.verify.mechanism import Step, measure_steps
 from glassbox.verify.record import record_of
+from glassbox.verify.walkthrough import walk_through
 
 _TRIAL_ROWS = 256
 _SHIFTED_ROWS = 32
@@ -67,6 +69,7 @@ def verify(
         call = repr(hypothesis), [row.model_dump() for row in held_out], len(earlier)
         context = replace(context, checkpoints=checkpoints_for(model, resolved, *call))
         record = judge(context, held_out, runner, hypothesis, earlier)
+        record = _with_walkthrough(replace(context, checkpoints=SweepCheckpoints()), record, working, runner)
     context.checkpoints.discard()
 
     # Another process may have spent the budget or these rows meanwhile, so both are checked under the lock.
@@ -149,6 +152,20 @@ def judge(
         quantized=context.backend.stamp.grade != "full",
     )
     return record_of(context, held_out, rows, circuit_rows, hypothesis, model, circuit, evidence, earlier)
+
+
+def _with_walkthrough(
+    context: ExperimentContext, record: VerificationRecord, working: Rows, runner: ProgramRunner
+) -> VerificationRecord:
+    """Add the dataset's first row that is no longer held out. In a family, that is the prompt it was grown from."""
+    dataset = working.dataset
+    seen = seen_prompts(context.model.investigation) | set(map(tuple, record.spent))
+    open_rows = [*dataset.working, *(row for row in dataset.sealed if dataset.key(row.prompt) in seen)]
+    example = min((row for row in open_rows if row.answers), key=lambda row: row.row, default=record.examples[0])
+    sources = working if len(working) else working.with_examples(record.examples)
+    walkthrough, made = walk_through(context, sources, example, runner)
+    spent = sorted({*map(tuple, record.spent), *made})
+    return record.model_copy(update={"walkthrough": walkthrough, "spent": list(map(list, spent))})
 
 
 def _seed(earlier: Sequence[VerificationEntry]) -> str:

@@ -10,7 +10,9 @@ from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
 from glassbox.data.dataset import INLINE, Dataset
 from glassbox.experiments.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.experiments.programs.source import Program
-from glassbox.records.entries import VerificationEntry
+from glassbox.notebook.investigation import Investigation
+from glassbox.records.entries import ExperimentEntry, VerificationEntry
+from glassbox.records.primitives import FamilyRecord
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import EMPTY, CircuitEvidence
 from glassbox.verify.evidence import Evidence
@@ -136,6 +138,15 @@ def of_what_was_left_on(circuit: Sequence[Site], architecture: Architecture) -> 
         covering = {COMPONENT_CLASSES[part], COMPONENT_CLASSES[whole], Edge}
         if architecture.points(whole) and covering.isdisjoint(kinds):
             yield f"All {COMPONENT_CLASSES[whole].plural} were left on: only {ablated} were ablated."
+
+
+def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
+    for entry in investigation.entries(ExperimentEntry):
+        if entry.primitive == FamilyRecord.PRIMITIVE and f"families/{dataset.origin}" in (entry.files or ()):
+            yield (
+                f"The rows were grown by substituting words ({entry.id}), and kept where the model was sure. Their "
+                "answers are the model's own, so it does the task by construction. Other wordings were not tried."
+            )
 
 
 def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:

@@ -64,6 +64,7 @@ def record_of(
             *caveats.of_measurement(evidence, rows.dataset, thresholds),
             *caveats.of_padding(evidence.circuit, circuit),
             *caveats.of_what_was_left_on(circuit, model.backend.architecture),
+            *caveats.of_family(model.investigation, rows.dataset),
             *caveats.of_data(rows.dataset, evidence.agreement),
             *rows.notes,
         ],

@@ -84,7 +84,7 @@ class ModelAdapter:
     def logits(self, resid: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Apply the final norm and the unembedding, in float32, for all tokens or only these."""
         normed = (self.final_norm(resid) if self.final_norm else resid).float()
-        strips = [tokens] if tokens is not None else self._strips()
+        strips = [tokens] if tokens is not None else self.strips()
         parts = [
             nn.functional.linear(normed.to(weight.device), weight, bias) for weight, bias in map(self.columns, strips)
         ]
@@ -99,7 +99,7 @@ class ModelAdapter:
             bias = self.head.bias
             return self.head.weight[tokens].float(), None if bias is None else bias[tokens].float()
 
-    def _strips(self) -> list[Any]:
+    def strips(self) -> list[Any]:
         """Cut the vocabulary into strips, so that no float32 copy of the unembedding is held."""
         size = len(self.head.weight)
         step = size if self.head.weight.dtype == torch.float32 else _VOCABULARY_STRIP

@@ -2,20 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.block import Block, Sublayer, first, hidden, stop_with, until_reached
-from glassbox.backends.hooked.hooks import Hooks
 from glassbox.core.architecture import HookPoint
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def plain_pass(hooks: Hooks, ids: Tensor) -> Tensor:
+class Observer(Protocol):
+    """This sees each hook point go by, and may change it. `Hooks` is one."""
+
+    adapter: ModelAdapter
+
+    def __call__(self, point: HookPoint, value: Tensor) -> Tensor: ...
+
+    def touches(self, point: HookPoint) -> bool: ...
+
+    def attend(
+        self, layer: int, call: AttentionCall, project: Callable[[Tensor], AttentionCall], resid: Tensor
+    ) -> None: ...
+
+    def pattern(self, layer: int, call: AttentionCall) -> None: ...
+
+
+def plain_pass(hooks: Observer, ids: Tensor) -> Tensor:
     """Return the final residual stream. Padding needs no mask, since it is on the right, where no token can look."""
     adapter = hooks.adapter
     with ExitStack() as handles:
@@ -27,7 +43,7 @@ def plain_pass(hooks: Hooks, ids: Tensor) -> Tensor:
 
 
 class _BlockHooks:
-    def __init__(self, hooks: Hooks, layer: int, block: Block, handles: ExitStack) -> None:
+    def __init__(self, hooks: Observer, layer: int, block: Block, handles: ExitStack) -> None:
         self._hooks, self._layer, self._block, self._handles = hooks, layer, block, handles
         self._resid = self._attended = torch.empty(0)
         self._before(block.module, self._enter)

@@ -43,10 +43,10 @@ def _projections(hooks: Hooks, layer: int, resid: Tensor) -> AttentionCall:
     norms = [module for module in (sublayer.pre, *sublayer.module.modules()) if module and is_norm(module)]
     with ExitStack() as handles:
         for norm in norms:
-            handles.enter_context(norm.register_forward_hook(_with_fixed_scale))
+            handles.enter_context(norm.register_forward_hook(with_fixed_scale))
         return sublayer.projections(resid, arguments)
 
 
-def _with_fixed_scale(norm: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+def with_fixed_scale(norm: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
     value = inputs[0]
     return frozen(norm, value.detach().flatten(0, -2)[0]).linear(value)

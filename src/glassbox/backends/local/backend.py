@@ -7,6 +7,7 @@ from accelerate.utils import align_module_device
 from torch import nn
 
 from glassbox.backends.devices import unused_gpu, working_memory
+from glassbox.backends.hooked.linear import attribute
 from glassbox.backends.hooked.load import checked_executor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.local.checkpoints import open_checkpoint, quantization_of
@@ -14,6 +15,7 @@ from glassbox.backends.local.in_memory import from_memory
 from glassbox.backends.protocol import ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
 from glassbox.core.errors import GlassboxError
+from glassbox.core.graph import Attributions, GraphRequest
 from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer
@@ -53,6 +55,9 @@ class Local:
 
     def weights(self, wanted: Weights) -> Array:
         return read_weights(self._executor.adapter, wanted)
+
+    def attribute(self, request: GraphRequest) -> Attributions:
+        return attribute(self._executor.adapter, request)
 
     def is_intact(self) -> bool:
         return self._sums is None or _sums(self._model) == self._sums

@@ -11,6 +11,7 @@ from glassbox.backends.portable.kernel import Data
 from glassbox.backends.protocol import ModelSource, Need, Stamp
 from glassbox.backends.registry import BACKENDS, lacking
 from glassbox.core.architecture import QKV, Architecture
+from glassbox.core.graph import Attributions, GraphRequest
 from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokens
@@ -56,3 +57,6 @@ class PortableBackend:
 
     def weights(self, wanted: Weights) -> Array:
         raise lacking(self.stamp.backend, "read weights", ["weights"])
+
+    def attribute(self, request: GraphRequest) -> Attributions:
+        raise lacking(self.stamp.backend, "make the model linear", ["gradients", "weights"])

@@ -142,6 +142,16 @@ class PairFinder:
             found = self._with_edits(found, said)
         return [pair for of_base in found for pair in of_base]
 
+    def changing_pair(self, base: Run) -> Pair | None:
+        """Return one pair on which the program's output changes, with another row or else an edit for its source."""
+        (said,) = self._top_tokens([base])
+        nearest, further = self._other_rows(base)
+        pairs = self._one_of_each_kind(base, said, nearest + further, {"changes", "apart"})
+        if not pairs:
+            edited = self._one_of_each_kind(base, said, self.edits_of(base, self._generator), {"changes"})
+            pairs = list(compress(edited, self.described([pair.source for pair in edited])))
+        return pairs[-1] if pairs else None
+
     def runs(self, examples: Sequence[Example]) -> list[Run]:
         """Run the program on each example, and leave out those that the variable cannot address."""
         return [run for run in self.runner.runs(examples) if can_address(self.variable, run)]

@@ -26,7 +26,9 @@ def unseen_tokens(
     context: ExperimentContext, editor: Editor, values: Sequence[int], excluded: Collection[int], side: Side
 ) -> list[int]:
     """Return tokens that look like a slot's values, with the likeliest first."""
-    proposed = _continuations(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
+    proposed = (
+        list_continuations(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
+    )
     shapes = {editor.shape(value) for value in values}
     return [
         token
@@ -39,7 +41,7 @@ def _side_of(token: int) -> Side:
     return "held out" if hashlib.sha256(str(token).encode()).digest()[0] % 2 else "working"
 
 
-def _continuations(context: ExperimentContext, values: Sequence[int]) -> list[int]:
+def list_continuations(context: ExperimentContext, values: Sequence[int]) -> list[int]:
     """Show the model some lists of the values, and rank the tokens by how well they would go on."""
     tokenizer, architecture = context.tokenizer, context.architecture
     comma = tokenizer.encode("a,")[-1]

@@ -1,17 +1,21 @@
 """Finds the dataset that a call names, or makes it, and stores it in the investigation."""
 
+import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json, parse
 from glassbox.data.dataset import Dataset, build, with_options
-from glassbox.data.spec import DatasetSpec, tasks, with_task
+from glassbox.data.rows import Row
+from glassbox.data.spec import DatasetSpec, bare_name, tasks, with_task
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
 from glassbox.records.entries import DatasetEntry, DatasetOverview
 
 _COMPARED_ROWS = 32
+_OPTIONS_OF_A_PROMPT = {"bos", "chat", "system", "prefill", "mend"}
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,21 @@ class ResolvedDataset:
     is_new: bool
     """A new dataset is stored only with the first result that uses it, so a refused call leaves nothing behind."""
 
+    is_bare: bool = False
+    """This is a new bare prompt, which may still lack its answer and its counterfactual."""
+
     def working_rows(self) -> Rows:
         return Rows.working(self.dataset, self.corruption)
 
 
 def resolve_dataset(investigation: Investigation, backend: Backend, given: str | Json) -> ResolvedDataset:
-    """Resolve a tool's `dataset`: a stored dataset's name, a built-in task's name, or a description."""
-    spec = parse(DatasetSpec, {"name": given} if isinstance(given, str) else given, "dataset", "bad_dataset")
+    """Resolve a tool's `dataset`: a stored dataset's name, a built-in task's name, a description or a bare prompt."""
     entries = _entries(investigation)
+    if isinstance(given, str) and _is_a_prompt(given, entries):
+        given = {"prompt": given}
+    if isinstance(given, dict) and "prompt" in given:
+        return _bare_prompt(investigation, backend, given)
+    spec = parse(DatasetSpec, {"name": given} if isinstance(given, str) else given, "dataset", "bad_dataset")
     stored = load_dataset(investigation, entries[spec.name]) if spec.name in entries else None
     if stored and not spec.sources:
         options = spec.model_fields_set - {"name", "corruption"}
@@ -42,7 +53,7 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
         raise GlassboxError(
             "not_found",
             f"There is no dataset or task '{spec.name}'. {suggest(spec.name, [*entries, *tasks()])} "
-            "Or give an object with name and one of path, rows and templates.",
+            "Or give an object with name and one of path, rows and templates, or with prompt.",
         )
     if spec.task in entries and spec.task not in tasks():
         built = with_options(
@@ -56,6 +67,27 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
         raise _name_taken(spec.name)
     require_same_tokens(stored or built, backend)
     return ResolvedDataset(stored or built, spec.corruption, is_new=stored is None)
+
+
+def _is_a_prompt(text: str, names: Collection[str]) -> bool:
+    """Take a text of several words for a prompt, unless it is a stored dataset's name or a slip for one."""
+    return len(text.split()) > 1 and not difflib.get_close_matches(text, names, cutoff=0.8)
+
+
+def _bare_prompt(investigation: Investigation, backend: Backend, given: Json) -> ResolvedDataset:
+    """Resolve one row, with any options of a dataset. It is stored once, so its answer stays the same on any model."""
+    name = bare_name(given)
+    if name in _entries(investigation):
+        return resolve_dataset(investigation, backend, name)
+    row = {field: value for field, value in given.items() if field in Row.model_fields}
+    options = {option: value for option, value in given.items() if option not in row}
+    if refused := sorted(options.keys() - _OPTIONS_OF_A_PROMPT):
+        remedy = suggest(refused[0], [*Row.model_fields, *sorted(_OPTIONS_OF_A_PROMPT)])
+        raise GlassboxError("bad_dataset", f"A bare prompt takes no '{refused[0]}'. {remedy}")
+    parse(Row, row, "dataset", "bad_dataset")
+    spec = parse(DatasetSpec, {**options, "name": name, "rows": [row], "holdout": 0}, "dataset", "bad_dataset")
+    dataset = build(spec, backend.tokenizer, backend.architecture).model_copy(update={"origin": "one prompt"})
+    return ResolvedDataset(dataset, None, is_new=True, is_bare=True)
 
 
 def store_dataset(investigation: Investigation, writer: NotebookWriter, dataset: Dataset) -> None:
@@ -105,7 +137,11 @@ def _entries(investigation: Investigation) -> dict[str, DatasetEntry]:
 
 
 def _same(a: Dataset, b: Dataset) -> bool:
-    return a.rows == b.rows and a.spec.model_dump(exclude={"corruption"}) == b.spec.model_dump(exclude={"corruption"})
+    """Compare two datasets. One that was stored without the user's own columns is still the same."""
+    rows = [a.rows, b.rows]
+    if not all(any(row.columns for row in side) for side in rows):
+        rows = [[row.model_copy(update={"columns": {}}) for row in side] for side in rows]
+    return rows[0] == rows[1] and a.spec.model_dump(exclude={"corruption"}) == b.spec.model_dump(exclude={"corruption"})
 
 
 def _name_taken(name: str) -> GlassboxError:

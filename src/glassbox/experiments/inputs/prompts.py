@@ -47,6 +47,11 @@ class Prompts:
         """Return a position's index in each prompt. The rows must come from `Rows.having` or `Rows.paired`."""
         return np.array([table[row.index_of(position)] for row, table in zip(self.rows, self._from_clean, strict=True)])
 
+    def up_to(self, position: Position) -> list[Tokens]:
+        """Return each prompt as far as a position, or whole."""
+        indices = self.indices(-1 if position is None else position).tolist()
+        return [prompt[: index + 1] for prompt, index in zip(self.prompts, indices, strict=True)]
+
     def mask(self, position: Position) -> Where:
         """Mark a position in each sequence, as an intervention's `where` takes it."""
         if position is None:

@@ -90,7 +90,8 @@ class Rows:
                 rows = rows.where(
                     partial(_has_position, position),
                     f"there is no position {position_name(position)}",
-                    f"Use end, an index inside the prompts, or a named position ({names}).",
+                    f"Use end, an index inside the prompts, or a named position ({names}). For one inside the answer, "
+                    "set answer_token.",
                 )
         return rows
 
@@ -113,6 +114,22 @@ class Rows:
             lines_up,
             "the clean and corrupt prompts differ in length and do not line up",
             "Make them equally long, or patch at a position that both have, as SITE@end.",
+        )
+
+    def at_answer_token(self, index: int) -> "Rows":
+        """Return rows that go on as far as one token of their answer, and have that token for their answer.
+
+        A wrong answer stays if it parts from the answer at that very token.
+        """
+        rows = self.where(lambda row: len(row.answers) == 1, "there is no single answer", "Give each row one.")
+        rows = rows.where(
+            lambda row: -len(row.answers[0]) <= index < len(row.answers[0]),
+            f"the answer has no token {index}",
+            "Count from 0; tokens shows the answers' tokens.",
+        )
+        examples = tuple(_continued(row, index % len(row.answers[0])) for row in rows)
+        return replace(
+            rows, examples=examples, metric=rows.metric if any(row.wrongs for row in examples) else "logprob"
         )
 
     def with_examples(self, examples: Iterable[Example]) -> "Rows":
@@ -151,6 +168,19 @@ class Rows:
         """List the names that every row has, in the order in which they tend to stand."""
         names = [name for name in self[0].positions if all(name in row.positions for row in self)]
         return sorted(names, key=lambda name: sum(row.positions[name] for row in self))
+
+
+def _continued(row: Example, length: int) -> Example:
+    start, token = row.answers[0][:length], row.answers[0][length]
+    wrongs = [wrong[length] for wrong in row.wrongs if wrong[:length] == start and len(wrong) > length]
+    changes = {
+        "prompt": row.prompt + start,
+        "corrupt": {name: prompt + start for name, prompt in row.corrupt.items()},
+        "answers": ((token,),),
+        "wrongs": tuple((wrong,) for wrong in dict.fromkeys(wrongs) if wrong != token),
+        "positions": {**row.positions, "prompt_end": len(row.prompt) - 1},
+    }
+    return row.model_copy(update=changes)
 
 
 def _has_position(position: int | str, row: Example) -> bool:

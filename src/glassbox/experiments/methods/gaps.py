@@ -38,6 +38,6 @@ def check_gap(context: ExperimentContext, rows: Rows, gap: Array, between: str) 
             f"{rows.metric} is the same on {between} (they differ by {estimate.value:.1e}), so there is "
             "nothing to take a share of. Use a corruption that changes the answer.",
         )
-    if estimate.excludes_zero:
+    if estimate.excludes_zero or len(gap) == 1:
         return []
     return [f"The gap between {between} is within its own noise, so shares of it mean little."]

@@ -1,12 +1,13 @@
 """Gives a probe or a direction the labels to tell apart, and folds that keep a group of rows together."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from glassbox.core.errors import GlassboxError
+from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.plan import Array
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import Site
@@ -18,8 +19,8 @@ from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.running.context import ExperimentContext
 
 TARGET_HELP = (
-    "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; or a position, for its token. "
-    "By default label, and without labels corrupt."
+    "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; a column of the dataset; or a "
+    "position, for its token. By default label, and without labels corrupt."
 )
 
 
@@ -55,7 +56,20 @@ def labelled(context: ExperimentContext, rows: Rows, target: str | None, sites: 
         labels = ["clean"] * len(rows) + ["corrupt"] * len(rows)
         return LabelledPrompts(rows, target, [Prompts.clean(rows), Prompts.corrupt(rows)], labels)
     rows = having_column(rows.having(positions), target)
-    return LabelledPrompts(rows, target, [Prompts.clean(rows)], column(rows, target, context.tokenizer))
+    return LabelledPrompts(rows, target, [Prompts.clean(rows)], _as_numbers(rows, target, context.tokenizer))
+
+
+def _as_numbers(rows: Rows, target: str, tokenizer: Tokenizer) -> list[Any]:
+    """Return a target's values. A table's cells are text, so a user's column of decimal fractions becomes numbers."""
+    values = column(rows, target, tokenizer)
+    texts = [value for value in values if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?", value, re.ASCII)]
+    are_fractions = len(texts) == len(values) and any("." in text for text in texts)
+    return list(map(float, texts)) if are_fractions and _is_the_users(rows, target) else values
+
+
+def _is_the_users(rows: Rows, name: str) -> bool:
+    """Say whether a name means one of the user's own columns. A position of that name comes first."""
+    return any(name in row.columns for row in rows) and not any(name in row.positions for row in rows)
 
 
 def having_column(rows: Rows, name: str) -> Rows:
@@ -66,15 +80,26 @@ def having_column(rows: Rows, name: str) -> Rows:
         return rows.where(lambda row: len(row.answers) == 1, "there is no single answer", "Add one, or use label.")
     if name in ("template", "prompt"):
         return rows
+    if _is_the_users(rows, name):
+        return rows.where(lambda row: name in row.columns, f"the column '{name}' is empty", "Fill it in.")
+    columns = list(dict.fromkeys(other for row in rows for other in row.columns))
+    is_a_position = re.fullmatch(r"-?\d+|end", name) or any(
+        row.index(name) is not None for row in rows if name.isidentifier()
+    )
+    if columns and not is_a_position and not re.search(r"[+-]\d+$", name):
+        known = ["label", "answer", "template", *columns, *rows.dataset.position_names]
+        raise GlassboxError("bad_dataset", f"There is no column or position '{name}'. {suggest(name, known)}")
     return rows.having([parse_position(name)])
 
 
 def column(rows: Rows, name: str, tokenizer: Tokenizer) -> list[Any]:
-    """Return each row's label, answer, template or prompt, or its token at a position."""
+    """Return each row's label, answer, template or prompt, its cell in a user's column, or its token at a position."""
     if name == "answer":
         return [tokenizer.decode(row.answers[0]) for row in rows]
     if name in ("label", "template", "prompt"):
         return [getattr(row, name) for row in rows]
+    if _is_the_users(rows, name):
+        return [row.columns[name] for row in rows]
     position = parse_position(name)
     return [tokenizer.piece(row.prompt[row.index_of(position)]) for row in rows]
 

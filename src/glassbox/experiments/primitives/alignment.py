@@ -24,6 +24,8 @@ from glassbox.experiments.causal.pairs import PairFinder
 from glassbox.experiments.causal.values import determining_slot
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
+from glassbox.experiments.methods.activations import site_vectors
+from glassbox.experiments.methods.readings import axes_of
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
 from glassbox.experiments.programs.lookups import lone_activations
@@ -33,7 +35,7 @@ from glassbox.experiments.running.artifacts import Artifact
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
 from glassbox.records.charts import Chart, Panels
-from glassbox.records.primitives import SavedLookup
+from glassbox.records.primitives import Axis, SavedLookup
 
 _SWEPT_PAIRS = 32
 _MATTERS = 0.5
@@ -193,9 +195,23 @@ def _with_subspace(
     files = {}
     if params.name:
         data = _as_file(best, finder.context.backend.stamp.fingerprint)
+        details["axes"] = _axes(finder, best)
         files[direction_path(params.name)] = data
         details["subspace"] = digest_of_tensors(data)
     return replace(sweep, summary=summary, chart=_chart(sweep.chart, found), details=details, notes=notes, files=files)
+
+
+def _axes(finder: PairFinder, best: Candidate) -> list[Axis] | None:
+    """Put the subspace into words, unless it stands at every position."""
+    if best.site.position is None:
+        return None
+    prompts, variable = finder.prompts(finder.bases), finder.variable
+    (values,) = site_vectors(finder.context, prompts, [best.site])
+    upto = prompts.up_to(best.site.position)
+    of_step = [base.values[variable.name] for base in finder.bases]
+    if variable.at_every_position:
+        of_step = [value[len(ids) - 1] for value, ids in zip(of_step, upto, strict=True)]
+    return axes_of(finder.context, best.site, best.basis, values, upto, [str(value)[:60] for value in of_step])
 
 
 def _as_file(best: Candidate, fingerprint: str) -> bytes:

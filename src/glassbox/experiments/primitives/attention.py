@@ -32,6 +32,7 @@ _MOST_RELATED_HEADS = 40
 _MOST_PLOTTED_HEADS = 48
 _NOTABLE = 0.1
 _LONGEST_PATTERN = 64
+_MOST_PATTERN_CELLS = 2**15
 _MOST_PAIRS = 10**6
 _COMPOSITIONS: dict[str, head_scores.HeadInputKind] = {"q_composition": "q", "k_composition": "k", "v_composition": "v"}
 
@@ -201,9 +202,12 @@ def _patterns(context: ExperimentContext, rows: Rows, params: AttentionParams, h
     }
     tokens = [context.tokenizer.piece(token) for token in rows[0].prompt]
     if len(tokens) <= _LONGEST_PATTERN:
+        room = max(_DESCRIBED_HEADS, _MOST_PATTERN_CELLS // len(tokens) ** 2)
+        kept = sorted(effects, key=lambda name: -effects[name].value)[:room]
         details["patterns"] = {
             "tokens": tokens,
-            "heads": {name: attended.first_row[name].round(4) for name in strongest},
+            "heads": {name: attended.first_row[name].round(4) for name in kept},
+            "queries": {name: rows[0].index_of(query) for name, query in queries.items() if query is not None},
         }
 
     if len(heads) == 1 and "patterns" in details:

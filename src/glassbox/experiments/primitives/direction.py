@@ -18,6 +18,7 @@ from glassbox.experiments import charts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods.labels import TARGET_HELP, folds, labelled
+from glassbox.experiments.methods.readings import axes_of
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
 from glassbox.experiments.running.artifact_files import as_control_vector, as_safetensors, direction_path
 from glassbox.experiments.running.artifacts import Artifact
@@ -68,7 +69,8 @@ def direction(context: ExperimentContext, rows: Rows, params: DirectionParams) -
 
     differences: dict[Site, _Difference] = {}
     effects = {}
-    for site, vectors in zip(sites, data.vectors(context, sites), strict=True):
+    values_at = dict(zip(sites, data.vectors(context, sites), strict=True))
+    for site, vectors in values_at.items():
         values = vectors[is_used].astype(np.float64)
         difference = _difference(values, classes, len(names), control_weights)
         if difference:
@@ -84,6 +86,10 @@ def direction(context: ExperimentContext, rows: Rows, params: DirectionParams) -
     vectors_at = {site.point: difference.vectors for site, difference in differences.items()}
     controls_at = {site.point: difference.controls for site, difference in differences.items()}
     best = max(effects, key=lambda name: (effects[name].value, sizes[name]["share_of_stream"]))
+    site = next(site for site in differences if site.name == best)
+    upto = [ids for prompts in data.sides for ids in prompts.up_to(site.position)]
+    labels = list(map(label_text, data.labels))
+    axes = axes_of(context, site, differences[site].vectors, values_at[site], upto, labels)
     sense = {"positive": names[1], "negative": names[0]} if len(names) == 2 else {"classes": names}
     return Result(
         data.rows,
@@ -92,6 +98,7 @@ def direction(context: ExperimentContext, rows: Rows, params: DirectionParams) -
         effects=effects,
         details={
             "sizes": sizes,
+            "axes": axes,
             "vectors": {component(point).name: vectors for point, vectors in vectors_at.items()},
             "controls": {component(point).name: controls for point, controls in controls_at.items()},
         },

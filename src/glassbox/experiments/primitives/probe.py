@@ -32,8 +32,8 @@ class ProbeParams(Params):
     target: str | None = Field(None, description=TARGET_HELP)
     group: str | None = Field(
         None,
-        description="What a fold holds out whole: template, prompt, answer, or a position's token. By default "
-        "template, if every class occurs in two or more, and else prompt.",
+        description="What a fold holds out whole: template, prompt, answer, a column, or a position's token. By "
+        "default template, if every class occurs in two or more, and else prompt.",
     )
     folds: int = Field(5, ge=2, le=20, description="At most one for each group.")
 

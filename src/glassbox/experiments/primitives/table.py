@@ -34,6 +34,10 @@ class TableParams(Params):
         description='Saves lookup("NAME", token): the entry of any token. With by, it is a dict by the second key.',
     )
 
+    @property
+    def grouping(self) -> None:
+        """A table splits itself, by its second key."""
+
 
 def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result:
     """Puts each token that the rows have at one position into one fixed prompt, and reads what the model says. With by,

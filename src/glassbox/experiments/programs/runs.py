@@ -75,6 +75,11 @@ class ProgramRunner:
                     f"{outcome.message}, on row {example.row} ({example.text[-80:]!r}). Mend it; nothing was spent.",
                 )
 
+    def every_value(self, example: Example) -> Mapping[str, Any]:
+        """Return the value of every step, tied or not. The example must have been run before."""
+        trace = self.sandbox.trace(self._input(example), list(self.model.variables), {})
+        return self.runs([example])[0].values if isinstance(trace, Failure) else trace.values
+
     def forced(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
         """Intervene on the program: run it with these values for some steps. The example must have been run before."""
         trace = self._attempt(example, values)

@@ -39,7 +39,7 @@ _RANK_TOLERANCE = 1e-5
 class Artifact(NamedTuple):
     """An artifact is something that an experiment saves under a name, for later ones to use as a site or a lookup."""
 
-    kind: Literal["direction", "sae", "table"]
+    kind: Literal["direction", "sae", "table", "family"]
     name: str
 
 
@@ -67,7 +67,7 @@ class ArtifactStore:
         if any(artifact.name.lower() == name.lower() for artifact in self._saved):
             raise GlassboxError("bad_argument", f"'{name}' is already saved. Give this one another name.")
 
-    def _names(self, kind: str) -> list[str]:
+    def names(self, kind: str) -> list[str]:
         return [artifact.name for artifact in self._saved if artifact.kind == kind]
 
     # SAEs
@@ -75,7 +75,7 @@ class ArtifactStore:
     def sae(self, name: str) -> Sae:
         sae = self.sae_copy(name) if Artifact("sae", name) in self._saved else None
         if sae is None:
-            remedy = suggest(name, self._names("sae"))
+            remedy = suggest(name, self.names("sae"))
             raise GlassboxError("bad_site", f"No SAE '{name}' is saved; the sae primitive loads one. {remedy}")
         return sae
 
@@ -145,7 +145,7 @@ class ArtifactStore:
     def _direction(self, name: str) -> DirectionRecord | AlignmentRecord:
         artifact = Artifact("direction", name)
         if artifact not in self._saved:
-            remedy = suggest(name, self._names("direction"))
+            remedy = suggest(name, self.names("direction"))
             raise GlassboxError(
                 "bad_site", f"No direction '{name}' is saved; direction and alignment save one. {remedy}"
             )

@@ -35,6 +35,8 @@ class Rule:
     is_copy: bool = False
     fails: bool = False
     """If so, it gives no output on some working row."""
+    is_a_stand_in: bool = False
+    """If so, it does not fit the model, and serves only so that a circuit can be verified."""
 
 
 @dataclass(frozen=True, eq=False)

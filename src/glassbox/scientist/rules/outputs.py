@@ -90,6 +90,5 @@ def table_of(keys: Sequence[Term], table: Mapping[tuple[Any, ...], str]) -> Term
     )
     code = "TABLE[{0}, {1}]" if len(keys) > 1 else "TABLE[{0}]"
     takes = tuple(key.result for key in keys)
-    return Operation("output", takes, code, None, "entry", "the entry", 1, (definition,), keeps_all=len(keys) == 1)(
-        *keys
-    )
+    about = "the entry of a printed table for {0}" + (" and {1}" if len(keys) > 1 else "")
+    return Operation("output", takes, code, None, "entry", about, 1, (definition,), keeps_all=len(keys) == 1)(*keys)

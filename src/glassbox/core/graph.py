@@ -1,0 +1,54 @@
+"""Declares what a backend is asked for an attribution graph, and what it gives back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Array
+from glassbox.core.sae import Sae
+from glassbox.core.tokenizer import Tokens
+
+
+class NodeSet(NamedTuple):
+    """These are all the units of one hook point, or an SAE's features there, or its error term."""
+
+    point: HookPoint
+    sae: str | None = None
+    is_error: bool = False
+
+
+class NodeAt(NamedTuple):
+    set: NodeSet
+    position: int
+    unit: int
+
+
+ByNode = Mapping[NodeSet, Array]
+"""Each array is `[pos, unit]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class GraphRequest:
+    prompt: Tokens
+    weights: Array
+    """The logit that is explained is the sum of the last token's logits with these weights, before any soft cap."""
+    saes: Mapping[str, Sae]
+    choose: Callable[[ByNode, ByNode], list[NodeAt]]
+    """This picks the nodes to keep, from the scores and the influences."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attributions:
+    logit: float
+    scores: ByNode
+    """This is what each node writes straight to the logit."""
+    influences: ByNode
+    """This is what the logit would lose without each node, if the model were linear around the prompt."""
+    kept: list[NodeAt]
+    edges: Array
+    """`[sender, receiver]` is the part of the receiver's influence that the sender writes straight into it."""
+    writes: Array
+    """`[node, d_model]` is what each kept node adds to the residual stream."""
+    sources: list[HookPoint]
+    """These could not be made linear, so no edge leads into them."""

@@ -1,0 +1,75 @@
+"""Completes a bare prompt with what experiments need: an answer, a counterfactual and a wrong answer."""
+
+import re
+from dataclasses import replace
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.tokenizer import Tokens
+from glassbox.data.dataset import Dataset
+from glassbox.data.rows import DEFAULT_CORRUPTION, Example, Row
+from glassbox.experiments.growth.asking import Asker
+from glassbox.experiments.growth.mattering import find_mattering
+from glassbox.experiments.growth.wording import Wording
+from glassbox.experiments.inputs.datasets import ResolvedDataset
+from glassbox.experiments.methods.generation import generate
+from glassbox.experiments.running.context import ExperimentContext
+
+_LONGEST_REPLY = 24
+_ENDS_A_SENTENCE = re.compile(r"[.!?。]\W*$|\n")
+
+
+def completed(context: ExperimentContext, resolved: ResolvedDataset) -> ResolvedDataset:
+    """Return the dataset of a bare prompt, with what the caller left out. Its notes say what was chosen."""
+    dataset = resolved.dataset
+    (row,), (example,) = dataset.rows, dataset.working
+    asker, decode = Asker(context, dataset), context.tokenizer.decode
+    notes = ["This is one prompt, so a result holds for it alone and has no interval."]
+    if not example.answers:
+        example = example.model_copy(update={"answers": (own_answer(context, dataset, example),)})
+        notes.append(f"The answer is the model's own: {decode(example.answers[0])!r}.")
+
+    wording = wording_of(context, dataset, row)
+    answer = example.answers[0]
+    other = None
+    if wording and not example.corrupt:
+        other = find_mattering(asker, wording, answer[0]).counterfactual()
+    if other:
+        row = row.model_copy(update={"corrupt": other.wording.prompt})
+        example = example.model_copy(update={"corrupt": {DEFAULT_CORRUPTION: other.ids}})
+        notes.append(f"The lab chose the counterfactual {other.wording.text[-200:]!r}. Give corrupt for another.")
+
+    if not example.wrongs and all(len(member) == 1 for member in example.answers):
+        likeliest = asker.likeliest(next(iter(example.corrupt.values()), example.prompt))
+        wrong = next((token for token in likeliest if (token,) not in example.answers), None)
+        if wrong is not None:
+            row = row.model_copy(update={"wrong": wrong})
+            example = example.model_copy(update={"wrongs": ((wrong,),)})
+            where = " on the counterfactual" if example.corrupt else ""
+            notes.append(f"The wrong answer is the likeliest other token{where}: {asker.piece(wrong)!r}.")
+    changes = {"rows": [row], "working": [example], "notes": [*dataset.notes, *notes]}
+    return replace(resolved, dataset=dataset.model_copy(update=changes))
+
+
+def own_answer(context: ExperimentContext, dataset: Dataset, example: Example) -> Tokens:
+    """Return the model's next token or, in a chat, the first sentence of its reply."""
+    prompt = dataset.encoder(context.tokenizer, context.architecture).as_chat(dataset.rows[example.row].prompt)
+    reply: Tokens = ()
+    if not isinstance(prompt, str) and isinstance(prompt[0], dict):
+        (reply,) = generate(context, [example.prompt], lambda length: (), _LONGEST_REPLY)
+    ends = (at + 1 for at, token in enumerate(reply) if at and _ENDS_A_SENTENCE.search(context.tokenizer.piece(token)))
+    answer = reply[: next(ends, len(reply))] or (Asker(context, dataset).likeliest(example.prompt)[0],)
+    if max(answer) >= context.architecture.d_vocab:
+        raise GlassboxError("bad_dataset", "The model's own answer is no token that it can read. Give an answer.")
+    return answer
+
+
+def wording_of(context: ExperimentContext, dataset: Dataset, row: Row) -> Wording | None:
+    """Return a row's words, or None if it is given as token ids."""
+    if not context.tokenizer.has_text or (isinstance(row.prompt, list) and isinstance(row.prompt[0], int)):
+        return None
+    prompt = dataset.encoder(context.tokenizer, context.architecture).as_chat(row.prompt)
+    # The dataset may have moved a space from the end of the prompt to its answer.
+    is_moved = isinstance(prompt, str) and all(
+        example.text != prompt for example in (*dataset.working, *dataset.sealed)
+    )
+    return Wording.of(prompt.removesuffix(" ") if isinstance(prompt, str) and is_moved else prompt)

@@ -1,0 +1,77 @@
+"""Splits a prompt into words, so that other words can be put in their places."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from glassbox.data.rows import Prompt
+
+Looks = Literal["number", "name", "word"]
+
+_WORD = re.compile(r"(\w+)")
+
+
+def looks_of(text: str) -> Looks | None:
+    """Say whether a text is a number, a capitalised word or another word. Anything else has no looks."""
+    word = text.removeprefix(" ")
+    if word.isdecimal():
+        return "number"
+    if not word.isalpha():
+        return None
+    return "name" if word[0].isupper() else "word"
+
+
+@dataclass(frozen=True)
+class Wording:
+    """This is a text or a chat. The words of all its messages are numbered in one run."""
+
+    words: tuple[str, ...]
+    gaps: tuple[tuple[str, ...], ...]
+    """Each message has the texts before, between and after its words."""
+    roles: tuple[str, ...] | None
+    """This is None for a plain text."""
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Wording":
+        messages = [message for message in prompt if isinstance(message, dict)]
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in messages]
+        parts = [_WORD.split(text) for text in texts]
+        return cls(
+            words=tuple(word for of_text in parts for word in of_text[1::2]),
+            gaps=tuple(tuple(of_text[::2]) for of_text in parts),
+            roles=tuple(message["role"] for message in messages) or None,
+        )
+
+    @property
+    def prompt(self) -> Prompt:
+        words = iter(self.words)
+        texts = [gaps[0] + "".join(next(words) + gap for gap in gaps[1:]) for gaps in self.gaps]
+        if self.roles is None:
+            return texts[0]
+        return [{"role": role, "content": text} for role, text in zip(self.roles, texts, strict=True)]
+
+    @property
+    def text(self) -> str:
+        """Return the prompt on one line, without a chat's template."""
+        prompt = self.prompt
+        if isinstance(prompt, str):
+            return prompt
+        return " | ".join(message["content"] for message in prompt if isinstance(message, dict))
+
+    def continued(self, text: str) -> "Wording":
+        """Return the prompt with a text after it. In a chat, that text is the assistant's."""
+        prompt = self.prompt
+        if isinstance(prompt, str):
+            return Wording.of(prompt + text)
+        messages = [message for message in prompt if isinstance(message, dict)]
+        if messages[-1]["role"] == "assistant":
+            text = messages.pop()["content"] + text
+        return Wording.of([*messages, {"role": "assistant", "content": text}]) if text else self
+
+    def with_words(self, words: Mapping[int, str]) -> "Wording":
+        return replace(self, words=tuple(words.get(index, word) for index, word in enumerate(self.words)))
+
+    def renamed(self, renaming: Mapping[str, str]) -> "Wording":
+        """Replace some words wherever they stand."""
+        return replace(self, words=tuple(renaming.get(word, word) for word in self.words))

@@ -1,0 +1,143 @@
+"""Grows a dataset from one prompt, or from a handful."""
+
+import json
+import math
+from itertools import zip_longest
+
+from pydantic import Field
+
+from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
+from glassbox.core.site_names import ARTIFACT_NAME
+from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL
+from glassbox.data.rows import Example, Row
+from glassbox.experiments import charts
+from glassbox.experiments.growth.asking import Asker
+from glassbox.experiments.growth.bare import own_answer, wording_of
+from glassbox.experiments.growth.family import Family, Grower
+from glassbox.experiments.growth.mattering import MATTERS, Mattering, deciding_token, find_mattering
+from glassbox.experiments.growth.wording import Wording
+from glassbox.experiments.inputs.rows import Rows
+from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.experiments.running.artifacts import Artifact
+from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.primitives import FamilySlot
+
+_SHOWN_ROWS = 5
+_SHOWN_VALUES = 8
+
+
+class FamilyParams(Params):
+    name: str = Field("family", pattern=f"^{ARTIFACT_NAME}$", description="The rows go to families/NAME.jsonl.")
+    count: int = Field(160, ge=2 * FEWEST_ROWS, le=4096, description="How many rows to grow.")
+
+
+def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Result:
+    """Grows a dataset around a bare prompt, or a handful of rows. It substitutes words, keeps the prompts on which the
+    model stays sure, and takes its answers for theirs. Each row gets a counterfactual and a wrong answer. The reply's
+    files has the path, which serves as a dataset's. An effect is the share of the answer's probability that another
+    word in that place loses, in the first prompt. Of an answer of several tokens, it takes the one that depends most
+    on the prompt."""
+    context.artifacts.require_new(params.name)
+    if len(rows) > HANDFUL:
+        raise GlassboxError("bad_dataset", f"A family grows from at most {HANDFUL} rows. Set rows to that, or less.")
+    asker = Asker(context, rows.dataset)
+    seeds = [_seed(asker, rows, row, params.answer_token) for row in rows]
+    findings = [find_mattering(asker, wording, answer) for wording, answer, _ in seeds]
+    first = findings[0]
+    if not first.trials:
+        raise GlassboxError("bad_dataset", "The prompt has no word that could be replaced. Use attribution_graph.")
+
+    families = [Grower(asker, mattering).grow(math.ceil(params.count / len(rows))) for mattering in findings]
+    in_turn = (row for turn in zip_longest(*(each.rows for each in families)) for row in turn if row)
+    grown = list({str(row.prompt): row for row in in_turn}.values())
+    obstacle = None
+    if len(grown) < 2 * FEWEST_ROWS:
+        too_few = f"only {len(grown)} prompts were found on which the model stays sure, of {2 * FEWEST_ROWS} needed"
+        obstacle = too_few if grown else families[0].obstacle or too_few
+        grown = []
+
+    words = first.seed.wording.words
+    effects = {f"{words[index]} (word {index + 1})": Estimate(first.loss(index), None) for index in first.trials}
+    subject = [asker.span(first.seed.wording, index) for index in first.subject()]
+    shown = grown[:_SHOWN_ROWS]
+    return Result(
+        rows,
+        summary={
+            "found": not obstacle,
+            **({"obstacle": obstacle} if obstacle else {}),
+            "prompt": first.seed.wording.text[-300:],
+            "answer": asker.piece(first.answer),
+            "answer_token": seeds[0][2],
+            "matter": [words[index] for index in sorted(first.trials) if first.loss(index) >= MATTERS],
+            "subject": (subject[0].start, subject[-1].stop - 1),
+            "grown": len(grown),
+            "slots": [] if obstacle else [slot for each in families for slot in _slots(each)],
+            "examples": list(map(_shown, shown)),
+        },
+        chart=charts.bars("Which words matter", "share of the answer's probability lost", effects),
+        effects=effects,
+        notes=[f"No family could be grown: {obstacle}."] if obstacle else _notes(findings, families),
+        files={f"families/{params.name}.jsonl": _json_lines(grown)} if grown else {},
+        spent=sorted(rows.dataset.keys(asker.encoder.examples(shown))) or None,
+    )
+
+
+def _seed(asker: Asker, rows: Rows, row: Example, token: int | None) -> tuple[Wording, int, int]:
+    """Return the prompt up to the answer's token that is to be explained, that token, and its index in the answer."""
+    context, dataset = asker.context, rows.dataset
+    wording = wording_of(context, dataset, dataset.rows[row.row])
+    if not wording:
+        raise GlassboxError("bad_dataset", "A family is grown from words, and these rows are token ids. Give text.")
+    whole = next(example for example in dataset.working if example.row == row.row)
+    answers = whole.answers or (own_answer(context, dataset, whole),)
+    top = asker.likeliest(whole.prompt)[0]
+    answer = next((member for member in answers if member[0] == top), answers[0])
+    index = deciding_token(asker, wording, answer) if token is None else token % len(answer)
+    return wording.continued("".join(map(asker.piece, answer[:index]))), answer[index], index
+
+
+def _slots(grown: Family) -> list[FamilySlot]:
+    return [
+        FamilySlot(
+            words=list(slot.words),
+            part="decides" if slot.decides else "matters" if slot.is_key else "free",
+            values=len(slot.answers),
+            such_as=[" ".join(value) for value in list(slot.answers)[1 : 1 + _SHOWN_VALUES]],
+        )
+        for slot in grown.slots
+    ]
+
+
+def _notes(findings: list[Mattering], families: list[Family]) -> list[str]:
+    notes = []
+    for mattering, grown in zip(findings, families, strict=True):
+        wording = mattering.seed.wording
+        notes += [
+            f"{wording.words[one]!r} and {wording.words[other]!r} trade places in half of the rows."
+            for one, other in grown.trades
+        ]
+        if grown.obstacle:
+            notes.append(f"Nothing was grown from {wording.text[-80:]!r}: {grown.obstacle}.")
+    return notes
+
+
+def _shown(row: Row) -> dict[str, object]:
+    texts = [Wording.of(prompt).text[-200:] for prompt in (row.prompt, *row.corruptions.values())]
+    return {"prompt": texts[0], "answer": row.answer, "wrong": row.wrong, "corrupt": texts[1]}
+
+
+def _json_lines(rows: list[Row]) -> bytes:
+    return "".join(
+        json.dumps(row.model_dump(exclude_defaults=True), ensure_ascii=False) + "\n" for row in rows
+    ).encode()
+
+
+PRIMITIVE = Primitive(
+    family,
+    FamilyParams,
+    needs=(),
+    example={"rows": 1},
+    saves=lambda params: Artifact("family", params.get("name", "family")),
+    spends_prompts=True,
+)

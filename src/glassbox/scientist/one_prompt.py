@@ -1,0 +1,64 @@
+"""Starts an investigation from one prompt or a handful: grows a family around it, or else explains it alone."""
+
+import hashlib
+import shlex
+
+from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import FAMILY_HOLDOUT, TRACED_TOKENS
+
+_PARTS = {"decides": "decides the answer", "matters": "matters by being repeated", "free": "leaves the answer alone"}
+
+
+def grow_family(client: LabClient, model: str) -> tuple[FamilyRecord | None, LabClient | None]:
+    """Return the experiment, and a client for the family if one was found. The user is shown the family."""
+    client.say("Finding which words matter, and growing a family of prompts")
+    record = client.try_to_run(FamilyRecord)
+    if not record:
+        return None, None
+    summary = record.summary
+    if summary.matter:
+        words = ", ".join(map(repr, dict.fromkeys(summary.matter)))
+        text = f"Another word in the place of one of these takes most of the answer's probability: {words}."
+        client.write("note", text.replace("{", "(").replace("}", ")"), [record.id])
+    for note in record.notes:
+        client.say(f"  {note}")
+    if not summary.found:
+        return record, None
+
+    for slot in summary.slots:
+        values = f"{slot.values} values, such as {', '.join(slot.such_as[:4])}"
+        client.say(f"  {' '.join(slot.words)!r} {_PARTS[slot.part]}: {values}")
+    for row in summary.examples:
+        client.say(f"    {row.prompt!r} -> {row.answer!r}, against {row.wrong!r}; counterfactual {row.corrupt!r}")
+    path = client.folder / "families" / "family.jsonl"
+    again = shlex.join(
+        ["glassbox", "investigate", model, "--data", str(path), "--name", f"{client.folder.name[:70]}-all"]
+    )
+    client.say(f"  All {summary.grown} rows are in {path}. Check or edit them; to investigate them in full, run:")
+    client.say(f"    {again}")
+    # An edited file is another dataset, so it needs another name.
+    name = f"family-{hashlib.sha256(path.read_bytes()).hexdigest()[:6]}" if path.is_file() else "family"
+    return record, client.briefly_on({"name": name, "path": str(path), "holdout": FAMILY_HOLDOUT})
+
+
+def explain_alone(client: LabClient, family: FamilyRecord | None) -> None:
+    """Draw the first prompt's attribution graph, and trace the words that matter most."""
+    client.say("Explaining this prompt alone")
+    shared = {"answer_token": family.summary.answer_token} if family and family.summary.answer_token else {}
+    graph = client.try_to_run(AttributionGraphRecord, **shared) if client.offers(AttributionGraphRecord) else None
+    if graph:
+        text = f"The graph's kept nodes and the biases account for {{{graph.id}.summary.explained:%}} of the logit."
+        client.write("finding", text)
+    if not family or family.rows > 1:
+        return
+    first, last = family.summary.subject
+    reached = client.longest + family.summary.answer_token - first
+    samples = max(1, min(10, TRACED_TOKENS // reached**2))
+    trace = client.try_to_run(CausalTracingRecord, subject=[first, last], samples=samples, **shared)
+    if trace:
+        text = (
+            "Noise on the words that matter most takes the answer's probability from "
+            f"{{{trace.id}.summary.clean:%}} to {{{trace.id}.summary.noised:%}}."
+        )
+        client.write("finding", text)
