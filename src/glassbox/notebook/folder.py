@@ -17,7 +17,7 @@ from glassbox.core.errors import GlassboxError
 
 NOTEBOOK = "notebook.jsonl"
 ARCHIVE_SUFFIX = ".records.zip"
-_STATE = re.compile(r"notebook\.jsonl|(records|datasets|directions|saes)/\w+\.\w+")
+_STATE = re.compile(r"notebook\.jsonl|(records|datasets|directions|saes|families)/\w+\.\w+")
 """Only these are unpacked. All else can be written again, and an archive may come from anyone."""
 _MOST_BYTES = 2**31
 

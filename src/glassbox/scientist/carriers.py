@@ -57,7 +57,7 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
     client.say(f"Looking for the step {name}")
     if name not in theory.ties and home not in (None, -1) and not is_raw:
         if variable.result == "position":
-            tie = _find_together(client, theory, name, "head", home)
+            tie = None if client.is_brief else _find_together(client, theory, name, "head", home)
         else:
             tie = tie_of(client, find_subspace(client, theory, name, [at.at(home) for at in layers_for_tokens(client)]))
         theory = theory.tied(name, tie) if tie else theory
@@ -238,7 +238,8 @@ def _find_together(
 def _align(client: LabClient, theory: Theory, step: str, sites: list[Site], **params: Any) -> AlignmentRecord | None:
     """A subspace is fitted, so it takes more rows than a choice of heads does."""
     predict = replace(theory, ties={}).source(sites, also=step)
-    rows = client.rows(OBSERVED_ROWS if isinstance(sites[0], ResidualStream) else ROWS)
+    for_a_choice = ROWS // 2 if client.is_brief else ROWS
+    rows = client.rows(OBSERVED_ROWS if isinstance(sites[0], ResidualStream) else for_a_choice)
     record = client.try_to_run(
         AlignmentRecord, reserve=KEPT_AFTER_SITES, predict=predict, step=step, sites=sites, rows=rows, **params
     )

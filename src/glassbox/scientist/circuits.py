@@ -110,7 +110,7 @@ def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance:
     params: Json = {"spare": list(dict.fromkeys(spared))} if spared else {}
     record = client.try_to_run(
         PruningRecord,
-        positions=theory.places.positions(),
+        positions=[-1] if client.is_brief else theory.places.positions(),  # Few rows cannot place a site finely.
         tolerance=tolerance,
         rows=client.rows(ROWS // 2),
         **params,

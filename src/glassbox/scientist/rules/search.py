@@ -31,7 +31,20 @@ from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.enumeration import Enumerator
 from glassbox.scientist.rules.fits import Fit, Scorer, credit
 from glassbox.scientist.rules.kinds import kinds
-from glassbox.scientist.rules.language import DIFFERENCE, INITIAL, TOKEN, TOTAL, VALUE, operations, wrap
+from glassbox.scientist.rules.language import (
+    DIFFERENCE,
+    EARLIER_COPY,
+    FIRST,
+    INITIAL,
+    LAST,
+    OTHERS,
+    TOKEN,
+    TOTAL,
+    UNLIKE,
+    VALUE,
+    operations,
+    wrap,
+)
 from glassbox.scientist.rules.outputs import COPIES, NUMERALS, Readout, number_sets
 from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Term, Values
 
@@ -61,7 +74,31 @@ def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
             say(f"  up to a cost of {cost}, the best rule matches {fits[0].agreement:.2f} of the working rows")
         if cost >= enough:
             break
-    return [fit for fit in fits if fit.fits] or fits[:1]
+    fitting = [fit for fit in fits if fit.fits]
+    twins = [twin for fit in fitting[:1] for twin in _by_position(scorer, fit, sample.fallbacks) if twin.fits]
+    known = {fit.rule.term for fit in fitting}
+    return [*fitting, *(twin for twin in twins if twin.rule.term not in known)] or fits[:1]
+
+
+def _by_position(scorer: Scorer, fit: Fit, fallbacks: Sequence[Fit]) -> list[Fit]:
+    """A rule that passes over a token has a twin that passes over the position of that token's earlier copy.
+
+    The twin is longer, so the search may stop before it. But only an interchange can tell the two apart.
+    """
+    readout = next((each for each in COPIES if each.operation == fit.rule.term.operation), None)
+    twins = []
+    for picked in fit.rule.term.parts() if readout else ():
+        among = picked.arguments[0] if picked.operation in (FIRST, LAST) else None
+        if readout and among and among.operation == UNLIKE and among.arguments[1].operation == TOKEN:
+            others = OTHERS(among.arguments[0], EARLIER_COPY(*among.arguments[1].arguments))
+            (term,) = fit.rule.term.replaced({picked: partial(_in_its_place, FIRST(others))}).arguments
+            twin = scorer.direct(readout, term)
+            twins += [twin, *scorer.with_fallback(twin, fallbacks)]
+    return sorted(twins, key=lambda twin: twin.bits)
+
+
+def _in_its_place(term: Term, _: Term) -> Term:
+    return term
 
 
 class _Promise(NamedTuple):
