@@ -61,9 +61,9 @@ def open_atlas(path: Index = None) -> None:
     """
     from glassbox.atlas.page import write_page
 
-    with working():
+    with working() as (progress, _):
         path, entries = _stored(path)
-        page = write_page(entries, path).resolve()
+        page = write_page(entries, path, progress).resolve()
     show(str(page))
     webbrowser.open(page.as_uri())
 

@@ -53,7 +53,7 @@ def show_investigation(investigation: Stored) -> None:
     """
     with working():
         opened = stored(investigation)
-        contents = [*summary(opened, None), *findings(opened)]
+        contents = [*summary(opened), *findings(opened)]
     for block in contents:
         if block.kind in ("title", "heading", "verdict", "text", "code"):
             if block.kind != "title":

@@ -46,6 +46,9 @@ class Sentence:
     cites: list[str]
     standing: Literal["checked", "unsupported", "unchecked"]
     problems: list[str]
+    subjects: Sequence[Site] = ()
+    role: str = ""
+    """A checked sentence calls its subjects this."""
 
 
 class Passage(NamedTuple):
@@ -101,7 +104,10 @@ class SentenceChecker:
         if problems:
             return Sentence(text, cites, "unsupported", list(dict.fromkeys(problems)))
         is_checked = bool(clauses) and all(clause.is_whole and clause.subjects and clause.cites for clause in clauses)
-        return Sentence(text, cites, "checked" if is_checked else "unchecked", [])
+        if not is_checked:
+            return Sentence(text, cites, "unchecked", [])
+        role = re.match(r"(?:The )?([A-Za-z][\w -]*?(?:[Hh]eads?|MLPs?|[Nn]eurons?)|MLPs?) (?:L?\d|mlp)", text)
+        return Sentence(text, cites, "checked", [], clauses[0].subjects, role[1] if role else "")
 
     def _problems(self, clause: _Clause, step: str | None, positions: Mapping[Site, Position]) -> Iterator[str]:
         yield from (f"{id} is no experiment of this investigation" for id in clause.cites if id not in self._entries)

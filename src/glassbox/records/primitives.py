@@ -377,6 +377,11 @@ class FamilySlot(Record):
     values: int
     such_as: list[str]
 
+    @property
+    def in_words(self) -> str:
+        words = {"decides": "decides the answer", "matters": "matters by being repeated", "free": "does not matter"}
+        return words[self.part]
+
 
 class FamilyRow(Record):
     prompt: str

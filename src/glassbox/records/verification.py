@@ -143,6 +143,10 @@ class VariableResult(Record):
     idle: list[str] | None = omitted_if_none()
     """The other sites carry the step as well without these."""
 
+    @property
+    def needed(self) -> list[str]:
+        return [site for site in self.sites if site not in (self.idle or ())]
+
 
 class StepRecord(Record):
     """This is one variable of the causal model. One without sites is untested."""

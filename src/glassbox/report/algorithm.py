@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from glassbox.core.estimate import Estimate
-from glassbox.core.text import format_number, with_interval
-from glassbox.notebook.investigation import Investigation
-from glassbox.notebook.sentences import Sentence, SentenceChecker
-from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import InterchangeRecord
-from glassbox.records.verification import Check, VariableResult, VerificationRecord
+from glassbox.core.text import format_number
+from glassbox.notebook.sentences import Sentence
+from glassbox.records.verification import VariableResult, VerificationRecord
 from glassbox.report.blocks import Block, Item
-from glassbox.report.prose import split_program
+from glassbox.report.case import Case
+from glassbox.report.groups import Group
+from glassbox.report.words import estimate, some_of
 
 _INTRODUCTIONS = {
     "checked": "The lab found each of these effects of each site in the experiment cited. The roles' names are the "
@@ -20,54 +18,52 @@ _INTRODUCTIONS = {
 }
 
 
-def program(investigation: Investigation, attempt: VerificationRecord) -> Iterator[Block]:
-    """Yield the program, and the claims that were written into it, by their standing."""
-    checker = SentenceChecker(investigation)
-    code, passages = split_program(attempt.predict, checker.makes_claims)
-    links = {entry.id: entry.id for entry in investigation.results()}
-    links |= {site.partition("@")[0]: "circuit" for site in attempt.circuit}
-    links |= {step: f"step-{number}" for number, step in enumerate(attempt.variables, 1)}
-    yield Block("heading", "The algorithm", id="algorithm")
+def program(case: Case) -> Iterator[Block]:
+    """Yield the program without its claims. Each step that was tested leads to its evidence."""
+    links = {entry.id: Item(entry.id, link=entry.id) for entry in case.investigation.results()}
+    for step in case.steps:
+        key = case.step_key(step)
+        links[step] = Item(step, link=key if step in case.attempt.variables else "", keys=[key])
+    yield Block("heading" if case.leads else "subheading", "The algorithm", id=case.anchor("algorithm"))
     yield Block("text", "The lab ran this program. Its names and comments are the scientist's unchecked words.")
-    yield Block("code", code, links=links)
+    yield Block("code", case.code, links=links)
 
-    checked = zip(passages, checker.check(passages), strict=True)
-    sentences = [(passage.step, sentence) for passage, of_passage in checked for sentence in of_passage]
+
+def claims(case: Case, groups: Sequence[Group]) -> Iterator[Block]:
+    """Yield the claims about sites that were written into the program, by their standing."""
     for standing, introduction in _INTRODUCTIONS.items():
-        items = [_item(step, sentence) for step, sentence in sentences if sentence.standing == standing]
+        items = [_item(step, sentence, groups) for step, sentence in case.sentences if sentence.standing == standing]
         if items:
             yield Block("text", introduction)
             yield Block("items", items=items)
 
 
-def _item(step: str | None, sentence: Sentence) -> Item:
+def _item(step: str | None, sentence: Sentence, groups: Sequence[Group]) -> Item:
     text = f"{step}: {sentence.text}" if step else sentence.text
-    return Item(with_problems(text, sentence.problems), sentence.cites)
+    keys = [group.key for group in groups if sentence in group.sentences]
+    return Item(with_problems(text, sentence.problems), sentence.cites, keys=keys)
 
 
 def with_problems(text: str, problems: Sequence[str]) -> str:
     return f"{text} Not supported: {'; '.join(problems)}." if problems else text
 
 
-def estimate(measured: Estimate | Check | None) -> str:
-    return with_interval(measured.value, measured.interval) if measured else "none"
-
-
-def steps(attempt: VerificationRecord, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
-    interchanges = [experiment for experiment in experiments if isinstance(experiment, InterchangeRecord)]
+def steps(case: Case) -> Iterator[Block]:
+    attempt = case.attempt
     compiled = attempt.causal_model.steps if attempt.causal_model else {}
     rows: list[list[str | Item]] = []
-    for number, (name, step) in enumerate(attempt.variables.items(), 1):
-        tried = [interchange.id for interchange in interchanges if interchange.step == name]
-        parents = compiled[name].parents if name in compiled else []
+    for name, step in attempt.variables.items():
+        parents, key = compiled[name].parents if name in compiled else [], case.step_key(name)
         rows.append(
             [
-                Item(f"{name}, from {', '.join(parents)}" if parents else name, anchor=f"step-{number}"),
-                Item(", ".join(step.sites), link="circuit"),
+                Item(f"{name}, from {', '.join(parents)}" if parents else name, anchor=key, keys=[key]),
+                Item(some_of(step.sites), link=case.anchor("circuit"), keys=[key]),
                 *map(estimate, (step.changed, step.unchanged, step.control)),
-                Item(step.status, [*tried, attempt.id]),
+                Item(step.status, [*case.evidence_for(name), attempt.id], keys=[key]),
             ]
         )
+    if rows or attempt.replacement or (attempt.shifted and attempt.shifted.agreement):
+        yield Block("subheading", "How it was tested", id=case.anchor("steps"))
     if rows:
         yield Block("text", "Interchange intervention accuracy, the share of pairs on which the model follows a step:")
         header = ["Step", "Sites", "Output should change", "Output should stay", "At other sites", "Status"]

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Prose = Literal["title", "heading", "subheading", "verdict", "text", "items", "table", "code", "shell"]
-Figure = Literal["plot", "diagram", "attention"]
+Prose = Literal["title", "heading", "subheading", "verdict", "lead", "text", "items", "table", "code", "shell"]
+Figure = Literal["plot", "diagram", "attention", "graph", "example", "walk"]
+Layout = Literal["fold", "unfold", "contents", "trust"]
 
 
 @dataclass(frozen=True)
@@ -15,16 +16,30 @@ class Item:
     anchor: str = ""
     link: str = ""
     """Its text leads to this anchor."""
+    keys: Sequence[str] = ()
+    """All that share a key light up together."""
+    mark: str = ""
+    """This is a word for how the item stands, such as "shown"."""
+    label: str = ""
+    """This opens the item, in bold."""
+
+
+class Token(NamedTuple):
+    text: str
+    name: str = ""
 
 
 @dataclass(frozen=True)
 class Block:
-    kind: Prose | Figure
+    kind: Prose | Figure | Layout
     text: str = ""
     id: str = ""
     """This is a heading's anchor, or the entry that a figure shows."""
     items: Sequence[Item] = ()
     rows: Sequence[Sequence[str | Item]] = ()
     """These are a table's rows, with the header first."""
-    links: Mapping[str, str] = field(default_factory=dict)
-    """These words of a program lead to these anchors."""
+    links: Mapping[str, Item] = field(default_factory=dict)
+    """These words of a program are links."""
+    tokens: Sequence[Token] = ()
+    """An example or a walk stands on these."""
+    keys: Sequence[str] = ()

@@ -39,11 +39,15 @@ UsualName = Callable[[str], str]
 @dataclass(frozen=True)
 class Node:
     name: str
+    site: str
+    """This is how the attempt spells it, without the other end of an edge."""
     position: str
     share: float | None
     """The circuit loses this much faithfulness without it."""
     about: str
     evidence: str
+    opposes: bool = False
+    """It writes against the answer."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,14 @@ def circuit_of(
     usual = cache(partial(_usual_name, architecture))
     shares = {site: estimate.value for site, estimate in (attempt.members or {}).items()}
     sites = sorted(attempt.circuit, key=lambda site: -abs(shares.get(site, 0)))[:_MOST_SITES]
+    carriers = [
+        site for step in attempt.variables.values() for site in step.needed if not _is_in(site, attempt.circuit)
+    ]
     locations = _locations(experiments, usual)
 
     nodes: dict[str, Node] = {}
     edges = []
-    for site in sites:
+    for site in dict.fromkeys([*sites, *carriers[:_MOST_SITES]]):
         stem, _, position = site.partition("@")
         share = shares.get(site)
         ends = list(map(usual, stem.split("->")))
@@ -101,23 +108,34 @@ def circuit_of(
         for name in map(without_input, ends):
             stated = _Location(position or ANYWHERE, attempt.id)
             location = stated if position else locations.get(name, stated)
-            _add_node(nodes, name, location, share, attempt.id)
+            about = f"{name} at {location.position} ({location.evidence})"
+            if share is not None:
+                about += f". The circuit loses {format_number(share)} without it ({attempt.id})"
+            if site in carriers:
+                about += ". It is a site of a step, and not of the circuit"
+            spelled = f"{name}@{position}" if position else name
+            _add_node(nodes, Node(name, spelled, location.position, share, about, location.evidence))
 
     paths = _between(nodes, edges or list(_measured_paths(experiments, usual)))
     if any(OUTPUT in path.receivers for path in paths):
-        nodes[OUTPUT] = Node(OUTPUT, "end", None, "The logits", attempt.id)
-    positions = _in_order({node.position for node in nodes.values()}, attempt.examples, experiments)
+        nodes[OUTPUT] = Node(OUTPUT, OUTPUT, "end", None, "The logits", attempt.id)
+    for path in (path for path in paths if path.receivers == [OUTPUT]):
+        nodes |= {name: replace(nodes[name], opposes=(effect or 0) < 0) for name, effect in path.senders.items()}
+    positions = _in_order({node.position for node in nodes.values()}, attempt, experiments)
     return Circuit(list(nodes.values()), paths, positions, len(attempt.circuit) - len(sites))
 
 
-def _add_node(nodes: dict[str, Node], name: str, location: _Location, share: float | None, attempt_id: str) -> None:
+def _is_in(site: str, circuit: Sequence[str]) -> bool:
+    """Say whether the circuit has a step's site, there or at every position, or at any if the step's is at all."""
+    stem, _, position = site.partition("@")
+    return site in circuit or stem in circuit or (not position and any(each.startswith(f"{stem}@") for each in circuit))
+
+
+def _add_node(nodes: dict[str, Node], node: Node) -> None:
     """Add a site's node. One that is already there at another position gets a second."""
-    about = f"{name} at {location.position} ({location.evidence})"
-    if share is not None:
-        about += f". The circuit loses {format_number(share)} without it ({attempt_id})"
-    if name in nodes and nodes[name].position != location.position:
-        name = f"{name}@{location.position}"
-    nodes.setdefault(name, Node(name, location.position, share, about, location.evidence))
+    if node.name in nodes and nodes[node.name].position != node.position:
+        node = replace(node, name=f"{node.name}@{node.position}")
+    nodes.setdefault(node.name, node)
 
 
 def _between(nodes: dict[str, Node], paths: list[Paths]) -> list[Paths]:
@@ -181,14 +199,23 @@ def _measured_paths(experiments: Sequence[ExperimentRecord], usual: UsualName) -
 
 
 def _in_order(
-    positions: set[str], examples: Sequence[Example], experiments: Sequence[ExperimentRecord]
+    positions: set[str], attempt: VerificationRecord, experiments: Sequence[ExperimentRecord]
 ) -> dict[str, str]:
-    """Sort positions by their mean index, and give each its token in the first row that was tokenized."""
+    """Sort positions as they stand in the example, and give each its token there."""
 
     def index(position: str, row: Example) -> int:
         in_row = row.index(parse_position(position))
         return -1 if in_row is None else in_row
 
+    walk = attempt.walkthrough
+    if walk:
+        row = attempt.examples[0].model_copy(update={"prompt": range(len(walk.tokens)), "positions": walk.positions})
+        indices = {position: index(position, row) for position in sorted(positions)}
+        return {
+            at: walk.tokens[indices[at]] if indices[at] >= 0 else "" for at in sorted(indices, key=indices.__getitem__)
+        }
+
+    examples = attempt.examples
     ordered = sorted(sorted(positions), key=lambda position: fmean(index(position, row) for row in examples))
     tokens = dict.fromkeys(ordered, "")
     tokenized = next((experiment.per_row for experiment in experiments if isinstance(experiment, TokensRecord)), None)

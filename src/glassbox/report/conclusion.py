@@ -1,12 +1,13 @@
-"""Gives an investigation's verdict. It is the last attempt's: never the best one's, and never the scientist's."""
+"""Gives an investigation's verdict. It is an attempt's, by default the last one's, and never the scientist's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.text import counted, format_number
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
-from glassbox.records.primitives import BaselineRecord, behavior_rate
+from glassbox.records.primitives import AttributionGraphRecord, BaselineRecord, behavior_rate
 from glassbox.records.verification import Explains, Status, StepCount, VerificationRecord
 
 UNVERIFIED = "unverified"
@@ -19,6 +20,8 @@ class Conclusion:
     circuit: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     attempt: VerificationRecord | None = None
+    label: str = ""
+    """This stands in the verdict's own line."""
 
     @property
     def explains(self) -> Explains | None:
@@ -29,13 +32,27 @@ class Conclusion:
         return self.attempt.steps if self.attempt else None
 
 
-def conclusion_of(investigation: Investigation) -> Conclusion:
+def conclusion_of(investigation: Investigation, id: str | None = None) -> Conclusion:
     """Without an attempt, an investigation has failed if it has baselines and none shows the behavior."""
     attempts = investigation.entries(VerificationEntry)
+    ids = [attempt.id for attempt in attempts]
+    if id is not None and id not in ids:
+        raise GlassboxError("not_found", f"There is no attempt '{id}'. {suggest(id, ids)}")
     if attempts:
-        last = investigation.record(attempts[-1])
-        return Conclusion(last.verdict, last.mechanism, last.circuit, last.caveats, last)
+        index = ids.index(id) if id else len(ids) - 1
+        chosen = investigation.record(attempts[index])
+        later = [f"The later attempt {attempt.id} was {attempt.worded}." for attempt in attempts[index + 1 :]]
+        label = f"This is attempt {index + 1} of {len(ids)}, and not the last." if later else ""
+        return Conclusion(chosen.verdict, chosen.mechanism, chosen.circuit, [*later, *chosen.caveats], chosen, label)
 
+    conclusion = _of_baselines(investigation)
+    if any(entry.primitive == AttributionGraphRecord.PRIMITIVE for entry in investigation.entries(ExperimentEntry)):
+        caveats = [*conclusion.caveats, "The attribution graph holds for its prompt alone."]
+        return replace(conclusion, caveats=caveats, label="It holds for this prompt alone.")
+    return conclusion
+
+
+def _of_baselines(investigation: Investigation) -> Conclusion:
     baselines = [
         entry for entry in investigation.entries(ExperimentEntry) if entry.primitive == BaselineRecord.PRIMITIVE
     ]

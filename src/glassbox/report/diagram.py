@@ -1,164 +1,180 @@
-"""Draws a circuit as SVG. The layers run upwards, and the token positions to the right."""
+"""Draws a circuit as SVG: one card for each group of sites, with the layers running upwards.
 
-import math
+A card has a row to itself, and is indented by its token's position. Wires run in lanes to the right of all the cards,
+so none passes behind one.
+"""
+
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from glassbox.core.text import format_number, printable
-from glassbox.report.circuit import OUTPUT, Circuit, Node
+from glassbox.report.circuit import ANYWHERE, OUTPUT, Circuit, Node
+from glassbox.report.groups import Group
 from glassbox.report.page import template
 
-Point = tuple[float, float]
-
 # All sizes are in pixels.
-_LEFT_MARGIN = 76
-_FOOTER = 44
-_LINE_HEIGHT = 25
-_LEVEL_GAP = 19
-_WIDEST_CELL = 360
-_CHARACTER_WIDTH = 7
+_WIDE_CARD, _NARROW_CARD = 380, 290
+_WIDEST_INDENT = 110
+_INDENTS = 380
+_HEADER = 44
+_TITLE = 40
+_LINE = 25
+_GAP = 8
+_LANE = 14
+_CHARACTER = 7
+_MOST_CHIPS = 30
+_MOST_CITES = 4
 
 
-class _Level(NamedTuple):
-    """A level is one row of the diagram."""
-
-    order: int
+@dataclass
+class _Chip:
     label: str
-
-
-@dataclass(frozen=True)
-class _Box:
-    at: Point
-    label: str
-    width: int
-    about: str
-    evidence: str
-    weight: float
-    opposes: bool
-
-
-@dataclass(frozen=True)
-class _Wire:
-    curve: str
+    site: str = ""
+    about: str = ""
     weight: float = 0
     opposes: bool = False
-    about: str = ""
+    x: float = 0
+    y: float = 0
+
+    @property
+    def width(self) -> int:
+        return 12 + _CHARACTER * len(self.label)
 
 
 @dataclass(frozen=True)
-class _Junction:
-    at: Point
-    receivers: list[Point]
-    reads: str
-    evidence: str
+class _Card:
+    x: float
+    y: float
+    height: int
+    title: str
+    where: str
+    key: str = ""
+    status: str = ""
+    cites: Sequence[str] = ()
+    chips: Sequence[_Chip] = ()
 
 
-def to_svg(circuit: Circuit) -> str:
-    sites = [node for node in circuit.nodes if node.name != OUTPUT] or circuit.nodes
-    spacing = 18 + _CHARACTER_WIDTH * max(len(_label(node)) for node in sites)
-    per_line = max(2, _WIDEST_CELL // spacing)
-    cells: dict[tuple[_Level, str], list[Node]] = defaultdict(list)
-    for node in sorted(circuit.nodes, key=lambda node: (len(node.name), node.name)):
-        cells[_level(node.name), node.position].append(node)
-    levels = sorted({level for level, _ in cells}, reverse=True)
-    positions = list(circuit.positions)
+@dataclass
+class _Wire:
+    keys: str
+    route: str = ""
+    label_at: tuple[float, float] = (0, 0)
+    reads: set[str] = field(default_factory=set)
+    effect: float = 0
+    about: list[str] = field(default_factory=list)
 
-    fullest_in_column = [max(len(cells[level, position]) for level in levels) for position in positions]
-    fullest_in_row = [max(len(cells[level, position]) for position in positions) for level in levels]
-    widths = [max(96, 28 + spacing * min(per_line, count)) for count in fullest_in_column]
-    heights = [_LEVEL_GAP + _LINE_HEIGHT * math.ceil(count / per_line) for count in fullest_in_row]
-    *lefts, right = accumulate(widths, initial=_LEFT_MARGIN)
-    *tops, bottom = accumulate(heights, initial=0)
 
-    centres: dict[str, Point] = {}
-    for level, top in zip(levels, tops, strict=True):
-        for position, left, width in zip(positions, lefts, widths, strict=True):
-            cell = cells[level, position]
-            for number, node in enumerate(cell):
-                line, column = divmod(number, per_line)
-                on_line = min(per_line, len(cell) - line * per_line)
-                x = left + width / 2 + spacing * (column - (on_line - 1) / 2)
-                y = top + (_LEVEL_GAP + _LINE_HEIGHT) / 2 + _LINE_HEIGHT * line
-                centres[node.name] = x, y
+def to_svg(circuit: Circuit, groups: Sequence[Group], is_narrow: bool = False) -> str:
+    """A narrow diagram is for a phone. Its cards are not indented, and name their positions all the same."""
+    width = _NARROW_CARD if is_narrow else _WIDE_CARD
+    positions = [position for position in circuit.positions if any(group.position == position for group in groups)]
+    indent = 0 if is_narrow else min(_WIDEST_INDENT, _INDENTS // max(1, len(positions) - 1))
+    left = {position: 1 + indent * index for index, position in enumerate(positions)}
+    top = 1 if is_narrow else _HEADER
+    largest = max((abs(node.share or 0) for node in circuit.nodes), default=0) or 1
 
-    wires, junctions = _wires(circuit, centres)
+    cards: dict[int, _Card] = {}
+    if any(node.name == OUTPUT for node in circuit.nodes):
+        cards[len(groups)] = _Card(max(left.values(), default=1), top, _TITLE, "the answer", "the logits")
+        top += _TITLE + _GAP
+    for index, group in reversed(list(enumerate(groups))):
+        chips = _chips(group.nodes, left[group.position], top, width, largest)
+        height = int(chips[-1].y - top) + _LINE
+        cards[index] = _Card(
+            x=left[group.position],
+            y=top,
+            height=height,
+            title=_cut(printable(group.title), width // _CHARACTER - 2),
+            where=_where(group, circuit),
+            key=group.key,
+            status=group.status,
+            cites=group.cites[:_MOST_CITES],
+            chips=chips,
+        )
+        top += height + _GAP
+
+    wires, right = _wires(circuit, groups, cards, width)
     return template("glassbox.report", "circuit.svg").render(
         width=right,
-        height=bottom + _FOOTER,
-        floor=bottom,
-        rows=[(top + height / 2, level.label) for level, top, height in zip(levels, tops, heights, strict=True)],
+        height=top + (_LINE if circuit.left_out else 0),
+        card_width=width,
+        is_narrow=is_narrow,
         columns=[
-            (left, width, printable(position), printable(circuit.positions[position][:14]))
-            for position, left, width in zip(positions, lefts, widths, strict=True)
+            (left[position], *(_cut(printable(text), indent // _CHARACTER or 40) for text in (position, token.strip())))
+            for position, token in circuit.positions.items()
+            if position in left and not is_narrow
         ],
-        boxes=_boxes(circuit, centres, spacing),
+        cards=cards.values(),
         wires=wires,
-        junctions=junctions,
         left_out=circuit.left_out,
     )
 
 
-def _label(node: Node) -> str:
-    return printable(node.name.partition("@")[0].rpartition(":")[2][-24:])
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
-def _level(name: str) -> _Level:
-    if name == OUTPUT:
-        return _Level(2**31, "output")
-    number = re.search(r"\d+", name)
-    if name.startswith("freq") or not number:
-        return _Level(-1, "embedding")
-    layer = int(number[0])
-    if "resid" in name:
-        return _Level(3 * layer, f"residual {layer}")
-    if "mlp" in name:
-        return _Level(3 * layer + 2, f"MLP {layer}")
-    return _Level(3 * layer + 1, f"layer {layer}")
+def _where(group: Group, circuit: Circuit) -> str:
+    token = circuit.positions.get(group.position, "").strip()
+    where = (
+        "at any token" if group.position == ANYWHERE else f"at {group.position}" + (f" ({token[:12]})" if token else "")
+    )
+    return printable(_cut(f"{group.status}, {where}" if group.status else where, 30))
 
 
-def _boxes(circuit: Circuit, centres: dict[str, Point], spacing: int) -> list[_Box]:
-    largest = max(abs(node.share or 0) for node in circuit.nodes) or 1
-    return [
-        _Box(
-            at=centres[node.name],
-            label=_label(node),
-            width=max(spacing - 8, 8 + _CHARACTER_WIDTH * len(_label(node))),
+def _chips(nodes: Sequence[Node], left: float, top: float, width: int, largest: float) -> list[_Chip]:
+    """Lay a group's sites out in lines. Of too many, the strongest are shown."""
+    shown = sorted(nodes[:_MOST_CHIPS], key=lambda node: [int(number) for number in re.findall(r"\d+", node.name)])
+    chips = [
+        _Chip(
+            label=("\u2212" if node.opposes else "") + printable(node.name.partition("@")[0][-28:]),
+            site=node.site.partition("@")[0],
             about=printable(node.about),
-            evidence=node.evidence,
-            weight=abs(node.share or 0) / largest,
-            opposes=(node.share or 0) < 0,
+            weight=max(0, node.share or 0) / largest,
+            opposes=node.opposes,
         )
-        for node in circuit.nodes
+        for node in shown
     ]
+    if len(nodes) > len(shown):
+        chips.append(_Chip(f"and {len(nodes) - len(shown)} more"))
+    x, y = left + _GAP, top + _TITLE
+    for chip in chips:
+        if x + chip.width > left + width - _GAP:
+            x, y = left + _GAP, y + _LINE
+        chip.x, chip.y = x, y
+        x += chip.width + 5
+    return chips
 
 
-def _wires(circuit: Circuit, centres: dict[str, Point]) -> tuple[list[_Wire], list[_Junction]]:
-    """Route the paths.
-
-    Those that were patched together meet at a junction, since their receivers were not told apart.
-    """
-    wires: list[_Wire] = []
-    junctions: list[_Junction] = []
+def _wires(circuit: Circuit, groups: Sequence[Group], cards: dict[int, _Card], width: int) -> tuple[list[_Wire], float]:
+    """Return one wire for each two groups that a measured path joins, and the diagram's right edge."""
+    group_of = {node.name: index for index, group in enumerate(groups) for node in group.nodes} | {OUTPUT: len(groups)}
+    wires: dict[tuple[int, int], _Wire] = {}
     for paths in circuit.paths:
-        receivers = [centres[name] for name in paths.receivers]
-        meeting = receivers[0]
-        if len(receivers) > 1 or paths.reads:
-            offset = 18 * sum(junction.receivers == receivers for junction in junctions)
-            meeting = min(x for x, _ in receivers) - 26 - offset, max(y for _, y in receivers) + 21
-            junctions.append(_Junction(meeting, receivers, paths.reads, paths.evidence))
-            wires += [_Wire(_curve(meeting, receiver)) for receiver in receivers]
-        largest = max(1, *(abs(effect or 0) for effect in paths.senders.values()))
         for name, effect in paths.senders.items():
             measured = "" if effect is None else f": {paths.measure} {format_number(effect)}"
-            about = printable(f"{name} into {', '.join(paths.inputs)}{measured} ({paths.evidence})")
-            size = (effect or 0) / largest
-            wires.append(_Wire(_curve(centres[name], meeting), abs(size), size < 0, about))
-    return wires, junctions
+            for receiver in dict.fromkeys(group_of[each] for each in paths.receivers):
+                if receiver != group_of[name]:
+                    keys = " ".join(cards[end].key for end in (group_of[name], receiver))
+                    wire = wires.setdefault((group_of[name], receiver), _Wire(keys))
+                    wire.reads.update(paths.reads)
+                    wire.effect += effect or 0
+                    wire.about.append(printable(f"{name} into {', '.join(paths.inputs)}{measured} ({paths.evidence})"))
 
-
-def _curve(start: Point, end: Point) -> str:
-    middle = (start[1] + end[1]) / 2
-    return f"M{start[0]:g} {start[1]:g}C{start[0]:g} {middle:g} {end[0]:g} {middle:g} {end[0]:g} {end[1]:g}"
+    senders_of = defaultdict(list)
+    for sender, receiver in wires:
+        senders_of[receiver].append(sender)
+    edge = max(card.x for card in cards.values()) + width + _LANE
+    lanes: list[set[int]] = []
+    for receiver, senders in sorted(senders_of.items(), key=lambda item: item[0] - min(item[1])):
+        rows = set(range(min(receiver, *senders), max(receiver, *senders) + 1))
+        lane = next((number for number, taken in enumerate(lanes) if taken.isdisjoint(rows)), len(lanes))
+        lanes[lane : lane + 1] = [rows | set().union(*lanes[lane : lane + 1])]
+        for sender in senders:
+            start, end, x = cards[sender], cards[receiver], edge + _LANE * lane + 4
+            leaves, enters = start.y + 12, end.y + end.height - 12
+            wires[sender, receiver].route = f"M{start.x + width} {leaves}H{x}V{enters}H{end.x + width + 7}"
+            wires[sender, receiver].label_at = start.x + width + 4, leaves + 11
+    return list(wires.values()), edge + _LANE * len(lanes)

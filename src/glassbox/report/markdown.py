@@ -20,7 +20,12 @@ def _escaped(text: str) -> str:
 def _item(item: str | Item) -> str:
     if isinstance(item, str):
         return _escaped(item)
-    text = f"[{_escaped(item.text)}](#{item.link})" if item.link else _escaped(item.text)
+    text = _escaped(item.text)
+    if item.label:
+        label = f"[{_escaped(item.label)}](#{item.link})" if item.link else _escaped(item.label)
+        text = f"**{label}**{f' ({item.mark})' if item.mark else ''}: {text}"
+    elif item.link:
+        text = f"[{text}](#{item.link})"
     return _anchor(item.anchor) + text + "".join(f" [{id}](#{id})" for id in item.cites)
 
 
@@ -41,7 +46,20 @@ def _render(block: Block) -> str:
             return f"**{text}**"
         case "text":
             return text
-        case "items":
+        case "lead":
+            return f"**{block.id}.** {text}"
+        case "example":
+            names = [f"{token.name} is {token.text.strip()!r}" for token in block.tokens if token.name]
+            prompt = _escaped("".join(token.text for token in block.tokens))
+            return f"> {prompt}\n\n{text}" + (f" Here {_escaped(', '.join(names))}." if names else "")
+        case "walk":
+            columns = ["", *(f"{token.name} {token.text.strip()}" for token in block.tokens)]
+            return _render(Block("table", rows=[columns, *block.rows]))
+        case "fold":
+            return f"<details><summary>{text}</summary>"
+        case "unfold":
+            return "</details>"
+        case "items" | "trust":
             return "\n".join(f"- {_item(item)}" for item in block.items)
         case "shell":
             return f"```sh\n{block.text}\n```"
@@ -55,5 +73,7 @@ def _render(block: Block) -> str:
             return f"![{text}](plots/{block.id}.png)"
         case "diagram":
             return f"![The circuit](plots/{block.id}-circuit.svg)\n\n{text}."
-        case "attention":
-            return ""  # It needs a browser.
+        case "attention" | "graph":
+            return "report.html has this figure, which needs a browser."
+        case "contents":
+            return ""

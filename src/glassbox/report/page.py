@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, String
 
+from glassbox.core.schema import Json
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import AttentionRecord
+from glassbox.records.primitives import AttentionRecord, AttributionGraphRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.report.blocks import Block
+from glassbox.report.blocks import Block, Item
 from glassbox.report.plots import specification
 
 _STYLES = {String.Doc: "remark", Comment: "remark", String: "string", Keyword: "keyword"}
@@ -24,34 +26,50 @@ def template(package: str, name: str) -> Template:
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True).get_template(name)
 
 
-def to_html(blocks: Sequence[Block], records: Mapping[str, ExperimentRecord | VerificationRecord], diagram: str) -> str:
-    import vl_convert
-
+def to_html(
+    blocks: Sequence[Block], records: Mapping[str, ExperimentRecord | VerificationRecord], diagrams: Mapping[str, str]
+) -> str:
     charts = {block.id: specification(records[block.id]) for block in blocks if block.kind == "plot"}
     patterns = {
         id: record.patterns.dump()
         for id, record in records.items()
         if isinstance(record, AttentionRecord) and record.patterns
     }
-    vega = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;") if charts else ""
+    graphs = {id: _explorable(record) for id, record in records.items() if isinstance(record, AttributionGraphRecord)}
     return template("glassbox.report", "report.html").render(
         blocks=blocks,
         charts=charts,
         patterns=patterns,
-        diagram=Markup(diagram),
-        vega=Markup(vega.replace("</script", "<\\/script")),
+        graphs=graphs,
+        diagrams={id: Markup(diagram) for id, diagram in diagrams.items()},
+        vega=_vega() if charts else "",
         highlighted=_highlighted,
     )
 
 
+@cache
+def _vega() -> Markup:
+    import vl_convert
+
+    return Markup(vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script"))
+
+
+def _explorable(record: AttributionGraphRecord) -> Json:
+    groups = [group.dump() | {"is_borne_out": group.is_borne_out} for group in record.graph.groups]
+    return record.graph.dump() | {"groups": groups, "answer": record.summary.answer}
+
+
+def _link(item: Item) -> Markup:
+    if not item.link:
+        return Markup('<span data-keys="{}">{}</span>').format(" ".join(item.keys), item.text)
+    return Markup('<a href="#{}" data-keys="{}">{}</a>').format(item.link, " ".join(item.keys), item.text)
+
+
 def _highlighted(code: Block) -> Markup:
-    """Highlight a program, with a link from each step, site and experiment that it names."""
+    """Highlight a program, with a link from each step and experiment that it names."""
     parts = []
     for kind, text in PythonLexer().get_tokens(code.text):
-        words = (
-            Markup('<a href="#{}">{}</a>').format(code.links[word], word) if word in code.links else word
-            for word in _WORD.split(text)
-        )
+        words = (_link(code.links[word]) if word in code.links else word for word in _WORD.split(text))
         style = next((style for parent, style in _STYLES.items() if kind in parent), None)
         linked = text if style == "string" or text[:1].isdigit() else Markup().join(words)
         parts.append(Markup('<span class="{}">{}</span>').format(style, linked) if style else linked)

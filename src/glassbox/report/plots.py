@@ -1,12 +1,14 @@
 """Turns a record's chart into Vega-Lite, which gives both the agent's PNG and the reader's live chart."""
 
+from glassbox.core.estimate import Interval
 from glassbox.core.schema import Json
-from glassbox.core.text import printable
+from glassbox.core.text import format_number, printable
 from glassbox.records.charts import Bar, BarChart, Chart, GraphChart, Heatmap, LineChart, LinePoint, Panels, TokenChart
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.verification import Check, VerificationRecord
 
-_BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "#f7f7f7"
+_BLUE, _ORANGE, _PALE = "#2166ac", "#b35806", "rgba(128, 128, 128, 0.08)"
+"""The pale tone lets the page show through, so it serves on a dark one too."""
 _LONGEST_SIDE = 760
 """This bounds the plotting area.
 
@@ -15,14 +17,19 @@ At twice the size, with its labels, a PNG stays within the 2,000 pixels that cli
 _SIGNED = 0.03
 """A negative cell gets a minus sign from this share of the largest value on."""
 _GOLDEN = 0.618
+_LETTER = 6.5
+"""This is the width of a label's character, in pixels."""
 _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
+
+
+Intervals = dict[float, Interval]
 
 
 def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     if isinstance(record, VerificationRecord):
         title, drawn = f"The checks: {record.worded}", _checks(record)
     else:
-        title, drawn = record.chart.title, _drawn(record.chart)
+        title, drawn = record.chart.title, _drawn(record.chart, _intervals(record))
     stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
@@ -32,20 +39,29 @@ def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     }
 
 
-def _drawn(chart: Chart) -> Json:
+def _intervals(record: ExperimentRecord) -> Intervals:
+    """A heatmap's cell holds an effect itself, so its value finds the interval. One that two effects share has none."""
+    intervals: Intervals = {}
+    for estimate in record.effect_estimates().values():
+        is_alone = intervals.get(estimate.value, estimate.interval) == estimate.interval
+        intervals[estimate.value] = estimate.interval if is_alone else None
+    return intervals
+
+
+def _drawn(chart: Chart, intervals: Intervals) -> Json:
     match chart:
         case BarChart():
             return _bars(chart)
         case LineChart():
             return _lines(chart)
         case Heatmap():
-            return _heatmap(chart)
+            return _heatmap(chart, intervals)
         case TokenChart():
             return _tokens(chart)
         case GraphChart():
             return _graph(chart)
         case Panels():
-            return _panels(chart)
+            return _panels(chart, intervals)
 
 
 def _controls(attempt: VerificationRecord) -> dict[str, list[tuple[str, float]]]:
@@ -165,13 +181,19 @@ def _lines(chart: LineChart) -> Json:
     }
 
 
-def _heatmap(chart: Heatmap) -> Json:
+def _heatmap(chart: Heatmap, intervals: Intervals) -> Json:
     rows = list(map(printable, chart.rows))
     columns = list(map(printable, chart.columns))
     values: list[Json] = [
-        {"row": row, "column": column, "value": value}
-        for row, line in zip(rows, chart.values, strict=True)
-        for column, value in zip(columns, line, strict=True)
+        {
+            "row": row,
+            "column": column,
+            "value": value,
+            "interval": format_number(intervals.get(value) or "none"),
+            **({"label": printable(chart.labels[y][x].translate(_VISIBLE))} if chart.labels else {}),
+        }
+        for y, (row, line) in enumerate(zip(rows, chart.values, strict=True))
+        for x, (column, value) in enumerate(zip(columns, line, strict=True))
         if value is not None
     ]
     reach = max(abs(cell["value"]) for cell in values) or 1
@@ -180,17 +202,21 @@ def _heatmap(chart: Heatmap) -> Json:
     else:
         scale = {"domain": [0, reach], "range": [_PALE, _BLUE], "interpolate": "lab"}
     colour = {"field": "value", "type": "quantitative", "scale": scale, "title": chart.legend}
-    angle = 0 if max(map(len, columns)) <= 4 else -45
+    width = min(_LONGEST_SIDE, 64 * len(columns)) if chart.labels else min(_LONGEST_SIDE - 100, 28 * len(columns))
+    step = width / len(columns)
+    angle = 0 if _LETTER * max(map(len, columns)) <= step else -45 if step >= 20 else -90
+    labels = {"mark": {"type": "text", "fontSize": 10, "limit": step - 2}, "encoding": {"text": {"field": "label"}}}
 
     def axis(name: str, labels: list[str], title: str) -> Json:
         return {"field": name, "type": "ordinal", "title": title, "scale": {"domain": labels}}
 
     return {
         "data": {"values": values},
-        "width": min(_LONGEST_SIDE - 100, 28 * len(columns)),
+        "width": width,
         "height": min(_LONGEST_SIDE, 22 * len(rows)),
         "layer": [
-            {"mark": "rect", "encoding": {"color": colour}},
+            {"mark": {"type": "rect", "opacity": 0.6 if chart.labels else 1}, "encoding": {"color": colour}},
+            *([labels] if chart.labels else []),
             {
                 # The sign must not rest on the colour alone.
                 "transform": [{"filter": f"datum.value < {-_SIGNED * reach}"}],
@@ -198,12 +224,15 @@ def _heatmap(chart: Heatmap) -> Json:
             },
         ],
         "encoding": {
-            "x": axis("column", columns, chart.x) | {"axis": {"labelAngle": angle, "labelOverlap": True}},
+            "x": axis("column", columns, chart.x) | {"axis": {"labelAngle": angle, "labelOverlap": step < 12}},
             "y": axis("row", rows, chart.y) | {"axis": {"labelOverlap": True}},
             "tooltip": [
                 {"field": "row", "title": chart.y},
                 {"field": "column", "title": chart.x},
                 _number("value"),
+                {"field": "label", "title": "token"}
+                if chart.labels
+                else {"field": "interval", "title": "95% interval"},
             ],
         },
     }
@@ -235,7 +264,9 @@ def _tokens(chart: TokenChart) -> Json:
         "layer": [
             {
                 "mark": {"type": "rect", "stroke": "white"},
-                "encoding": {"color": {"condition": {"test": "datum.name", "value": "#d1e5f0"}, "value": _PALE}},
+                "encoding": {
+                    "color": {"condition": {"test": "datum.name", "value": "rgba(33, 102, 172, 0.2)"}, "value": _PALE}
+                },
             },
             {"mark": text | {"dy": -4}, "encoding": {"text": {"field": "token"}}},
             {"mark": text | {"dy": 8, "fontSize": 8, "color": _BLUE}, "encoding": {"text": {"field": "name"}}},
@@ -243,8 +274,8 @@ def _tokens(chart: TokenChart) -> Json:
     }
 
 
-def _panels(chart: Panels) -> Json:
-    drawn = [{"title": printable(panel.title), **_drawn(panel)} for panel in chart.panels]
+def _panels(chart: Panels, intervals: Intervals) -> Json:
+    drawn = [{"title": printable(panel.title), **_drawn(panel, intervals)} for panel in chart.panels]
     return {"vconcat": drawn, "resolve": {"scale": dict.fromkeys(("color", "shape"), "independent")}}
 
 
@@ -307,9 +338,20 @@ def _graph(chart: GraphChart) -> Json:
             },
             {
                 "data": at_nodes,
-                "mark": {"type": "rect", "width": 40, "height": 16, "cornerRadius": 4, "fill": _PALE, "stroke": "#888"},
+                "mark": {
+                    "type": "rect",
+                    "width": 40,
+                    "height": 16,
+                    "cornerRadius": 4,
+                    "fill": "#f7f7f7",
+                    "stroke": "#888",
+                },
             },
-            {"data": at_nodes, "mark": {"type": "text", "fontSize": 10}, "encoding": {"text": {"field": "name"}}},
+            {
+                "data": at_nodes,
+                "mark": {"type": "text", "fontSize": 10, "fill": "#111"},
+                "encoding": {"text": {"field": "name"}},
+            },
         ],
     }
 

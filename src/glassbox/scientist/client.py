@@ -56,7 +56,7 @@ class LabClient:
         """The lab has these datasets, and was asked whether they are these rows. It need not build them again."""
         self.longest = 1
         self.is_brief = False
-        """A brief investigation takes fewer rows, seeks a position only at the last token, and tries no selector or path."""
+        """A brief investigation takes fewer rows, places sites only at the last token, and tries no selector."""
         self.folder = Path()
         """This is the investigation's, once an experiment has run."""
         self._has_pairs = False

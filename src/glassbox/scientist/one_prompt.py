@@ -7,8 +7,6 @@ from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRec
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import FAMILY_HOLDOUT, TRACED_TOKENS
 
-_PARTS = {"decides": "decides the answer", "matters": "matters by being repeated", "free": "leaves the answer alone"}
-
 
 def grow_family(client: LabClient, model: str) -> tuple[FamilyRecord | None, LabClient | None]:
     """Return the experiment, and a client for the family if one was found. The user is shown the family."""
@@ -28,7 +26,7 @@ def grow_family(client: LabClient, model: str) -> tuple[FamilyRecord | None, Lab
 
     for slot in summary.slots:
         values = f"{slot.values} values, such as {', '.join(slot.such_as[:4])}"
-        client.say(f"  {' '.join(slot.words)!r} {_PARTS[slot.part]}: {values}")
+        client.say(f"  {' '.join(slot.words)!r} {slot.in_words}: {values}")
     for row in summary.examples:
         client.say(f"    {row.prompt!r} -> {row.answer!r}, against {row.wrong!r}; counterfactual {row.corrupt!r}")
     path = client.folder / "families" / "family.jsonl"

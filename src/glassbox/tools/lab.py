@@ -356,16 +356,19 @@ class Lab:
         self,
         *,
         title: Annotated[str | None, Field(max_length=300, description="By default, the question.")] = None,
+        attempt: Annotated[
+            str | None,
+            Field(description="The attempt to lead with, as v1. By default the last. All are in the report."),
+        ] = None,
         investigation: Name = "default",
     ) -> ReportReply:
-        """Write report.md and report.html from the notebook: the last verdict with its scope, the findings, the
-        pseudocode, the circuit, the checks and every experiment. Add findings with notebook_append first."""
-        from glassbox.report.conclusion import conclusion_of
-        from glassbox.report.write import write_reports
+        """Write report.md and report.html from the notebook: an example, predict's docstring, the verdict with its
+        scope, the program, the circuit, the checks, the findings and every experiment. Add findings first."""
+        from glassbox.report.write import Report
 
         opened = Investigation(self._home, investigation).require()
-        markdown, html = write_reports(opened, title)
-        conclusion = conclusion_of(opened)
+        report = Report(opened, title, attempt)
+        (markdown, html), conclusion = report.write(), report.conclusion
         return ReportReply(
             verdict=conclusion.verdict,
             explains=conclusion.explains,

@@ -1,0 +1,128 @@
+"""Writes what a report says of one prompt alone: its attribution graph and its causal trace."""
+
+from collections.abc import Iterator, Sequence
+
+from glassbox.core.text import counted, format_number
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.graph import NodeGroup
+from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
+from glassbox.report.blocks import Block, Item
+from glassbox.report.opening import FAILED, SHOWN, UNTESTED, example
+from glassbox.report.words import layers_of, percent, quoted
+
+_TABLED_GROUPS = 16
+_ESTIMATE = "estimate"
+_LEGEND = (
+    "Each box is a group of nodes, above its token, with its estimated influence on the answer's logit. A box with a "
+    "dashed border was not borne out when the group was set to zero in the real model. Choose a box to see its inputs, "
+    "its outputs and its members"
+)
+
+
+def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentRecord]) -> tuple[list[Block], Block]:
+    """Return the first screen of an investigation that has a graph and no attempt: its top, and what to trust."""
+    summary, graph = record.summary, record.graph
+    alike = [other for other in experiments if (other.dataset, other.model) == (record.dataset, record.model)]
+    family = next((other for other in alike if isinstance(other, FamilyRecord)), None)
+    trace = next((other for other in alike if isinstance(other, CausalTracingRecord) and other.rows == 1), None)
+
+    answer = f"The model says {summary.answer!r} ({percent(summary.probability)})."
+    if summary.says != summary.answer:
+        answer = f"The model says {summary.says!r}, and gives {summary.answer!r} {percent(summary.probability)}."
+    lead = Block("lead", " ".join(_sentences(record, family)), id="What happens in this one prompt")
+
+    kept, biases = (summary.scores[part] / summary.logit for part in ("kept", "biases"))
+    items = [
+        Item(
+            f"Its {len(graph.nodes)} nodes write {percent(kept)} of the answer's logit, and constant biases "
+            f"{percent(biases)}. Its links come from treating the model as linear.",
+            link=f"{record.id}-graph",
+            mark=_ESTIMATE,
+            label="The graph",
+        ),
+        Item(
+            f"Switched off in the real model, {summary.borne_out} of its {len(graph.groups)} groups move the logit the "
+            "estimated way, by at least a quarter as much. Rely on those alone.",
+            link=f"{record.id}-graph",
+            mark=SHOWN if summary.borne_out else FAILED,
+            label="Interventions",
+        ),
+    ]
+    if trace:
+        text = (
+            f"Noise on {trace.summary.subject.strip()!r} takes the answer from {percent(trace.summary.clean)} to "
+            f"{percent(trace.summary.noised)}."
+        )
+        items.append(Item(text, link=f"{trace.id}-trace", mark=SHOWN, label="Causal trace"))
+    why = (
+        f" No family of prompts could be grown: {family.summary.obstacle}."
+        if family and family.summary.obstacle
+        else ""
+    )
+    items.append(Item(f"Any other prompt, and any algorithm.{why}", mark=UNTESTED, label="Beyond"))
+    return [example(graph.tokens, {}, answer), lead], Block("trust", items=items)
+
+
+def _sentences(record: AttributionGraphRecord, family: FamilyRecord | None) -> Iterator[str]:
+    """Tell what the interventions bore out: the words that matter, the heads that fetch, and what writes the answer."""
+    tokens = record.graph.tokens
+    if family and family.summary.matter:
+        yield f"The answer depends on the words {quoted(list(dict.fromkeys(family.summary.matter)))}."
+    sure = [group for group in record.graph.groups if group.is_borne_out and group.influence > 0]
+    fetching = max((group for group in sure if group.reads is not None), key=_least_effect, default=None)
+    if fetching and fetching.reads is not None:
+        yield (
+            f"Attention heads in {layers_of(fetching.layers)} bring {tokens[fetching.reads].strip()!r} to "
+            f"{tokens[fetching.position].strip()!r}."
+        )
+    writing = max((group for group in sure if group.score > 0), key=lambda group: group.score, default=None)
+    if writing:
+        yield (
+            f"The {writing.kind} of {layers_of(writing.layers)} write most to the answer, and together raise words "
+            f"such as {quoted(writing.promotes[:3])}."
+        )
+    if not sure:
+        yield "No group of the graph was borne out by an intervention."
+
+
+def _least_effect(group: NodeGroup) -> float:
+    return min(group.influence, group.test.lost)
+
+
+def sections(experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    for record in experiments:
+        if isinstance(record, AttributionGraphRecord):
+            yield from _graph(record)
+    for record in experiments:
+        if isinstance(record, CausalTracingRecord):
+            yield Block("heading", f"Causal trace ({record.id})", id=f"{record.id}-trace")
+            yield Block(
+                "text",
+                f"The subject, as {record.summary.subject.strip()!r}, gets noise. Each cell is the probability that "
+                "the answer regains when that one place gets its clean activation back.",
+            )
+            yield Block("plot", record.chart.title, id=record.id)
+
+
+def _graph(record: AttributionGraphRecord) -> Iterator[Block]:
+    summary, graph = record.summary, record.graph
+    yield Block("heading", f"The graph of one prompt ({record.id})", id=f"{record.id}-graph")
+    yield Block(
+        "text",
+        f"This holds for {''.join(graph.tokens)[-200:]!r} alone. The logit of {summary.answer!r} is "
+        f"{format_number(summary.logit)}. The {counted(len(graph.nodes), 'kept node')} and the biases account for "
+        f"{percent(summary.explained)} of it, and kept nodes supply {percent(summary.inputs_kept)} of the others' "
+        "input.",
+    )
+    yield Block("graph", _LEGEND, id=record.id)
+    strongest = sorted(graph.groups, key=lambda group: -abs(group.influence))[:_TABLED_GROUPS]
+    rows = [
+        [
+            group.name,
+            format_number(group.influence),
+            format_number(group.test.lost) + ("" if group.is_borne_out else " (not borne out)"),
+            quoted(group.promotes[:3]),
+        ]
+        for group in strongest
+    ]
+    yield Block("table", rows=[["Group", "Estimated influence", "Logits lost at zero", "Raises"], *rows])

@@ -1,0 +1,192 @@
+"""Writes a report's first screen: an example, the algorithm in words, and how far to trust each part of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from glassbox.core.text import counted, printable
+from glassbox.core.thresholds import FEWEST_ROWS
+from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import BaselineRecord, TokensRecord
+from glassbox.records.verification import VariableResult, VerificationRecord
+from glassbox.report.blocks import Block, Item, Token
+from glassbox.report.case import Case
+from glassbox.report.conclusion import UNVERIFIED, Conclusion
+from glassbox.report.words import kinds_of, percent, place_of
+
+SHOWN, FAILED, UNTESTED = "shown", "failed", "not tested"
+
+_MEANING = {
+    "verified": "Every check passed on held-out rows, at full precision.",
+    "screening-pass": "Every check passed, on quantized weights.",
+    "relaxed-pass": "The checks passed only because a threshold was loosened.",
+    "partial": "Some checks passed, but this account is not verified.",
+    "failed": "This is a negative result.",
+    UNVERIFIED: "No hypothesis was put to the test.",
+}
+_EXPLAINS = {
+    "outputs": "The program gives the model's outputs and the circuit is faithful. It was not shown that the model "
+    "works as the program does.",
+    "variables": "The model computes the confirmed steps at their sites, and the program holds on shifted rows. It was "
+    "not shown how the circuit gets from one step to the next.",
+    "circuit": "Every step is tied to sites, and the program stands in for the attention of the circuit's heads.",
+}
+_SHOWN_TOKENS = 40
+_LONGEST_SUMMARY = 600
+
+
+def meaning_of(conclusion: Conclusion) -> str:
+    attempt = conclusion.attempt
+    meaning = _MEANING[conclusion.verdict]
+    if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
+        meaning = "The rows were too few to decide."
+    return f"{meaning} {_EXPLAINS[conclusion.explains]}" if conclusion.explains else meaning
+
+
+def example(tokens: Sequence[str], positions: Mapping[str, int], answer: str) -> Block:
+    """Return a prompt with its named positions. Of a long one, the end is shown."""
+    named = [
+        Token(printable(token), ", ".join(name for name, at in positions.items() if at == index))
+        for index, token in enumerate(tokens)
+    ]
+    return Block("example", answer, tokens=[Token("…"), *named[-_SHOWN_TOKENS:]] if named[_SHOWN_TOKENS:] else named)
+
+
+def example_of(attempt: VerificationRecord | None, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
+    """Yield the attempt's example or, without an attempt, the first row that has a baseline."""
+    if attempt and attempt.walkthrough:
+        walk = attempt.walkthrough
+        answer = f"The model says {walk.says!r} ({percent(walk.probability)})."
+        if walk.choice:
+            answer = f"Of its choices, the model prefers {walk.choice!r}."
+        yield example(walk.tokens, walk.positions, f"{answer} The program says {walk.predicted or 'nothing'}.")
+        return
+    for baseline in (each for each in experiments if isinstance(each, BaselineRecord)):
+        row, said = baseline.per_row.row[0], (baseline.per_row.choice or baseline.per_row.top)[0]
+        for tokenized in (each for each in experiments if isinstance(each, TokensRecord)):
+            table = tokenized.per_row
+            if tokenized.dataset == baseline.dataset and row in table.row:
+                index = table.row.index(row)
+                wanted = "".join(table.answer[index][0]) if len(table.answer[index]) == 1 else said
+                answer = f"The model {'prefers' if baseline.per_row.choice else 'says'} {said!r}."
+                answer += "" if wanted.startswith(said) else f" The right answer is {wanted!r}."
+                yield example(table.tokens[index], table.positions[index], answer)
+                return
+    if attempt:
+        yield example([attempt.per_row.text[0][-300:]], {}, f"The model says {attempt.per_row.said[0]!r}.")
+
+
+def in_words(case: Case) -> Iterator[Block]:
+    """Yield the scientist's own summary of the program. Without one, the steps' docstrings serve."""
+    text = case.docstring("predict")
+    if not text:
+        steps = [
+            f"{step}: {about}" for step in case.steps if step not in case.helpers if (about := case.docstring(step))
+        ]
+        text = " ".join(["The scientist did not put the whole program into words.", *steps])
+    holds = case.attempt.checks.agreement.passed
+    label = "The algorithm, in the scientist's words" if holds else "The scientist's attempt, which does not hold"
+    yield Block("lead", text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}…", id=label)
+
+
+def trust(case: Case) -> Block:
+    """Say for the outputs, each step, the circuit and other prompts what was shown, and what was not tested."""
+    items = [*_of_outputs(case), *(_of_step(case, step) for step in case.steps if step not in case.helpers)]
+    if len(case.steps) == len(case.helpers):
+        items.append(
+            Item("The program has none, so nothing shows that the model works this way.", mark=UNTESTED, label="Steps")
+        )
+    return Block("trust", items=[*items, _of_circuit(case), *_of_attention(case), _of_scope(case)])
+
+
+def _of_outputs(case: Case) -> Iterator[Item]:
+    attempt, checks = case.attempt, case.attempt.checks
+    link = case.anchor("checks")
+    if not checks.behavior.passed:
+        text = f"The model prefers the answer on {percent(checks.behavior.value)} of new prompts"
+        if (checks.behavior.value or 0) >= checks.behavior.threshold:
+            text += (
+                f", but on {percent(checks.behavior.empty)} even with every part of the circuit's kinds switched off"
+            )
+        yield Item(f"{text}.", link=link, mark=FAILED, label="The task")
+    agrees = attempt.per_row.agrees
+    text = (
+        f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} prompts that the scientist never saw."
+    )
+    if not checks.agreement.passed and sum(agrees) >= checks.agreement.threshold * len(agrees):
+        text += " That fails all the same, beside a constant guess or the other rows that count."
+    yield Item(text, link=link, mark=SHOWN if checks.agreement.passed else FAILED, label="Answers")
+
+    shifted = attempt.shifted
+    if shifted and shifted.agreement:
+        hits, count = (sum(getattr(each, part) for each in shifted.by_shift.values()) for part in ("hits", "count"))
+        words = {"unseen values": "new words", "look-alikes": "misleading words", "other lengths": "an extra word"}
+        kinds = " or ".join(words.get(shift, shift) for shift in shifted.by_shift)
+        text = f"It does on {hits} of {count} prompts with {kinds}" + (
+            "." if shifted.passed else ", and fails on some kind."
+        )
+        yield Item(text, link=case.anchor("steps"), mark=SHOWN if shifted.passed else FAILED, label="Altered prompts")
+    else:
+        yield Item("None with new words or of another length was tried.", mark=UNTESTED, label="Altered prompts")
+
+
+def _of_step(case: Case, step: str) -> Item:
+    result, compiled = case.attempt.variables.get(step), case.attempt.causal_model
+    status = compiled.steps[step].status if compiled and step in compiled.steps else result and result.status
+    about = case.docstring(step).removeprefix("This is ").rstrip(".")
+    label = f"Step {step}" + (f" ({about})" if about and len(about) <= 100 else "")
+    if result:
+        text = _tested(result, place_of(case.parsed(result.needed)))
+    else:
+        text = "An earlier attempt refuted it." if status == "refuted" else "It was not located in the model."
+    walked = case.attempt.walkthrough.steps if case.attempt.walkthrough else []
+    value = next((each.value for each in walked if each.name == step), None)
+    text = f"Here it is {value}. {text}" if value else text
+    mark = {"confirmed": SHOWN, "refuted": FAILED}.get(status or "", UNTESTED)
+    return Item(text, link=case.step_key(step) if result else "", keys=[case.step_key(step)], mark=mark, label=label)
+
+
+def _tested(result: VariableResult, place: str) -> str:
+    if result.status != "confirmed":
+        return f"It was sought at {place}, but {result.reason}."
+    if not result.changed:
+        return f"It is held by {place}. Changed there, the heads that read it attend as the program says."
+    share = percent(result.changed.value)
+    return f"It is held by {place}. Changed there, the answer changes as the program says in {share} of trials."
+
+
+def _of_circuit(case: Case) -> Item:
+    checks = case.attempt.checks
+    kinds = kinds_of(case.parsed(case.attempt.circuit)) or counted(len(case.attempt.circuit), "site")
+    if checks.alone.value is None:
+        text = f"It has {kinds}, and switching off all parts of those kinds does not hurt the behavior."
+    else:
+        left = percent(checks.ablated.value) if (checks.ablated.value or 0) > 0 else "none"
+        text = f"Alone, {kinds} keep {percent(checks.alone.value)} of the behavior. Without them, {left} is left."
+        other = case.attempt.evidence.other_ablation
+        if (
+            other
+            and checks.alone.passed
+            and not checks.alone.threshold <= other.alone.value <= checks.alone.upper_threshold
+        ):
+            text += (
+                f" With the rest switched off in another way they keep {percent(other.alone.value)}, which would fail."
+            )
+        text += "" if checks.control.passed else " They were not shown to beat random parts."
+    holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
+    return Item(text, link=case.anchor("circuit"), mark=SHOWN if holds else FAILED, label="Circuit")
+
+
+def _of_attention(case: Case) -> Iterator[Item]:
+    check, label = case.attempt.checks.replacement, "From step to step"
+    if check is None:
+        yield Item("Whether the circuit's parts follow the program's logic.", mark=UNTESTED, label=label)
+        return
+    text = f"With the program deciding where the heads attend, {percent(check.same_output)} of answers stay the same."
+    text += "" if check.passed else " The check asks for more."
+    yield Item(text, link=case.anchor("steps"), mark=SHOWN if check.passed else FAILED, label=label)
+
+
+def _of_scope(case: Case) -> Item:
+    templates = len({example.template for example in case.attempt.examples})
+    wordings = "this one wording" if templates == 1 else "the dataset's wordings"
+    how = ", and how the MLPs or the tables compute their part" if "lookup(" in case.attempt.predict else ""
+    return Item(f"Prompts unlike {wordings}, and other models{how}.", link="limits", mark=UNTESTED, label="Beyond")
