@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from glassbox.core.text import counted, format_number
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.graph import NodeGroup
 from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
 from glassbox.report.blocks import Block, Item
 from glassbox.report.opening import FAILED, SHOWN, UNTESTED, example
 from glassbox.report.words import layers_of, percent, quoted
 
 _TABLED_GROUPS = 16
+_NOTABLE_SHARE = 0.1
 _ESTIMATE = "estimate"
 _LEGEND = (
     "Each box is a group of nodes, above its token, with its estimated influence on the answer's logit. A box with a "
@@ -29,13 +29,14 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
     answer = f"The model says {summary.answer!r} ({percent(summary.probability)})."
     if summary.says != summary.answer:
         answer = f"The model says {summary.says!r}, and gives {summary.answer!r} {percent(summary.probability)}."
-    lead = Block("lead", " ".join(_sentences(record, family)), id="What happens in this one prompt")
+    lead = Block("lead", " ".join(_sentences(record, family, trace)), id="What happens in this one prompt")
 
     kept, biases = (summary.scores[part] / summary.logit for part in ("kept", "biases"))
     items = [
         Item(
             f"Its {len(graph.nodes)} nodes write {percent(kept)} of the answer's logit, and constant biases "
-            f"{percent(biases)}. Its links come from treating the model as linear.",
+            f"{percent(biases)}. That is against all other words, not one rival. "
+            "Its links come from treating the model as linear.",
             link=f"{record.id}-graph",
             mark=_ESTIMATE,
             label="The graph",
@@ -63,18 +64,15 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
     return [example(graph.tokens, {}, answer), lead], Block("trust", items=items)
 
 
-def _sentences(record: AttributionGraphRecord, family: FamilyRecord | None) -> Iterator[str]:
-    """Tell what the interventions bore out: the words that matter, the heads that fetch, and what writes the answer."""
-    tokens = record.graph.tokens
+def _sentences(
+    record: AttributionGraphRecord, family: FamilyRecord | None, trace: CausalTracingRecord | None
+) -> Iterator[str]:
+    """Tell what interventions have shown: the words that matter, where they arrive, and what writes the answer."""
     if family and family.summary.matter:
         yield f"The answer depends on the words {quoted(list(dict.fromkeys(family.summary.matter)))}."
+    if trace:
+        yield from _of_trace(trace, record.graph.tokens)
     sure = [group for group in record.graph.groups if group.is_borne_out and group.influence > 0]
-    fetching = max((group for group in sure if group.reads is not None), key=_least_effect, default=None)
-    if fetching and fetching.reads is not None:
-        yield (
-            f"Attention heads in {layers_of(fetching.layers)} bring {tokens[fetching.reads].strip()!r} to "
-            f"{tokens[fetching.position].strip()!r}."
-        )
     writing = max((group for group in sure if group.score > 0), key=lambda group: group.score, default=None)
     if writing:
         yield (
@@ -85,8 +83,21 @@ def _sentences(record: AttributionGraphRecord, family: FamilyRecord | None) -> I
         yield "No group of the graph was borne out by an intervention."
 
 
-def _least_effect(group: NodeGroup) -> float:
-    return min(group.influence, group.test.lost)
+def _of_trace(trace: CausalTracingRecord, tokens: Sequence[str]) -> Iterator[str]:
+    """Name the window of sublayers that restores most, if that is a notable share of what the noise took."""
+    summary = trace.summary
+    windows = {site: effect for site, effect in trace.effects.items() if not site.startswith("resid")}
+    best = max(windows, key=windows.__getitem__, default=None)
+    lost = summary.clean - summary.noised
+    if best and lost >= summary.clean / 2 and windows[best] >= _NOTABLE_SHARE * lost:
+        stem, _, position = best.partition("@")
+        kind = "MLPs" if stem.startswith("mlp") else "attention"
+        token = tokens[-1 if position == "end" else int(position)].strip()
+        yield (
+            f"With {summary.subject.strip()!r} drowned in noise, restoring the {kind} around layer "
+            f"{stem.lstrip('atnmlp')} at {token!r} does most of any sublayers, and brings back "
+            f"{percent(windows[best] / lost)} of what was lost."
+        )
 
 
 def sections(experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:

@@ -42,7 +42,6 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
     case = open_case(lab, request, say, needs_rows=True)
     assert case.dataset
     client = LabClient(lab, case.investigation, case.dataset, say)
-    client.say("Running the baseline")
     tokens = client.tokens(OBSERVED_ROWS)
     if request.prompt is not None or _is_a_handful(request, tokens):
         _investigate_around(client, request, tokens)
@@ -66,7 +65,6 @@ def _is_a_handful(request: Request, tokens: TokensRecord) -> bool:
 def _investigate_around(client: LabClient, request: Request, tokens: TokensRecord) -> None:
     """Investigate a family that is grown around the rows. Without one, explain the first row alone."""
     seeds = client.with_options("seeds", holdout=0) if request.data else client
-    seeds.tokens(HANDFUL)
     family, on_family = grow_family(seeds, request.model)
     if on_family:
         _investigate(on_family, on_family.tokens(OBSERVED_ROWS))
@@ -77,6 +75,7 @@ def _investigate_around(client: LabClient, request: Request, tokens: TokensRecor
 
 
 def _investigate(client: LabClient, tokens: TokensRecord) -> None:
+    client.say("Running the baseline")
     for note in tokens.notes:
         client.say(f"  {note}")
     baseline = client.run(BaselineRecord, rows=client.rows(OBSERVED_ROWS))

@@ -15,6 +15,7 @@ def grow_family(client: LabClient, model: str) -> tuple[FamilyRecord | None, Lab
     if not record:
         return None, None
     summary = record.summary
+    client.say(f"  The answer to explain is {summary.answer!r}, after {summary.prompt!r}.")
     if summary.matter:
         words = ", ".join(map(repr, dict.fromkeys(summary.matter)))
         text = f"Another word in the place of one of these takes most of the answer's probability: {words}."

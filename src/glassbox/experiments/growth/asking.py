@@ -124,16 +124,16 @@ class Asker:
             alike = self._neighbours.get(spelled[word][0], []) if len(spelled[word]) == 1 else []
             if not start:  # Nothing comes before the first word, so the model goes on from a list of it.
                 tokens = list_continuations(self.context, spelled[word][-1:])[:_PROPOSALS]
-            in_turn = zip_longest(self._like(word, alike, wording), self._like(word, tokens, wording))
+            in_turn = zip_longest(self.like(word, alike, wording), self.like(word, tokens, wording))
             substitutes[word] = list(dict.fromkeys(other for pair in in_turn for other in pair if other))
         return substitutes
 
     def more_like(self, words: Sequence[str], wording: Wording) -> list[str]:
         """Propose the words with which the model would go on from a list of these."""
         tokens = [self.context.tokenizer.encode(f"a {word}")[-1] for word in words]
-        return self._like(words[0], list_continuations(self.context, tokens)[:_PROPOSALS], wording)
+        return self.like(words[0], list_continuations(self.context, tokens)[: 5 * _PROPOSALS], wording)
 
-    def _like(self, word: str, tokens: Sequence[int], wording: Wording) -> list[str]:
+    def like(self, word: str, tokens: Sequence[int], wording: Wording) -> list[str]:
         """Keep the tokens that are whole words, are of this one's sort, and are not in the prompt already."""
         taken = {other.casefold() for other in wording.words}
         pieces = (self.piece(token) for token in tokens if token < self.context.architecture.d_vocab)

@@ -40,12 +40,14 @@ def completed(context: ExperimentContext, resolved: ResolvedDataset) -> Resolved
 
     if not example.wrongs and all(len(member) == 1 for member in example.answers):
         likeliest = asker.likeliest(next(iter(example.corrupt.values()), example.prompt))
-        wrong = next((token for token in likeliest if (token,) not in example.answers), None)
-        if wrong is not None:
+        others = [token for token in likeliest if (token,) not in example.answers]
+        if others:
+            alike = asker.like(asker.piece(answer[0]).strip(), others, Wording.of(" ")) if wording else []
+            wrong = next((token for token in others if asker.piece(token).strip() in alike), others[0])
             row = row.model_copy(update={"wrong": wrong})
             example = example.model_copy(update={"wrongs": ((wrong,),)})
             where = " on the counterfactual" if example.corrupt else ""
-            notes.append(f"The wrong answer is the likeliest other token{where}: {asker.piece(wrong)!r}.")
+            notes.append(f"The wrong answer is the likeliest other word of its sort{where}: {asker.piece(wrong)!r}.")
     changes = {"rows": [row], "working": [example], "notes": [*dataset.notes, *notes]}
     return replace(resolved, dataset=dataset.model_copy(update=changes))
 

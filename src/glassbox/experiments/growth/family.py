@@ -9,6 +9,7 @@
 5. Give each row a counterfactual, in which every key is taken from another row, and a wrong answer.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,7 @@ _STRANGEST_REST = {True: 6.0, False: 2.0}
 _FIRST_TRIES = 8
 _MORE_TRIES = 24
 _MOST_KEYS = 4
+_MOST_ROUNDS = 12
 _STRAY_SHARE = 0.2
 _STEM = 3
 _MOST_WORDS = 16
@@ -99,6 +101,7 @@ class Grower:
         slots = [run, *slots] if run else slots
         if not any(slot.decides for slot in slots):
             return Family(slots=slots, obstacle="no substitute leads the model to another answer of which it is sure")
+        self._widen(slots, count)
         trades = self._trades(slots)
         replies = self._drawn(slots, trades, count)
         return Family(list(self._rows(replies, slots)), slots, trades)
@@ -136,6 +139,16 @@ class Grower:
                 same = [value for value, answer in slot.answers.items() if answer == self._seed.top]
                 slot.answers = dict.fromkeys(_of_other_stems(same), self._seed.top)
         return sorted((slot for slot in slots if len(slot.answers) > 1), key=self._indices)
+
+    def _widen(self, slots: Sequence[Slot], count: int) -> None:
+        """While the slots give too few prompts, seek more values for those that decide."""
+        for _ in range(_MOST_ROUNDS):
+            prompts = math.prod(len(slot.answers) for slot in slots)
+            if prompts >= count:
+                return
+            self._try([(slot, self._more_substitutes(slot)) for slot in slots if slot.decides and not slot.words[1:]])
+            if math.prod(len(slot.answers) for slot in slots) == prompts:
+                return
 
     def _more_substitutes(self, slot: Slot) -> list[str]:
         """Go on from a list of the values so far, with one for each answer if they give several."""

@@ -60,6 +60,7 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
     words = first.seed.wording.words
     effects = {f"{words[index]} (word {index + 1})": Estimate(first.loss(index), None) for index in first.trials}
     subject = [asker.span(first.seed.wording, index) for index in first.subject()]
+    matter = [words[index] for index in sorted(first.trials) if first.loss(index) >= MATTERS]
     shown = grown[:_SHOWN_ROWS]
     return Result(
         rows,
@@ -69,7 +70,7 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
             "prompt": first.seed.wording.text[-300:],
             "answer": asker.piece(first.answer),
             "answer_token": seeds[0][2],
-            "matter": [words[index] for index in sorted(first.trials) if first.loss(index) >= MATTERS],
+            "matter": [word for word in matter if word not in first.function_words] or matter,
             "subject": (subject[0].start, subject[-1].stop - 1),
             "grown": len(grown),
             "slots": [] if obstacle else [slot for each in families for slot in _slots(each)],

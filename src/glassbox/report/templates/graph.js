@@ -62,7 +62,7 @@ function showGraph(figure) {
     wires.replaceChildren(...[...inputs, ...outputs].map(wire));
     panel.replaceChildren(
       element("h3", {}, group.name),
-      element("p", {}, `Its estimated influence is ${signed(group.influence)} logits, of which it writes ${signed(group.score)} itself. `,
+      element("p", {}, `Its estimated influence is ${signed(group.influence)} logits, and it writes ${signed(group.score)} straight to the answer. `,
         `With it set to zero, the logit really changes by ${signed(-lost)}, ${quoted([answer])} gets ${(100 * probability).toFixed(1)}%, `,
         `and the model says ${quoted([says])}. `, element("strong", {}, group.is_borne_out ? "That bears it out." : "That does not bear it out.")),
       element("p", {}, `Read as logits, it raises ${quoted(group.promotes)} and lowers ${quoted(group.suppresses)}. In early layers such a reading says little.`),
