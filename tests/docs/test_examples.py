@@ -86,8 +86,8 @@ def test_every_primitives_example_runs_and_is_drawn(lab, plant, source):
     if source != "manual":
         examples = {name: each["example"] for name, each in lab.backend_capabilities()["primitives"].items()}
     for name in PRIMITIVES:
-        # Those need a program that suits the rows, a second model, or a file.
-        if name in examples and name not in ("interchange", "alignment", "compare", "sae"):
+        # Those need a program that suits the rows, a second model, a file, or words.
+        if name in examples and name not in ("interchange", "alignment", "compare", "sae", "family"):
             reply = lab.run_experiment(name, session.dataset(rows), examples[name], investigation=session.name)
             assert Path(reply["plot"]).read_bytes().startswith(b"\x89PNG")
             assert len(json.dumps(reply)) < 6000

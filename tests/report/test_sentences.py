@@ -104,7 +104,7 @@ def test_the_report_prints_no_claim_without_its_standing(studied, plant):
     code = re.search(r"```python\n(.*?)```", report, re.DOTALL)[1]
     assert code == model.program + "# An idle remark.\n"
     checked, unsupported, unchecked = re.split(
-        "do not support:|are the scientist's unchecked words:", report.split("##")[1].split("```")[2]
+        "do not support:|are the scientist's unchecked words:", report.split("The circuit\n")[1].split("<details>")[0]
     )
     assert (names["mover"] in checked, names["idle"] in checked) == (True, False)
     assert (unsupported.count("Not supported"), "slot: Carried by" in unsupported) == (2, True)

@@ -55,11 +55,11 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
             f"{percent(trace.summary.noised)}."
         )
         items.append(Item(text, link=f"{trace.id}-trace", mark=SHOWN, label="Causal trace"))
-    why = (
-        f" No family of prompts could be grown: {family.summary.obstacle}."
-        if family and family.summary.obstacle
-        else ""
-    )
+    why = ""
+    if family and family.summary.obstacle:
+        why = f" No family of prompts could be grown: {family.summary.obstacle}."
+    elif family:
+        why = f" A family of {family.summary.grown} prompts was grown, but no program was put to the test on it."
     items.append(Item(f"Any other prompt, and any algorithm.{why}", mark=UNTESTED, label="Beyond"))
     return [example(graph.tokens, {}, answer), lead], Block("trust", items=items)
 

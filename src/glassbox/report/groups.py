@@ -32,7 +32,8 @@ class Group:
 def groups_of(case: Case, circuit: Circuit) -> list[Group]:
     """Return the groups, from the earliest layer to the last."""
     steps = {name: set(case.parsed(result.needed)) for name, result in case.attempt.variables.items()}
-    has_edges = any("->" in site for site in case.attempt.circuit)
+    inner_paths = [paths for paths in circuit.paths if paths.receivers != [OUTPUT]]
+    wired = {name for paths in inner_paths for name in (*paths.senders, *paths.receivers)}
     groups: dict[tuple[str, str], Group] = {}
     for node in circuit.nodes:
         if node.name == OUTPUT:
@@ -46,7 +47,7 @@ def groups_of(case: Case, circuit: Circuit) -> list[Group]:
             title = _plural(sentence.role)
         else:
             title = site.plural if site else "sites"
-            title += f" of layer {site.layer}" if site and has_edges else ""
+            title += f" of layer {site.layer}" if site and node.name in wired else ""  # A wire needs two cards.
         if (title, node.position) not in groups:
             key = case.step_key(carried[0]) if carried else case.anchor(f"group-{len(groups) + 1}")
             status = case.attempt.variables[carried[0]].status if carried else ""

@@ -24,7 +24,7 @@ from glassbox.scientist.account import Stage, account_of
 from glassbox.scientist.carriers import tie_steps
 from glassbox.scientist.circuits import Writers, find_circuit, find_writers
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import OBSERVED_ROWS, ROUNDS, TOLERANCE
+from glassbox.scientist.constants import KEPT_AFTER_RULE, OBSERVED_ROWS, ROUNDS, TOLERANCE
 from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.one_prompt import explain_alone, grow_family
@@ -65,7 +65,7 @@ def _is_a_handful(request: Request, tokens: TokensRecord) -> bool:
 def _investigate_around(client: LabClient, request: Request, tokens: TokensRecord) -> None:
     """Investigate a family that is grown around the rows. Without one, explain the first row alone."""
     seeds = client.with_options("seeds", holdout=0) if request.data else client
-    family, on_family = grow_family(seeds, request.model)
+    family, on_family = grow_family(seeds, request.model, reserve=KEPT_AFTER_RULE if request.data else 0)
     if on_family:
         _investigate(on_family, on_family.tokens(OBSERVED_ROWS))
     elif request.data:
@@ -93,6 +93,8 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
         tokens = client.tokens(OBSERVED_ROWS)
 
     rivals = find_rivals(client, tokens, baseline)
+    if client.is_brief and not rivals.fits:
+        return  # The prompt's own graph says more than a stand-in would.
     fourier = find_fourier_account(client, rivals.theories[0]) if rivals.fits else None
     if fourier:
         heads = _attention_to_operands(client, rivals.theories[0])

@@ -8,10 +8,10 @@ from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import FAMILY_HOLDOUT, TRACED_TOKENS
 
 
-def grow_family(client: LabClient, model: str) -> tuple[FamilyRecord | None, LabClient | None]:
+def grow_family(client: LabClient, model: str, reserve: int) -> tuple[FamilyRecord | None, LabClient | None]:
     """Return the experiment, and a client for the family if one was found. The user is shown the family."""
     client.say("Finding which words matter, and growing a family of prompts")
-    record = client.try_to_run(FamilyRecord)
+    record = client.try_to_run(FamilyRecord, reserve=reserve)
     if not record:
         return None, None
     summary = record.summary

@@ -147,6 +147,7 @@ def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
                 f"The rows were grown by substituting words ({entry.id}), and kept where the model was sure. Their "
                 "answers are the model's own, so it does the task by construction. Other wordings were not tried."
             )
+            yield from dict(entry.summary).get("left_out", ())
 
 
 def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:

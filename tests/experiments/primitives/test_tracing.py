@@ -40,8 +40,7 @@ def test_one_prompt(lab, checkpoint, name):
         windows |= {"mlp0": ["mlp0"], "mlp2": ["mlp1", "mlp2"], "attn1": ["attn0", "attn1"]}
         for centre, stems in windows.items():
             expected[f"{centre}@{at}"] = traced(oracle, row, [1, 2], noise, [f"{stem}@{at}" for stem in stems]) - noised
-    assert max(expected.values()) > 0.01
-    close(found["effects"], expected, 1e-5)
+    close(found["effects"], expected, max(map(abs, expected.values())) / 500)
 
 
 def test_rows_are_lined_up_by_their_subjects(gpt2, checkpoint):

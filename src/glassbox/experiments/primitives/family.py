@@ -61,6 +61,11 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
     effects = {f"{words[index]} (word {index + 1})": Estimate(first.loss(index), None) for index in first.trials}
     subject = [asker.span(first.seed.wording, index) for index in first.subject()]
     matter = [words[index] for index in sorted(first.trials) if first.loss(index) >= MATTERS]
+    left_out = [
+        f"Nothing was grown from {mattering.seed.wording.text[-80:]!r}: {each.obstacle}."
+        for mattering, each in zip(findings, families, strict=True)
+        if each.obstacle and not obstacle
+    ]
     shown = grown[:_SHOWN_ROWS]
     return Result(
         rows,
@@ -73,12 +78,13 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
             "matter": [word for word in matter if word not in first.function_words] or matter,
             "subject": (subject[0].start, subject[-1].stop - 1),
             "grown": len(grown),
+            "left_out": left_out,
             "slots": [] if obstacle else [slot for each in families for slot in _slots(each)],
             "examples": list(map(_shown, shown)),
         },
         chart=charts.bars("Which words matter", "share of the answer's probability lost", effects),
         effects=effects,
-        notes=[f"No family could be grown: {obstacle}."] if obstacle else _notes(findings, families),
+        notes=[f"No family could be grown: {obstacle}."] if obstacle else [*_trades(findings, families), *left_out],
         files={f"families/{params.name}.jsonl": _json_lines(grown)} if grown else {},
         spent=sorted(rows.dataset.keys(asker.encoder.examples(shown))) or None,
     )
@@ -110,17 +116,12 @@ def _slots(grown: Family) -> list[FamilySlot]:
     ]
 
 
-def _notes(findings: list[Mattering], families: list[Family]) -> list[str]:
-    notes = []
-    for mattering, grown in zip(findings, families, strict=True):
-        wording = mattering.seed.wording
-        notes += [
-            f"{wording.words[one]!r} and {wording.words[other]!r} trade places in half of the rows."
-            for one, other in grown.trades
-        ]
-        if grown.obstacle:
-            notes.append(f"Nothing was grown from {wording.text[-80:]!r}: {grown.obstacle}.")
-    return notes
+def _trades(findings: list[Mattering], families: list[Family]) -> list[str]:
+    return [
+        f"{words[one]!r} and {words[other]!r} trade places in half of the rows."
+        for words, grown in zip((mattering.seed.wording.words for mattering in findings), families, strict=True)
+        for one, other in grown.trades
+    ]
 
 
 def _shown(row: Row) -> dict[str, object]:
