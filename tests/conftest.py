@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import hypothesis
@@ -33,6 +34,10 @@ def pytest_configure(config):
             os.environ.pop(name, None)
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # The workers share the cores.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection would otherwise walk through all that torch and transformers have imported.
 
 
 @pytest.fixture(scope="session")

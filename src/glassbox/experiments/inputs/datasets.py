@@ -12,7 +12,7 @@ from glassbox.data.rows import Row
 from glassbox.data.spec import DatasetSpec, bare_name, tasks, with_task
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
-from glassbox.records.entries import DatasetEntry, DatasetOverview
+from glassbox.records.entries import DatasetEntry, DatasetOverview, ExperimentEntry
 
 _COMPARED_ROWS = 32
 _OPTIONS_OF_A_PROMPT = {"bos", "chat", "system", "prefill", "mend"}
@@ -49,6 +49,9 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
         require_same_tokens(stored, backend)
         return ResolvedDataset(stored, spec.corruption, is_new=False)
 
+    family = f"families/{spec.name}.jsonl"
+    if not spec.sources and any(family in (entry.files or ()) for entry in investigation.entries(ExperimentEntry)):
+        spec = DatasetSpec(**spec.model_dump(exclude_unset=True), path=str(investigation.folder / family))
     if not spec.sources and spec.name not in tasks():
         raise GlassboxError(
             "not_found",

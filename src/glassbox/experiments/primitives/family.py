@@ -34,10 +34,9 @@ class FamilyParams(Params):
 
 def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Result:
     """Grows a dataset around a bare prompt, or a handful of rows. It substitutes words, keeps the prompts on which the
-    model stays sure, and takes its answers for theirs. Each row gets a counterfactual and a wrong answer. The reply's
-    files has the path, which serves as a dataset's. An effect is the share of the answer's probability that another
-    word in that place loses, in the first prompt. Of an answer of several tokens, it takes the one that depends most
-    on the prompt."""
+    model stays sure, and takes its answers for theirs. Each row gets a counterfactual and a wrong answer. Its name then
+    serves as a dataset's. An effect is the share of the answer's probability that another word in that place loses, in
+    the first prompt. Of an answer of several tokens, it takes the one that depends most on the prompt."""
     context.artifacts.require_new(params.name)
     if len(rows) > HANDFUL:
         raise GlassboxError("bad_dataset", f"A family grows from at most {HANDFUL} rows. Set rows to that, or less.")
