@@ -12,7 +12,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
-STATE = ("notebook.jsonl", "run.json", "datasets/*", "records/*", "directions/*", "saes/*")
+STATE = ("notebook.jsonl", "run.json", "datasets/*", "records/*", "directions/*", "saes/*", "families/*")
 NO_PICTURES = "This copy has no pictures. `glassbox open` on its folder draws them from the archive beside it."
 
 

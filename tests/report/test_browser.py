@@ -1,6 +1,10 @@
-"""The report and the atlas in Chromium, with the network off; and a result in Jupyter."""
+"""The report and the atlas in Chromium, with the network off; and a result in Jupyter.
+
+GLASSBOX_TEST_SCREENSHOTS names a folder for a picture of each report's first screen.
+"""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +16,16 @@ from glassbox import Lab
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 HOSTILE = "</script><img src=x onerror=alert(1)>"
+DESKTOP = {"viewport": {"width": 1280, "height": 800}}
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "color_scheme": "dark"}
+ARCHIVES = {
+    "verified": "demos/runs/prompt-names",
+    "graph": "demos/runs/prompt-tower",
+    "partial": "atlas/runs/EleutherAI-pythia-70m-capital",
+    "failed": "atlas/runs/gpt2-addition",
+    "subspace": "atlas/runs/gpt2-pronoun",
+    "full": "benchmarks/runs/ioi.builtin",
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,71 +58,150 @@ def visit(browser):
     assert heard == []
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    shutil.unpack_archive(ROOT / "benchmarks/runs/ioi.builtin.records.zip", home / "ioi")
-    return Path(Lab(home).write_report(investigation="ioi")["html"])
+@pytest.fixture
+def report(tmp_path):
+    def written(kind):
+        shutil.unpack_archive(ROOT / f"{ARCHIVES[kind]}.records.zip", tmp_path / kind)
+        return Path(Lab(tmp_path).write_report(investigation=kind)["html"])
+
+    return written
 
 
 def record(report, id):
     return json.loads((report.parent / f"records/{id}.json").read_bytes())
 
 
-def test_links_tooltips_and_attention(visit, report):
-    page = visit(report)
-    targets = page.eval_on_selector_all("a", "links => links.map(link => link.getAttribute('href'))")
-    assert [target for target in set(targets) if page.locator(f'[id="{target[1:]}"]').count() != 1] == []
-    assert page.locator(".plot svg").count() == page.locator(".plot").count() > 20
-    page.locator("pre a[href^='#step']").first.click()
-    assert page.locator(":target").inner_text() in record(report, "v1")["variables"]
-
-    heat = page.locator(".plot").nth(1)
-    effects = record(report, heat.get_attribute("data-id"))["effects"]
-    heat.locator(".mark-rect path[aria-label*='layer: 9;'][aria-label*='head: 9;']").first.hover()
-    assert f"{effects['9.9']:.3f}".rstrip("0") in page.locator("#vg-tooltip-element.visible").inner_text()
-
-    attention = page.locator(".attention").first
-    head, pattern = list(record(report, attention.get_attribute("data-id"))["patterns"]["heads"].items())[3]
-    attention.locator("select").select_option(head)
-    attention.locator("button").nth(9).hover()
-    shown = [float(text) for text in attention.locator("small").all_inner_texts() if text]
-    assert shown == pytest.approx(pattern[9][:10], abs=0.0051)
+def marks(page):
+    return {line.split("\n")[0] for line in page.locator(".trust").first.locator(".mark").all_inner_texts()}
 
 
-def test_the_diagram_is_laid_out_by_layer_and_position(visit, report):
-    page = visit(report)
+@pytest.mark.parametrize(
+    ("kind", "verdict", "shown", "words"),
+    [
+        ("verified", "verified", {"shown", "not tested"}, "Find the earlier copy of the last capitalised word"),
+        ("partial", "partial", {"shown", "failed", "not tested"}, "The model"),
+        ("failed", "failed", set(), "The model does not do the task"),
+        ("subspace", "verified", {"shown", "not tested"}, "subspace"),
+        ("graph", "unverified", {"estimate", "shown", "not tested"}, "holds for this prompt alone"),
+    ],
+)
+def test_the_first_screen(visit, report, kind, verdict, shown, words):
+    path = report(kind)
+    for size, settings in {"desktop": DESKTOP, "phone": PHONE}.items():
+        page, screen = visit(path, **settings), settings["viewport"]
+        if folder := os.environ.get("GLASSBOX_TEST_SCREENSHOTS"):
+            page.screenshot(path=Path(folder) / f"{kind}-{size}.png")
+        assert page.evaluate("document.documentElement.scrollWidth") == screen["width"]
+        visible = page.eval_on_selector_all(
+            "body > *:not(script)",
+            "all => all.filter(x => x.getBoundingClientRect().bottom <= innerHeight).map(x => x.innerText)",
+        )
+        assert f"Verdict: {verdict}." in " ".join(visible) and words in " ".join(visible)
+        for part in page.locator(".example, .lead, .trust").all()[: 3 if shown else 1]:
+            box = part.bounding_box()
+            assert box["y"] + box["height"] <= screen["height"]
+        assert "The model" in page.locator(".example").first.inner_text()
+        assert marks(page) == shown
 
-    def at(text):
-        box = page.locator(".circuit").get_by_text(text, exact=True).bounding_box()
-        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-    columns = {name: at(name)[0] for name in ("S1+1", "S2", "end")}
-    for head, position in {"4.11": "S1+1", "5.5": "S2", "3.0": "S2", "8.6": "end", "9.9": "end"}.items():
-        x, y = at(head)
-        assert min(columns, key=lambda name, x=x: abs(columns[name] - x)) == position
-        assert y == pytest.approx(at(f"layer {head.partition('.')[0]}")[1], abs=2)
+        targets = page.eval_on_selector_all("a", "links => links.map(link => link.getAttribute('href'))")
+        ids = page.eval_on_selector_all("[id]", "all => all.map(each => `#${each.id}`)")
+        assert [target for target in set(targets) if ids.count(target) != 1] == []
+        assert page.locator(".plot svg").count() == page.locator(".plot").count() > 0
+        smallest = "all => Math.min(...all.map(x => x.getBoundingClientRect().height).filter(Boolean))"
+        assert page.eval_on_selector_all(".plot .role-axis-label text, .circuit text", smallest) >= 5
 
 
-def test_dark_print_and_a_phone(visit, report):
-    page = visit(report, color_scheme="dark", viewport={"width": 375, "height": 700})
+def test_the_example_is_walked_through_the_program(visit, report):
+    path = report("verified")
+    page, (step,) = visit(path), record(path, "v1")["walkthrough"]["steps"]
+    value, token = page.locator(".walk td > span.confirmed"), page.locator(".walk tfoot th").last
+    assert (value.inner_text(), token.inner_text().split()[0]) == (step["value"], "to")
+    centres = [box["x"] + box["width"] / 2 for box in (value.bounding_box(), token.bounding_box())]
+    assert centres[0] == pytest.approx(centres[1], abs=2)
+    assert f"The model says {step['change']['says']!r}" in page.locator(".walk + ul").inner_text()
+
+
+@pytest.mark.parametrize("settings", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_step_its_sites_and_its_evidence_light_up_together(visit, report, settings):
+    path = report("full")
+    page = visit(path, **settings)
+    page.locator("pre a[href^='#step']", has_text="S1_position").first.click()
+    card = page.locator(".card.lit:visible")
+    assert card.locator(".chip").evaluate_all("all => all.map(x => x.dataset.site)") == ["7.3", "7.9", "8.6", "8.10"]
+    cited = [text.split(": ") for text in page.locator("h3.lit").all_inner_texts()]
+    tests = [record(path, id)["params"] for id, primitive in cited if primitive == "interchange"]
+    assert [params["step"] for params in tests] == ["S1_position"]
+    assert "S1_position" in page.locator(".trust .lit").inner_text()
+
+    page.locator("td a[href='#circuit'].lit, td .lit a[href='#circuit']").first.click()
+    assert 0 < card.bounding_box()["y"] < settings["viewport"]["height"]
+    boxes = page.locator(".card:visible > rect").evaluate_all("all => all.map(x => x.getBoundingClientRect().toJSON())")
+    assert all(box["left"] >= 0 and box["right"] <= settings["viewport"]["width"] for box in boxes)
+    crossings = """wires => wires.filter(wire => {
+        const cards = [...wire.ownerSVGElement.querySelectorAll('.card > rect')].map(card => card.getBBox());
+        const points = [...Array(100).keys()].map(at => wire.getPointAtLength(wire.getTotalLength() * at / 100));
+        const hides = (c, {x, y}) => x > c.x + 1 && x < c.x + c.width - 1 && y > c.y && y < c.y + c.height;
+        return points.some(point => cards.some(card => hides(card, point)));
+    }).length"""
+    wires = page.locator(".circuit:visible .wire")
+    assert (wires.count() > 3, wires.evaluate_all(crossings)) == (True, 0)
+    opposing = page.locator(".circuit:visible .chip.opposes").evaluate_all("all => all.map(x => x.dataset.site)")
+    assert {"10.7", "11.10"} <= set(opposing) and "9.6" not in opposing
+
+
+def test_heat_maps_and_attention(visit, report):
+    path = report("full")
+    page = visit(path, **PHONE)
+    heat = page.locator(".plot:has(.mark-rect path[aria-label*='layer: 9;'])").first
+    found = record(path, heat.get_attribute("data-id"))
+    name = next(name for name in found["effects"] if name.partition("@")[0] == "8.6")
+    heat.locator(".mark-rect path[aria-label*='layer: 8;'][aria-label*='head: 6;']").first.tap()
+    low, high = found["effect_intervals"][name]
+    assert f"95% interval: [{low:.3f}, {high:.3f}]" in heat.locator("xpath=../../output").inner_text()
 
     def lightness(selector, style):
         return page.eval_on_selector(selector, f"each => +getComputedStyle(each).{style}.match(/\\d+/)[0]")
 
-    assert page.evaluate("document.documentElement.scrollWidth") == 375
     inks = ".plot .role-axis text", ".circuit text"
     assert lightness("body", "backgroundColor") < 64 < 192 < min(lightness(each, "fill") for each in inks)
+    assert heat.locator(".mark-rect path[fill^='rgba']").count() > 100
     page.emulate_media(media="print")
     assert lightness("body", "backgroundColor") > 192 > 64 > max(lightness(each, "fill") for each in inks)
+
+    path = report("verified")
+    attention = visit(path).locator(".attention").first
+    patterns = record(path, attention.get_attribute("data-id"))["patterns"]
+    heads = attention.locator("option").all_inner_texts()
+    assert len(heads) > 30
+    assert heads == sorted(patterns["heads"], key=lambda head: ([*map(int, head.split("@")[0].split("."))], head))
+    attention.locator("select").select_option("3.0")
+    attention.locator("button").nth(9).click()
+    attention.locator("button").nth(4).hover()
+    shown = [float(text) for text in attention.locator("small").all_inner_texts() if text]
+    assert shown == pytest.approx(patterns["heads"]["3.0"][9][:10], abs=0.0051)
+
+
+@pytest.mark.parametrize("settings", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_graph_can_be_explored(visit, report, settings):
+    path = report("graph")
+    figure = visit(path, **settings).locator(".graph")
+    graph = record(path, figure.get_attribute("data-id"))["graph"]
+    assert figure.locator("td button").count() == len(graph["groups"])
+    link = graph["group_edges"][0]
+    sender, receiver = (graph["groups"][link[end]] for end in ("sender", "receiver"))
+    figure.get_by_title(receiver["name"], exact=True).click()
+    figure.locator("section").get_by_role("button", name=sender["name"], exact=True).first.click()
+    assert figure.locator("h3").inner_text() == sender["name"]
+    assert f"{abs(sender['test']['lost']):.2f}" in figure.locator("section").inner_text()
+    assert (figure.locator("mark").count(), figure.locator("line").count() > 0) == (3, True)
 
 
 def test_users_text_stays_text_in_the_live_page(visit, lab, checkpoint):
     session = Session(lab, checkpoint("gpt2"), question=HOSTILE)
-    for primitive in ("tokens", "attention"):
-        session.run(primitive, [{"prompt": HOSTILE}])
+    for primitive in ("tokens", "attention", "logit_lens", "attribution_graph"):
+        session.run(primitive, {"prompt": HOSTILE})
     page = visit(lab.write_report(investigation=session.name)["html"])
-    assert (page.title(), page.locator("img").count()) == (HOSTILE, 0)
+    assert (page.title(), page.locator("img").count(), page.inner_text(".example .tokens")) == (HOSTILE, 0, HOSTILE)
     assert "".join(page.eval_on_selector_all(".attention button", "all => all.map(x => x.firstChild.data)")) == HOSTILE
 
 
@@ -117,17 +210,27 @@ def test_the_atlas(visit, glassbox, monkeypatch):
     stored = json.loads((ROOT / "atlas/atlas.json").read_bytes())
     stored["entries"][0]["about"] = HOSTILE
     Path("atlas.json").write_text(json.dumps(stored))
-    page = visit(
-        glassbox("atlas", "open", "--index", "atlas.json").stdout.strip(), viewport={"width": 375, "height": 700}
-    )
+    Path("runs").mkdir()
+    shutil.copy(ROOT / "atlas/runs/gpt2-ioi.records.zip", "runs")
+    page = visit(glassbox("atlas", "open", "--index", "atlas.json").stdout.strip(), **PHONE)
     assert page.locator("summary").count() == len(stored["entries"])
     assert (page.evaluate("document.documentElement.scrollWidth"), HOSTILE in page.text_content("#models")) == (
-        375,
+        390,
         True,
     )
-    page.locator("button[title^='9.9:']").click()
+
+    page.locator("section", has_text="gpt2").locator("button[title^='9.9:']").click()
     users = [entry["behavior"] for entry in stored["entries"] if {"9.9", "9.9@end"} & set(entry["circuit"])]
     assert page.locator("summary strong").all_inner_texts() == users != []
+    page.fill("[name=site]", "9.9.q")
+    assert (page.locator("summary strong").all_inner_texts(), page.url.partition("#")[2]) == (users, "site=9.9.q")
+    ioi = next(entry for entry in stored["entries"] if entry["investigation"] == "gpt2-ioi")
+    assert f"{ioi['checks']['alone']['value']:.3f}" in page.locator("details:has(a)").text_content()
+    page.get_by_role("link", name="The report").click()
+    assert "Verdict: verified." in page.inner_text(".verdict")
+    page.wait_for_selector("body[data-drawn]")
+    page.go_back()
+    assert (page.input_value("[name=site]"), page.locator("summary strong").all_inner_texts()) == ("9.9.q", users)
 
 
 def test_jupyter(plant, tmp_path):

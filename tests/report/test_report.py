@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from support.session import Session, pairs, refusal
+from support.oracle import Oracle
+from support.session import Session, close, pairs, record, refusal
 
 HOSTILE = "</script><img src=x onerror=alert(1)> [a](http://b) **c** `d` | $e$ \n# f {{ g }} 日本"
 
@@ -95,3 +96,36 @@ def test_the_diagram_shows_only_what_was_measured(lab, plant):
     assert f"{sender} into {receiver}.q, {idle}.q: share {joint['effects'][sender]:.3f} (e1)" in titles(aliases)
     edges = [f"{early}->{late}.{kind}" for early in model.heads[:4] for late in model.heads[8:16] for kind in "qkv"]
     assert not [title for title in titles(edges) if "share" in title]
+
+
+def test_the_report_can_lead_with_an_earlier_attempt_and_shows_the_others_in_full(lab, plant):
+    model = plant("pointer")
+    session, rows = Session(lab, model.folder), {"name": "rows", "rows": model.rows(240)}
+    first = session.verify(rows, model.program, model.circuit, variables=model.variables, rows=56)
+    last = session.verify("rows", "def predict(tokens, prompt):\n    return tokens[0]", model.circuit[:1], rows=56)
+    assert first["verdict"] == "verified" != last["verdict"]
+    assert lab.write_report(investigation=session.name)["verdict"] == last["verdict"]
+    written = lab.write_report(attempt="v1", investigation=session.name)
+    assert written["verdict"] == "verified" and written["caveats"][0].startswith(
+        f"The later attempt v2 was {last['verdict']}"
+    )
+    top, _, rest = Path(written["report"]).read_text("utf-8").partition("Open v2 in full")
+    assert "attempt 1 of 2, and not the last" in top and "return tokens[0]" in rest and "v2-circuit.svg" in rest
+    assert refusal(lab.write_report, attempt="v3", investigation=session.name).code == "not_found"
+
+    # The example's change is a real interchange.
+    walk, oracle = record(first)["walkthrough"], Oracle(model.folder)
+    (step,) = (step for step in walk["steps"] if step["change"])
+    source = oracle.run(list(map(int, step["change"]["source"].split())))[1]
+    patched = oracle.run(list(map(int, walk["tokens"])), oracle.replacing(list(step["tokens"]), source))[0][-1]
+    assert step["change"]["says"] == str(patched.argmax().item()) != walk["says"]
+    close(step["change"]["probability"], patched.softmax(-1).max())
+
+
+def test_a_direction_is_told_with_its_sign_and_its_words(gpt2):
+    words = {"name": ["Mary", "John", "Anna", "Paul"], "thing": ["cat", "mat", "park", "store"]}
+    rows = [{"prompt": f"went to {word}", "label": label} for label, of_label in words.items() for word in of_label]
+    (axis,) = gpt2.run("direction", rows, name="kind", sites=["resid1"], positive="name")["axes"]
+    assert (axis["high_class"], sorted(axis["high"])) == ("name", sorted(f" {word}" for word in words["name"]))
+    report = Path(gpt2.lab.write_report(investigation=gpt2.name)["report"]).read_text("utf-8")
+    assert "so it points to 'name'" in report and "is high for 'name' (at ' " in report

@@ -102,7 +102,7 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
         _verify(client, fourier.theory, fourier.circuit, account)
         return
     theory = _choose(client, rivals)
-    if rivals.fits:
+    if rivals.fits and not client.is_brief:
         state_limits(client, theory)
     _find_and_verify_circuit(client, theory, tokens)
 

@@ -1,13 +1,14 @@
 """Asks the model about reworded prompts, and for words that could stand in another's place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import zip_longest
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from glassbox.backends.protocol import Backend
 from glassbox.core.plan import Array, Plan, Scores, Top, Weights
 from glassbox.core.tokenizer import Tokens, shared_prefix
 from glassbox.data.dataset import Dataset
@@ -43,6 +44,17 @@ class Reply:
         return float(self.logprobs.sum())
 
 
+@dataclass
+class _Vocabulary:
+    """This is what has been found out about one model's words. It does not depend on any prompt."""
+
+    neighbours: dict[int, list[int]] = field(default_factory=dict)
+    function_words: set[str] | None = None
+
+
+_KNOWN: WeakKeyDictionary[Backend, _Vocabulary] = WeakKeyDictionary()
+
+
 class Asker:
     """Tokenizes wordings as a dataset does, and runs them."""
 
@@ -50,7 +62,7 @@ class Asker:
         self.context = context
         self.piece = context.tokenizer.piece
         self.encoder = dataset.encoder(context.tokenizer, context.architecture)
-        self._neighbours: dict[int, list[int]] = {}
+        self._known = _KNOWN.setdefault(context.backend, _Vocabulary())
 
     def ids(self, wording: Wording) -> Tokens:
         """Return a prompt's tokens, or none if it cannot be used."""
@@ -59,10 +71,11 @@ class Asker:
 
     def is_function_word(self, word: str) -> bool:
         """Say whether the model expects a word nearly anywhere in ordinary text, as it does "the" and "of"."""
-        return word.casefold() in self._function_words
+        if self._known.function_words is None:
+            self._known.function_words = self._find_function_words()
+        return word.casefold() in self._known.function_words
 
-    @cached_property
-    def _function_words(self) -> set[str]:
+    def _find_function_words(self) -> set[str]:
         architecture = self.context.architecture
         lines = (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
         texts = [ids for line in lines if (ids := self.context.tokenizer.encode(line)[: architecture.n_ctx])]
@@ -121,7 +134,7 @@ class Asker:
 
         substitutes = {}
         for word, start, tokens in zip(words, starts, expected["token"][0].tolist(), strict=True):
-            alike = self._neighbours.get(spelled[word][0], []) if len(spelled[word]) == 1 else []
+            alike = self._known.neighbours.get(spelled[word][0], []) if len(spelled[word]) == 1 else []
             if not start:  # Nothing comes before the first word, so the model goes on from a list of it.
                 tokens = list_continuations(self.context, spelled[word][-1:])[:_PROPOSALS]
             in_turn = zip_longest(self.like(word, alike, wording), self.like(word, tokens, wording))
@@ -149,7 +162,7 @@ class Asker:
 
     def _find_neighbours(self, tokens: Sequence[int]) -> None:
         """Rank the vocabulary by the cosine of its embeddings with each token's, if the backend shows them."""
-        tokens = [token for token in tokens if token not in self._neighbours]
+        tokens = [token for token in tokens if token not in self._known.neighbours]
         if not tokens or "weights" not in self.context.backend.offers:
             return
         size = self.context.architecture.d_vocab
@@ -160,4 +173,4 @@ class Asker:
             vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
             cosines[:, strip::strips] = vectors[: len(tokens)] @ vectors[len(tokens) :].T
         nearest = np.argsort(-cosines, kind="stable")[:, :_PROPOSALS]
-        self._neighbours.update(zip(tokens, nearest.tolist(), strict=True))
+        self._known.neighbours.update(zip(tokens, nearest.tolist(), strict=True))

@@ -1,0 +1,73 @@
+"""Investigations from one prompt or a handful."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support.session import Session
+
+from glassbox.scientist.builtin import run
+from glassbox.scientist.request import Request
+
+NAMES = "When Mary and John went to the store, John gave a drink to"
+
+
+def test_without_a_family_the_result_is_the_graph_of_that_prompt(glassbox, checkpoint):
+    arguments = "investigate", str(checkpoint("llama")), "--prompt", "When Mary went to the", "--json"
+    outcome = json.loads(glassbox(*arguments, "--answer", " park").stdout)
+    assert (outcome["verdict"], outcome["caveats"]) == (
+        "unverified",
+        ["The attribution graph holds for its prompt alone."],
+    )
+    report = Path(outcome["report"]).read_text("utf-8")
+    assert "user: When Mary went to the" in report and "and gives ' park'" in report and "Causal trace" in report
+
+    plain = json.loads(glassbox(*arguments, "--no-chat").stdout)
+    assert plain["investigation"] != outcome["investigation"]
+    assert "user:" not in Path(plain["report"]).read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["Why does it rhyme?"], "--prompt .* --scientist claude"),
+        (["--prompt", " "], "empty"),
+        (["--prompt", "a b", "--task", "ioi"], "no dataset"),
+        (["--task", "ioi", "--answer", "a"], "Add --prompt"),
+    ],
+)
+def test_what_is_missing_is_named_before_a_model_is_loaded(glassbox, arguments, words):
+    result = glassbox("investigate", "no/such-model", *arguments)
+    assert result.exit_code == 1 and re.search(words, result.output)
+
+
+@pytest.mark.slow
+def test_a_familys_rows_have_the_models_own_answers_in_both_orders(lab):
+    session = Session(lab, "openai-community/gpt2")
+    reply = lab.run_experiment("family", NAMES, {"count": 100}, investigation=session.name)
+    rows = [json.loads(line) for line in Path(reply["files"][0]).read_text("utf-8").splitlines()]
+    assert len({row["prompt"] for row in rows}) == 100 and rows[0]["prompt"] == NAMES
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    for row in rows[::10]:
+        with torch.no_grad():
+            top = model(**tokenizer(row["prompt"], return_tensors="pt")).logits[0, -1].softmax(-1).max(-1)
+        assert (tokenizer.decode(top.indices), top.values > 0.2) == (row["answer"], True)
+        assert row["wrong"] in row["prompt"] and row["answer"] not in row["corrupt"].replace(row["answer"] + "a", "")
+    assert 25 < sum(row["prompt"].split()[1] == row["answer"].strip() for row in rows) < 75
+    assert session.run("tokens", "family")["summary"]["sealed"] == 50
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("prompt", "core"),
+    [(NAMES, {"7.3", "7.9", "8.6", "8.10", "9.6", "9.9", "10.0"}), ("1, 2, 3, 4,", {"4.4", "7.11", "9.1", "mlp9"})],
+)
+def test_gpt2_is_verified_with_the_published_core(lab, prompt, core):
+    report = run(lab, Request("openai-community/gpt2", prompt=prompt)).report
+    assert report.verdict == "verified" and core <= {site.partition("@")[0] for site in report.circuit}
+    assert any("by construction" in caveat for caveat in report.caveats)
