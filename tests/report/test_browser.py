@@ -24,7 +24,7 @@ ARCHIVES = {
     "partial": "atlas/runs/EleutherAI-pythia-70m-capital",
     "failed": "atlas/runs/gpt2-addition",
     "subspace": "atlas/runs/gpt2-pronoun",
-    "full": "benchmarks/runs/ioi.builtin",
+    "full": "atlas/runs/gpt2-ioi",
 }
 
 

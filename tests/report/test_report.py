@@ -5,9 +5,10 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 from support.oracle import Oracle
-from support.session import Session, close, pairs, record, refusal
+from support.session import Session, pairs, record, refusal
 
 HOSTILE = "</script><img src=x onerror=alert(1)> [a](http://b) **c** `d` | $e$ \n# f {{ g }} 日本"
 
@@ -113,19 +114,21 @@ def test_the_report_can_lead_with_an_earlier_attempt_and_shows_the_others_in_ful
     assert "attempt 1 of 2, and not the last" in top and "return tokens[0]" in rest and "v2-circuit.svg" in rest
     assert refusal(lab.write_report, attempt="v3", investigation=session.name).code == "not_found"
 
-    # The example's change is a real interchange.
-    walk, oracle = record(first)["walkthrough"], Oracle(model.folder)
+    # The planted heads carry the step, so with another row's slot the model copies the word in that slot.
+    walk = record(first)["walkthrough"]
     (step,) = (step for step in walk["steps"] if step["change"])
-    source = oracle.run(list(map(int, step["change"]["source"].split())))[1]
-    patched = oracle.run(list(map(int, walk["tokens"])), oracle.replacing(list(step["tokens"]), source))[0][-1]
-    assert step["change"]["says"] == str(patched.argmax().item()) != walk["says"]
-    close(step["change"]["probability"], patched.softmax(-1).max())
+    base, source = list(map(int, walk["tokens"])), list(map(int, step["change"]["source"].split()))
+    assert walk["says"] == str(model.rule(base))
+    assert step["change"]["says"] == str(base[source.index(model.rule(source), 1)]) != walk["says"]
 
 
-def test_a_direction_is_told_with_its_sign_and_its_words(gpt2):
+def test_a_direction_is_told_with_its_sign_and_its_words(gpt2, checkpoint):
     words = {"name": ["Mary", "John", "Anna", "Paul"], "thing": ["cat", "mat", "park", "store"]}
     rows = [{"prompt": f"went to {word}", "label": label} for label, of_label in words.items() for word in of_label]
     (axis,) = gpt2.run("direction", rows, name="kind", sites=["resid1"], positive="name")["axes"]
-    assert (axis["high_class"], sorted(axis["high"])) == ("name", sorted(f" {word}" for word in words["name"]))
+    ids = gpt2.run("tokens", rows)["per_row"]["ids"]
+    values = torch.stack([Oracle(checkpoint("gpt2")).run(prompt)[1]["resid1"][-1] for prompt in ids])
+    order = (values @ (values[:4].mean(0) - values[4:].mean(0))).argsort(descending=True)
+    assert (axis["high_class"], axis["high"]) == ("name", [f" {rows[at]['prompt'].split()[-1]}" for at in order[:4]])
     report = Path(gpt2.lab.write_report(investigation=gpt2.name)["report"]).read_text("utf-8")
     assert "so it points to 'name'" in report and "is high for 'name' (at ' " in report

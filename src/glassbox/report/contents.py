@@ -97,7 +97,7 @@ def _first_screen(
         verdict, meaning = _verdict(conclusion)
         yield from (*top, verdict, trust, meaning)
     else:
-        yield from opening.example_of(None, experiments)
+        yield from opening.example_of(None, experiments, has_failed=conclusion.verdict == "failed")
         yield from _verdict(conclusion)
     yield _scope(investigation, conclusion)
 

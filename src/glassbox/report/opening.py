@@ -50,8 +50,10 @@ def example(tokens: Sequence[str], positions: Mapping[str, int], answer: str) ->
     return Block("example", answer, tokens=[Token("…"), *named[-_SHOWN_TOKENS:]] if named[_SHOWN_TOKENS:] else named)
 
 
-def example_of(attempt: VerificationRecord | None, experiments: Sequence[ExperimentRecord]) -> Iterator[Block]:
-    """Yield the attempt's example or, without an attempt, the first row that has a baseline."""
+def example_of(
+    attempt: VerificationRecord | None, experiments: Sequence[ExperimentRecord], has_failed: bool = False
+) -> Iterator[Block]:
+    """Yield the attempt's example, or else a baseline's first row. Of a failed task, that is its first miss."""
     if attempt and attempt.walkthrough:
         walk = attempt.walkthrough
         answer = f"The model says {walk.says!r} ({percent(walk.probability)})."
@@ -60,18 +62,25 @@ def example_of(attempt: VerificationRecord | None, experiments: Sequence[Experim
         yield example(walk.tokens, walk.positions, f"{answer} The program says {walk.predicted or 'nothing'}.")
         return
     for baseline in (each for each in experiments if isinstance(each, BaselineRecord)):
-        row, said = baseline.per_row.row[0], (baseline.per_row.choice or baseline.per_row.top)[0]
+        outputs = dict(zip(baseline.per_row.row, baseline.per_row.choice or baseline.per_row.top, strict=True))
         for tokenized in (each for each in experiments if isinstance(each, TokensRecord)):
             table = tokenized.per_row
-            if tokenized.dataset == baseline.dataset and row in table.row:
-                index = table.row.index(row)
-                wanted = "".join(table.answer[index][0]) if len(table.answer[index]) == 1 else said
-                answer = f"The model {'prefers' if baseline.per_row.choice else 'says'} {said!r}."
-                answer += "" if wanted.startswith(said) else f" The right answer is {wanted!r}."
-                yield example(table.tokens[index], table.positions[index], answer)
-                return
+            indices = [index for index, row in enumerate(table.row) if row in outputs]
+            if tokenized.dataset != baseline.dataset or not indices:
+                continue
+            misses = [index for index in indices if not _is_an_answer(outputs[table.row[index]], table.answer[index])]
+            index = misses[0] if has_failed and misses else indices[0]
+            answer = f"The model {'prefers' if baseline.per_row.choice else 'says'} {outputs[table.row[index]]!r}."
+            if index in misses and table.answer[index]:
+                answer += f" A right answer is {''.join(table.answer[index][0])!r}."
+            yield example(table.tokens[index], table.positions[index], answer)
+            return
     if attempt:
         yield example([attempt.per_row.text[0][-300:]], {}, f"The model says {attempt.per_row.said[0]!r}.")
+
+
+def _is_an_answer(said: str, answers: Sequence[Sequence[str]]) -> bool:
+    return any(said in (tokens[0], "".join(tokens)) for tokens in answers)
 
 
 def in_words(case: Case) -> Iterator[Block]:
@@ -146,7 +155,7 @@ def _of_step(case: Case, step: str) -> Item:
 
 def _tested(result: VariableResult, place: str) -> str:
     if result.status != "confirmed":
-        return f"It was sought at {place}, but {result.reason}."
+        return f"It was sought at {place}: {result.reason}."
     if not result.changed:
         return f"It is held by {place}. Changed there, the heads that read it attend as the program says."
     share = percent(result.changed.value)

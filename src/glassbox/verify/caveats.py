@@ -23,7 +23,7 @@ from glassbox.verify.verdict import checks, is_faithful, is_inconclusive
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
     untied = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
     if not evidence.has_mechanism:
-        yield "The mechanism is untested: the program matches outputs, but no step of it was tied to sites."
+        yield "The mechanism is untested: no step of the program was tied to sites."
     elif untied:
         yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
     for step in (step for step in evidence.steps if step.name not in untied):
