@@ -81,8 +81,8 @@ def marks(page):
         ("verified", "verified", {"shown", "not tested"}, "Find the earlier copy of the last capitalised word"),
         ("partial", "partial", {"shown", "failed", "not tested"}, "The model"),
         ("failed", "failed", set(), "The model does not do the task"),
-        ("subspace", "verified", {"shown", "not tested"}, "subspace"),
-        ("graph", "unverified", {"estimate", "shown", "not tested"}, "holds for this prompt alone"),
+        ("subspace", "verified", {"shown", "not shown", "not tested"}, "subspace"),
+        ("graph", "unverified", {"estimate", "in part", "shown", "not tested"}, "this prompt alone"),
     ],
 )
 def test_the_first_screen(visit, report, kind, verdict, shown, words):

@@ -34,7 +34,7 @@ class Block:
     kind: Prose | Figure | Layout
     text: str = ""
     id: str = ""
-    """This is a heading's anchor, or the entry that a figure shows."""
+    """This is a heading's anchor, the entry that a figure shows, or the small print over a title or a lead."""
     items: Sequence[Item] = ()
     rows: Sequence[Sequence[str | Item]] = ()
     """These are a table's rows, with the header first."""

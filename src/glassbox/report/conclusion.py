@@ -48,7 +48,7 @@ def conclusion_of(investigation: Investigation, id: str | None = None) -> Conclu
     conclusion = _of_baselines(investigation)
     if any(entry.primitive == AttributionGraphRecord.PRIMITIVE for entry in investigation.entries(ExperimentEntry)):
         caveats = [*conclusion.caveats, "The attribution graph holds for its prompt alone."]
-        return replace(conclusion, caveats=caveats, label="The graph holds for this prompt alone.")
+        return replace(conclusion, caveats=caveats, label="This is about this prompt alone.")
     return conclusion
 
 

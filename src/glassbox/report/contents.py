@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 
 from glassbox.core.text import counted, format_number
 from glassbox.notebook.investigation import Investigation
@@ -86,7 +87,7 @@ def _first_screen(
 ) -> Iterator[Block]:
     conclusion = conclusion_of(investigation, lead.attempt.id if lead else None)
     graphs = [experiment for experiment in experiments if isinstance(experiment, AttributionGraphRecord)]
-    yield from _title(investigation, title)
+    yield from _title(investigation, title, lead.attempt.model if lead else None)
     if lead:
         yield from opening.example_of(lead.attempt, experiments)
         yield from opening.in_words(lead)
@@ -102,9 +103,13 @@ def _first_screen(
     yield _scope(investigation, conclusion)
 
 
-def _title(investigation: Investigation, title: str | None) -> Iterator[Block]:
+def _title(investigation: Investigation, title: str | None, alias: str | None = None) -> Iterator[Block]:
     question = investigation.model().question
-    yield Block("title", title or question or f"Investigation {investigation.name}")
+    yield Block(
+        "title",
+        title or question or f"Investigation {investigation.name}",
+        id=PurePath(investigation.model(alias).model).name,
+    )
     if title and question:
         yield Block("text", question)
 

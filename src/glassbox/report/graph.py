@@ -34,18 +34,17 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
     kept, biases = (summary.scores[part] / summary.logit for part in ("kept", "biases"))
     items = [
         Item(
-            f"Its {len(graph.nodes)} nodes write {percent(kept)} of the answer's logit, and constant biases "
-            f"{percent(biases)}. That is against all other words, not one rival. "
-            "Its links come from treating the model as linear.",
+            f"It has {len(graph.nodes)} parts of the model, which give {percent(kept)} of the answer's score over the "
+            f"average word's. Constants give {percent(biases)}, and weaker parts the rest. Its links are estimates.",
             link=f"{record.id}-graph",
             mark=_ESTIMATE,
             label="The graph",
         ),
         Item(
-            f"Switched off in the real model, {summary.borne_out} of its {len(graph.groups)} groups move the logit the "
-            "estimated way, by at least a quarter as much. Rely on those alone.",
+            f"Switched off in the real model, {summary.borne_out} of its {len(graph.groups)} groups of parts act roughly "
+            "as estimated. Do not rely on the others, which have dashed borders below.",
             link=f"{record.id}-graph",
-            mark=SHOWN if summary.borne_out else FAILED,
+            mark="in part" if summary.borne_out else FAILED,
             label="Interventions",
         ),
     ]
@@ -76,8 +75,8 @@ def _sentences(
     writing = max((group for group in sure if group.score > 0), key=lambda group: group.score, default=None)
     if writing:
         yield (
-            f"The {writing.kind} of {layers_of(writing.layers)} write most to the answer, and together raise words "
-            f"such as {quoted(writing.promotes[:3])}."
+            f"The {writing.kind} of {layers_of(writing.layers)} add most to the answer's score. The words that "
+            f"they favour most are {quoted(writing.promotes[:3])}."
         )
     if not sure:
         yield "No group of the graph was borne out by an intervention."
@@ -91,12 +90,12 @@ def _of_trace(trace: CausalTracingRecord, tokens: Sequence[str]) -> Iterator[str
     lost = summary.clean - summary.noised
     if best and lost >= summary.clean / 2 and windows[best] >= _NOTABLE_SHARE * lost:
         stem, _, position = best.partition("@")
-        kind = "MLPs" if stem.startswith("mlp") else "attention"
+        kind, verb = ("MLPs", "pass") if stem.startswith("mlp") else ("attention", "passes")
         token = tokens[-1 if position == "end" else int(position)].strip()
         yield (
-            f"With {summary.subject.strip()!r} drowned in noise, restoring the {kind} around layer "
-            f"{stem.lstrip('atnmlp')} at {token!r} does most of any sublayers, and brings back "
-            f"{percent(windows[best] / lost)} of what was lost."
+            f"The {kind} around layer {stem.lstrip('atnmlp')}, at {token!r}, {verb} on part of what "
+            f"{summary.subject.strip()!r} tells: with those words drowned in noise, restoring that alone brings back "
+            f"{percent(windows[best] / lost)} of the loss."
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from glassbox.core.text import counted, printable
 from glassbox.core.thresholds import FEWEST_ROWS
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import BaselineRecord, TokensRecord
+from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
 from glassbox.records.verification import VariableResult, VerificationRecord
 from glassbox.report.blocks import Block, Item, Token
 from glassbox.report.case import Case
@@ -13,6 +13,7 @@ from glassbox.report.conclusion import UNVERIFIED, Conclusion
 from glassbox.report.words import kinds_of, percent, place_of
 
 SHOWN, FAILED, UNTESTED = "shown", "failed", "not tested"
+_UNDECIDED = "not shown"
 
 _MEANING = {
     "verified": "Every check passed on held-out rows, at full precision.",
@@ -90,9 +91,13 @@ def in_words(case: Case) -> Iterator[Block]:
         steps = [
             f"{step}: {about}" for step in case.steps if step not in case.helpers if (about := case.docstring(step))
         ]
-        text = " ".join(["The scientist did not put the whole program into words.", *steps])
+        text = " ".join(["The scientist gave no summary of the program.", *steps])
     holds = case.attempt.checks.agreement.passed
-    label = "The algorithm, in the scientist's words" if holds else "The scientist's attempt, which does not hold"
+    label = "The algorithm, in the words of the automated scientist"
+    if not holds:
+        label = "The automated scientist's attempt, which does not give the model's answers"
+    elif case.attempt.explains in (None, "outputs"):
+        label = "A rule that gives the model's answers. It was not shown that the model works this way"
     yield Block("lead", text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}…", id=label)
 
 
@@ -149,17 +154,19 @@ def _of_step(case: Case, step: str) -> Item:
     walked = case.attempt.walkthrough.steps if case.attempt.walkthrough else []
     value = next((each.value for each in walked if each.name == step), None)
     text = f"Here it is {value}. {text}" if value else text
-    mark = {"confirmed": SHOWN, "refuted": FAILED}.get(status or "", UNTESTED)
+    mark = {"confirmed": SHOWN, "refuted": FAILED}.get(status or "", _UNDECIDED if result else UNTESTED)
     return Item(text, link=case.step_key(step) if result else "", keys=[case.step_key(step)], mark=mark, label=label)
 
 
 def _tested(result: VariableResult, place: str) -> str:
-    if result.status != "confirmed":
+    if result.status == "refuted":
         return f"It was sought at {place}: {result.reason}."
+    if result.status == "untested":
+        return f"It was sought at {place}, but the test could not show that they hold it."
     if not result.changed:
-        return f"It is held by {place}. Changed there, the heads that read it attend as the program says."
+        return f"It is held by {place}. Given another value there, the heads that read it attend as the program says."
     share = percent(result.changed.value)
-    return f"It is held by {place}. Changed there, the answer changes as the program says in {share} of trials."
+    return f"It is held by {place}. Given another value there, the model answers as predicted in {share} of trials."
 
 
 def _of_circuit(case: Case) -> Item:
@@ -176,9 +183,8 @@ def _of_circuit(case: Case) -> Item:
             and checks.alone.passed
             and not checks.alone.threshold <= other.alone.value <= checks.alone.upper_threshold
         ):
-            text += (
-                f" With the rest switched off in another way they keep {percent(other.alone.value)}, which would fail."
-            )
+            share = percent(other.alone.value)
+            text += f" With the rest switched off in a second way, which the verdict ignores, they keep {share}."
         text += "" if checks.control.passed else " They were not shown to beat random parts."
     holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
     return Item(text, link=case.anchor("circuit"), mark=SHOWN if holds else FAILED, label="Circuit")
@@ -187,7 +193,9 @@ def _of_circuit(case: Case) -> Item:
 def _of_attention(case: Case) -> Iterator[Item]:
     check, label = case.attempt.checks.replacement, "From step to step"
     if check is None:
-        yield Item("Whether the circuit's parts follow the program's logic.", mark=UNTESTED, label=label)
+        yield Item(
+            "How the model gets from the prompt to any step, and from there to its answer.", mark=UNTESTED, label=label
+        )
         return
     text = f"With the program deciding where the heads attend, {percent(check.same_output)} of answers stay the same."
     text += "" if check.passed else " The check asks for more."
@@ -198,4 +206,8 @@ def _of_scope(case: Case) -> Item:
     templates = len({example.template for example in case.attempt.examples})
     wordings = "this one wording" if templates == 1 else "the dataset's wordings"
     how = ", and how the MLPs or the tables compute their part" if "lookup(" in case.attempt.predict else ""
-    return Item(f"Prompts unlike {wordings}, and other models{how}.", link="limits", mark=UNTESTED, label="Beyond")
+    is_grown = any(isinstance(record, FamilyRecord) and record.summary.found for record in case.experiments)
+    unsure = ", those on which the model is unsure" if is_grown else ""
+    return Item(
+        f"Prompts unlike {wordings}{unsure}, and other models{how}.", link="limits", mark=UNTESTED, label="Beyond"
+    )

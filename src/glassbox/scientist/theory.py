@@ -129,6 +129,8 @@ class Theory:
         sentences.append(f"Answer with {about(rule.term)}.".replace("that is not that", "other than that one"))
         if rule.otherwise:
             sentences.append(f"Where that fails, answer with {names.about(rule.otherwise)}.")
+        if any(part.operation.code.startswith("is_name(") for part in rule.term.parts()):
+            sentences.append("A word that opens a line does not count.")
         return " ".join(sentences)
 
     def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:
