@@ -41,8 +41,8 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
             label="The graph",
         ),
         Item(
-            f"Switched off in the real model, {summary.borne_out} of its {len(graph.groups)} groups of parts act roughly "
-            "as estimated. Do not rely on the others, which have dashed borders below.",
+            f"Switched off in the real model, {summary.borne_out} of its {len(graph.groups)} groups of parts act "
+            "roughly as estimated. Do not rely on the others, which have dashed borders below.",
             link=f"{record.id}-graph",
             mark="in part" if summary.borne_out else FAILED,
             label="Interventions",
