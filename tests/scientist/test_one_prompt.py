@@ -25,9 +25,26 @@ def test_without_a_family_the_result_is_the_graph_of_that_prompt(glassbox, check
     report = Path(outcome["report"]).read_text("utf-8")
     assert "user: When Mary went to the" in report and "and gives ' park'" in report and "Causal trace" in report
 
+    # The graph and the trace of an answer of several tokens are of the same token.
+    longer = json.loads(glassbox(*arguments, "--answer", " Paul and").stdout)
+    assert "Noise on" in Path(longer["report"]).read_text("utf-8").partition("\n## ")[0]
+
     plain = json.loads(glassbox(*arguments, "--no-chat").stdout)
     assert plain["investigation"] != outcome["investigation"]
     assert "user:" not in Path(plain["report"]).read_text("utf-8")
+
+
+def test_the_first_screen_joins_only_records_of_one_row_and_names_a_rival(gpt2):
+    rows = [{"prompt": text, "answer": " Mary", "wrong": " John"} for text in ("the cat sat on the", "Tom went to the")]
+    gpt2.run("causal_tracing", rows, rows=1, subject=[1, 1], samples=1, kinds=["resid"])
+    traced = gpt2.run("tokens", rows, rows=1)["per_row"]["row"][0]
+    screens = []
+    for row in (traced, 1 - traced):
+        gpt2.run("attribution_graph", rows, row=row, metric="logit_diff", nodes=8)
+        report = Path(gpt2.lab.write_report(investigation=gpt2.name)["report"]).read_text("utf-8")
+        screens.append(report.partition("\n## ")[0])
+    assert ["Noise on" in screen for screen in screens] == [True, False]
+    assert all("The logit of ' Mary' less that of ' John'" in screen for screen in screens)
 
 
 @pytest.mark.parametrize(

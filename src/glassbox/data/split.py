@@ -62,7 +62,7 @@ def groups_of(example: Example, split_by: Sequence[str]) -> set[str]:
             groups.add(f"label: {label_text(example.label)}")
         else:
             remedy = suggest(name, ["template", "answer", "end", *example.positions, *example.columns])
-            raise GlassboxError("bad_dataset", f"split_by: row {example.row} has no '{name}'. {remedy}")
+            raise GlassboxError("bad_dataset", f"split_by: row {example.row} has no '{name}'. Fill it in. {remedy}")
     return groups
 
 

@@ -397,6 +397,7 @@ class FamilySummary(Summary):
     answer: str
     answer_token: int
     """`answer` is this token of the whole answer."""
+    answer_length: int = 1
     matter: list[str]
     subject: tuple[int, int]
     """These are the first and the last token of the words that matter most."""
@@ -412,6 +413,8 @@ class FamilyRecord(ExperimentRecord):
 
 class GraphSummary(Summary):
     answer: str
+    against: str | None = None
+    """The logit is the answer's less this token's or, without one, less the vocabulary's mean."""
     probability: float
     says: str
     logit: float
@@ -432,6 +435,11 @@ class TracingSummary(Summary):
     noised: float
     subject: str
     window: int
+
+    @property
+    def is_hurt(self) -> bool:
+        """Say whether the noise takes half of the answer's probability. Otherwise there is little to restore."""
+        return self.noised <= self.clean / 2
 
 
 class CausalTracingRecord(ExperimentRecord):

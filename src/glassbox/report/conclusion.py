@@ -66,4 +66,4 @@ def _of_baselines(investigation: Investigation) -> Conclusion:
     if rows < FEWEST_ROWS and not best.is_surely_below(Thresholds().behavior):
         caveat = f"Whether the model does the task is inconclusive: {share} only {counted(rows, 'row')}. Add rows."
         return Conclusion(UNVERIFIED, caveats=[caveat])
-    return Conclusion("failed", caveats=[f"The model does not do the task: {share} rows."])
+    return Conclusion("failed", caveats=[f"The model does not do the task: {share} {counted(rows, 'row')}."])

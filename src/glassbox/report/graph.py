@@ -1,5 +1,6 @@
 """Writes what a report says of one prompt alone: its attribution graph and its causal trace."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.text import counted, format_number
@@ -22,20 +23,20 @@ _LEGEND = (
 def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentRecord]) -> tuple[list[Block], Block]:
     """Return the first screen of an investigation that has a graph and no attempt: its top, and what to trust."""
     summary, graph = record.summary, record.graph
-    alike = [other for other in experiments if (other.dataset, other.model) == (record.dataset, record.model)]
-    family = next((other for other in alike if isinstance(other, FamilyRecord)), None)
-    trace = next((other for other in alike if isinstance(other, CausalTracingRecord) and other.rows == 1), None)
+    alike = [other for other in experiments if _is_of_the_same_row(other, record)]
+    families = (other for other in alike if isinstance(other, FamilyRecord))
+    family = next((other for other in families if other.summary.answer == summary.answer), None)
+    traces = (other for other in alike if isinstance(other, CausalTracingRecord) and other.rows == 1)
+    trace = next((other for other in traces if _has_the_same_answer(other, record)), None)
 
     answer = f"The model says {summary.answer!r} ({percent(summary.probability)})."
     if summary.says != summary.answer:
         answer = f"The model says {summary.says!r}, and gives {summary.answer!r} {percent(summary.probability)}."
     lead = Block("lead", " ".join(_sentences(record, family, trace)), id="What happens in this one prompt")
 
-    kept, biases = (summary.scores[part] / summary.logit for part in ("kept", "biases"))
     items = [
         Item(
-            f"It has {len(graph.nodes)} parts of the model, which give {percent(kept)} of the answer's score over the "
-            f"average word's. Constants give {percent(biases)}, and weaker parts the rest. Its links are estimates.",
+            f"It has {len(graph.nodes)} parts of the model. {_accounts_for(record)} Its links are estimates.",
             link=f"{record.id}-graph",
             mark=_ESTIMATE,
             label="The graph",
@@ -53,7 +54,15 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
             f"Noise on {trace.summary.subject.strip()!r} takes the answer from {percent(trace.summary.clean)} to "
             f"{percent(trace.summary.noised)}."
         )
-        items.append(Item(text, link=f"{trace.id}-trace", mark=SHOWN, label="Causal trace"))
+        text += "" if trace.summary.is_hurt else " That leaves little to trace."
+        items.append(
+            Item(
+                text,
+                link=f"{trace.id}-trace",
+                mark=SHOWN if trace.summary.is_hurt else "not shown",
+                label="Causal trace",
+            )
+        )
     why = ""
     if family and family.summary.obstacle:
         why = f" No family of prompts could be grown: {family.summary.obstacle}."
@@ -61,6 +70,33 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
         why = f" A family of {family.summary.grown} prompts was grown, but no program was put to the test on it."
     items.append(Item(f"Any other prompt, and any algorithm.{why}", mark=UNTESTED, label="Beyond"))
     return [example(graph.tokens, {}, answer), lead], Block("trust", items=items)
+
+
+def _is_of_the_same_row(other: ExperimentRecord, record: ExperimentRecord) -> bool:
+    return (other.dataset, other.model, other.per_row.row[0]) == (record.dataset, record.model, record.per_row.row[0])
+
+
+def _has_the_same_answer(trace: CausalTracingRecord, record: AttributionGraphRecord) -> bool:
+    """A trace scores a whole answer, and a graph one token of it, so their probabilities must agree."""
+    is_same_token = trace.params.get("answer_token") == record.params.get("answer_token")
+    is_by_token = "by" not in trace.params
+    return is_same_token and is_by_token and math.isclose(trace.summary.clean, record.summary.probability, rel_tol=0.01)
+
+
+def _accounts_for(record: AttributionGraphRecord) -> str:
+    """Say how much of the logit the kept nodes write. A difference may be near zero, so it gets no shares."""
+    summary = record.summary
+    kept, biases = summary.scores["kept"], summary.scores["biases"]
+    if summary.against is not None or summary.logit < 1:
+        rival = "the average word's" if summary.against is None else f"that of {summary.against!r}"
+        return (
+            f"The logit of {summary.answer!r} less {rival} is {summary.logit:.2f}. They give {kept:.2f} of that, "
+            f"constants {biases:.2f}, and weaker parts the rest."
+        )
+    return (
+        f"They give {percent(kept / summary.logit)} of the answer's logit over the average word's. Constants give "
+        f"{percent(biases / summary.logit)}, and weaker parts the rest."
+    )
 
 
 def _sentences(
@@ -88,14 +124,15 @@ def _of_trace(trace: CausalTracingRecord, tokens: Sequence[str]) -> Iterator[str
     windows = {site: effect for site, effect in trace.effects.items() if not site.startswith("resid")}
     best = max(windows, key=windows.__getitem__, default=None)
     lost = summary.clean - summary.noised
-    if best and lost >= summary.clean / 2 and windows[best] >= _NOTABLE_SHARE * lost:
+    if best and summary.is_hurt and windows[best] >= _NOTABLE_SHARE * lost:
         stem, _, position = best.partition("@")
         kind, verb = ("MLPs", "pass") if stem.startswith("mlp") else ("attention", "passes")
-        token = tokens[-1 if position == "end" else int(position)].strip()
+        token = "the last token" if position == "end" else f"token {position} ({tokens[int(position)].strip()!r})"
+        share = "all" if windows[best] >= lost else percent(windows[best] / lost)
         yield (
-            f"The {kind} around layer {stem.lstrip('atnmlp')}, at {token!r}, {verb} on part of what "
+            f"The {kind} around layer {stem.lstrip('atnmlp')}, at {token}, {verb} on part of what "
             f"{summary.subject.strip()!r} tells: with those words drowned in noise, restoring that alone brings back "
-            f"{percent(windows[best] / lost)} of the loss."
+            f"{share} of the loss."
         )
 
 
@@ -119,10 +156,8 @@ def _graph(record: AttributionGraphRecord) -> Iterator[Block]:
     yield Block("heading", f"The graph of one prompt ({record.id})", id=f"{record.id}-graph")
     yield Block(
         "text",
-        f"This holds for {''.join(graph.tokens)[-200:]!r} alone. The logit of {summary.answer!r} is "
-        f"{format_number(summary.logit)}. The {counted(len(graph.nodes), 'kept node')} and the biases account for "
-        f"{percent(summary.explained)} of it, and kept nodes supply {percent(summary.inputs_kept)} of the others' "
-        "input.",
+        f"This holds for {''.join(graph.tokens)[-200:]!r} alone. It keeps {counted(len(graph.nodes), 'node')}. "
+        f"{_accounts_for(record)} Kept nodes supply {percent(summary.inputs_kept)} of the kept nodes' own input.",
     )
     yield Block("graph", _LEGEND, id=record.id)
     strongest = sorted(graph.groups, key=lambda group: -abs(group.influence))[:_TABLED_GROUPS]

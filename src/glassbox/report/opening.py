@@ -26,10 +26,11 @@ _MEANING = {
 _EXPLAINS = {
     "outputs": "The program gives the model's outputs and the circuit is faithful. It was not shown that the model "
     "works as the program does.",
-    "variables": "The model computes the confirmed steps at their sites, and the program holds on shifted rows. It was "
-    "not shown how the circuit gets from one step to the next.",
+    "variables": "The model computes the confirmed steps at their sites{shifted}. It was not "
+    "shown how the circuit gets from one step to the next.",
     "circuit": "Every step is tied to sites, and the program stands in for the attention of the circuit's heads.",
 }
+_ENOUGH_SHIFTED = 16
 _SHOWN_TOKENS = 40
 _LONGEST_SUMMARY = 600
 
@@ -39,13 +40,18 @@ def meaning_of(conclusion: Conclusion) -> str:
     meaning = _MEANING[conclusion.verdict]
     if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
         meaning = "The rows were too few to decide."
-    return f"{meaning} {_EXPLAINS[conclusion.explains]}" if conclusion.explains else meaning
+    if not conclusion.explains:
+        return meaning
+    has_shifted_rows = attempt and attempt.shifted and attempt.shifted.agreement
+    shifted = ", and the program holds on shifted rows" if has_shifted_rows else ""
+    return f"{meaning} {_EXPLAINS[conclusion.explains].format(shifted=shifted)}"
 
 
 def example(tokens: Sequence[str], positions: Mapping[str, int], answer: str) -> Block:
     """Return a prompt with its named positions. Of a long one, the end is shown."""
+    space = " " if all(token.isdecimal() for token in tokens) else ""  # Without a tokenizer, a token is its id.
     named = [
-        Token(printable(token), ", ".join(name for name, at in positions.items() if at == index))
+        Token(printable(space + token), ", ".join(name for name, at in positions.items() if at == index))
         for index, token in enumerate(tokens)
     ]
     return Block("example", answer, tokens=[Token("…"), *named[-_SHOWN_TOKENS:]] if named[_SHOWN_TOKENS:] else named)
@@ -123,7 +129,7 @@ def _of_outputs(case: Case) -> Iterator[Item]:
         yield Item(f"{text}.", link=link, mark=FAILED, label="The task")
     agrees = attempt.per_row.agrees
     text = (
-        f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} prompts that the scientist never saw."
+        f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} prompts that no experiment had used."
     )
     if not checks.agreement.passed and sum(agrees) >= checks.agreement.threshold * len(agrees):
         text += " That fails all the same, beside a constant guess or the other rows that count."
@@ -137,7 +143,8 @@ def _of_outputs(case: Case) -> Iterator[Item]:
         text = f"It does on {hits} of {count} prompts with {kinds}" + (
             "." if shifted.passed else ", and fails on some kind."
         )
-        yield Item(text, link=case.anchor("steps"), mark=SHOWN if shifted.passed else FAILED, label="Altered prompts")
+        mark = FAILED if not shifted.passed else SHOWN if count >= _ENOUGH_SHIFTED else _UNDECIDED
+        yield Item(text, link=case.anchor("steps"), mark=mark, label="Altered prompts")
     else:
         yield Item("None with new words or of another length was tried.", mark=UNTESTED, label="Altered prompts")
 

@@ -27,7 +27,11 @@ def percent(share: float | None) -> str:
     """Word a share. One that is not quite 0 or 1 is never rounded to that."""
     if share is None:
         return "none"
-    return f"{share:.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+    if 0 < abs(share) < 0.001:
+        return "under 0.1%"
+    if 0.999 < share < 1:
+        return "over 99.9%"
+    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
 
 
 def layers_of(layers: Sequence[int]) -> str:

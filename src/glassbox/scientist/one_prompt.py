@@ -44,7 +44,7 @@ def grow_family(client: LabClient, model: str, reserve: int) -> tuple[FamilyReco
 def explain_alone(client: LabClient, family: FamilyRecord | None) -> None:
     """Draw the first prompt's attribution graph, and trace the words that matter most."""
     client.say("Explaining this prompt alone")
-    shared = {"answer_token": family.summary.answer_token} if family and family.summary.answer_token else {}
+    shared = {"answer_token": family.summary.answer_token} if family and family.summary.answer_length > 1 else {}
     graph = client.try_to_run(AttributionGraphRecord, **shared) if client.offers(AttributionGraphRecord) else None
     if graph:
         text = f"The graph's kept nodes and the biases account for {{{graph.id}.summary.explained:%}} of the logit."

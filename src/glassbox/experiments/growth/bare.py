@@ -47,7 +47,7 @@ def completed(context: ExperimentContext, resolved: ResolvedDataset) -> Resolved
             row = row.model_copy(update={"wrong": wrong})
             example = example.model_copy(update={"wrongs": ((wrong,),)})
             where = " on the counterfactual" if example.corrupt else ""
-            notes.append(f"The wrong answer is the likeliest other word of its sort{where}: {asker.piece(wrong)!r}.")
+            notes.append(f"The wrong answer is {asker.piece(wrong)!r}, which the model finds likely{where}.")
     changes = {"rows": [row], "working": [example], "notes": [*dataset.notes, *notes]}
     return replace(resolved, dataset=dataset.model_copy(update=changes))
 

@@ -18,6 +18,8 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.running.context import ExperimentContext
 
+_DECIMAL = r"-?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?"
+
 TARGET_HELP = (
     "What to tell apart: label; answer; corrupt, for clean against corrupt prompts; a column of the dataset; or a "
     "position, for its token. By default label, and without labels corrupt."
@@ -62,9 +64,18 @@ def labelled(context: ExperimentContext, rows: Rows, target: str | None, sites: 
 def _as_numbers(rows: Rows, target: str, tokenizer: Tokenizer) -> list[Any]:
     """Return a target's values. A table's cells are text, so a user's column of decimal fractions becomes numbers."""
     values = column(rows, target, tokenizer)
-    texts = [value for value in values if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?", value, re.ASCII)]
-    are_fractions = len(texts) == len(values) and any("." in text for text in texts)
-    return list(map(float, texts)) if are_fractions and _is_the_users(rows, target) else values
+    texts = [value for value in values if isinstance(value, str) and re.fullmatch(_DECIMAL, value, re.ASCII)]
+    are_fractions = len(texts) == len(values) and not all(text.lstrip("-").isdecimal() for text in texts)
+    if not _is_the_users(rows, target):
+        return values
+    values = list(map(float, texts)) if are_fractions else values
+    has_fractions = any(isinstance(value, float) and not value.is_integer() for value in values)
+    if len(set(values)) == len(values) and not has_fractions:
+        raise GlassboxError(
+            "bad_dataset",
+            f"Every row has its own {target}, so there are no classes. For a regression, scale it to fractions.",
+        )
+    return values
 
 
 def _is_the_users(rows: Rows, name: str) -> bool:

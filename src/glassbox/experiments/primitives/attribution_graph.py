@@ -30,6 +30,7 @@ from glassbox.records.graph import GraphNode, GroupExample, GroupTest, Link, Nod
 
 _EDGE_SHARE = 0.8
 """The strongest edges are kept, up to this share of all their sizes."""
+_SMALL_LOGIT = 1.0
 _MOST_EDGES = 2000
 _OTHER_ROWS = 64
 _PLOTTED_GROUPS = 16
@@ -51,6 +52,8 @@ def attribution_graph(context: ExperimentContext, rows: Rows, params: GraphParam
     nodes, edges and groups."""
     if params.metric not in (None, "logit_diff"):
         raise GlassboxError("bad_argument", "A graph splits a logit. Leave out metric, or use logit_diff.")
+    if params.by is not None:
+        raise GlassboxError("bad_argument", "A graph is of one prompt, so it has no groups of rows. Leave out by.")
     others = [row.prompt for row in rows.examples[:_OTHER_ROWS]]
     rows = _one_row(rows.with_metric(params.metric or "logprob").scorable(), params.row)
     row, piece = rows[0], context.tokenizer.piece
@@ -82,6 +85,7 @@ def attribution_graph(context: ExperimentContext, rows: Rows, params: GraphParam
         rows,
         summary={
             "answer": piece(row.answers[0][0]),
+            "against": piece(row.wrongs[0][0]) if rows.metric == "logit_diff" else None,
             "probability": whole.probability,
             "says": whole.says,
             "logit": graph.logit,
@@ -118,6 +122,10 @@ def _weights(context: ExperimentContext, rows: Rows) -> Array:
     weights[row.answers[0][0]] += 1
     if rows.metric == "logit_diff":
         weights[row.wrongs[0][0]] -= 1
+    if not weights.any():
+        raise GlassboxError(
+            "bad_dataset", "The answer and the wrong answer start alike. Set answer_token to the token where they part."
+        )
     return weights
 
 
@@ -238,6 +246,8 @@ def _name(key: GroupKey, first: int, last: int, tokens: Sequence[str]) -> str:
 def _notes(context: ExperimentContext, rows: Rows, graph: Attributions) -> list[str]:
     row = rows[0]
     notes = ["The graph holds for this prompt alone."]
+    if graph.logit < _SMALL_LOGIT:
+        notes.append(f"The logit is only {graph.logit:.2f}, so shares of it, such as explained, mean little.")
     if len(row.answers) > 1:
         notes.append("The row has a set of answers, and the graph explains the first.")
     if len(row.answers[0]) > 1:

@@ -51,6 +51,8 @@ def causal_tracing(context: ExperimentContext, rows: Rows, params: TracingParams
     subject_last, next, further and end, and a row's effect in a part is the mean over its tokens."""
     if params.metric not in (None, "logprob"):
         raise GlassboxError("bad_argument", "Causal tracing measures the answer's probability. Leave out metric.")
+    if isinstance(params.subject, tuple) and 0 <= params.subject[1] < params.subject[0]:
+        raise GlassboxError("bad_argument", "The subject's last index is before its first. Give the first first.")
     rows = rows.with_metric("logprob").scorable()
     subject_of = {row.row: _subject(context, rows, row, params.subject) for row in rows}
     rows = rows.where(
@@ -66,6 +68,7 @@ def causal_tracing(context: ExperimentContext, rows: Rows, params: TracingParams
 
     spread = params.noise * _embedding_spread(context)
     generator = np.random.default_rng(params.seed)
+    is_alone = len(rows) == 1 and params.by is None
     noised = []
     gains: dict[tuple[HookPoint, str], list[float | None]] = {}
     for number, row in enumerate(rows):
@@ -74,12 +77,12 @@ def causal_tracing(context: ExperimentContext, rows: Rows, params: TracingParams
         label = f"tracing row {number + 1} of {len(rows)}"
         base, restored = _trace(context, rows.with_examples([row] * params.samples), subject, noise, windows, label)
         noised.append(base)
-        for part, indices in _parts(row, subject, is_alone=len(rows) == 1).items():
+        for part, indices in _parts(row, subject, is_alone).items():
             for point, by_token in zip(windows, restored, strict=True):
                 gain = float(by_token[[index - subject.start for index in indices]].mean()) - base
                 gains.setdefault((point, part), [None] * len(rows))[number] = gain
 
-    order = sorted(gains, key=lambda key: (_PARTS.index(key[1]) if len(rows) > 1 else 0, key[0].order))
+    order = sorted(gains, key=lambda key: (_PARTS.index(key[1]) if not is_alone else 0, key[0].order))
     names = {key: f"{component(key[0]).name}@{key[1]}" for key in order}
     effects = {names[key]: stats.mean([gain for gain in gains[key] if gain is not None]) for key in order}
     clean = np.exp(context.measure(Prompts.clean(rows))[0])

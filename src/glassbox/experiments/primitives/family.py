@@ -3,6 +3,7 @@
 import json
 import math
 from itertools import zip_longest
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -11,6 +12,7 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL
 from glassbox.data.rows import Example, Row
+from glassbox.data.spec import tasks
 from glassbox.experiments import charts
 from glassbox.experiments.growth.asking import Asker
 from glassbox.experiments.growth.bare import own_answer, wording_of
@@ -21,6 +23,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.running.artifacts import Artifact
 from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.entries import DatasetEntry
 from glassbox.records.primitives import FamilySlot
 
 _SHOWN_ROWS = 5
@@ -38,16 +41,18 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
     serves as a dataset's. An effect is the share of the answer's probability that another word in that place loses, in
     the first prompt. Of an answer of several tokens, it takes the one that depends most on the prompt."""
     context.artifacts.require_new(params.name)
+    if params.name in tasks():
+        raise GlassboxError("bad_argument", f"'{params.name}' is a built-in task. Give the family another name.")
     if len(rows) > HANDFUL:
         raise GlassboxError("bad_dataset", f"A family grows from at most {HANDFUL} rows. Set rows to that, or less.")
     asker = Asker(context, rows.dataset)
     seeds = [_seed(asker, rows, row, params.answer_token) for row in rows]
-    findings = [find_mattering(asker, wording, answer) for wording, answer, _ in seeds]
+    findings = [find_mattering(asker, seed.wording, seed.token) for seed in seeds]
     first = findings[0]
     if not first.trials:
         raise GlassboxError("bad_dataset", "The prompt has no word that could be replaced. Use attribution_graph.")
 
-    families = [Grower(asker, mattering).grow(math.ceil(params.count / len(rows))) for mattering in findings]
+    families = _grown(asker, findings, params.count)
     in_turn = (row for turn in zip_longest(*(each.rows for each in families)) for row in turn if row)
     grown = list({str(row.prompt): row for row in in_turn}.values())
     obstacle = None
@@ -63,8 +68,11 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
     left_out = [
         f"Nothing was grown from {mattering.seed.wording.text[-80:]!r}: {each.obstacle}."
         for mattering, each in zip(findings, families, strict=True)
-        if each.obstacle and not obstacle
+        if each.obstacle and len(rows) > 1
     ]
+    notes = [f"No family could be grown: {obstacle}."] if obstacle else _trades(findings, families)
+    if grown and params.name in (entry.name for entry in context.model.investigation.entries(DatasetEntry)):
+        notes.append(f"A stored dataset is called '{params.name}' too, and keeps that name. Give these rows by path.")
     shown = grown[:_SHOWN_ROWS]
     return Result(
         rows,
@@ -73,7 +81,8 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
             **({"obstacle": obstacle} if obstacle else {}),
             "prompt": first.seed.wording.text[-300:],
             "answer": asker.piece(first.answer),
-            "answer_token": seeds[0][2],
+            "answer_token": seeds[0].place,
+            "answer_length": seeds[0].length,
             "matter": [word for word in matter if word not in first.function_words] or matter,
             "subject": (subject[0].start, subject[-1].stop - 1),
             "grown": len(grown),
@@ -83,14 +92,33 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
         },
         chart=charts.bars("Which words matter", "share of the answer's probability lost", effects),
         effects=effects,
-        notes=[f"No family could be grown: {obstacle}."] if obstacle else [*_trades(findings, families), *left_out],
+        notes=[*notes, *left_out],
         files={f"families/{params.name}.jsonl": _json_lines(grown)} if grown else {},
         spent=sorted(rows.dataset.keys(asker.encoder.examples(shown))) or None,
     )
 
 
-def _seed(asker: Asker, rows: Rows, row: Example, token: int | None) -> tuple[Wording, int, int]:
-    """Return the prompt up to the answer's token that is to be explained, that token, and its index in the answer."""
+class _Seed(NamedTuple):
+    wording: Wording
+    """This is the prompt, with the answer as far as the token that is to be explained."""
+    token: int
+    place: int
+    length: int
+    """The token has that place in an answer of this length."""
+
+
+def _grown(asker: Asker, findings: list[Mattering], count: int) -> list[Family]:
+    """Give each prompt an equal share of the rows. What some cannot fill goes to those that filled theirs."""
+    share = math.ceil(count / len(findings))
+    families = [Grower(asker, mattering).grow(share) for mattering in findings]
+    fertile = [index for index, each in enumerate(families) if 2 * len(each.rows) > share]
+    lacking = count - sum(len(each.rows) for each in families)
+    for index in fertile if len(fertile) < len(families) else ():
+        families[index] = Grower(asker, findings[index]).grow(share + math.ceil(lacking / len(fertile)))
+    return families
+
+
+def _seed(asker: Asker, rows: Rows, row: Example, token: int | None) -> _Seed:
     context, dataset = asker.context, rows.dataset
     wording = wording_of(context, dataset, dataset.rows[row.row])
     if not wording:
@@ -100,7 +128,7 @@ def _seed(asker: Asker, rows: Rows, row: Example, token: int | None) -> tuple[Wo
     top = asker.likeliest(whole.prompt)[0]
     answer = next((member for member in answers if member[0] == top), answers[0])
     index = deciding_token(asker, wording, answer) if token is None else token % len(answer)
-    return wording.continued("".join(map(asker.piece, answer[:index]))), answer[index], index
+    return _Seed(wording.continued("".join(map(asker.piece, answer[:index]))), answer[index], index, len(answer))
 
 
 def _slots(grown: Family) -> list[FamilySlot]:
