@@ -128,9 +128,7 @@ def _of_outputs(case: Case) -> Iterator[Item]:
             )
         yield Item(f"{text}.", link=link, mark=FAILED, label="The task")
     agrees = attempt.per_row.agrees
-    text = (
-        f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} prompts that no experiment had used."
-    )
+    text = f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} new prompts, which were held out."
     if not checks.agreement.passed and sum(agrees) >= checks.agreement.threshold * len(agrees):
         text += " That fails all the same, beside a constant guess or the other rows that count."
     yield Item(text, link=link, mark=SHOWN if checks.agreement.passed else FAILED, label="Answers")
