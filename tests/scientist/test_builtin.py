@@ -92,14 +92,13 @@ def test_it_keeps_to_its_budget_and_continues_without_running_anything_twice(inv
 @pytest.mark.slow
 def test_from_bare_rows_it_explains_the_circuit_and_its_program_holds_on_other_prompts(investigate, plant):
     model = plant("induction")
-    outcome, notebook = investigate(model, [{key: row[key] for key in ("prompt", "answer")} for row in model.rows(200)])
+    outcome, _ = investigate(model, [{key: row[key] for key in ("prompt", "answer")} for row in model.rows(200)])
     assert (outcome["verdict"], outcome["explains"]) == ("verified", "circuit")
     assert members(outcome) == sorted(model.circuit)
     assert "feed the keys of the induction heads" in report(outcome)
     assert "Not supported" not in report(outcome)
-    hypothesis = [entry for entry in notebook["entries"] if entry["kind"] == "hypothesis"][-1]
     program = {}
-    exec(hypothesis["text"].partition("\n")[2], program)
+    exec(Path(outcome["report"]).read_text("utf-8").split("```python")[1].split("```")[0], program)
     assert program["predict"](["7", "7", "3", "9", "1", "1", "4", "3"], "") == "9"
 
 
