@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from glassbox.core.architecture import HookPoint
 from glassbox.core.plan import Array
 from glassbox.core.sae import Sae
@@ -52,3 +54,7 @@ class Attributions:
     """`[node, d_model]` is what each kept node adds to the residual stream."""
     sources: list[HookPoint]
     """These could not be made linear, so no edge leads into them."""
+
+    def of_kept(self, values: ByNode) -> Array:
+        """Return the kept nodes' scores, or their influences."""
+        return np.array([values[node.set][node.position, node.unit] for node in self.kept])

@@ -7,7 +7,7 @@ from glassbox.core.text import counted, format_number
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
 from glassbox.report.blocks import Block, Item
-from glassbox.report.opening import FAILED, SHOWN, UNTESTED, example
+from glassbox.report.opening import FAILED, SHOWN, UNDECIDED, UNTESTED, example
 from glassbox.report.words import layers_of, percent, quoted
 
 _TABLED_GROUPS = 16
@@ -59,7 +59,7 @@ def opening(record: AttributionGraphRecord, experiments: Sequence[ExperimentReco
             Item(
                 text,
                 link=f"{trace.id}-trace",
-                mark=SHOWN if trace.summary.is_hurt else "not shown",
+                mark=SHOWN if trace.summary.is_hurt else UNDECIDED,
                 label="Causal trace",
             )
         )

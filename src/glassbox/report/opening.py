@@ -12,8 +12,7 @@ from glassbox.report.case import Case
 from glassbox.report.conclusion import UNVERIFIED, Conclusion
 from glassbox.report.words import kinds_of, percent, place_of
 
-SHOWN, FAILED, UNTESTED = "shown", "failed", "not tested"
-_UNDECIDED = "not shown"
+SHOWN, FAILED, UNDECIDED, UNTESTED = "shown", "failed", "not shown", "not tested"
 
 _MEANING = {
     "verified": "Every check passed on held-out rows, at full precision.",
@@ -141,7 +140,7 @@ def _of_outputs(case: Case) -> Iterator[Item]:
         text = f"It does on {hits} of {count} prompts with {kinds}" + (
             "." if shifted.passed else ", and fails on some kind."
         )
-        mark = FAILED if not shifted.passed else SHOWN if count >= _ENOUGH_SHIFTED else _UNDECIDED
+        mark = FAILED if not shifted.passed else SHOWN if count >= _ENOUGH_SHIFTED else UNDECIDED
         yield Item(text, link=case.anchor("steps"), mark=mark, label="Altered prompts")
     else:
         yield Item("None with new words or of another length was tried.", mark=UNTESTED, label="Altered prompts")
@@ -159,7 +158,7 @@ def _of_step(case: Case, step: str) -> Item:
     walked = case.attempt.walkthrough.steps if case.attempt.walkthrough else []
     value = next((each.value for each in walked if each.name == step), None)
     text = f"Here it is {value}. {text}" if value else text
-    mark = {"confirmed": SHOWN, "refuted": FAILED}.get(status or "", _UNDECIDED if result else UNTESTED)
+    mark = {"confirmed": SHOWN, "refuted": FAILED}.get(status or "", UNDECIDED if result else UNTESTED)
     return Item(text, link=case.step_key(step) if result else "", keys=[case.step_key(step)], mark=mark, label=label)
 
 

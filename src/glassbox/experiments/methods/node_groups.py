@@ -41,11 +41,10 @@ def grouped(graph: Attributions, n_layers: int) -> dict[GroupKey, list[int]]:
     """Group the nodes of one kind, position and sign in each third of the layers, and heads by the token they read."""
     positions = np.array([node.position for node in graph.kept])
     groups: dict[GroupKey, list[int]] = defaultdict(list)
-    for index, node in enumerate(graph.kept):
+    for index, (node, influence) in enumerate(zip(graph.kept, graph.of_kept(graph.influences), strict=True)):
         point, sae, is_error = node.set
         kind = "SAE error" if is_error else "features" if sae else site_of(node).plural
         kind = "embedding" if point == EMBEDDING and not sae else kind
-        influence = graph.influences[node.set][node.position, node.unit]
         inflow = np.bincount(positions, np.sign(influence) * graph.edges[:, index]).clip(0)
         source = int(inflow.argmax())
         is_fetched = source != node.position and inflow[source] > _MAINLY * inflow.sum()
@@ -79,9 +78,9 @@ def examples_of(
     sites = [site_of(node).at(None) for node in graph.kept]
     distinct = list(dict.fromkeys(sites))
     weights = np.zeros((len(groups), len(sites)))
+    sizes = np.abs(graph.of_kept(graph.influences))
     for number, members in enumerate(groups):
-        sizes = np.abs([graph.influences[node.set][node.position, node.unit] for node in graph.kept])[members]
-        weights[number, members] = sizes / (sizes.sum() or 1)
+        weights[number, members] = sizes[members] / (sizes[members].sum() or 1)
 
     own: list[Array] = []
     activity = np.full((len(groups), 1 + len(texts), max(map(len, (prompt, *texts)))), -np.inf)

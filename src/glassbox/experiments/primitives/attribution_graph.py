@@ -176,7 +176,7 @@ def _stored(
     tokens: list[str],
     examples: Sequence[list[GroupExample]],
 ) -> PromptGraph:
-    scores, influences = (_of_kept(graph, values) for values in (graph.scores, graph.influences))
+    scores, influences = graph.of_kept(graph.scores), graph.of_kept(graph.influences)
     belongs = np.array([np.isin(range(len(graph.kept)), indices) for indices in members.values()], float)
     between = belongs @ graph.edges @ belongs.T
     extremes = top_tokens(context, belongs @ graph.writes)
@@ -210,14 +210,10 @@ def _stored(
     )
 
 
-def _of_kept(graph: Attributions, values: ByNode) -> Array:
-    return np.array([values[node.set][node.position, node.unit] for node in graph.kept])
-
-
 def _inputs_kept(graph: Attributions) -> float | None:
     """Return the share of the inner nodes' influence that reaches them from kept nodes."""
     is_inner = [node.set.point not in (EMBEDDING, *graph.sources) or bool(node.set.sae) for node in graph.kept]
-    influences = _of_kept(graph, graph.influences)[is_inner]
+    influences = graph.of_kept(graph.influences)[is_inner]
     inflow = graph.edges.sum(0)[is_inner]
     return float(np.sign(influences) @ inflow / np.abs(influences).sum()) if influences.any() else None
 
