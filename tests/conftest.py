@@ -52,7 +52,9 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda family: zoo.save(family, tmp_path_factory.mktemp(family)))
 
 
-@pytest.fixture(scope="session", params=list(zoo.FAMILIES))
+@pytest.fixture(
+    scope="session", params=[pytest.param(f, marks=[pytest.mark.slow] * (f in zoo.FURTHER)) for f in zoo.FAMILIES]
+)
 def family(request):
     return request.param
 

@@ -69,6 +69,30 @@ def test_a_ladder_of_ones_own(glassbox, own):
         Path(name).write_text(before)
 
 
+def test_a_variable_is_sought_in_each_rung_and_may_be_added_later(glassbox, own):
+    other = planted.TASKS["pointer"](Path("other"), 1)
+    Path("rows.json").write_text(json.dumps(own.rows(96)))
+    text = Path("own.toml").read_text().replace('"./nowhere", provenance = "Lost"', '"other", provenance = "Shuffled"')
+    Path("own.toml").write_text(text)
+    assert glassbox("ladder", "own.toml").exit_code == 0
+    before = cells("planted")
+
+    ((step, sites),) = own.variables.items()
+    asked = f'claim="So.", kind="variable", found_in="planted", step="{step}", predict={json.dumps(own.program)}'
+    added = f'  {{ name="there", {asked} }},\n  {{ name="first", sites="heads@0", {asked} }},\n]\nrungs'
+    Path("own.toml").write_text(text.replace("]\nrungs", added))
+    assert glassbox("ladder", "own.toml", "--rung", "planted").exit_code == 0
+    assert cells("planted")[:4] == before
+    assert cells("gone")[4:] == ["not run"] * 2
+    assert glassbox("ladder", "own.toml").exit_code == 0
+    for rung, carriers in (("planted", sites), ("gone", other.variables[step])):
+        there, first = cells(rung)[4:]
+        assert there.startswith("holds") and all(site in there for site in carriers)
+        assert first.startswith("FAILS")
+    assert sites != other.variables[step]
+    assert "there was added after the earlier predictions had run on planted, gone" in Path("LADDER.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -22,11 +22,13 @@ from glassbox import Lab
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 ROWS = [row | {"label": number % 2} for number, row in enumerate(pairs((3, 7, 12, 7)))]
+FURTHER_GGUF = ("gemma2", "gemma3", "phi3", "olmo2", "neox-parallel", "neox-sequential", "mixtral", "qwen2-moe")
 CASES = [
     ("local-full", "llama"),
     ("local-4bit", "llama"),
     ("local-4bit", "gpt2"),
     *(("local-gguf", family) for family in ("llama", "gpt2", "qwen2", "qwen3", "hybrid")),
+    *(pytest.param(("local-gguf", family), marks=pytest.mark.slow) for family in FURTHER_GGUF),
     pytest.param(("local-gguf", SMOL), marks=pytest.mark.slow),
     pytest.param(("ndif", "ORDINARY"), marks=pytest.mark.ndif),
     pytest.param(("ndif", "TRUSTED"), marks=pytest.mark.ndif),
@@ -75,7 +77,8 @@ def case(request, checkpoint, tmp_path_factory):
             model, twin = (
                 (gguf_writer.convert(name, folder / "smol.gguf"), name) if name == SMOL else twins.gguf(name, folder)
             )
-            within = 1e-2 if name == "gpt2" else 1e-3  # llama.cpp looks GELU up in a table of 16-bit floats.
+            has_gelu = name.startswith(("gpt2", "gemma", "neox"))  # llama.cpp looks it up in a table of 16-bit floats.
+            within = 1e-2 if has_gelu else 1e-3
         else:
             model, twin = twins.four_bit(name, folder) if backend == "local-4bit" else [checkpoint(name)] * 2
         yield Case(Session(lab, model, backend=backend, **options), twin, within)
@@ -110,10 +113,8 @@ def test_heads_make_up_their_sublayer_and_all_parts_the_logits(case):
 
 
 def test_activation_patching(case):
-    oracle, sites = (
-        case.oracle,
-        ["0.1", "1.2@end", f"{case.last}.3", "attn0@1", "mlp1", f"mlp{case.last}", "mlp0.5", "resid1@-2"],
-    )
+    oracle, sites = case.oracle, ["0.1", "1.2@end", f"{case.last}.3", "attn0@1", "mlp1", f"mlp{case.last}", "resid1@-2"]
+    sites += ["mlp0.5"] if oracle.layout["down"] else []
     found = case.run("activation_patching", sites=sites)["per_row"]
     close(found["clean"], [oracle.logit_diff(row["prompt"], row) for row in ROWS], case.within)
     for site in sites:
@@ -154,8 +155,9 @@ def test_the_lens_patterns_and_sizes(case):
     close(case.run("logit_lens", sites=["resid2"])["per_row"]["metric"]["resid2"], expected, case.within)
     looked = case.run("attention", sites=["1.3"], key=1)["per_row"]["attention"]["1.3"]
     close(looked, [seen["pattern1"][3, -1, 1] for _, seen in runs], case.within)
-    sizes = case.run("activations", sites=["mlp1.4@end"])["per_row"]["size"]["mlp1.4@end"]
-    close(sizes, [seen["neurons1"][-1, 4] for _, seen in runs], case.within)
+    if case.oracle.layout["down"]:
+        sizes = case.run("activations", sites=["mlp1.4@end"])["per_row"]["size"]["mlp1.4@end"]
+        close(sizes, [seen["neurons1"][-1, 4] for _, seen in runs], case.within)
 
 
 def test_a_direction_steers_the_logits_and_the_text(case):

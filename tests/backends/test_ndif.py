@@ -4,7 +4,9 @@ import json
 import os
 import socket
 import sys
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import anyio
@@ -13,6 +15,8 @@ from mcp import Client, StdioServerParameters
 from support import zoo
 from support.plans import RandomPlans, same_results
 from support.session import Session, close, refusal
+
+from glassbox.backends.ndif.service import Service
 
 GPT2 = "openai-community/gpt2"
 PROMPTS = {"name": "pairs", "path": str(Path(__file__).parents[1] / "reference" / "ioi-16.jsonl"), "holdout": 0}
@@ -36,6 +40,39 @@ def test_a_dead_host(lab, monkeypatch, dead_host):
     monkeypatch.setenv("NDIF_HOST", dead_host)
     assert refusal(Session, lab, GPT2, backend="ndif").code == "unreachable"
     assert "does not answer" in lab.list_models()["ndif"]["error"]
+
+
+def hosted(revision, state):
+    key = "nnsight.modeling.transformers.TransformersModel:" + json.dumps({"repo_id": GPT2, "revision": revision})
+    return {"repo_id": GPT2, "model_key": key, "application_state": state}
+
+
+def test_the_main_revision_comes_before_another_that_is_running(monkeypatch):
+    main, early, late = hosted(None, "COLD"), hosted("step1000", "RUNNING"), hosted("step2000", "RUNNING")
+    service, listed = Service("http://127.0.0.1", ""), [early]
+    monkeypatch.setattr(Service, "deployments", lambda _: listed)
+    assert service.deployment("gpt2") == early
+    listed.append(late)
+    assert "one of: step1000, step2000" in refusal(service.deployment, "gpt2").message
+    listed.append(main)
+    assert (service.deployment("gpt2"), service.deployment(GPT2, "step2000")) == (main, late)
+
+
+def test_a_busy_server_is_asked_again_for_its_status(monkeypatch):
+    answers = [200, 429, 503]
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(answers.pop())
+            self.end_headers()
+            self.wfile.write(json.dumps({"deployments": [hosted(None, "RUNNING")]}).encode())
+
+    monkeypatch.setattr("glassbox.backends.ndif.service._PAUSES", (0, 0, 0))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        assert Service(f"http://127.0.0.1:{server.server_port}", "").overview()["models"][0]["revision"] == "main"
+        server.shutdown()
 
 
 def through_mcp(folder, key, *calls):
@@ -91,7 +128,7 @@ def test_it_matches_local_full_through_the_mcp_server_with_an_ordinary_key(lab, 
     close(remote["effects"], local["effects"], 1e-3)
     close(remote["per_row"]["change"], local["per_row"]["change"], 1e-3)
     assert any("NDIF: running" in message for message in heard)
-    assert "as NDIF serves it" in report["provenance"]
+    assert "as NDIF serves it, at the revision main" in report["provenance"]
     assert (absent["error"]["code"], GPT2 in absent["error"]["message"]) == ("bad_model", True)
 
 
@@ -122,6 +159,8 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     from glassbox.backends.portable.executor import PortableExecutor
     from glassbox.backends.portable.kernel import run_job
 
+    if family.startswith("gemma4"):
+        pytest.skip("its heads and MLPs are withdrawn on NDIF")
     hooked, _ = checked_executor(zoo.build(family), 2**28)
     adapter, model = weightless_adapter(zoo.build(family)), zoo.build(family)
     model.set_attn_implementation("eager")
@@ -130,6 +169,8 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     offered = replace(
         hooked.adapter.architecture, withdrawn=hooked.adapter.architecture.withdrawn | dict.fromkeys("qkv", "")
     )
-    is_gated = "hybrid" in family  # Its patterns cannot be imposed from outside, and a replacement refuses it.
+    if ("mlp_in", 0) not in wiring_of(adapter)["hooks"]:
+        offered.withdrawn["mlp_in"] = ""
+    is_gated = "hybrid" in family or offered.has_sinks  # Its patterns cannot be imposed from outside.
     for seed in range(12):
         same_results(staged, hooked, RandomPlans(seed, offered, imposes=not is_gated).plan())

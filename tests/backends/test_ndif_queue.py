@@ -8,9 +8,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 import torch
+import transformers
+from support import zoo
+from support.plans import RandomPlans, same_results
 from support.session import close, refusal
 from transformers import AutoModelForCausalLM
 
+from glassbox.backends.load import open_backend
 from glassbox.backends.ndif.backend import Ndif
 from glassbox.backends.ndif.service import Service
 from glassbox.backends.protocol import ModelSource
@@ -30,6 +34,7 @@ PASSING = {
     "reset": ConnectionResetError(),
     "sandbox": failure("Traceback (most recent call last):\nTimeoutError: timed out waiting for the runner socket\n"),
     "evicted": failure("Replica was evicted while processing your request. Please try again later."),
+    "preempted": failure("Your job was cancelled or preempted by the server."),
 }
 
 
@@ -75,10 +80,35 @@ def test_a_job_outlives_two_passing_failures(backend, faults, fault):
     assert not faults
 
 
-def test_a_failing_sandbox_is_not_blamed_on_the_model(backend, faults):
-    faults += [PASSING["sandbox"]] * 3
+@pytest.mark.parametrize(
+    ("fault", "words"), [(PASSING["sandbox"], "runner socket"), (failure("Request cancelled by operator."), "operator")]
+)
+def test_a_failure_of_the_service_is_not_blamed_on_the_model(backend, faults, fault, words):
+    faults += [fault] * 3
     error = refusal(Ndif, ModelSource(GPT2))
-    assert (error.code, "runner socket" in error.message) == ("unreachable", True)
+    assert (error.code, words in error.message) == ("unreachable", True)
+
+
+def test_a_job_too_large_for_the_server_is_never_sent(backend, monkeypatch):
+    monkeypatch.setattr("glassbox.backends.ndif.queue._MOST_BYTES", 100)
+    assert "smaller SAE" in refusal(backend._untouched, ROW, TOKENS).message
+
+
+def test_a_vision_language_deployment_runs_its_text(tmp_path, monkeypatch):
+    """The server deploys a model when a job first asks for it. Until then its status lacks it."""
+    folder = zoo.save("gemma3-vision", tmp_path / "vision")
+    tokenizer = zoo.tokenizer(adds_bos=True)
+    tokenizer._set_model_specific_special_tokens({f"{name}_token": "</s>" for name in ("boi", "eoi", "image")})
+    transformers.Gemma3Processor(transformers.Gemma3ImageProcessorPil(), tokenizer).save_pretrained(folder)
+    settings = {"repo_id": str(folder), "revision": None, "task": "image-text-to-text"}
+    key = f"nnsight.modeling.transformers.TransformersModel:{json.dumps(settings)}"
+    listed = Service.deployments
+    monkeypatch.setattr(Service, "deployments", lambda self: [settings | {"model_key": key}, *listed(self)])
+
+    remote, local = Ndif(ModelSource(str(folder))), open_backend("local-full", ModelSource(str(folder)))
+    assert (remote.architecture.withdrawn.keys(), remote.stamp.precision) == (set("qkv"), "float32")
+    for seed in range(4):
+        same_results(remote, local, RandomPlans(seed, remote.architecture).plan())
 
 
 def test_a_job_that_fails_by_itself_is_sent_once(backend, faults):

@@ -5,10 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from contextvars import ContextVar
 from pathlib import Path
 
 import anyio
 from mcp import Client, StdioServerParameters
+
+from glassbox.mcp import server
 
 NINE = [
     "list_models",
@@ -26,8 +30,8 @@ NINE = [
 def served(home, script):
     async def main():
         environment = {**os.environ, "GLASSBOX_HOME": str(home), "GLASSBOX_ROOTS": str(home.parent)}
-        server = StdioServerParameters(command=sys.executable, args=["-m", "glassbox.mcp"], env=environment)
-        async with Client(server) as client:
+        command = StdioServerParameters(command=sys.executable, args=["-m", "glassbox.mcp"], env=environment)
+        async with Client(command) as client:
             return await script(client)
 
     return anyio.run(main)
@@ -110,3 +114,21 @@ def test_claude_codes_command_is_the_prompts_text():
     root = Path(__file__).parents[2]
     shipped = (root / "src/glassbox/scientist/investigate.md").read_text("utf-8")
     assert (root / ".claude/skills/investigate/SKILL.md").read_text("utf-8") == shipped
+
+
+def test_a_call_that_reports_nothing_still_sends_a_heartbeat(lab, monkeypatch):
+    heard, enough = [], threading.Event()
+
+    async def on_progress(progress, total, message):
+        heard.append(progress)
+        if len(heard) == 3:
+            enough.set()
+
+    async def main():
+        async with Client(server.server(lab, ContextVar("reporter"))) as client:
+            return await client.call_tool("list_models", {}, progress_callback=on_progress)
+
+    monkeypatch.setattr(server, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(server, "call", lambda *_: {"was_heard": enough.wait(60)})
+    assert json.loads(anyio.run(main).content[0].text) == {"was_heard": True}
+    assert heard[:3] == [1, 2, 3]

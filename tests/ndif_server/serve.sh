@@ -58,7 +58,7 @@ services() {
   database
   ray get-auth-token --generate > /dev/null
   ray start --head --node-ip-address=127.0.0.1 --port=6385 --ray-client-server-port=10001 --include-dashboard=false \
-    --disable-usage-stats --num-cpus=2 --num-gpus=1 --object-store-memory=200000000 --temp-dir="$run/ray" \
+    --disable-usage-stats --num-cpus=3 --num-gpus=1 --object-store-memory=200000000 --temp-dir="$run/ray" \
     --resources='{"head": 10, "cuda_memory_bytes": 4000000000, "cpu_memory_bytes": 4000000000}'
   RAY_ADDRESS=127.0.0.1:6385 python -m ndif.services.ray.deployments.controller.controller
   gunicorn --config python:ndif.services.api.gunicorn_conf --bind 127.0.0.1:8001 ndif.services.api.app:app

@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from support.hub import hub
 from support.oracle import Oracle
-from support.session import close
+from support.session import close, refusal
 
 pytestmark = pytest.mark.slow
 PROMPT = [5, 17, 99, 230, 41, 7]
@@ -82,3 +83,47 @@ def test_sparsify(gpt2, checkpoint, tmp_path, activation, module, site):
         return torch.zeros(len(x), 64).scatter(1, found.latent_indices, found.latent_acts), x - found.sae_out
 
     check(gpt2, checkpoint, tmp_path / module, site, coded, **({"site": site} if "attn" in module else {}))
+
+
+@pytest.mark.parametrize("by", ["release", "folder"])
+def test_a_release_of_the_registry_loads_through_sae_lens(gpt2, checkpoint, tmp_path, by):
+    """SAEBench's files are in a format that only sae-lens reads."""
+    import sae_lens
+
+    release, id = "sae_bench_pythia70m_sweep_topk_ctx128_0730", "blocks.3.hook_resid_post__trainer_0"
+    name = "canrager/lm_sae/pythia70m_sweep_topk_ctx128_0730/resid_post_layer_3/trainer_0"
+    (folder := tmp_path / name).mkdir(parents=True)
+    trainer = {"layer": 1, "dict_class": "AutoEncoderTopK", "k": 6, "activation_dim": 32, "dict_size": 64}
+    (folder / "config.json").write_text(json.dumps({"trainer": trainer | {"lm_name": "toy"}, "buffer": {"ctx_len": 8}}))
+    torch.manual_seed(0)
+    shapes = {"encoder.weight": (64, 32), "encoder.bias": (64,), "decoder.weight": (32, 64), "b_dec": (32,)}
+    torch.save({key: 0.3 * torch.randn(shape) for key, shape in shapes.items()}, folder / "ae.pt")
+    with hub(tmp_path):
+        sae, source = sae_lens.SAE.from_pretrained(release, id).requires_grad_(False), f"{release}/{id}"
+        check(gpt2, checkpoint, source if by == "release" else name, "resid2", lambda x: (sae.encode(x), x - sae(x)))
+        wrong = refusal(gpt2.run, "sae", [{"prompt": PROMPT}], name="t", source=source[:-2])
+        assert "Did you mean" in wrong.message
+
+
+def test_the_registrys_own_settings_are_applied(gpt2, checkpoint, tmp_path):
+    """These files do not say that they read a centred residual stream. The registry does."""
+    import sae_lens
+
+    folder = tmp_path / "jbloom/GPT2-Small-SAEs-Reformatted/blocks.1.hook_resid_pre"
+    sae = randomised(sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=32, d_sae=64)))
+    sae.save_model(folder)
+    config = {"d_in": 32, "d_sae": 64, "dtype": "float32", "hook_point": "blocks.1.hook_resid_pre"}
+    (folder / "cfg.json").write_text(json.dumps(config))
+    with hub(tmp_path):
+        source = "gpt2-small-res-jb/blocks.1.hook_resid_pre"
+        check(gpt2, checkpoint, source, "resid1", lambda x: (sae.encode(x := x - x.mean(1, keepdim=True)), x - sae(x)))
+
+
+def test_an_sae_that_computes_something_else_is_refused(gpt2, monkeypatch):
+    import sae_lens
+
+    sae = randomised(sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=32, d_sae=64)))
+    sae.activation_fn = torch.nn.Softplus()
+    monkeypatch.setattr("glassbox.backends.sae_registry.published_sae", lambda _: sae)
+    error = refusal(gpt2.run, "sae", [{"prompt": PROMPT}], name="s", source="some/release", site="resid1")
+    assert "computes something else" in error.message

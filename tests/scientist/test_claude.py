@@ -11,6 +11,7 @@ import pytest
 from support.scripted_api import LIMIT, scripted
 from support.session import pairs, refusal
 
+from glassbox import GlassboxError
 from glassbox.scientist import claude
 from glassbox.scientist.request import Request
 from glassbox.tools.call import call
@@ -40,18 +41,19 @@ def test_a_confined_scientist_has_one_investigation_and_no_files(gpt2, llama, mo
         assert (reply["fingerprint"], reply["budget"]["limit"]) == (gpt2.loaded["fingerprint"], None)
     reply = call(lab, "run_experiment", {"primitive": "baseline", "dataset": gpt2.dataset(pairs())})
     assert (reply["id"], str(tmp_path) in json.dumps(reply)) == ("e1", False)
+    assert call(lab, "get_plot", {"id": "e1"})["path"] == "plots/e1.png"
 
 
 @pytest.fixture
 def isolated(tmp_path):
-    """An environment with nobody's login, whose home holds personal instructions and a hook."""
+    """An environment with nobody's login and no glassbox on the path. Its home holds instructions and a hook."""
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this where the only network is loopback"
     (home := tmp_path / "user" / ".claude").mkdir(parents=True)
     (home / "CLAUDE.md").write_text("PERSONAL: the answer is head 9.9")
     hook = {"hooks": [{"type": "command", "command": "echo PERSONAL"}]}
-    (home / "settings.json").write_text(json.dumps({"hooks": {"SessionStart": [hook]}}))
+    (home / "settings.json").write_text(json.dumps({"hooks": {"SessionStart": [hook]}, "model": "claude-chosen"}))
     return {
-        "PATH": os.pathsep.join([os.environ["GLASSBOX_TEST_CLAUDE"], str(Path(sys.executable).parent), os.defpath]),
+        "PATH": os.pathsep.join([os.environ["GLASSBOX_TEST_CLAUDE"], sys.base_prefix + "/bin", os.defpath]),
         "HOME": str(home.parent),
         "GLASSBOX_HOME": str(tmp_path / "home"),
         "CLAUDE_CODE_OAUTH_TOKEN": "placeholder-subscription",
@@ -74,27 +76,71 @@ def test_a_blind_run_that_meets_a_usage_limit(isolated, plant, tmp_path):
         ("Read", {"file_path": str(data)}),
         (tool("run_experiment"), {"primitive": "tokens", "dataset": {"name": "peek", "path": str(data)}}),
         (tool("run_experiment"), {"primitive": "baseline", "dataset": "rows"}),
+        (tool("get_plot"), {"id": "e2"}),
         LIMIT,
         (tool("verify_hypothesis"), hypothesis),
         "It is verified.",
     ]
     command = [sys.executable, "-m", "glassbox", "investigate", model.folder, "Which word is copied?", "--data", data]
     with scripted(script) as (address, heard):
-        environment = isolated | {"ANTHROPIC_API_KEY": "placeholder-billed"}
+        environment = isolated | {"ANTHROPIC_API_KEY": "placeholder-billed", "CLAUDE_CODE_USE_BEDROCK": "1"}
         done = started([*command, "--scientist", "claude", "--json"], environment, address, tmp_path)
     assert json.loads(done.stdout).get("verdict") == "verified", done.stdout + done.stderr
     assert all(words in done.stderr for words in ("run_experiment baseline", "usage limit is reached"))
     assert all({each["name"] for each in body["tools"]} == set(map(tool, TOOLS)) for _, body in heard)
+    assert {body["model"] for _, body in heard} == {"claude-chosen"}
     everything, last = json.dumps(heard), json.dumps(heard[-1][1]["messages"])
     assert not any(words in everything for words in ("PERSONAL", "placeholder-billed"))
     assert all(words in last for words in ("Baseline first", "Which word is copied?", "No file can be read", "prefers"))
+    assert "image/png" in last and "home/" not in last
 
 
 @pytest.mark.claude
-def test_the_plugin_gives_the_command_and_names_the_server(isolated, tmp_path):
-    with scripted([]) as (address, heard):
-        assert started(["claude", "plugin", "validate", ROOT], isolated, address, tmp_path).returncode == 0
-        plugged = ["claude", "--plugin-dir", ROOT]
-        assert "python -m glassbox.mcp" in started([*plugged, "mcp", "list"], isolated, address, tmp_path).stdout
-        started([*plugged, "--print", "/glassbox:investigate local-full gpt2 Why?"], isolated, address, tmp_path)
+@pytest.mark.parametrize("way", ["readme", "plugin", "plugin folder"])
+def test_the_command_calls_the_tools_unasked_from_a_shell_without_the_environment(isolated, tmp_path, way):
+    server, command, flags, folder = "plugin_glassbox_glassbox", "/glassbox:investigate", [], tmp_path
+    if way == "readme":
+        server, command, folder = "glassbox", "/investigate", ROOT
+        line = next(line for line in (ROOT / "README.md").read_text("utf-8").splitlines() if "claude mcp add" in line)
+        steps = [["sh", "-c", line.replace("python run.py", "python3 run.py")]]
+    elif way == "plugin":
+        steps = [["claude", "plugin", "marketplace", "add", ROOT], ["claude", "plugin", "install", "glassbox@glassbox"]]
+    else:
+        steps, flags = [["claude", "plugin", "validate", ROOT]], ["--plugin-dir", ROOT]
+    with scripted([(f"mcp__{server}__backend_capabilities", {"primitive": "probe"})]) as (address, heard):
+        for step in steps:
+            done = started(step, isolated, address, folder)
+            assert done.returncode == 0, done.stdout + done.stderr
+        environment = isolated | {"ENABLE_TOOL_SEARCH": "false"}
+        started(["claude", *flags, "--print", f"{command} local-full gpt2 Why?"], environment, address, folder)
     assert "The request: local-full gpt2 Why?" in json.dumps(heard[0][1])
+    assert "local-gguf" in json.dumps(heard[-1][1]["messages"][-2:])
+    copied = [file.name for file in Path(isolated["HOME"], ".claude/plugins/cache").rglob("*") if file.is_file()]
+    assert len(copied) < 5, copied
+
+
+@pytest.mark.parametrize(
+    ("events", "words"),
+    [
+        ([{"type": "result", "subtype": "error_max_turns", "is_error": True}], "used up its turns"),
+        (
+            [
+                {
+                    "type": "rate_limit_event",
+                    "rate_limit_info": {"status": "rejected", "errorCode": "credits_required"},
+                },
+                {"type": "result", "is_error": True, "result": "No credits."},
+            ],
+            "needs usage credits",
+        ),
+    ],
+)
+def test_an_ending_that_waiting_cannot_mend_is_told(tmp_path, monkeypatch, events, words):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(claude.time, "sleep", lambda _: pytest.fail("it waited"))
+    said, lines = [], "\n".join(map(json.dumps, events))
+    try:
+        claude._converse([sys.executable, "-c", f"input(); print({lines!r})"], tmp_path, "Go.", said.append)
+    except GlassboxError as error:
+        said.append(error.message)
+    assert words in said[-1]

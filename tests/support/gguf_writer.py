@@ -1,4 +1,4 @@
-"""Writes a GPT-2, Llama, Qwen2, Qwen3 or Qwen3.5 checkpoint as a GGUF file."""
+"""Writes a checkpoint of one of these families as a GGUF file."""
 
 import json
 from pathlib import Path
@@ -13,12 +13,20 @@ ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "gemma": gguf.MODEL_ARCH.GEMMA,
+    "gemma2": gguf.MODEL_ARCH.GEMMA2,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+    "olmo2": gguf.MODEL_ARCH.OLMO2,
+    "gpt_neox": gguf.MODEL_ARCH.GPTNEOX,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
 }
 
 
 def write(model, tokenizer, path: Path, kind: str = "F32", parts: int = 1) -> Path:
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
-    names, weights = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), dict(model.named_parameters())
+    names, weights = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), dict(_weights(model))
     most = -(-len(weights) // parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=most)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
@@ -39,6 +47,16 @@ def write(model, tokenizer, path: Path, kind: str = "F32", parts: int = 1) -> Pa
     return writer.format_shard_names(path)[0]
 
 
+def _weights(model):
+    """transformers keeps all the experts' gates and inputs in one tensor."""
+    for name, weight in model.named_parameters():
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(("gate_proj", "up_proj"), weight.chunk(2, 1), strict=True):
+                yield name.replace("gate_up_proj", f"{part}.weight"), half
+        else:
+            yield f"{name}.weight" if name.endswith("experts.down_proj") else name, weight
+
+
 def _shape(writer: gguf.GGUFWriter, config) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -50,12 +68,29 @@ def _shape(writer: gguf.GGUFWriter, config) -> None:
         return
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     writer.add_feed_forward_length(config.intermediate_size)
+    if config.model_type == "gpt_neox":
+        writer.add_layer_norm_eps(config.layer_norm_eps)
+        writer.add_parallel_residual(config.use_parallel_residual)
+        writer.add_rope_dimension_count(int(width * config.rope_parameters["partial_rotary_factor"]))
+        return
+    rope = config.rope_parameters.get("sliding_attention", config.rope_parameters)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(width)
     writer.add_value_length(width)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(int(width * config.rope_parameters.get("partial_rotary_factor", 1)))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
+    if config.model_type in ("gemma2", "gemma3_text"):
+        writer.add_sliding_window(config.sliding_window)
+    if config.model_type == "gemma2":
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    if config.model_type in ("mixtral", "qwen2_moe"):
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if config.model_type == "qwen2_moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if config.model_type == "qwen3_5_text":
         writer.add_rope_dimension_sections([1, 1, 1, 0])  # In text, the three axes have the same position.
         writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
@@ -92,7 +127,13 @@ def _vocabulary(writer: gguf.GGUFWriter, tokenizer, size: int) -> None:
 def _converted(name: str, weight: torch.Tensor, config) -> torch.Tensor:
     if config.model_type == "gpt2":
         return weight.T if weight.ndim == 2 and ".h." in name else weight
-    if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+    if config.model_type == "gpt_neox" and "query_key_value" in name:  # All the queries come first in llama.cpp.
+        return weight.unflatten(0, (config.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+    if config.model_type.startswith("gemma"):
+        return weight + name.endswith("norm.weight")
+    if "shared_expert_gate" in name:
+        return weight[0]
+    if config.model_type in ("llama", "mixtral") and ("q_proj" in name or "k_proj" in name):
         # llama.cpp rotates neighbouring pairs, and transformers the two halves of a head.
         return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
     if config.model_type != "qwen3_5_text":

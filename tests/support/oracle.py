@@ -4,9 +4,11 @@ A run records these, each `[pos, d]`, and `change` may map any of them to a func
 
     resid{l}   z{l} (the heads side by side)   attn{l}   neurons{l}   mlp{l}   pattern{l} (`[head, query, key]`)
 
-`shift` adds to one reader's own view of the stream: `mlp{l}.in`, or `{l}.{h}.q`, `.k` or `.v`.
+`shift` adds to one reader's own view of the stream: `mlp{l}.in`, or `{l}.{h}.q`, `.k` or `.v`. A shift and a
+write are both given as the last layer would leave them, which matters where blocks scale the stream.
 """
 
+import math
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -41,21 +43,57 @@ LAYOUTS = {
     "gemma3_text": LLAMA | POST_NORM | {"mlp_norm": "pre_feedforward_layernorm"},
     "olmo2": LLAMA | POST_NORM | {"attn_norm": None, "mlp_norm": None},
     "mixtral": LLAMA | {"down": None},
+    "qwen2_moe": LLAMA | {"down": None},
+    "gpt_oss": LLAMA | {"down": None},
+    "gemma4_text": LLAMA | POST_NORM | {"mlp_norm": "pre_feedforward_layernorm"},
+    "mistral3": LLAMA | {"blocks": "model.language_model.layers", "final": "model.language_model.norm"},
+    "opt": {"blocks": "model.decoder.layers", "final": "model.decoder.final_layer_norm", "attention": "self_attn"}
+    | {"out": "self_attn.out_proj", "attn_write": "self_attn.out_proj", "down": "fc2", "mlp_write": "fc2"}
+    | {"attn_norm": "self_attn_layer_norm", "mlp_norm": "final_layer_norm"},
 }
+LAYOUTS["gpt_neo"] = LAYOUTS["gpt2"] | {"attention": "attn.attention"}
+LAYOUTS["gpt_neo"] |= {"out": "attn.attention.out_proj", "attn_write": "attn.attention.out_proj"}
+LAYOUTS["gptj"] = LAYOUTS["gpt2"] | {"out": "attn.out_proj", "attn_write": "attn.out_proj", "down": "mlp.fc_out"}
+LAYOUTS["gptj"] |= {"mlp_norm": "ln_1"}
+LAYOUTS["falcon"] = LAYOUTS["bloom"] | {"attention": "self_attention", "mlp_norm": "input_layernorm"}
+
+
+def softmax_attention(module, q, k, v, **_):
+    """Falcon spells its attention out, or calls torch's."""
+    later = torch.full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
+    pattern = (q @ k.mT / q.shape[-1] ** 0.5 + later).softmax(-1)
+    return (pattern @ v).transpose(1, 2), pattern
 
 
 class Oracle:
     def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", dtype=torch.float32
-        )
+        kind = transformers.AutoConfig.from_pretrained(folder).model_type
+        maker = transformers.AutoModelForImageTextToText if kind == "mistral3" else transformers.AutoModelForCausalLM
+        attention = "sdpa" if kind == "falcon" else "eager"
+        self.model = maker.from_pretrained(folder, attn_implementation=attention, dtype=torch.float32)
         self.model.eval().requires_grad_(False)
         self.config = self.model.config.get_text_config()
-        self.layout = LAYOUTS.get(self.config.model_type, LLAMA)
+        self.layout = LAYOUTS.get(kind) or LAYOUTS.get(self.config.model_type, LLAMA)
+        if getattr(self.config, "new_decoder_architecture", False):
+            self.layout = self.layout | {"attn_norm": "ln_attn", "mlp_norm": "ln_mlp"}
+        self.has_per_layer_inputs = bool(getattr(self.config, "hidden_size_per_layer_input", 0))
+        if self.has_per_layer_inputs:
+            self.layout = self.layout | {"down": None}
+        self.plus_one = self.config.model_type in ("gemma", "gemma2", "gemma3_text", "qwen3_5_text")
+        self.is_parallel = kind in ("gptj", "falcon") or getattr(self.config, "use_parallel_residual", False)
         self.blocks = self.model.get_submodule(self.layout["blocks"])
         self._unedited = {}
         self.depth = len(self.blocks)
         self.multiplier = getattr(self.config, "residual_multiplier", 1.0)
+
+    def carry(self, layer):
+        """The factor by which the blocks from this one on scale the stream."""
+        return math.prod(float(getattr(block, "layer_scalar", 1)) for block in self.blocks[layer:])
+
+    def kv_heads(self):
+        if self.config.model_type == "falcon":
+            return self.blocks[0].self_attention.num_kv_heads
+        return 4 // getattr(self.part(1, "attention"), "num_key_value_groups", 1)
 
     def is_linear(self, layer):
         return hasattr(self.blocks[layer], "linear_attn")
@@ -80,6 +118,7 @@ class Oracle:
 
     def _run(self, ids, change, shift):
         seen = {}
+        shift = {name: delta / self.carry(int(name.split(".")[0].removeprefix("mlp"))) for name, delta in shift.items()}
 
         def visit(name, value, scale=1.0):
             seen[name] = change.get(name, lambda x: x)(value.reshape(len(ids), -1) * scale)
@@ -91,18 +130,41 @@ class Oracle:
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, a: (visit(name, a[0]), *a[1:])))
 
             def after(module, name):
-                hooks.enter_context(module.register_forward_hook(lambda _, __, out: visit(name, out, self.multiplier)))
+                def hook(_, __, out):
+                    is_one = isinstance(out, torch.Tensor)
+                    new = visit(name, out if is_one else out[0], self.multiplier)
+                    return new.clone() if is_one else (new, *out[1:])
+
+                hooks.enter_context(module.register_forward_hook(hook))
+
+            def after_both(first, second, name):
+                kept = []
+                hooks.enter_context(first.register_forward_hook(lambda _, __, out: kept.append(out)))
+                hooks.enter_context(
+                    second.register_forward_hook(lambda _, __, out: visit(name, kept[0] + out) - kept[0])
+                )
+
+            def shift_mlp(layer, delta):
+                block, norm = self.blocks[layer], self.part(layer, "mlp_norm")
+                if norm and norm is self.part(layer, "attn_norm"):
+                    own = block.mlp.register_forward_pre_hook(lambda *_: (norm(seen[f"resid{layer}"] + delta)[None],))
+                    hooks.enter_context(own)
+                    return
+                for reader in [norm or block.mlp, *([block.per_layer_input_gate] if self.has_per_layer_inputs else [])]:
+                    hooks.enter_context(reader.register_forward_pre_hook(lambda _, a: (a[0] + delta,)))
 
             for layer, block in enumerate(self.blocks):
                 before(block, f"resid{layer}")
                 before(self.part(layer, "out"), f"z{layer}")
                 after(self.part(layer, "attn_write"), f"attn{layer}")
-                after(self.part(layer, "mlp_write"), f"mlp{layer}")
+                if self.has_per_layer_inputs:
+                    after_both(self.part(layer, "mlp_write"), block.post_per_layer_input_norm, f"mlp{layer}")
+                else:
+                    after(self.part(layer, "mlp_write"), f"mlp{layer}")
                 if self.layout["down"]:
                     before(self.part(layer, "down"), f"neurons{layer}")
-                if (delta := shift.get(f"mlp{layer}.in")) is not None:
-                    reader = self.part(layer, "mlp_norm") or block.mlp
-                    hooks.enter_context(reader.register_forward_pre_hook(lambda _, a, d=delta: (a[0] + d,)))
+                if f"mlp{layer}.in" in shift:
+                    shift_mlp(layer, shift[f"mlp{layer}.in"])
             before(self.model.get_submodule(self.layout["final"]), f"resid{self.depth}")
             if self.layout["attention"]:
                 self._hook_attention(hooks, seen, change, shift)
@@ -112,7 +174,14 @@ class Oracle:
     def _hook_attention(self, hooks, seen, change, shift):
         """A head with a shifted input gets the family's own eager attention, run again on the shifted projections."""
         family = sys.modules[type(self.blocks[0]).__module__]
-        eager, calls, trial = family.eager_attention_forward, {}, []
+        kind, calls, trial = type(self.part(self.depth - 2, "attention")), {}, []
+        eager, inner = getattr(family, "eager_attention_forward", softmax_attention), getattr(kind, "_attn", None)
+        if inner:
+
+            def eager(*args):
+                output, pattern = inner(*args)
+                return output.transpose(1, 2), pattern
+
         layers = {self.part(n, "attention"): n for n in range(self.depth) if self.has_patterns(n)}
 
         def projected(module, stream):
@@ -146,7 +215,16 @@ class Oracle:
         for module in layers:
             hook = module.register_forward_pre_hook(lambda m, a, k: calls.update({m: (a, k)}), with_kwargs=True)
             hooks.enter_context(hook)
-        hooks.enter_context(patch.object(family, "eager_attention_forward", attention))
+        if inner:
+            hooks.enter_context(patch.object(kind, "_attn", lambda *args: (attention(*args)[0].transpose(1, 2), None)))
+        elif eager is softmax_attention:
+
+            def of_falcon(*qkv, **_):
+                return attention(list(calls)[-1], *qkv)[0].transpose(1, 2).contiguous()
+
+            hooks.enter_context(patch.object(torch.nn.functional, "scaled_dot_product_attention", of_falcon))
+        else:
+            hooks.enter_context(patch.object(family, "eager_attention_forward", attention))
 
     def locate(self, site, width):
         """A site's activation, its positions and its columns. `width` gives an activation's number of columns."""
@@ -176,16 +254,16 @@ class Oracle:
     def write(self, sender, seen):
         """What a head, an MLP or the embedding adds to the stream. Behind a norm, a head's part keeps its scale."""
         if not sender[0].isdigit():
-            return seen["resid0" if sender == "embed" else sender]
+            return seen["resid0"] * self.carry(0) if sender == "embed" else seen[sender] * self.carry(int(sender[-1]))
         name, index = self.locate(sender, lambda name: seen[name].shape[-1])
         layer, alone = int(name[1:]), torch.zeros_like(seen[name])
         alone[index] = seen[name][index]
         out, post = self.part(layer, "out"), self.part(layer, "attn_write")
         share = out(alone) - out(0 * alone)
         if post is not out:
-            gain = post.weight + ("gemma" in self.config.model_type)
+            gain = post.weight + self.plus_one
             share = share * gain * torch.rsqrt(out(seen[name]).square().mean(-1, True) + self.config.rms_norm_eps)
-        return share * self.multiplier
+        return share * self.multiplier * self.carry(layer)
 
     def kl_with_attention(self, ids, head, pattern):
         """The KL from the model's next token, when one head attends by a pattern `[query, key]`."""

@@ -6,13 +6,19 @@ import transformers
 
 from support import gguf_writer, zoo
 
-EQUAL_HEAD_WIDTHS = {"hybrid": {"linear_key_head_dim": 16, "linear_value_head_dim": 16}}
-"""llama.cpp's linear attention needs them."""
+AS_IN_LLAMA_CPP = {
+    "hybrid": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "gemma2": {"query_pre_attn_scalar": 12},
+    "gemma3": {"query_pre_attn_scalar": 12, "layer_types": ["sliding_attention"] * 3},
+    "neox-parallel": {"hidden_act": "gelu_new"},
+    "neox-sequential": {"hidden_act": "gelu_new"},
+}
+"""llama.cpp fixes these settings."""
 
 
 def gguf(family, folder, kind="F32", parts=1):
     """The file, and the checkpoint's folder."""
-    changes = EQUAL_HEAD_WIDTHS.get(family, {})
+    changes = AS_IN_LLAMA_CPP.get(family, {})
     tokenizer = zoo.tokenizer(adds_bos=family == "llama") if family in ("gpt2", "llama") else None
     twin = zoo.save(family, folder / "twin", **changes)
     return gguf_writer.write(zoo.build(family, **changes), tokenizer, folder / f"{family}.gguf", kind, parts), twin

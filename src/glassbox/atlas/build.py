@@ -22,7 +22,9 @@ from glassbox.scientist.request import Request
 from glassbox.tools.lab import Lab
 
 
-def requests_for(models: Sequence[str], chosen: Sequence[str], backend: str, budget: int) -> list[Request]:
+def requests_for(
+    models: Sequence[str], chosen: Sequence[str], backend: str, budget: int, options: Json
+) -> list[Request]:
     """Return a request for each model and chosen task. If none is chosen, that is every built-in task."""
     backend_info(backend)
     known = tasks()
@@ -30,7 +32,7 @@ def requests_for(models: Sequence[str], chosen: Sequence[str], backend: str, bud
         if task not in known:
             raise GlassboxError("bad_argument", f"There is no task '{task}'. {suggest(task, known)}")
     return [
-        Request(model, backend, task, name=f"{_name(model, backend)}-{task}", budget=budget)
+        Request(model, backend, task, name=f"{_name(model, backend, options)}-{task}", budget=budget, options=options)
         for model in dict.fromkeys(Path(model).as_posix() if _is_local(model) else model for model in models)
         for task in dict.fromkeys(chosen or known)
     ]
@@ -40,12 +42,18 @@ def _is_local(model: str) -> bool:
     return Path(model).expanduser().exists()
 
 
-def _name(model: str, backend: str) -> str:
+def _variant(options: Json) -> str:
+    """Another revision, or 16 bits that were asked for, are other weights, with entries of their own."""
+    revision = f"@{options['revision']}" if "revision" in options else ""
+    return revision + (f" in {options['precision']}" if options.get("precision") in ("bfloat16", "float16") else "")
+
+
+def _name(model: str, backend: str, options: Json) -> str:
     """Name a model's investigations. Folders of many runs share their last names, so a path goes by its hash too."""
     if _is_local(model):
         model = f"{Path(model).resolve().name}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
     suffix = "" if backend == "local-full" else f"-{backend}"
-    return re.sub(r"[^\w.]+", "-", model[-48:] + suffix).strip("-.")
+    return re.sub(r"[^\w.]+", "-", (model + _variant(options))[-48:] + suffix).strip("-.")
 
 
 def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Progress, say: Say) -> list[AtlasEntry]:
@@ -55,7 +63,10 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
 
     def is_due(request: Request) -> bool:
         entry = entries.get(_key(request))
-        return _is_local(request.model) or entry is None or entry.verdict == NOT_RUN or entry.budget < request.budget
+        if _is_local(request.model) or entry is None or entry.verdict == NOT_RUN:
+            return True
+        is_narrower = request.options.get("precision") == "float32" and (entry.precision or "").endswith("float16")
+        return is_narrower or entry.budget < request.budget
 
     for request, result in spread(_investigate, list(filter(is_due, requests)), home, ray, progress, say):
         if isinstance(result, Failure):
@@ -69,7 +80,7 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
 
 
 def _key(request: Request) -> tuple[str, str, str]:
-    return request.model, request.backend, request.task or ""
+    return request.model + _variant(request.options), request.backend or "", request.task or ""
 
 
 def _subject(request: Request) -> Json:

@@ -1,22 +1,24 @@
 """A ladder tries predictions that are fixed beforehand on one model after another.
 
 Each rung is an investigation in `runs/`, beside the ladder's file. The predictions enter its notebook before any
-experiment, so they cannot be changed to fit.
+experiment, so they cannot be changed to fit. Further ones may be added behind them, and are entered in the same way.
 """
 
 import hashlib
 import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from glassbox.atlas.cluster import Failure, spread
-from glassbox.atlas.predictions import Bound, FewHeads, NoEstimate, Outcome, Prediction, Subject
+from glassbox.atlas.predictions import Bound, FewHeads, NoEstimate, Outcome, Prediction, Subject, Variable
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json, Schema, parse
@@ -66,6 +68,8 @@ class Ladder(Schema):
             earlier = [other.name for other in self.predictions[:number] if isinstance(other, FewHeads)]
             if isinstance(prediction, Bound) and prediction.sites_of not in (None, *earlier):
                 raise ValueError(f"sites_of in {prediction.name} must name an earlier prediction of the kind few_heads")
+            if isinstance(prediction, Variable) and prediction.found_in not in (rung.name for rung in self.rungs):
+                raise ValueError(f"found_in in {prediction.name} must name a rung")
         return self
 
 
@@ -84,10 +88,11 @@ class _RungRun:
         given: Json = {"name": "ladder", "holdout": 0, **self.ladder.dataset}
         return given | ({"path": str(self.folder / str(given["path"]))} if "path" in given else {})
 
-    @property
-    def registration(self) -> str:
-        """Return all that the rung's results depend on, as it is entered in the notebook."""
-        fixed = self.ladder.model_dump(include={"dataset", "predictions"}, exclude_defaults=True)
+    def registration(self, count: int) -> str:
+        """Return all that the results of the first predictions depend on, as it is entered in the notebook."""
+        fixed = self.ladder.model_dump(
+            include={"dataset": True, "predictions": set(range(count))}, exclude_defaults=True
+        )
         rows = Path(self.dataset.get("path", ""))
         if rows.is_file():
             fixed["rows"] = hashlib.sha256(rows.read_bytes()).hexdigest()
@@ -118,32 +123,37 @@ def climb(
             raise GlassboxError("bad_argument", f"There is no rung '{name}'. {suggest(name, known)}")
     chosen = [rung for rung in ladder.rungs if (rung.name in names if names else not rung.on_request)]
     # A local model is opened even so, in case it has changed.
-    due = [rung for rung in chosen if outcomes(ladder, rung, folder) is None or (folder / rung.model).exists()]
+    unfinished = [rung for rung in chosen if len(outcomes(ladder, rung, folder)) < len(ladder.predictions)]
+    due = [rung for rung in chosen if rung in unfinished or (folder / rung.model).exists()]
     runs = [_RungRun(ladder, rung, folder.resolve()) for rung in due]
     ended = spread(_climb_rung, runs, folder / RUNS, ray, progress, say)
     return {run.rung.name: result.message for run, result in ended if isinstance(result, Failure)}
 
 
-def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome] | None:
-    """Judge the predictions from the rung's notebook alone. Return None unless it is complete."""
+def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome]:
+    """Judge the predictions from the rung's notebook alone, as far as they have run."""
     run = _RungRun(ladder, rung, folder)
-    try:
-        return _judged(run, None) if _is_registered(run) else None
-    except _Unfinished:
-        return None
+    counts = registered(ladder, rung, folder)
+    judged: dict[str, Outcome] = {}
+    if counts:
+        with suppress(_Unfinished):
+            judged.update(islice(_judged(run, None), counts[-1]))
+    return judged
 
 
-def _is_registered(run: _RungRun) -> bool:
-    """Say whether the notebook has the predictions. Refuse it if they have changed since."""
-    hypotheses = [note for note in run.investigation.entries(NoteEntry) if note.kind == "hypothesis"]
-    if hypotheses and hypotheses[0].text != run.registration:
-        name = run.rung.name
+def registered(ladder: Ladder, rung: Rung, folder: Path) -> list[int]:
+    """Say how many predictions the notebook held, each time that some were entered. Refuse any that have changed."""
+    run = _RungRun(ladder, rung, folder)
+    count_of = {run.registration(count): count for count in range(1, len(ladder.predictions) + 1)}
+    notes = [note.text for note in run.investigation.entries(NoteEntry) if note.kind == "hypothesis"]
+    entered = notes[:1] + [text for text in notes[1:] if text.startswith('{"')]
+    if any(text not in count_of for text in entered):
         raise GlassboxError(
             "bad_argument",
-            f"The predictions, the dataset or the rung have changed since '{name}' ran. Restore them, or move "
-            f"{RUNS}/{name} and any {RUNS}/{name}{ARCHIVE_SUFFIX} away to start it anew.",
+            f"The predictions, the dataset or the rung have changed since '{rung.name}' ran. Restore them, or move "
+            f"{RUNS}/{rung.name} and any {RUNS}/{rung.name}{ARCHIVE_SUFFIX} away to start it anew.",
         )
-    return bool(hypotheses)
+    return [count_of[text] for text in entered]
 
 
 def _climb_rung(lab: Lab, run: _RungRun, say: Say) -> None:
@@ -152,14 +162,15 @@ def _climb_rung(lab: Lab, run: _RungRun, say: Say) -> None:
     model = str(run.folder / rung.model) if (run.folder / rung.model).exists() else rung.model
     options: Json = rung.options
     lab.load_model(model, investigation=rung.name, backend=rung.backend, question=run.ladder.question, **options)
-    if not _is_registered(run):
-        lab.notebook_append(run.registration, kind="hypothesis", investigation=rung.name)
-    for prediction, outcome in _judged(run, lab).items():
+    count = len(run.ladder.predictions)
+    if count not in registered(run.ladder, rung, run.folder):
+        lab.notebook_append(run.registration(count), kind="hypothesis", investigation=rung.name)
+    for prediction, outcome in _judged(run, lab):
         say(f"  {prediction} {outcome}")
 
 
-def _judged(run: _RungRun, lab: Lab | None) -> dict[str, Outcome]:
-    """Judge each prediction. With a lab, what the notebook lacks is run."""
+def _judged(run: _RungRun, lab: Lab | None) -> Iterator[tuple[str, Outcome]]:
+    """Judge each prediction in turn. With a lab, what the notebook lacks is run."""
     experiment = partial(_experiment, run, lab)
     experiment("tokens", {})
     subject = Subject(experiment, run.investigation.model().architecture, outcomes={})
@@ -168,7 +179,7 @@ def _judged(run: _RungRun, lab: Lab | None) -> dict[str, Outcome]:
             subject.outcomes[prediction.name] = prediction.judge(subject)
         except NoEstimate as reason:
             subject.outcomes[prediction.name] = Outcome(None, str(reason), [reason.id])
-    return subject.outcomes
+        yield prediction.name, subject.outcomes[prediction.name]
 
 
 def _experiment(run: _RungRun, lab: Lab | None, primitive: str, params: Json) -> ExperimentRecord:

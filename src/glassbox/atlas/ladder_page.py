@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from glassbox.atlas.ladder import RUNS, Ladder, outcomes
+from glassbox.atlas.ladder import RUNS, Ladder, outcomes, registered
+from glassbox.atlas.predictions import Variable
 from glassbox.core.schema import Json
 from glassbox.notebook.folder import write_whole
 from glassbox.notebook.investigation import Investigation
@@ -23,16 +25,24 @@ def write_ladder_page(ladder: Ladder, folder: Path) -> Path:
 
 def _blocks(ladder: Ladder, folder: Path) -> Iterator[Block]:
     results, weights, notes = [], [], []
+    by_rung = {rung.name: outcomes(ladder, rung, folder) for rung in ladder.rungs}
+    added_later: dict[str, list[str]] = defaultdict(list)
     for rung in ladder.rungs:
-        judged = outcomes(ladder, rung, folder)
-        if judged is None:
-            results.append([rung.name, *["not run"] * len(ladder.predictions)])
+        judged = by_rung[rung.name]
+        results.append([rung.name, *(str(judged.get(prediction.name, "not run")) for prediction in ladder.predictions)])
+        if not judged:
             weights.append([rung.name, rung.provenance, rung.backend, "not run", "", ""])
             continue
-        results.append([rung.name, *map(str, judged.values())])
+        for prediction in ladder.predictions[registered(ladder, rung, folder)[0] :]:
+            added_later[prediction.name].append(rung.name)
         investigation = Investigation(folder / RUNS, rung.name)
         model, experiments = investigation.model(), investigation.entries(ExperimentEntry)
-        notes += [Item(f"{rung.name}, {entry.id}: {note}") for entry in experiments for note in entry.notes]
+        notes += [
+            Item(f"{rung.name}, {entry.id}: {note}")
+            for entry in experiments
+            if entry.primitive != "alignment"
+            for note in entry.notes
+        ]
         stamp = f"{model.precision}, {model.grade}"
         weights.append([rung.name, rung.provenance, model.backend, stamp, model.fingerprint, _prompts(investigation)])
 
@@ -42,6 +52,14 @@ def _blocks(ladder: Ladder, folder: Path) -> Iterator[Block]:
     yield Block(
         "items", items=[Item(f"{p.name}: {p.claim} Test: {p.test}{_given(p.params)}.") for p in ladder.predictions]
     )
+    for name, rungs in added_later.items():
+        yield Block("text", f"{name} was added after the earlier predictions had run on {', '.join(rungs)}.")
+    for prediction in ladder.predictions:
+        if isinstance(prediction, Variable):
+            origin = by_rung[prediction.found_in].get(prediction.name)
+            if not (origin and origin.holds):
+                yield Block("text", f"{prediction.name} has not been shown in {prediction.found_in} itself.")
+            yield Block("code", prediction.predict.strip())
     yield Block("heading", "The results")
     yield Block("table", rows=[["Rung", *(prediction.name for prediction in ladder.predictions)], *results])
     yield Block("items", items=notes)

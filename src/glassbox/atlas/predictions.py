@@ -12,11 +12,15 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json, Schema
 from glassbox.core.sites import every_component
 from glassbox.core.text import with_interval
+from glassbox.core.thresholds import Thresholds
+from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import primitive_named
 from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.primitives import AlignmentRecord, InterchangeRecord
 
 Run = Callable[[str, Json], ExperimentRecord]
 """This gives the record of a primitive with some parameters."""
+_SEARCH_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -153,7 +157,48 @@ class FewHeads(_Prediction):
         return Outcome(are_late and restored.value >= self.at_least, measured, [direct.id, patched.id], names)
 
 
-Prediction = Annotated[Bound | HandOff | FewHeads, Field(discriminator="kind")]
+class Variable(_Prediction):
+    """A causal variable that one rung's model has is in the others too, wherever each keeps it."""
+
+    kind: Literal["variable"]
+    found_in: str = Field(description="The rung in whose model the variable was found.")
+    predict: str = Field(description="The program.")
+    step: str = Field(description="The step of the program that is the variable.")
+    sites: str = Field("heads@end", description="Where to seek it: heads, mlps or resid, at one position.")
+
+    @model_validator(mode="after")
+    def _is_a_step(self) -> Self:
+        steps = Program(self.predict).steps
+        if self.step not in steps:
+            raise ValueError(f"The program has no step '{self.step}', only {listed(steps) or 'none'}")
+        return self
+
+    @property
+    def test(self) -> str:
+        return (
+            f"alignment finds a set among {self.sites} that carries the step {self.step}, on {_SEARCH_ROWS} of the "
+            f"rows, and on all rows interchange confirms it as informative. It was found in {self.found_in}"
+        )
+
+    def judge(self, subject: Subject) -> Outcome:
+        asked = self.params | {"predict": self.predict, "step": self.step}
+        how = {"name": self.name} if self.sites.startswith("resid") else {"screen": True}
+        search = subject.run("alignment", asked | how | {"sites": self.sites, "together": True, "rows": _SEARCH_ROWS})
+        assert isinstance(search, AlignmentRecord)
+        agreement = _estimate(search, "agreement")
+        if agreement.value < Thresholds().behavior:
+            return Outcome(None, f"the model does as the program says on only {_text(agreement)}", [search.id])
+        if not search.summary.carriers:
+            return Outcome(False, "no set of these sites moves the model as the step would", [search.id])
+        tested = subject.run("interchange", asked | {"sites": search.summary.carriers})
+        assert isinstance(tested, InterchangeRecord)
+        accuracies = tested.summary_estimates()
+        shares = [f"{kind} {_text(accuracies[kind])}" for kind in ("changed", "unchanged") if kind in accuracies]
+        measured = f"{tested.summary.status} at {listed(search.summary.carriers)}; {', '.join(shares)}"
+        return Outcome(tested.summary.is_confirmed, measured, [search.id, tested.id])
+
+
+Prediction = Annotated[Bound | HandOff | FewHeads | Variable, Field(discriminator="kind")]
 
 
 def _estimate(record: ExperimentRecord, name: str) -> Estimate:

@@ -2,10 +2,12 @@
 
 import shutil
 import subprocess
+from collections.abc import Sequence
+from functools import cache
 
-import psutil
 import torch
 
+from glassbox.backends.memory import available_memory
 from glassbox.core.errors import GlassboxError
 
 _GIB = 2**30
@@ -27,16 +29,36 @@ def choose_devices(asked: str) -> list[str]:
 
 def free_memory() -> dict[str, int]:
     """Return each device's free bytes. Apple's GPU shares the processor's memory."""
+    empty_caches()
     cards = {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())}
-    shared = int(psutil.virtual_memory().available)
-    return {**cards, **({"mps": shared} if torch.mps.is_available() else {}), "cpu": shared}
+    shared = available_memory()
+    return {**cards, **({"mps": shared} if _has_mps() else {}), "cpu": shared}
 
 
-def unused_gpu(device: torch.device) -> str | None:
+def empty_caches() -> None:
+    """Hand back the GPU memory that torch keeps for later tensors."""
+    torch.cuda.empty_cache()
+    if _has_mps():
+        torch.mps.empty_cache()
+
+
+@cache
+def _has_mps() -> bool:
+    """Try Apple's GPU. A virtual machine may report one that cannot compute."""
+    if not torch.mps.is_available():
+        return False
+    matrix = torch.linspace(-1, 1, 256 * 256).view(256, 256)
+    try:
+        return torch.allclose((matrix.to("mps") @ matrix.to("mps")).cpu(), matrix @ matrix, atol=1e-3)
+    except RuntimeError:
+        return False
+
+
+def unused_gpu(used: Sequence[torch.device]) -> str | None:
     """Return a line for a user whose GPU stands idle."""
-    if device.type != "cpu":
+    if any(device.type != "cpu" for device in used):
         return None
-    if torch.cuda.is_available() or torch.mps.is_available():
+    if torch.cuda.is_available() or _has_mps():
         return "A GPU is present but unused. Set device to auto to use it."
     if _has_nvidia_card():
         return (
@@ -57,14 +79,16 @@ def _has_nvidia_card() -> bool:
     return listing.stdout.startswith("GPU")
 
 
-def working_memory(device: torch.device, weights: int) -> int:
+def working_memory(devices: Sequence[torch.device], weights: int) -> int:
     """Return the bytes for cached activations. A batch may take as many again.
 
     On the CPU, memory is shared with the user's other work, so take no more than the model's size calls for.
     """
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 4
-    return min(int(psutil.virtual_memory().available) // 4, max(_GIB, 2 * weights))
+    cards = [device for device in devices if device.type == "cuda"]
+    if cards:
+        empty_caches()
+        return min(torch.cuda.mem_get_info(card)[0] for card in cards) // 4
+    return min(available_memory() // 4, _GIB + weights // 8)
 
 
 def is_out_of_memory(error: Exception) -> bool:

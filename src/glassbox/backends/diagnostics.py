@@ -73,4 +73,4 @@ def gpu() -> str:
     cards = [f"{name} has {free / 1e9:.0f} GB free" for name, free in free_memory().items() if name != "cpu"]
     if cards:
         return ", ".join(cards)
-    raise GlassboxError("unsupported", unused_gpu(torch.device("cpu")) or "None was found, so models run on the CPU.")
+    raise GlassboxError("unsupported", unused_gpu([torch.device("cpu")]) or "None was found, so models run on the CPU.")

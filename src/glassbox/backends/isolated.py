@@ -25,7 +25,7 @@ from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer, Tokens
 
-_DESCRIPTION = ("stamp", "architecture", "offers", "device", "epsilon", "notes")
+_DESCRIPTION = ("stamp", "architecture", "offers", "device", "epsilon", "notes", "remark")
 _TOKENIZER = ("bos", "eos", "adds_bos", "has_text")
 
 
@@ -100,7 +100,7 @@ class Isolated:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self.tokenizer: Tokenizer = _Tokenizer(worker)
-        self.stamp, self.architecture, self.offers, self.device, self.epsilon, self.notes = (
+        self.stamp, self.architecture, self.offers, self.device, self.epsilon, self.notes, self.remark = (
             worker.description[name] for name in _DESCRIPTION
         )
 

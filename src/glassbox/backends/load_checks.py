@@ -84,7 +84,7 @@ class LoadCheck:
             (lambda: self._receivers(*QKV), QKV, "a head's input cannot be patched alone"),
             (lambda: self._receivers("mlp_in"), ("mlp_in",), "an MLP's input cannot be patched alone"),
         ]
-        notes = []
+        notes: list[str] = []
         for test, kinds, reason in tests:
             if self._architecture.points(kinds[0]) and not holds(test):
                 withdrawn = {**dict.fromkeys(kinds, reason), **self._architecture.withdrawn}
@@ -118,10 +118,12 @@ class LoadCheck:
         summed = self._points("resid", "attn", "mlp")
         points = list({*summed, *(HookPoint("resid", point.layer + 1) for point in summed)})
         value = dict(zip(points, (v[:, :, 1:] for v in self._run([Activations(p) for p in points])), strict=True))
-        return all(
-            self._close(np.sum([value[p] for p in summed if p.layer == layer], 0), value[HookPoint("resid", layer + 1)])
-            for layer in {point.layer for point in summed}
-        )
+
+        def sums_up(layer: int) -> bool:
+            total = np.sum([value[point] for point in summed if point.layer == layer], 0)
+            return self._close(total * self._architecture.layers[layer].carry, value[HookPoint("resid", layer + 1)])
+
+        return all(map(sums_up, {point.layer for point in summed}))
 
     def _parts(self, part: Kind, whole: Kind) -> bool:
         weights = self._random.normal(size=len(self._scores.tokens))
@@ -135,7 +137,10 @@ class LoadCheck:
     def _patterns(self) -> bool:
         patterns = self._run([Activations(point) for point in self._points("pattern")])
         later = np.triu(np.ones((self._length, self._length), bool), 1)[:, None]
-        return all(np.allclose(pattern.sum(-1), 1, atol=0.05) and not (pattern * later).any() for pattern in patterns)
+        totals = np.concatenate([pattern.sum(-1).ravel() for pattern in patterns])
+        least = 0 if self._architecture.has_sinks else 0.95
+        is_causal = not any((pattern * later).any() for pattern in patterns)
+        return is_causal and bool(totals.any() and least <= totals.min() and totals.max() <= 1.05)
 
     def _receivers(self, *kinds: Kind) -> bool:
         """Check that a receiver's input is wired as we think: weight zero changes nothing, and a real patch does."""
@@ -159,9 +164,9 @@ class LoadCheck:
         reads = [Activations(point) for point in (final, *points)]
         resid, *values = self._run(reads, (), *((Intervention(point, None),) for point in points))
         for index, (point, value) in enumerate(zip(points, values, strict=True), 1):
-            moved = (
-                point.kind != "mlp" or point.layer != final.layer - 1 or self._close(resid[index] + value[0], resid[0])
-            )
+            is_last_write = point == HookPoint("mlp", final.layer - 1)
+            carried = self._architecture.carried(point, final)
+            moved = not is_last_write or self._close(resid[index] + carried * value[0], resid[0])
             # Early in training, a sublayer's output projection may still be zero.
             whole = point._replace(kind=_WHOLES.get(point.kind, point.kind))
             writes = np.ptp(values[points.index(whole)][0], axis=1).any() if whole in points else value[0].any()

@@ -12,7 +12,8 @@ if TYPE_CHECKING:  # numpy would slow the server's start.
     from glassbox.core.graph import Attributions, GraphRequest
     from glassbox.core.plan import Array, Plan, Weights
 
-Precision = Literal["float32", "bfloat16", "float16"]
+Arithmetic = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["auto", Arithmetic]
 Need = Literal["activations", "interventions", "gradients", "patterns", "weights", "head inputs"]
 """A plan can ask these things of a backend."""
 
@@ -30,7 +31,7 @@ class ModelSource:
 
     model: str | InMemory
     device: str = "auto"
-    precision: Precision = "float32"
+    precision: Precision = "auto"
     tokenizer: Any = None
     revision: str | None = None
     layout: dict[str, Any] | None = None
@@ -40,6 +41,8 @@ class ModelSource:
     memory: float | None = None
     withdrawn: dict[Kind, str] | None = field(default=None, compare=False)
     """The check at load withdrew these kinds when these weights were opened before."""
+    is_settled: bool = field(default=False, compare=False)
+    """An investigation has results from these weights, so no remedy may offer others."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Backend(Protocol):
     """This is the relative rounding error of an activation."""
     notes: list[str]
     """The user should hear these at load."""
+    remark: str
+    """This belongs beside the weights' name in their provenance, as the revision that a server runs does."""
 
     def run(self, plan: "Plan", progress: PlanProgress = ...) -> list["Array"]:
         """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""

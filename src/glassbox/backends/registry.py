@@ -1,6 +1,8 @@
 """Lists the backends, with what each one can do and which options it takes. `load.py` opens them."""
 
+import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import get_args
@@ -41,7 +43,7 @@ BACKENDS = {
     "ndif": BackendInfo(
         about="A model that NDIF hosts. Needs NDIF_API_KEY; gradients need a trusted key.",
         offers=_EVERYTHING - {"weights", "head inputs"},
-        options=("timeout",),
+        options=("timeout", "revision"),
     ),
 }
 
@@ -66,4 +68,11 @@ def lacking(backend: str, action: str, needs: Iterable[Need]) -> BackendLacks:
 
 def require_extra(extra: str, package: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise GlassboxError("unsupported", f'{purpose} needs {package}. Run pip install "glassbox-lab[{extra}]".')
+        raise GlassboxError("unsupported", f"{purpose} needs {package}. Run {install_command(extra)}.")
+
+
+def install_command(extra: str) -> str:
+    """Return a command that installs an extra. It names the extra's own packages, since glassbox is on no index."""
+    requirements = [line.partition(";") for line in importlib.metadata.requires("glassbox-lab") or ()]
+    packages = [package.strip() for package, _, marker in requirements if re.search(f"extra == .{extra}.", marker)]
+    return " ".join(["python -m pip install", *(f'"{package}"' for package in packages)])

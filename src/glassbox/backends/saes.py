@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
+from glassbox.backends import sae_registry
+from glassbox.backends.registry import install_command
 from glassbox.backends.tensors import SaeFormulas
 from glassbox.core.architecture import EMBEDDING
 from glassbox.core.errors import GlassboxError, listed
@@ -32,6 +34,9 @@ _NUMBERS_AT_ONCE = 2**24
 def read_sae(source: str) -> tuple[Sae, str | None]:
     """Return an SAE, and the site that its files name, if any. The SAE's hook point is still to be set."""
     try:
+        published = sae_registry.published_sae(source)
+        if published is not None:
+            return _published(published)
         for name, reader in _READERS.items():
             weights = _find(source, name)
             if weights:
@@ -42,12 +47,25 @@ def read_sae(source: str) -> tuple[Sae, str | None]:
     except Exception as error:  # Each format's library has errors of its own.
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0][:200]
         raise GlassboxError(
-            "bad_file", f"Cannot read the SAE '{source}': {cause}. Check it, or fetch it again."
+            "bad_file", f"Cannot read the SAE '{source}': {cause}. Check it, or fetch it again.{_hint(source)}"
         ) from None
     raise GlassboxError(
         "bad_file",
-        f"'{source}' holds none of {listed(_READERS)}. Name the SAE's folder, or OWNER/REPOSITORY/FOLDER on the Hub.",
+        f"'{source}' holds none of {listed(_READERS)}. Name the SAE's folder, or OWNER/REPOSITORY/FOLDER on the Hub."
+        + _hint(source),
     )
+
+
+def _hint(source: str) -> str:
+    if sae_registry.is_installed() or Path(source).expanduser().exists():
+        return ""
+    return f" For any SAE of sae-lens's registry, as RELEASE/ID, run {install_command('sae')}."
+
+
+def _published(theirs: Any) -> tuple[Sae, str | None]:
+    dictionary, site = _of_sae_lens(theirs.cfg.to_dict(), theirs.state_dict())
+    sae_registry.require_same_function(_checked(dictionary), theirs)
+    return dictionary, site
 
 
 def feature_values(features: SaeFeatures, x: Array) -> Array:
@@ -86,9 +104,12 @@ def _config(weights: Path, source: str) -> Json:
 
 
 def _sae_lens(path: Path, source: str) -> tuple[Sae, str | None]:
-    config = _config(path, source)
+    return _of_sae_lens(_config(path, source), safetensors.torch.load_file(path))
+
+
+def _of_sae_lens(config: Json, weights: Mapping[str, torch.Tensor]) -> tuple[Sae, str | None]:
     config |= config.get("metadata") or {}
-    state = {name: tensor.double() for name, tensor in safetensors.torch.load_file(path).items()}
+    state = {name: tensor.double() for name, tensor in weights.items()}
     # Before version 6, a top-k SAE called itself standard.
     activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
     kind = "topk" if activation == "topk" else config.get("architecture", "standard")

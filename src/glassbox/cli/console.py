@@ -21,7 +21,6 @@ from glassbox.tools.call import error_reply
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
 Stored = Annotated[str, typer.Argument(help="An investigation's name, or the path of its folder or archive.")]
-Backend = Annotated[str, typer.Option(help="local-full, local-gguf, local-4bit or ndif.")]
 Budget = Annotated[int, typer.Option(help="How many experiments and verification attempts may run.")]
 
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from glassbox.cli.console import AsJson, Backend, Budget, Stored, finish, show, stored, working
+from glassbox.cli import loading
+from glassbox.cli.console import AsJson, Budget, Stored, finish, show, stored, working
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.notebook.folder import home_folder
 from glassbox.records.verification import headline
@@ -48,7 +49,12 @@ def investigate(
         list[str] | None, typer.Option(help="Hold out whole groups: template, answer, or a position's tokens.")
     ] = None,
     pair: Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")] = None,
-    backend: Backend = "local-full",
+    backend: loading.Backend = None,
+    precision: loading.Precision = None,
+    device: loading.Device = None,
+    memory: loading.Memory = None,
+    layout: loading.Layout = None,
+    revision: loading.Revision = None,
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
     budget: Budget = 40,
     scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
@@ -61,8 +67,9 @@ def investigate(
     from glassbox.scientist import builtin, claude
     from glassbox.scientist.request import Request
 
+    options = loading.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
     request = Request(model, backend, task, data, candidates, split_by or (), pair, question, name, budget)
-    request = replace(request, prompt=prompt, answer=answer, chat=chat)
+    request = replace(request, prompt=prompt, answer=answer, chat=chat, options=options)
     scientists = {"builtin": builtin.run, "claude": claude.run}
     with working(as_json) as (progress, say):
         if scientist not in scientists:

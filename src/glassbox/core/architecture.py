@@ -1,5 +1,6 @@
 """Names the hook points of a forward pass, and says which of them a model has. It knows no family of models."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple, get_args
 
@@ -14,6 +15,7 @@ the projections, and `head` is what TransformerLens calls z.
 
 _ORDER: tuple[Kind, ...] = get_args(Kind)
 QKV: tuple[Kind, ...] = ("q", "k", "v")
+_DEAR_TOKEN = 10**9
 
 
 class HookPoint(NamedTuple):
@@ -43,6 +45,8 @@ class Layer:
     """This is 0 where the MLP has no single layer of neurons, as in a mixture of experts."""
     recurrent: bool = False
     """The heads of linear attention carry a state along the prompt, and have no pattern."""
+    carry: float = 1
+    """The block multiplies the whole residual stream by this at its end, as Gemma 4's do."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Architecture:
     """The logits are squashed under this bound, if there is one."""
     withdrawn: dict[Kind, str] = field(default_factory=dict)
     """These kinds of hook point failed the check at load, each for the reason given."""
+    has_sinks: bool = False
+    """If so, a head can give some of its attention to no token, and its pattern sums to less than 1."""
 
     @property
     def n_layers(self) -> int:
@@ -74,8 +80,18 @@ class Architecture:
     @property
     def flops_per_token(self) -> int:
         """Estimate the cost of one token's pass through the blocks, as if every MLP were gated."""
-        inner_widths = (4 * layer.n_heads * layer.d_head + 3 * layer.d_mlp for layer in self.layers)
-        return 2 * self.d_model * sum(inner_widths)
+        attention = sum(4 * layer.n_heads * layer.d_head for layer in self.layers)
+        mlps = sum(3 * (layer.d_mlp or 4 * self.d_model) for layer in self.layers if layer.has_mlp)
+        return 2 * self.d_model * (attention + mlps)
+
+    @property
+    def is_large(self) -> bool:
+        """Say whether a pass is so dear that searches should take their cheaper ways. gpt2-large's is."""
+        return self.flops_per_token >= _DEAR_TOKEN
+
+    def carried(self, sender: HookPoint, receiver: HookPoint) -> float:
+        """Return the factor by which the blocks have scaled what `sender` wrote, when `receiver` reads it."""
+        return math.prod(layer.carry for layer in self.layers[sender.layer : receiver.layer])
 
     def units(self, point: HookPoint) -> int:
         """Count the heads or neurons of a hook point: 1 if it is undivided, and 0 if the model lacks it."""

@@ -14,7 +14,7 @@ interventions, is in `experiments/kinds/`. `site_names.py` parses their names.
 """
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -329,10 +329,18 @@ def every_component(architecture: Architecture, *kinds: Kind) -> list[Site]:
     return [component(point, unit) for point in points for unit in range(architecture.units(point))]
 
 
-def every_edge(architecture: Architecture) -> list[Edge]:
-    """List the edges from the embedding, heads and MLPs to each later query, key, value and MLP, and to the logits."""
-    senders = [component(EMBEDDING), *every_component(architecture, "head", "mlp")]
-    receivers = [*every_component(architecture, *QKV, "mlp_in"), component(architecture.final)]
+def every_edge(architecture: Architecture, without: Collection[Site] = ()) -> list[Edge]:
+    """List the edges from the embedding, heads and MLPs to each later query, key, value and MLP, and to the logits.
+
+    The heads `without` neither send nor receive.
+    """
+    left_out = {(head.layer, head.units) for head in without}
+
+    def is_kept(site: Site) -> bool:
+        return site.point.kind not in ("head", *QKV) or (site.layer, site.units) not in left_out
+
+    senders = [component(EMBEDDING), *filter(is_kept, every_component(architecture, "head", "mlp"))]
+    receivers = [*filter(is_kept, every_component(architecture, *QKV, "mlp_in")), component(architecture.final)]
     return [
         Edge.between(sender, receiver)
         for receiver in receivers

@@ -19,7 +19,7 @@ from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.programs.runs import located_by
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.base import plain
-from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.experiment import ExperimentRecord, SiteEffect
 from glassbox.records.primitives import record_type
 
 _ALL_SHOWN = 40
@@ -84,6 +84,12 @@ def _record(
     estimates = {key: value for key, value in result.summary.items() if isinstance(value, Estimate)}
     ranked = sorted(effects, key=lambda site: -abs(effects[site].value))
     strongest = ranked if len(ranked) <= _ALL_SHOWN else ranked[:_STRONGEST]
+    drowned = {site for site in effects if result.noise and abs(effects[site].value) <= result.noise}
+    if drowned:
+        notes.append(
+            f"{len(drowned):,} of {len(effects):,} effects are within the rounding noise of "
+            f"{context.backend.stamp.precision}, which is {result.noise:.2g} here, and may be none. More rows lower it."
+        )
     asked = params.model_dump(mode="json", exclude_unset=True)
     named = (end for text in (*ranked[:_STRONGEST], *_texts(asked | {"locate": None})) for end in text.split("->"))
     fields = {
@@ -98,8 +104,15 @@ def _record(
         "summary": {**result.summary, **{key: estimate.value for key, estimate in estimates.items()}},
         "intervals": {key: estimate.interval for key, estimate in estimates.items()},
         "strongest": [
-            {"site": site, "effect": effects[site].value, "interval": effects[site].interval} for site in strongest
+            SiteEffect(
+                site=site,
+                effect=effects[site].value,
+                interval=effects[site].interval,
+                within_noise=site in drowned or None,
+            )
+            for site in strongest
         ],
+        "rounding_noise": result.noise,
         "effects": {site: estimate.value for site, estimate in effects.items()},
         "effect_intervals": {site: estimate.interval for site, estimate in effects.items()},
         "named": list(dict.fromkeys(named)),

@@ -76,6 +76,8 @@ class Result:
     """These are written into the investigation's folder, under their paths."""
     spent: Sequence[Tokens] | None = None
     """These prompts were run although they are not the dataset's. The primitive must declare `spends_prompts`."""
+    noise: float | None = None
+    """In fewer than 32 bits, rounding alone can give an effect of this size."""
 
 
 @dataclass(frozen=True)

@@ -17,24 +17,39 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
 from glassbox.mcp import resources
+from glassbox.notebook.folder import home_folder
 from glassbox.scientist.protocol import PROMPT_ARGUMENTS, prompt_text
 from glassbox.tools.call import call
+from glassbox.tools.confined import confinement
 from glassbox.tools.lab import TOOLS, Lab
 
 Context = ServerRequestContext[Any]
 _READ_ONLY = ("list_models", "backend_capabilities", "get_plot", "notebook_read")
+_HEARTBEAT_SECONDS = 10
 
 
 class _Reporter:
-    """Sends one request's progress. The protocol wants a number that only rises, so this counts batches."""
+    """Sends one request's progress. The protocol wants a number that only rises, so this counts messages."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._count = context, 0
+        self._context, self._count, self._message = context, 0, "starting"
+        self._in_order = anyio.Lock()
 
     def __call__(self, label: str, done: float) -> None:
         anyio.from_thread.check_cancelled()
-        self._count += 1
-        anyio.from_thread.run(self._context.session.report_progress, self._count, None, f"{label}: {done:.0%}")
+        self._message = f"{label}: {done:.0%}"
+        anyio.from_thread.run(self._send)
+
+    async def beat(self) -> None:
+        """Repeat the last message through long steps. A client gives up on a call that stays silent."""
+        while True:
+            await anyio.sleep(_HEARTBEAT_SECONDS)
+            await self._send()
+
+    async def _send(self) -> None:
+        async with self._in_order:
+            self._count += 1
+            await self._context.session.report_progress(self._count, None, self._message)
 
 
 def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
@@ -53,12 +68,17 @@ def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
         reporter.set(_Reporter(context))
-        reply = await anyio.to_thread.run_sync(call, lab, params.name, params.arguments or {}, True)
+        async with anyio.create_task_group() as beside:
+            beside.start_soon(reporter.get().beat)
+            reply = await anyio.to_thread.run_sync(call, lab, params.name, params.arguments or {}, True)
+            beside.cancel_scope.cancel()
         # Text and no structured content: given both, some clients drop the text and others the image.
         text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
         content: list[types.ContentBlock] = [types.TextContent(text=text)]
         if params.name == "get_plot" and reply.get("path", "").endswith(".png"):
-            image = base64.b64encode(Path(reply["path"]).read_bytes()).decode()
+            only = confinement()
+            path = home_folder() / only / reply["path"] if only else Path(reply["path"])
+            image = base64.b64encode(path.read_bytes()).decode()
             content.append(types.ImageContent(data=image, mime_type="image/png"))
         return types.CallToolResult(content=content, is_error="error" in reply)
 

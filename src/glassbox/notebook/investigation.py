@@ -13,7 +13,7 @@ from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
 from glassbox.notebook.folder import ARCHIVE_SUFFIX, NOTEBOOK, is_packed, read_file, unpack, write_whole
 from glassbox.notebook.log import Log, LogWriter, parse_log
-from glassbox.records.base import FORMAT, from_stored, require_format
+from glassbox.records.base import FORMAT, FORMAT_WITH_ARRAYS, from_stored, require_format
 from glassbox.records.entries import (
     ENTRY_TYPES,
     Budget,
@@ -33,7 +33,7 @@ FIRST_MODEL = "first"
 """A call names the model that has no alias by this word."""
 
 _NAME = re.compile(r"\w([\w.-]{0,78}\w)?")
-_RECORD_PATH = re.compile(r"(records|datasets)/[a-z]\d+\.json")
+_RECORD_PATH = re.compile(r"(records|datasets)/[a-z]\d+\.(json|npz)")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 E = TypeVar("E", bound=Entry)
@@ -139,19 +139,28 @@ class Investigation:
 
     def stored_json(self, entry: FiledEntry) -> Json:
         """Return the file that an entry points to, once its hash has been checked."""
-        path = self.folder / entry.record
+        stored: Json = json.loads(self._checked(entry.record, entry.sha256))
+        require_format(stored, f"'{self.folder / entry.record}'")
+        if "arrays" in stored:
+            from glassbox.notebook import arrays
+
+            beside = stored.pop("arrays")
+            arrays.join(stored, beside["paths"], self._checked(beside["file"], beside["sha256"]))
+        return stored
+
+    def _checked(self, relative: str, sha256: str) -> bytes:
         data = b""
         # A notebook may come from anyone, so it may point to these files alone.
-        if _RECORD_PATH.fullmatch(entry.record):
+        if _RECORD_PATH.fullmatch(relative):
             with suppress(OSError):
-                data = self.read(entry.record)
-        if hashlib.sha256(data).hexdigest() != entry.sha256:
+                data = self.read(relative)
+        if hashlib.sha256(data).hexdigest() != sha256:
             raise GlassboxError(
-                "damaged", f"'{path}' is missing or was changed after it was recorded. Restore it, or run that again."
+                "damaged",
+                f"'{self.folder / relative}' is missing or was changed after it was recorded. Restore it, or run that "
+                "again.",
             )
-        stored: Json = json.loads(data)
-        require_format(stored, f"'{path}'")
-        return stored
+        return data
 
     def read(self, relative: str) -> bytes:
         return read_file(self.folder, relative)
@@ -175,6 +184,15 @@ class NotebookWriter:
         """Store a file, and then the entry that points to it, so that a crash leaves no entry without its file."""
         id = self._log.next_id(entry.kind)
         header = {"format": FORMAT, "id": id}
+        if isinstance(entry, ExperimentEntry):
+            from glassbox.notebook import arrays  # numpy would slow the server's start.
+
+            contents, paths, file = arrays.split(contents)
+            if paths:
+                self._investigation.write(f"records/{id}.npz", file)
+                digest = hashlib.sha256(file).hexdigest()
+                contents["arrays"] = {"file": f"records/{id}.npz", "sha256": digest, "paths": paths}
+                header["format"] = FORMAT_WITH_ARRAYS
         # The header's keys come first, and its values stand.
         data = json.dumps(header | contents | header, allow_nan=False).encode()
         path = f"{'datasets' if isinstance(entry, DatasetEntry) else 'records'}/{id}.json"

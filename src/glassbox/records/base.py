@@ -17,6 +17,9 @@ A field may be added without raising it, if the field has a default that suits w
 needs a new format, and `from_stored` must then migrate the old one.
 """
 
+FORMAT_WITH_ARRAYS = 2
+"""Only a record whose large blocks of numbers lie in a file beside it has this format."""
+
 PROTOCOL = 2
 """This numbers the way in which the lab draws pairs and controls, so that a replay can draw them as they were drawn.
 
@@ -57,7 +60,7 @@ def from_stored(kind: type[V], stored: Json, origin: str) -> V:
     return parse(kind, stored, origin, "damaged")
 
 
-def require_format(stored: Json, origin: str, newest: int = FORMAT) -> None:
+def require_format(stored: Json, origin: str, newest: int = FORMAT_WITH_ARRAYS) -> None:
     if stored["format"] > newest:
         raise GlassboxError(
             "unsupported",

@@ -23,6 +23,8 @@ class SiteEffect(Record):
     site: str
     effect: float
     interval: Interval
+    within_noise: bool | None = omitted_if_none()
+    """If so, rounding alone could have given this effect."""
 
 
 class GroupResult(Record):
@@ -53,6 +55,8 @@ class ExperimentHeadline(Record):
     intervals: dict[str, Interval]
     """This has a key for each field of the summary that is an estimate."""
     strongest: list[SiteEffect]
+    rounding_noise: float | None = omitted_if_none()
+    """In fewer than 32 bits, rounding alone can give an effect of this size."""
     notes: list[str]
 
     def summary_estimates(self) -> dict[str, Estimate]:

@@ -39,6 +39,7 @@ class TokensRecord(ExperimentRecord):
 
     summary: TokensSummary
     per_row: TokensPerRow
+    tokens_per_second: float | None = omitted_if_none()
 
 
 class BaselineSummary(Summary):
@@ -89,9 +90,9 @@ def least_effect(record: ExperimentRecord) -> float | None:
     """Return the least effect that counts, in a record's own units. None means that it measures no effects of sites."""
     summary = dict(record.summary)
     if record.primitive in ("activation_patching", "attribution_patching", "path_patching", "edge_circuit", "pruning"):
-        return NOTABLE
+        return max(NOTABLE, record.rounding_noise or 0)
     whole = {"ablation": "clean", "logit_attribution": "total"}.get(record.primitive)
-    return NOTABLE * abs(summary[whole]) if whole else None
+    return max(NOTABLE * abs(summary[whole]), record.rounding_noise or 0) if whole else None
 
 
 class ActivationPatchingRecord(ExperimentRecord):

@@ -63,6 +63,8 @@ def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
         "rows": record.rows,
     }
     lines = [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
+    if isinstance(record, ExperimentRecord) and record.rounding_noise and not record.groups:
+        lines = [{**line, "within_noise": abs(line["value"]) <= record.rounding_noise} for line in lines]
     if isinstance(record, VerificationRecord) or not record.groups:
         return lines
     return [{**line, "group": None} for line in lines] + [

@@ -15,7 +15,7 @@ from glassbox.report.words import kinds_of, percent, place_of
 SHOWN, FAILED, UNDECIDED, UNTESTED = "shown", "failed", "not shown", "not tested"
 
 _MEANING = {
-    "verified": "Every check passed on held-out rows, at full precision.",
+    "verified": "Every check passed on held-out rows, {precision}.",
     "screening-pass": "Every check passed, on quantized weights.",
     "relaxed-pass": "The checks passed only because a threshold was loosened.",
     "partial": "Some checks passed, but this account is not verified.",
@@ -36,7 +36,9 @@ _LONGEST_SUMMARY = 600
 
 def meaning_of(conclusion: Conclusion) -> str:
     attempt = conclusion.attempt
-    meaning = _MEANING[conclusion.verdict]
+    precision = attempt.precision if attempt else ""
+    worded = "at full precision" if precision == "float32" else f"in {precision}, on weights that are not quantized"
+    meaning = _MEANING[conclusion.verdict].format(precision=worded)
     if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
         meaning = "The rows were too few to decide."
     if not conclusion.explains:

@@ -25,6 +25,7 @@ from glassbox.scientist.carriers import tie_steps
 from glassbox.scientist.circuits import Writers, find_circuit, find_writers
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.constants import KEPT_AFTER_RULE, OBSERVED_ROWS, ROUNDS, TOLERANCE
+from glassbox.scientist.duration import expected_duration
 from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.one_prompt import explain_alone, grow_family
@@ -42,7 +43,8 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
     case = open_case(lab, request, say, needs_rows=True)
     assert case.dataset
     client = LabClient(lab, case.investigation, case.dataset, say)
-    tokens = client.tokens(OBSERVED_ROWS)
+    tokens = client.tokens(OBSERVED_ROWS, timed=True)
+    say(expected_duration(client, tokens))
     if request.prompt is not None or _is_a_handful(request, tokens):
         _investigate_around(client, request, tokens)
     else:

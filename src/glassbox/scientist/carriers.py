@@ -15,6 +15,7 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.records.primitives import AlignmentRecord, AttentionRecord, InterchangeRecord
 from glassbox.scientist.client import LabClient, names
 from glassbox.scientist.constants import (
+    DEAR_SWEEP,
     KEPT_AFTER_DETAIL,
     KEPT_AFTER_SITES,
     MOST,
@@ -200,21 +201,31 @@ def probe(client: LabClient, theory: Theory, name: str, sites: list[Site]) -> Al
 def find_subspace(
     client: LabClient, theory: Theory, name: str, sites: list[Site], rank: int = 0
 ) -> AlignmentRecord | None:
-    """Go from the cheap to the dear until a result is safe: one site's means, those of a run of layers, and DAS."""
-    means = probe(client, theory, name, sites)
-    if not means:
-        return None
-    records = [means]
+    """Go from the cheap to the dear until a result is safe: one site's means, those of a run of layers, and DAS.
+
+    A large model's later layers mostly restore what one was given, so there the run comes first.
+    """
+    layers = every_component(client.model.architecture, "resid")[min(site.layer for site in sites) : -1]
+
+    def in_layers() -> AlignmentRecord | None:
+        run = [layer.at(sites[0].position) for layer in layers]
+        return _align(client, theory, name, run, together=True, name=name[:40]) if len(layers) > 1 else None
 
     def accuracy(record: AlignmentRecord) -> float:
         return record.summary.accuracy or 0
 
-    layers = every_component(client.model.architecture, "resid")[min(site.layer for site in sites) : -1]
-    if accuracy(means) < NEARLY_ALL and len(layers) > 1:
-        run = [layer.at(sites[0].position) for layer in layers]
-        records += filter(None, [_align(client, theory, name, run, together=True, name=name[:40])])
+    first = in_layers() if client.is_large else None
+    if first and first.summary.found:
+        return first
+    means = probe(client, theory, name, sites)
+    if not means:
+        return None
+    records = [means]
+    if accuracy(means) < NEARLY_ALL and not client.is_large:
+        records += filter(None, [in_layers()])
     # One direction is soon trained. Many are worth that only where their means came near.
-    if rank and max(map(accuracy, records)) < NEARLY_ALL and (rank == 1 or accuracy(means) >= MOST):
+    enough = Thresholds().mechanism if client.is_large else NEARLY_ALL
+    if rank and max(map(accuracy, records)) < enough and (rank == 1 or accuracy(means) >= MOST):
         (best,) = client.parsed([means.summary.site or ""])
         at_best = [site for site in sites if site.point == best.point]
         records += filter(None, [_align(client, theory, name, at_best, rank=rank, name=name[:40])])
@@ -232,6 +243,8 @@ def _find_together(
     client: LabClient, theory: Theory, name: str, kind: Kind, position: int | str | None, first: int = 0, **params: Any
 ) -> Tie | None:
     sites = [site.at(position) for site in every_component(client.model.architecture, kind) if site.layer >= first]
+    if kind == "head" and len(sites) * client.model.architecture.flops_per_token >= DEAR_SWEEP:
+        params["screen"] = True
     return tie_of(client, _align(client, theory, name, sites, together=True, **params)) if sites else None
 
 

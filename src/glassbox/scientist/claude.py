@@ -6,6 +6,7 @@ no web, and none of the user's own instructions, hooks or skills.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,9 @@ from pathlib import Path
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import OBSERVED_ROWS
+from glassbox.scientist.duration import expected_duration
 from glassbox.scientist.protocol import SERVER, investigate_text
 from glassbox.scientist.request import Case, Outcome, Request, close_case, open_case
 from glassbox.tools.confined import VARIABLE
@@ -34,8 +38,10 @@ _SETTINGS = {
     "ENABLE_TOOL_SEARCH": "false",
     "MCP_TOOL_TIMEOUT": str(24 * 3600 * 1000),
 }
-_BILLED = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-"""Either would be charged in place of the subscription."""
+_BILLED = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN)|CLAUDE_CODE_USE_(BEDROCK|VERTEX|FOUNDRY|MANTLE|ANTHROPIC_\w+)")
+"""With any of these variables, another account would be charged in place of the subscription."""
+_KEPT_SETTINGS = re.compile(r"(HTTPS?|NO)_PROXY|NODE_EXTRA_CA_CERTS|ANTHROPIC_(\w+_)?MODEL", re.IGNORECASE)
+"""These variables of the user's settings tell Claude nothing, and it may not run without them."""
 _TURNS_PER_EXPERIMENT = 6
 _RESUMPTIONS = 8
 _UNSTATED_WAIT = 900
@@ -46,6 +52,8 @@ class _Ending:
     failure: str | None = "it stopped without a result"
     resets_at: float | None = None
     """A usage limit that stopped it ends at this time."""
+    needs_credits: bool = False
+    ran_out_of_turns: bool = False
 
 
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
@@ -58,7 +66,8 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
         )
     case = open_case(lab, request, say, needs_rows=False)
     if case.dataset:
-        lab.run_experiment("tokens", case.dataset, investigation=case.investigation)
+        client = LabClient(lab, case.investigation, case.dataset, say)
+        say(f"{expected_duration(client, client.tokens(OBSERVED_ROWS, timed=True))} Claude's own time comes on top.")
     lab.close()  # The server loads the model for itself.
     home = Path(close_case(lab, case).report.report).resolve().parents[1]
     with tempfile.TemporaryDirectory() as empty:
@@ -88,11 +97,19 @@ def _converse(command: list[str], folder: Path, prompt: str, say: Say) -> None:
     conversation = str(uuid.uuid4())
     ending = _turns([*command, "--session-id", conversation], folder, prompt, say)
     for _ in range(_RESUMPTIONS):
-        if not (ending.failure and ending.resets_at):
+        if not (ending.failure and ending.resets_at) or ending.needs_credits:
             break
         say(f"The usage limit is reached. Going on at {time.strftime('%a %H:%M', time.localtime(ending.resets_at))}.")
         time.sleep(max(0, ending.resets_at - time.time()) + 1)
         ending = _turns([*command, "--resume", conversation], folder, "Go on from where you stopped.", say)
+    if ending.ran_out_of_turns:
+        say("Claude Code used up its turns before it had finished. The same command goes on from the notebook.")
+    if ending.failure and ending.needs_credits:
+        raise GlassboxError(
+            "crashed",
+            "Claude Code needs usage credits for this model, and waiting would not help. Add them, or choose another "
+            "model with ANTHROPIC_MODEL. The same command goes on from the notebook.",
+        )
     if ending.failure:
         raise GlassboxError(
             "crashed",
@@ -101,11 +118,23 @@ def _converse(command: list[str], folder: Path, prompt: str, say: Say) -> None:
         )
 
 
+def _environment() -> dict[str, str]:
+    """Keep the user's model and proxy, although the rest of their settings is left out."""
+    path = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude") / "settings.json"
+    try:
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        kept = {name: str(value) for name, value in settings.get("env", {}).items() if _KEPT_SETTINGS.fullmatch(name)}
+    except (OSError, ValueError, AttributeError) as error:
+        raise GlassboxError("bad_file", f"Cannot read Claude Code's settings '{path}': {error}. Mend them.") from None
+    model = {"ANTHROPIC_MODEL": str(settings["model"])} if settings.get("model") else {}
+    inherited = {name: value for name, value in os.environ.items() if not _BILLED.fullmatch(name)}
+    return model | inherited | kept | _SETTINGS
+
+
 def _turns(command: list[str], folder: Path, prompt: str, say: Say) -> _Ending:
-    environment = {name: value for name, value in os.environ.items() if name not in _BILLED} | _SETTINGS
     ending, pipe = _Ending(), subprocess.PIPE
     with subprocess.Popen(
-        command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8"
+        command, cwd=folder, env=_environment(), stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, encoding="utf-8"
     ) as process:
         assert process.stdin and process.stdout
         try:
@@ -134,8 +163,10 @@ def _on_event(line: str, ending: _Ending, say: Say) -> None:
                 say(summary)
         case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected"}}:
             ending.resets_at = event["rate_limit_info"].get("resetsAt") or time.time() + _UNSTATED_WAIT
+            ending.needs_credits = event["rate_limit_info"].get("errorCode") == "credits_required"
         case {"type": "result"}:
-            failed = event.get("is_error") and event.get("subtype") != "error_max_turns"
+            ending.ran_out_of_turns = event.get("subtype") == "error_max_turns"
+            failed = event.get("is_error") and not ending.ran_out_of_turns
             ending.failure = str(event.get("result") or event.get("errors") or event.get("subtype")) if failed else None
 
 

@@ -91,10 +91,15 @@ class LabClient:
         kinds: dict[str, Kind] = {"heads": "head", "mlps": "mlp"}
         return [group for group, kind in kinds.items() if self.model.architecture.points(kind)]
 
+    @property
+    def is_large(self) -> bool:
+        return self.model.architecture.is_large
+
     def rows(self, count: int, least: int = FEWEST_ROWS) -> int:
         """Say how many rows to take where this many short prompts would do."""
         rows = min(count, max(least, int(count * FEWEST_SHARE), count * SHORT_PROMPT // self.longest))
-        return min(rows, max(least, int(count * BRIEF_SHARE))) if self.is_brief else rows
+        takes_fewer = self.is_brief or (self.is_large and count <= ROWS)
+        return min(rows, max(least, int(count * BRIEF_SHARE))) if takes_fewer else rows
 
     def parsed(self, names: Sequence[str]) -> list[Site]:
         return parse_sites(names, self.model.architecture)
@@ -109,9 +114,9 @@ class LabClient:
 
     # Experiments
 
-    def tokens(self, rows: int) -> TokensRecord:
+    def tokens(self, rows: int, timed: bool = False) -> TokensRecord:
         """Run tokens, which is free. It is never read back, so the lab checks that the name still means these rows."""
-        record = self._run(TokensRecord, {"rows": rows})
+        record = self._run(TokensRecord, {"rows": rows, "timed": True} if timed else {"rows": rows})
         self.longest = record.summary.lengths[1]
         self._has_pairs = bool(record.summary.corruptions)
         self._held_out = None if record.summary.draws_fresh_rows else record.summary.sealed

@@ -1,5 +1,5 @@
-"""Holds every constant of the built-in scientist. Each is a share, a count of rows or a bound on work, so none depends
-on a model's size. The lab's own thresholds are in `core/thresholds.py`.
+"""Holds every constant of the built-in scientist. Each is a share, a count of rows or a bound on work, so each holds at
+every size of model. The lab's own thresholds are in `core/thresholds.py`.
 """
 
 # Shares
@@ -27,7 +27,7 @@ FEWEST_ROWS = 8
 FEWEST_SHARE = 1 / 4
 """However long they are, it takes that many rows, and this share of what it would take of short ones."""
 BRIEF_SHARE = 1 / 2
-"""An investigation from one prompt takes this share of the rows."""
+"""An investigation from one prompt takes this share of the rows. So does one of a large model, except to fit."""
 FAMILY_HOLDOUT = 0.64
 """This share of a grown family is held out, which is enough for two attempts."""
 TRACED_TOKENS = 1000
@@ -35,6 +35,14 @@ TRACED_TOKENS = 1000
 OBSERVED_ROWS = 256
 TABLE_ROWS = 2048
 """A spectrum over two numbers needs much of their table."""
+
+# Large models
+
+DEAR_SWEEP = 1e11
+"""From this much arithmetic for one token at every site on, sites are screened by layers first."""
+PASSES = (80, 250)
+"""An investigation mostly runs between so many passes over the rows of one experiment."""
+SECONDS_BESIDE_THE_MODEL = 30
 
 # The search for programs
 

@@ -3,21 +3,22 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from glassbox.core.errors import GlassboxError, NoChatTemplate, suggest
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.tools.lab import Lab
-from glassbox.tools.replies import ReportReply
+from glassbox.tools.replies import OverviewReply, ReportReply
 from glassbox.tools.reply_dict import typed
 
 
 @dataclass(frozen=True)
 class Request:
     model: str
-    backend: str = "local-full"
+    backend: str | None = None
+    """By default, this is the investigation's own, or local-full for a new one."""
     task: str | None = None
     data: Path | None = None
     candidates: bool = False
@@ -30,6 +31,8 @@ class Request:
     answer: str | None = None
     chat: bool | None = None
     """By default, the prompt is a user's message if the model has a chat template."""
+    options: Json = field(default_factory=dict)
+    """These are more arguments of load_model. A continued investigation keeps those that are not given."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,32 @@ def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
     words = f"{Path(request.model).resolve().name[-30:]}-{subject}"
     name = request.name or re.sub(r"\W+", "-", words)[:80].strip("-")
     say(f"Loading {request.model}")
-    reply = lab.load_model(
-        request.model, investigation=name, backend=request.backend, budget=request.budget, question=question
+    options = _load_options(lab, request, name)
+    model = typed(
+        lab.load_model(request.model, investigation=name, budget=request.budget, question=question, **options)
     )
-    for note in typed(reply).entry.notes:
+    for note in model.entry.notes:
         say(f"  {note}")
     if request.prompt is not None:
         dataset = {"name": _store_prompt(lab, request, name, say)}
     return Case(name, question, dataset)
+
+
+def _load_options(lab: Lab, request: Request, investigation: str) -> Json:
+    """Lay the request's options over the investigation's own. A device replaces a layout, and the reverse."""
+    try:
+        overview = typed(lab.notebook_read(investigation=investigation))
+    except GlassboxError as error:
+        if error.code not in ("not_found", "no_model"):
+            raise
+        return {"backend": request.backend or "local-full", **request.options}
+    assert isinstance(overview, OverviewReply)
+    earlier = overview.models[None]
+    backend = request.backend or earlier.backend
+    kept = dict(earlier.options) if backend == earlier.backend else {}
+    if request.options.keys() & {"device", "layout"}:
+        kept = {name: value for name, value in kept.items() if name not in ("device", "layout")}
+    return {"backend": backend, **kept, **request.options}
 
 
 def _require_one_subject(request: Request, needs_rows: bool) -> None:

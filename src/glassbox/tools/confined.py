@@ -64,4 +64,6 @@ def confined_call(lab: Lab, only: str, name: str, arguments: Json) -> Json:
     reply: Json = getattr(lab, name)(**arguments | {"investigation": only})
     # A folder's name may give the answer away, and no file can be opened anyway.
     where = {"report": f"report.md, in the folder of the investigation '{only}'"} if "report" in reply else {}
+    if name == "get_plot":
+        where = {"path": "/".join(Path(reply["path"]).parts[-2:])}
     return {key: value for key, value in reply.items() if key not in _PATHS} | where

@@ -120,7 +120,10 @@ class Lab:
         ] = None,
         question: Annotated[str | None, Field(max_length=2000, description="What is being investigated.")] = None,
         device: Annotated[str, Field(description="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
-        precision: Annotated[Precision, Field(description="16 bits halve the memory, and add noise.")] = "float32",
+        precision: Annotated[
+            Precision,
+            Field(description="auto is float32 where that fits, else the checkpoint's own 16 bits, which add noise."),
+        ] = "auto",
         alias: Annotated[
             str | None,
             Field(min_length=1, max_length=200, description="Add it beside the first model, under this name."),
@@ -162,7 +165,7 @@ class Lab:
         )
         with self._model_lock:
             self._progress("loading the model", 0)
-            entry = self._models.load(opened, backend, source, alias, budget, question)
+            entry = self._models.load(opened, backend, source, alias, self._progress, budget, question)
         return LoadReply(opened.name, entry, model if isinstance(model, str) else entry.model, opened.budget())
 
     @tool
@@ -345,7 +348,7 @@ class Lab:
         def work(progress: Progress) -> VerificationReply:
             opened.require_budget()
             with self._model_lock:
-                alias = self._models.add(opened, backend, model) if backend else model
+                alias = self._models.add(opened, backend, model, progress) if backend else model
                 entry, record = verify(self._models.context(opened, alias, progress), dataset, hypothesis)
             return VerificationReply(entry, record, _receipt(opened, entry))
 

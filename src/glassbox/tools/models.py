@@ -3,14 +3,13 @@
 An investigation has its first model, and may have others of the same shape, each under an alias.
 """
 
-import gc
 import os
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from glassbox.backends.load import open_backend
+from glassbox.backends.load import hand_back_memory, open_backend
 from glassbox.backends.protocol import Backend, ModelSource
 from glassbox.backends.registry import backend_info
 from glassbox.core.architecture import Architecture
@@ -33,9 +32,18 @@ class _Origin:
     provenance: str
 
 
+@dataclass(frozen=True)
+class _Opened:
+    key: object
+    """This is all that was asked for, but the precision."""
+    precisions: set[str]
+    """Asking for any of these would give this backend."""
+    backend: Backend
+
+
 class Models:
     def __init__(self) -> None:
-        self._opened: list[tuple[object, Backend]] = []
+        self._opened: list[_Opened] = []
         self._in_memory: dict[tuple[Path, str | None], Backend] = {}
         """Models that were handed over cannot be opened again, so they stay while their investigation goes on."""
 
@@ -48,6 +56,7 @@ class Models:
         backend_name: str,
         source: ModelSource,
         alias: str | None,
+        progress: Progress,
         budget: int | None = None,
         question: str | None = None,
     ) -> ModelEntry:
@@ -56,9 +65,19 @@ class Models:
             raise GlassboxError("bad_argument", f"'{alias}' means the model without an alias. Choose another.")
         options = _options(backend_name, source)
         origin = _origin(source, backend_name, investigation.folder)
+        if not _has_precision(backend_name, origin.where):
+            source = replace(source, precision="auto")
         if origin.where == "disk":
             source = replace(source, model=str((investigation.folder.resolve() / origin.model).resolve()))
-        backend = self._open(investigation, backend_name, source, beside=())
+        earlier = investigation.models().get(alias)
+        if earlier and investigation.entries(DatasetEntry) and earlier.backend == backend_name:
+            own = load_options(earlier).get("precision", "auto")
+            source = replace(source, precision=own if source.precision == "auto" else source.precision, is_settled=True)
+        backend = self._open(investigation, backend_name, source, beside=(), progress=progress)
+        if _has_precision(backend_name, origin.where) and _arithmetic(backend) != "float32":
+            options["precision"] = _arithmetic(backend)
+        if backend.remark:
+            origin = replace(origin, provenance=f"{origin.provenance}, {backend.remark}")
 
         with investigation.writing() as writer:
             replaced = investigation.models().get(alias)
@@ -82,7 +101,7 @@ class Models:
                 self._in_memory[investigation.folder, alias] = backend
             return writer.append(entry)
 
-    def add(self, investigation: Investigation, backend_name: str, model: str | None) -> str:
+    def add(self, investigation: Investigation, backend_name: str, model: str | None, progress: Progress) -> str:
         """Load a model beside the first, by default of the same name, and return the alias that it is given."""
         if not model:
             first = investigation.model()
@@ -90,19 +109,22 @@ class Models:
                 raise GlassboxError("bad_argument", f"Name the model for {backend_name} to run, with model.")
             model = first.model
         alias = f"{Path(model).name} on {backend_name}"
-        self.load(investigation, backend_name, ModelSource(model), alias)
+        self.load(investigation, backend_name, ModelSource(model), alias, progress)
         return alias
 
     def context(self, investigation: Investigation, alias: str | None, progress: Progress) -> "ModelContext":
         from glassbox.experiments.running.context import ModelContext
 
         def open_beside(other: str | None, kept: Backend) -> Backend:
-            return self._backend(investigation, other, beside=[kept])
+            return self._backend(investigation, other, [kept], progress)
 
         alias = None if alias == FIRST_MODEL else alias
-        return ModelContext(investigation, self._backend(investigation, alias, beside=()), alias, progress, open_beside)
+        backend = self._backend(investigation, alias, (), progress)
+        return ModelContext(investigation, backend, alias, progress, open_beside)
 
-    def _backend(self, investigation: Investigation, alias: str | None, beside: Collection[Backend]) -> Backend:
+    def _backend(
+        self, investigation: Investigation, alias: str | None, beside: Collection[Backend], progress: Progress
+    ) -> Backend:
         """Return one of the investigation's models. Loading it again frees all others but those `beside` it."""
         entry = investigation.model(alias)
         if entry.where == "memory":
@@ -112,31 +134,53 @@ class Models:
             model = str((investigation.folder / model).resolve())
             if not Path(model).exists():
                 raise GlassboxError("bad_model", f"The model '{model}' is gone. Call load_model with its new path.")
-        source = ModelSource(model, withdrawn=entry.architecture.withdrawn, **entry.options)
-        backend = self._open(investigation, entry.backend, source, beside)
+        source = ModelSource(model, withdrawn=entry.architecture.withdrawn, is_settled=True, **load_options(entry))
+        backend = self._open(investigation, entry.backend, source, beside, progress)
         _require_same_weights(investigation, entry, backend)
         return backend
 
     def _open(
-        self, investigation: Investigation, backend_name: str, source: ModelSource, beside: Collection[Backend]
+        self,
+        investigation: Investigation,
+        backend_name: str,
+        source: ModelSource,
+        beside: Collection[Backend],
+        progress: Progress,
     ) -> Backend:
-        # A model in memory may have been trained since, and one on the disk written again.
-        key = (backend_name, source, _modified_times(Path(source.model))) if isinstance(source.model, str) else None
-        already_open = [backend for opened_key, backend in self._opened if opened_key == key]
-        if already_open:
-            return already_open[0]
+        if not isinstance(source.model, str):  # It may have been trained since it was last handed over.
+            self._release(investigation.folder, beside)
+            return open_backend(backend_name, source, progress)
+        # A model on the disk may have been written again.
+        key = backend_name, replace(source, precision="auto"), _modified_times(Path(source.model))
+        matching = [each.backend for each in self._opened if each.key == key and source.precision in each.precisions]
+        if matching:
+            return matching[0]
         self._release(investigation.folder, beside)
-        backend = open_backend(backend_name, source)
-        if key:
-            self._opened.append((key, backend))
+        backend = open_backend(backend_name, source, progress)
+        precisions = {source.precision, _arithmetic(backend)}
+        self._opened.append(_Opened(key, precisions | ({"auto"} if "float32" in precisions else set()), backend))
         return backend
 
     def _release(self, spared_folder: Path | None, spared: Collection[Backend]) -> None:
         count = len(self._opened) + len(self._in_memory)
-        self._opened = [(key, backend) for key, backend in self._opened if backend in spared]
+        self._opened = [opened for opened in self._opened if opened.backend in spared]
         self._in_memory = {key: backend for key, backend in self._in_memory.items() if key[0] == spared_folder}
         if len(self._opened) + len(self._in_memory) < count:
-            gc.collect()
+            hand_back_memory()
+
+
+def load_options(entry: ModelEntry) -> Json:
+    """Return the options that open a stored model again. A precision that the entry does not name was float32."""
+    return {"precision": "float32", **entry.options} if _has_precision(entry.backend, entry.where) else entry.options
+
+
+def _has_precision(backend_name: str, where: str) -> bool:
+    return where != "memory" and "precision" in backend_info(backend_name).options
+
+
+def _arithmetic(backend: Backend) -> str:
+    """A stamp names it last, as in "nf4 in bfloat16"."""
+    return backend.stamp.precision.split()[-1]
 
 
 def _options(backend_name: str, source: ModelSource) -> Json:
@@ -145,6 +189,8 @@ def _options(backend_name: str, source: ModelSource) -> Json:
     given = {
         field.name: getattr(source, field.name) for field in options if getattr(source, field.name) != field.default
     }
+    if source.precision == "float32":  # It was the default once, so every backend accepts it.
+        del given["precision"]
     offered = backend_info(backend_name).options
     if isinstance(source.model, str):
         heeded = [name for name in offered if name != "tokenizer"]

@@ -22,7 +22,7 @@ from glassbox.records.entries import ExperimentEntry, ResultEntry, VerificationE
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.verification import PASSES, VerificationRecord
 from glassbox.tools.lab import Lab
-from glassbox.tools.models import Models
+from glassbox.tools.models import Models, load_options
 from glassbox.verify.attempt import compiled, judge
 from glassbox.verify.hypothesis import Hypothesis
 
@@ -102,7 +102,7 @@ def _load_checkpoints(lab: Lab, investigation: Investigation, checkpoints: Seque
         if alias in aliases:
             alias = f"{path.parent.name}/{alias}"
         aliases.append(alias)
-        options: Json = first.options | {"revision": revision or None, "backend": first.backend}
+        options: Json = load_options(first) | {"revision": revision or None, "backend": first.backend}
         lab.load_model(model, alias=alias, investigation=investigation.name, **options)
     return aliases
 

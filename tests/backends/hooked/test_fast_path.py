@@ -13,7 +13,7 @@ from glassbox.backends.hooked.load import checked_executor
 from glassbox.core.architecture import HookPoint
 from glassbox.core.plan import Intervention, Plan, SourceRuns, Top
 
-PLAIN_ONLY = {"hybrid", "hybrid-vision", "bloom"}
+PLAIN_ONLY = {"hybrid", "hybrid-vision", "bloom", "gemma4-per-layer"}
 FAST = [family for family in zoo.FAMILIES if family not in PLAIN_ONLY]
 
 
@@ -49,13 +49,13 @@ def test_a_late_edit_computes_only_what_it_can_change():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_packed_weights_give_the_same_results(name, monkeypatch):
+@pytest.mark.parametrize(("name", "memory"), [("gpt2", 2**28), ("llama", 2**28), ("llama", 2**15)])
+def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(name, memory, monkeypatch):
     plain, used = executors(name)[1], []
     monkeypatch.setattr(kernels, "_SMALLEST", 0)
-    monkeypatch.setattr(kernels, "packing_pays", lambda module: used.append(module) or True)
-    packed, _ = checked_executor(plain.adapter.model, 2**28)
-    assert used and packed.fast
+    monkeypatch.setattr(kernels, "onednn_pays", lambda module, packs: used.append(packs) or True)
+    packed, _ = checked_executor(plain.adapter.model, memory)
+    assert used == [memory == 2**28] and packed.fast
     for seed in range(8):
         same_results(packed, plain, RandomPlans(seed, plain.adapter.architecture).plan())
 
@@ -73,6 +73,6 @@ def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
 def test_two_loads_take_the_same_product_when_the_timings_disagree(monkeypatch):
     timings = iter([True, False])
     monkeypatch.setattr(kernels, "_PAYS", {})
-    monkeypatch.setattr(kernels, "_packed_is_quicker", lambda _: next(timings))
+    monkeypatch.setattr(kernels, "_onednn_is_quicker", lambda *_: next(timings))
     shapes = [(4, 8), (4, 8), (8, 8)]
-    assert [kernels.packing_pays(torch.nn.Linear(*shape)) for shape in shapes] == [True, True, False]
+    assert [kernels.onednn_pays(torch.nn.Linear(*shape), True) for shape in shapes] == [True, True, False]

@@ -1,34 +1,15 @@
 """local-4bit's stamps and layouts, and the way from a screening result to a full one."""
 
-import json
-import re
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from support import twins, zoo
 from support.oracle import Oracle
 from support.session import Session, close, pairs, record, refusal
 
-from glassbox.backends.local import placement
-from glassbox.backends.local.layout import Layout, Sizes, fitting_layout
 from glassbox.notebook.investigation import Investigation
 from glassbox.tools.replay import replay
-
-GB = 10**9
-TWO_CARDS = {"cuda:0": 12 * GB, "cuda:1": 12 * GB, "cpu": 64 * GB}
-LARGE = transformers.AutoConfig.for_model(
-    "qwen3_5_text",
-    vocab_size=248_320,
-    hidden_size=5120,
-    intermediate_size=17_408,
-    num_hidden_layers=64,
-    num_attention_heads=24,
-    num_key_value_heads=4,
-    linear_num_value_heads=48,
-)
-"""A hybrid of 27B parameters."""
 
 
 def test_a_checkpoint_that_is_already_quantized_is_screening_on_every_backend(lab, tmp_path):
@@ -44,25 +25,6 @@ def test_a_checkpoint_that_is_already_quantized_is_screening_on_every_backend(la
         found = Session(lab, given, name, backend=backend).run("baseline", pairs())
         assert (found["grade"], found["precision"]) == ("screening", "nf4 in float32")
         close(found["per_row"]["clean"], [Oracle(twin).logit_diff(row["prompt"], row) for row in pairs()])
-
-
-def test_a_27b_is_spread_over_two_cards_of_12_gb(monkeypatch):
-    monkeypatch.setattr(placement, "free_memory", lambda: TWO_CARDS)
-    placed = placement.device_map(LARGE, ["cuda:0", "cuda:1"], torch.bfloat16, True, None)
-    layers = [placed[f"model.layers.{layer}"] for layer in range(64)]
-    assert (placed["model.embed_tokens"], placed["model.norm"], placed["lm_head"]) == ("cuda:0", "cuda:1", "cuda:1")
-    assert layers == sorted(layers)
-    assert 30 <= layers.count("cuda:0") <= 34
-
-    error = refusal(placement.device_map, LARGE, ["cuda:0"], torch.bfloat16, True, None)
-    suggested = Layout(**json.loads(re.search(r"layout (\{.*\})", error.message)[1]))
-    assert (error.code, "needs 18." in error.message) == ("out_of_memory", True), error.message
-    assert placement.device_map(LARGE, ["cuda:0"], torch.bfloat16, True, suggested) == placed
-
-
-def test_a_small_model_stays_on_one_card_and_a_vast_one_is_refused():
-    assert fitting_layout(Sizes(GB, [GB] * 4, 0), TWO_CARDS, ["cuda:0", "cuda:1"], None).layers == {"cuda:0": 4}
-    assert "No layout fits" in refusal(fitting_layout, Sizes(GB, [GB] * 99, 0), TWO_CARDS, ["cuda:0"], None).message
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import json
 
 import pytest
 import torch
+from support import zoo
+from support.hub import hub
 from support.session import Session, close, pairs, refusal
 
 ROWS = pairs(vocabulary=30)
@@ -27,6 +29,8 @@ def state_dict(config):
             shapes |= {f"{block}.mlp.W_in": (WIDTH, 9), f"{block}.mlp.b_in": (9,)}
             shapes |= {f"{block}.mlp.W_out": (9, WIDTH), f"{block}.mlp.b_out": (WIDTH,)}
             norms.append(f"{block}.ln2")
+        if config.get("act_fn") == "solu_ln":
+            shapes |= {f"{block}.mlp.ln.{part}": (9,) for part in "wb"}
     if config["normalization_type"] == "LN":
         shapes |= {f"{norm}.{part}": (WIDTH,) for norm in norms for part in "wb"}
     torch.manual_seed(0)
@@ -52,7 +56,8 @@ def logit_diff(config, w, row, zeroed=None):
             pattern = (q @ k.T / NARROW**0.5 + torch.full((len(x), len(x)), -1e9).triu(1)).softmax(-1)
             stream = stream + (pattern @ v @ own["attn.W_O"][head]) * (zeroed != f"{layer}.{head}")
         if not config["attn_only"]:
-            neurons = (norm(stream, f"blocks.{layer}.ln2") @ own["mlp.W_in"] + own["mlp.b_in"]).relu()
+            x = norm(stream, f"blocks.{layer}.ln2") @ own["mlp.W_in"] + own["mlp.b_in"]
+            neurons = norm(x * x.softmax(-1), f"blocks.{layer}.mlp.ln") if "mlp.ln.w" in own else x.relu()
             stream = stream + neurons @ own["mlp.W_out"] + own["mlp.b_out"]
     logits = norm(stream, "ln_final")[-1] @ w["unembed.W_U"] + w["unembed.b_U"]
     return logits[row["answer"]] - logits[row["wrong"]]
@@ -71,6 +76,7 @@ def save(folder, config, state):
         {"attn_only": True, "normalization_type": "LN", "shortformer_pos": True},
         {"attn_only": False, "normalization_type": "LNPre"},
         {"attn_only": False, "normalization_type": "LN"},
+        {"attn_only": False, "normalization_type": "LN", "act_fn": "solu_ln"},
     ],
 )
 def test_a_research_model(lab, tmp_path, config):
@@ -91,3 +97,40 @@ def test_a_research_model(lab, tmp_path, config):
 def test_a_configuration_that_does_not_fit_the_weights_is_refused(lab, tmp_path, change, cause):
     config = {"attn_only": True, "normalization_type": "LN"}
     assert cause in refusal(Session, lab, save(tmp_path, config | change, state_dict(config))).message
+
+
+@pytest.mark.parametrize("norm", [None, "LN", "LNPre"])
+def test_a_bare_state_dict_is_read_by_its_shapes_and_what_is_assumed_is_told(lab, tmp_path, norm):
+    config = {"attn_only": False, "normalization_type": norm}
+    state = state_dict(config)
+    if norm == "LNPre":
+        state |= {name: value - value.mean(1, keepdim=True) for name, value in state.items() if "W_Q" in name}
+    torch.save(state, tmp_path / "toy.pt")
+    session = Session(lab, tmp_path / "toy.pt")
+    close(session.run("baseline", ROWS)["per_row"]["clean"], [logit_diff(config, state, row) for row in ROWS])
+    assert "ReLU" in session.loaded["notes"][0]
+    assert "assumed to have" in lab.write_report(investigation="test")["provenance"]
+
+
+def test_transformer_lens_checkpoints_load_by_their_names_on_the_hub(lab, tmp_path):
+    config = {"attn_only": True, "normalization_type": "LN"}
+    (folder := tmp_path / "NeelNanda/Toy/checkpoints").mkdir(parents=True)
+    save(folder.parent, config | {"tokenizer_name": "EleutherAI/gpt-neox-20b"}, state := state_dict(config))
+    for other in (folder / "tokens_1.pth", folder.parent / "model_init.pth"):
+        torch.save({}, other)
+    zoo.save("gpt2", tmp_path / "EleutherAI/gpt-neox-20b")
+    short = {"attn_only": True, "normalization_type": None, "shortformer_pos": True}
+    (folder := tmp_path / "callummcdougall/attn_only_2L_half").mkdir(parents=True)
+    torch.save(of_short := state_dict(short), folder / "attn_only_2L_half.pth")
+
+    with hub(tmp_path) as fetched:
+        for name, settings, weights in (
+            ("NeelNanda/Toy", config, state),
+            ("callummcdougall/attn_only_2L_half", short, of_short),
+        ):
+            session = Session(lab, name, name.partition("/")[2])
+            expected = [logit_diff(settings, weights, row) for row in ROWS]
+            close(session.run("baseline", ROWS)["per_row"]["clean"], expected)
+            assert session.loaded["notes"] == []
+    assert [name for name in fetched if name.endswith(".pth")] == ["model_final.pth", "attn_only_2L_half.pth"]
+    assert "tokenizer.json" in fetched

@@ -10,8 +10,9 @@ from support.session import Session, close, pairs, refusal
 
 ROW = pairs((6,))[0]
 EVERY_NODE = 2000
-WITH_BIASES = ("gpt2", "neox-parallel", "neox-sequential", "llama", "qwen2", "bloom")
-WITH_SOURCES = ("mixtral", "hybrid", "hybrid-vision", "bloom")
+WITH_BIASES = ("gpt2", "neox-parallel", "neox-sequential", "llama", "qwen2", "bloom", "opt", "gpt-neo", "gpt-j")
+WITH_BIASES += ("falcon-7b", "falcon-40b", "qwen2-moe", "gpt-oss")
+WITH_SOURCES = ("mixtral", "hybrid", "hybrid-vision", "bloom", "qwen2-moe", "gpt-oss", "gemma4-per-layer")
 
 
 def centred(logits):

@@ -43,9 +43,9 @@ def test_scores_single_out_the_heads_of_a_planted_induction_circuit(lab, plant):
 def matrices(oracle, layer, head):
     """A head's W_Q, W_K, W_V and W_O, with the norms folded in by hand."""
     attention, config = oracle.part(layer, "attention"), oracle.config
-    width, size = config.hidden_size, getattr(config, "head_dim", None) or config.hidden_size // 4
-    shared = head * getattr(config, "num_key_value_heads", 4) // 4
-    plus_one = config.model_type.startswith(("gemma", "qwen3_5"))
+    out, post, pre = (oracle.part(layer, role) for role in ("out", "attn_write", "attn_norm"))
+    width, size, plus_one = config.hidden_size, out.weight.numel() // config.hidden_size // 4, oracle.plus_one
+    shared = head * oracle.kv_heads() // 4
 
     def own(weight, index):
         return weight[..., index * size : (index + 1) * size]
@@ -56,13 +56,17 @@ def matrices(oracle, layer, head):
         q, k, v = (own(attention.query_key_value.weight.T, 3 * head + n) for n in range(3))
     elif config.model_type == "phi3":
         q, k, v = (own(attention.qkv_proj.weight.T, index) for index in (head, 4 + shared, 6 + shared))
+    elif config.model_type == "falcon":  # Each group's queries come before its key and its value.
+        in_group = 4 // oracle.kv_heads()
+        start = shared * (in_group + 2)
+        indices = start + head % in_group, start + in_group, start + in_group + 1
+        q, k, v = (own(attention.query_key_value.weight.T, index) for index in indices)
     else:
         q = own(attention.q_proj.weight.T, 2 * head if config.model_type.startswith("qwen3_5") else head)
-        k, v = own(attention.k_proj.weight.T, shared), own(attention.v_proj.weight.T, shared)
+        k, v = own(attention.k_proj.weight.T, shared), own((attention.v_proj or attention.k_proj).weight.T, shared)
     if hasattr(attention, "q_norm"):
         gains = attention.q_norm.weight + plus_one, attention.k_norm.weight + plus_one
         q, k = (w * (g if len(g) == size else own(g, n)) for w, g, n in zip((q, k), gains, (head, shared), strict=True))
-    out, post, pre = (oracle.part(layer, role) for role in ("out", "attn_write", "attn_norm"))
     o = own(out.weight.T if config.model_type == "gpt2" else out.weight, head).T
     o = o if post is out else o * (post.weight + plus_one)
     centre = torch.eye(width) - isinstance(pre, torch.nn.LayerNorm) / width

@@ -59,7 +59,10 @@ def test_one_sweep_covers_every_head_of_every_kind_of_layer(session, oracle):
     assert list(found["effects"]) == [f"{n}.{head}" for n in range(oracle.depth) for head in range(oracle.heads(n))]
 
 
-def test_a_full_patch_gives_the_donors_logits_and_a_shared_prefix_gives_nothing(session):
+def test_a_full_patch_gives_the_donors_logits_and_a_shared_prefix_gives_nothing(session, oracle):
+    if oracle.has_per_layer_inputs:
+        assert "past the residual stream" in str(session.loaded["notes"])
+        return
     found = session.run("activation_patching", ROWS, sites=["resid0", "resid2", "resid1@0"])
     close(found["effects"], {"resid0": 1, "resid2": 1, "resid1@0": 0})
 

@@ -14,7 +14,7 @@ def readers(oracle, receiver):
     """The oracle's names for a receiver."""
     if ".kv" in receiver:
         layer, shared, kind = receiver.split(".")
-        size = 4 // getattr(oracle.config, "num_key_value_heads", 4)
+        size = 4 // oracle.kv_heads()
         return [f"{layer}.{head}.{kind}" for head in range(4) if head // size == int(shared[2:])]
     return [f"{receiver}.in" if receiver.startswith("mlp") else receiver]
 
@@ -42,17 +42,19 @@ def test_paths(session, oracle, receivers):
     if receivers[0][0].isdigit() and not oracle.layout["attention"]:
         assert "not offered" in refusal(session.run, "path_patching", ROWS, receivers=receivers).message
         return
+    if ".kv" in receivers[0] and oracle.kv_heads() == 1:
+        receivers = ["1.kv0.k"]
     found = session.run("path_patching", ROWS, senders=senders, receivers=receivers)["per_row"]["change"]
     expected = {sender: [path(oracle, row, sender, receivers) for row in ROWS] for sender in senders}
     close(found, expected)
     assert np.abs(expected["mlp0"]).max() > 1e-4
 
 
-def test_a_path_to_the_same_layers_mlp_exists_only_in_a_sequential_block(session, oracle, family):
+def test_a_path_to_the_same_layers_mlp_exists_only_in_a_sequential_block(session, oracle):
     found = session.run("path_patching", ROWS, senders=["1.1", "2.0"], receivers="mlp1")
-    expected = [0 if family == "neox-parallel" else path(oracle, row, "1.1", ["mlp1"]) for row in ROWS]
+    expected = [0 if oracle.is_parallel else path(oracle, row, "1.1", ["mlp1"]) for row in ROWS]
     close(found["per_row"]["change"]["1.1"], expected)
-    assert (found["effects"]["1.1"] == 0) == (family == "neox-parallel")
+    assert (found["effects"]["1.1"] == 0) == oracle.is_parallel
     assert found["effects"]["2.0"] == 0
     assert any("No edge leads" in note for note in found["notes"])
 

@@ -27,7 +27,7 @@ def direct(oracle, row, sender):
     if isinstance(norm, torch.nn.LayerNorm):
         normed = (write - write.mean()) / (final.var(correction=0) + norm.eps).sqrt() * norm.weight
     else:
-        gain = norm.weight + oracle.config.model_type.startswith(("gemma", "qwen3_5"))
+        gain = norm.weight + oracle.plus_one
         normed = write / (final.square().mean() + oracle.config.rms_norm_eps).sqrt() * gain
     columns = oracle.model.get_output_embeddings().weight
     return float(normed @ (columns[row["answer"]] - columns[row["wrong"]])) / getattr(

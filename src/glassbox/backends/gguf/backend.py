@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import torch
 
+from glassbox.backends.fingerprints import WeightFiles
 from glassbox.backends.gguf.files import parts_of
 from glassbox.backends.gguf.host import GgufHost
 from glassbox.backends.gguf.library import Library
@@ -22,6 +23,7 @@ class LocalGguf(PortableBackend):
     def __init__(self, source: ModelSource) -> None:
         torch.set_num_threads(1)  # The cores are llama.cpp's.
         parts, library = parts_of(Path(str(source.model))), Library()
+        fingerprint = WeightFiles(parts).fingerprint(lambda: _hashed(parts), list(map(str, parts)))
         gpu_layers = 0 if source.device == "cpu" else source.gpu_layers
         host = GgufHost(library, parts[0], gpu_layers, source.tensor_split)
         self.tokenizer = tokenizer_of(library, host.model)
@@ -32,7 +34,7 @@ class LocalGguf(PortableBackend):
         quantized = [name for name in types if name not in _FLOATS]
         narrowest = max((_FLOATS.get(name, torch.bfloat16) for name in types), key=lambda dtype: torch.finfo(dtype).eps)
         precision = _quantization(host, quantized) if quantized else str(narrowest).removeprefix("torch.")
-        self.stamp = Stamp("local-gguf", precision, "screening" if quantized else "full", _fingerprint(parts))
+        self.stamp = Stamp("local-gguf", precision, "screening" if quantized else "full", fingerprint)
         super().__init__(
             host.architecture, narrowest, lambda job, progress: run_job(job, host, progress), _JOB_TOKENS, True
         )
@@ -49,7 +51,7 @@ def _quantization(host: GgufHost, types: list[str]) -> str:
     return stated if "Q" in stated or "FP4" in stated else max(sorted(set(types)), key=types.count)
 
 
-def _fingerprint(parts: list[Path]) -> str:
+def _hashed(parts: list[Path]) -> str:
     digests = []
     for part in parts:
         with part.open("rb") as file:

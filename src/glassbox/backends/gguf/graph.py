@@ -1,14 +1,16 @@
 """Follows llama.cpp's graph node by node, and finds a block's points in it by structure, since names change.
 
-    resid0     what the first norm is given
+    resid0     what the first norm or projection is given
     head       what the product with attn_output.weight (or ssm_out.weight) is given; neuron, with ffn_down.weight
-    attn, mlp  the first operand of the next sum that adds no bias
-    mlp_in     the result of the first of those sums; the next block's resid, of the second
-    pattern    the result of a softmax
+    attn, mlp  the operand that comes from that product, where it is first added to something else than a bias
+    mlp_in     the residual stream once attention is added, or in a parallel block what the MLP's norm is given
+    resid      the residual stream once both are added
+    pattern    the result of a block's first softmax. A second one routes among experts
 
 The callback asks to hear of every node, so a node's operands are ready, and can be changed, just before it runs.
 """
 
+import ctypes
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -19,8 +21,10 @@ from torch import Tensor
 from glassbox.backends.gguf.library import Library, Node
 from glassbox.backends.portable.kernel import HookPoint
 
-_PROJECTION = re.compile(rb"blk\.(\d+)\.(attn_output|ssm_out|ffn_down)\.weight")
-_WRITES = {"head": "attn", "neuron": "mlp"}
+_PROJECTION = re.compile(rb"blk\.(\d+)\.(attn_output|ssm_out|ffn_down|ffn_down_exps|ffn_down_shexp)\.weight")
+_PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID")
+NORMS = (b"NORM", b"RMS_NORM")
+_BOTH = frozenset({"attn", "mlp"})
 _NO_OPERATION = 0
 
 
@@ -34,15 +38,21 @@ class Walk:
         points: Collection[HookPoint],
         visit: Callable[[HookPoint, Tensor], Tensor],
         start: int,
+        parallel: bool = False,
     ) -> None:
         """Nodes before layer `start` are not computed. The walk ends with the last of `points`, unless that is the
         final residual stream of a walk that started there: then the logits are wanted."""
         self._library, self._points, self._left, self._visit, self._start = library, points, set(points), visit, start
         self._runs_on = start == depth
         self._layer, self._begun, self._skips = 0, False, start > 0
-        self._open: str | None = None
-        """The next sum adds this kind of output to the residual stream."""
-        self._closing: str | None = None
+        self._parallel = parallel
+        self._writes: dict[int, frozenset[str]] = {}
+        """These nodes, by address, hold outputs of these kinds that the residual stream does not have yet."""
+        self._visited: set[str] = set()
+        self._added: set[str] = set()
+        """The residual stream has these outputs of the present block."""
+        self._has_attended = False
+        self._afterwards: Callable[[Node], None] | None = None
         self._operation = _NO_OPERATION
         self._shift: Tensor | None = None
         self.error: Exception | None = None
@@ -68,37 +78,77 @@ class Walk:
     def _before(self, node: Node) -> None:
         operation = self._library.ggml_op_name(node.op)
         self.note(node, operation)
-        if not self._begun and operation in (b"NORM", b"RMS_NORM"):
+        if not node.sources[0]:
+            return
+        operand = node.sources[0].contents
+        if not self._begun and (operation in NORMS or operation in _PRODUCTS):
             self._begun = True
-            self._hook(("resid", 0), node.sources[0].contents)
-        elif operation == b"MUL_MAT" and (projection := _PROJECTION.fullmatch(node.sources[0].contents.name)):
-            kind = "neuron" if projection[2] == b"ffn_down" else "head"
-            self._open, self._layer = _WRITES[kind], int(projection[1])
-            self._hook((kind, self._layer), node.sources[1].contents)
-        elif operation == b"ADD" and self._open and not node.sources[1].contents.name.endswith(b".bias"):
-            self._hook((self._open, self._layer), node.sources[0].contents)
-            self._open, self._closing = None, self._open
-        elif operation == b"SOFT_MAX":
-            self._closing = "pattern"
+            self._hook(("resid", 0), operand if operation in NORMS else node.sources[1].contents)
+        if operation in _PRODUCTS and (projection := _PROJECTION.fullmatch(operand.name)):
+            self._on_projection(node, int(projection[1]), projection[2])
+        elif operation == b"SOFT_MAX" and not self._has_attended:
+            self._has_attended, self._afterwards = True, self._on_pattern
+        elif operation in NORMS and self._parallel and self._has_attended and not self.kinds_in(operand):
+            self._before_parallel_mlp(operand)
+        elif self._writes:
+            self._follow(node, operation)
 
     def _after(self, node: Node) -> None:
-        closing, self._closing = self._closing, None
-        if closing == "pattern":
-            for point in ("imposed", self._layer), ("pattern", self._layer):
-                if point in self._points:
-                    self._left.discard(point)
-                    pattern = self._visit(point, self._read(node).view(*reversed(node.sizes)))
-                    if point[0] == "imposed":
-                        self._write(node, pattern)
-        elif closing == "attn":
-            # The MLP's input is the residual stream itself, so what is added for the MLP alone is taken off behind it.
-            self._shift = self._hook(("mlp_in", self._layer), node)
-        elif closing == "mlp":
+        afterwards, self._afterwards = self._afterwards, None
+        if afterwards:
+            afterwards(node)
+
+    def kinds_in(self, node: Node) -> frozenset[str]:
+        return self._writes.get(ctypes.addressof(node), frozenset())
+
+    def _on_projection(self, node: Node, layer: int, name: bytes) -> None:
+        is_mlp = name.startswith(b"ffn")
+        self._layer, self._has_attended = layer, True
+        self._writes[ctypes.addressof(node)] = frozenset({"mlp" if is_mlp else "attn"})
+        self._hook(("neuron" if is_mlp else "head", layer), node.sources[1].contents)
+
+    def _follow(self, node: Node, operation: bytes) -> None:
+        """Pass the mark of an output on from node to node, until it is added to the residual stream."""
+        operands = [pointer.contents for pointer in node.sources[:2] if pointer]
+        kinds = list(map(self.kinds_in, operands))
+        joined = frozenset().union(*kinds)
+        is_a_join = operation == b"ADD" and kinds[0] != kinds[1] and not operands[1].name.endswith(b".bias")
+        if is_a_join:
+            for operand, of_operand in zip(operands, kinds, strict=True):
+                for kind in of_operand - self._visited:
+                    self._visited.add(kind)
+                    self._hook((kind, self._layer), operand)
+        if is_a_join and not all(kinds):
+            self._added |= joined
+            self._afterwards = self._on_sum
+        elif joined:
+            self._writes[ctypes.addressof(node)] = joined
+
+    def _on_sum(self, node: Node) -> None:
+        if self._added == _BOTH:
             if self._shift is not None:
                 self._write(node, self._read(node) - self._shift)
-            self._layer, self._shift = self._layer + 1, None
+            self._layer, self._shift, self._has_attended = self._layer + 1, None, False
+            self._writes, self._visited, self._added = {}, set(), set()
             self._skips &= self._layer != self._start
             self._hook(("resid", self._layer), node)
+        elif not self._parallel:
+            # The MLP's input is the residual stream itself, so what is added for the MLP alone is taken off behind it.
+            self._shift = self._hook(("mlp_in", self._layer), node)
+
+    def _before_parallel_mlp(self, resid: Node) -> None:
+        if ("mlp_in", self._layer) in self._left:
+            unchanged = self._read(resid)
+            self._hook(("mlp_in", self._layer), resid)
+            self._afterwards = lambda _: self._write(resid, unchanged)
+
+    def _on_pattern(self, node: Node) -> None:
+        for point in ("imposed", self._layer), ("pattern", self._layer):
+            if point in self._points:
+                self._left.discard(point)
+                pattern = self._visit(point, self._read(node).view(*reversed(node.sizes)))
+                if point[0] == "imposed":
+                    self._write(node, pattern)
 
     def _hook(self, point: HookPoint, node: Node) -> Tensor | None:
         """Visit a hook point, and return the change that was made."""

@@ -3,7 +3,7 @@
 import ctypes as c
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import gguf
@@ -13,33 +13,16 @@ import torch
 from torch import Tensor
 
 from glassbox.backends.gguf.graph import Walk
-from glassbox.backends.gguf.library import Batch, EvalCallback, Library, Node
+from glassbox.backends.gguf.library import Batch, EvalCallback, Library
+from glassbox.backends.gguf.survey import Norm, Survey
 from glassbox.backends.portable.kernel import HookPoint
-from glassbox.backends.tensors import OutputProjection
+from glassbox.backends.tensors import FrozenNorm, OutputProjection
 from glassbox.core.architecture import Architecture, Layer
 from glassbox.core.errors import GlassboxError
 
 _CELLS = 256
 """llama.cpp rounds each sequence's cache up to a multiple of this."""
 _CACHE_BYTES, _LOGITS = 2**29, 2**25
-
-
-class _Survey(Walk):
-    """Follows a whole pass, and notes the weights that it uses and its last norm."""
-
-    def __init__(self, library: Library) -> None:
-        super().__init__(library, 0, (), lambda _, value: value, 0)
-        self.weights: dict[str, Node] = {}
-        self.norm = b"", 0.0
-
-    def note(self, node: Node, operation: bytes) -> None:
-        if self._library.ggml_get_name(node) != c.addressof(node) + Node.name.offset:
-            raise self._library.unknown("its tensors are laid out in a new way")
-        for source in (pointer.contents for pointer in node.sources if pointer):
-            if source.op == 0 and source.name.endswith((b".weight", b".bias")):
-                self.weights[source.name.decode()] = source
-        if operation in (b"NORM", b"RMS_NORM"):
-            self.norm = operation, node.op_params[0]
 
 
 class GgufHost:
@@ -62,9 +45,9 @@ class GgufHost:
         self._walk: Walk | None = None
         self._callback = EvalCallback(lambda *given: self._walk(*given))  # type: ignore[misc]
         self.writer = lru_cache(2)(self._writer)
-        survey = _Survey(library)
+        survey = Survey(library)
         self._decode(torch.zeros(1, 2), survey)
-        self.weights, self._norm = survey.weights, survey.norm
+        self.weights, self._survey = survey.weights, survey
 
     def setting(self, key: str) -> str:
         """Read one of the file's settings. `*` stands for the file's architecture."""
@@ -79,21 +62,33 @@ class GgufHost:
         layers = []
         for layer in range(self._depth):
             out, down = self._projection(("head", layer)), self._projection(("neuron", layer))
-            if f"{down}.weight" not in self.weights and layer and self.setting("*.nextn_predict_layers"):
+            has_experts = f"{down}_exps.weight" in self.weights
+            has_mlp = has_experts or f"{down}.weight" in self.weights
+            if not has_mlp and layer and self.setting("*.nextn_predict_layers"):
                 break  # Layers for drafting further tokens, which an ordinary pass does not run.
-            if not {f"{out}.weight", f"{down}.weight"} <= self.weights.keys():
+            if not has_mlp or f"{out}.weight" not in self.weights:
                 family = self.setting("general.architecture")
                 raise GlassboxError(
                     "unsupported", f"local-gguf cannot follow a {family} graph. Use local-full or ndif."
                 )
             recurrent = out.endswith("ssm_out")
             heads = int(self.setting("*.ssm.time_step_rank")) if recurrent else self._heads("head_count")
-            inputs, neurons = (self.weights[f"{name}.weight"].sizes[0] for name in (out, down))
+            inputs = self.weights[f"{out}.weight"].sizes[0]
+            neurons = 0 if has_experts else self.weights[f"{down}.weight"].sizes[0]
             shared = heads if recurrent else self._heads("head_count_kv") or heads
             layers.append(Layer(heads, shared, inputs // heads, True, neurons, recurrent))
         self._depth, context = len(layers), self.library.llama_model_n_ctx_train(self.model)
         cap = float(self.setting("*.final_logit_softcapping") or 0) or None
-        return Architecture(tuple(layers), self._width, self._vocabulary, self._vocabulary, context, False, cap)
+        return Architecture(
+            layers=tuple(layers),
+            d_model=self._width,
+            d_vocab=self._vocabulary,
+            d_vocab_out=self._vocabulary,
+            n_ctx=context,
+            parallel=self._survey.is_parallel,
+            soft_cap=cap,
+            has_sinks="blk.0.attn_sinks.weight" in self.weights,
+        )
 
     def forward(
         self, ids: Tensor, points: list[HookPoint], visit: Callable[[HookPoint, Tensor], Tensor], start: int
@@ -120,11 +115,11 @@ class GgufHost:
             return value if after is before else self._reordered(point, after, back=True).view_as(value)
 
         if start < self._depth:
-            self._decode(ids, Walk(self.library, self._depth, points, shaped, start))
+            self._decode(ids, Walk(self.library, self._depth, points, shaped, start, self._survey.is_parallel))
         visit(last, held[0])
 
     def output(self, row: Sequence[int]) -> Tensor:
-        self._decode(torch.tensor([row]), _Survey(self.library))
+        self._decode(torch.tensor([row]), Survey(self.library))
         return self._logits(len(row))[-1]
 
     def lines(self, length: int) -> int:
@@ -144,10 +139,13 @@ class GgufHost:
         return torch.cat(parts)
 
     def norm(self, resid: Tensor) -> Tensor:
-        (operation, eps), gain = self._norm, self._dequantized("output_norm.weight")[0]
-        if operation == b"RMS_NORM":
-            return torch.nn.functional.rms_norm(resid, gain.shape, gain, eps)
-        return torch.nn.functional.layer_norm(resid, gain.shape, gain, self._bias("output_norm", self._width), eps)
+        return self._normed(self._survey.last_norm, resid)
+
+    def _normed(self, norm: Norm, value: Tensor) -> Tensor:
+        gain = self._dequantized(f"{norm.name}.weight")[0] if norm.name else torch.ones(self._width)
+        if norm.is_rms:
+            return torch.nn.functional.rms_norm(value, gain.shape, gain, norm.eps)
+        return torch.nn.functional.layer_norm(value, gain.shape, gain, self._bias(norm.name, self._width), norm.eps)
 
     def columns(self, tokens: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
         name = "output.weight" if "output.weight" in self.weights else "token_embd.weight"
@@ -155,9 +153,9 @@ class GgufHost:
 
     def _writer(self, point: HookPoint) -> OutputProjection:
         name = self._projection(point)
-        return OutputProjection(
-            self._reordered(point, self._dequantized(f"{name}.weight")).T, self._bias(name, self._width)
-        )
+        weight, bias = self._reordered(point, self._dequantized(f"{name}.weight")).T, self._bias(name, self._width)
+        post = self._survey.post_norms.get(point)
+        return OutputProjection(weight, bias, FrozenNorm(partial(self._normed, post), bias) if post else None)
 
     def _projection(self, point: HookPoint) -> str:
         kind, layer = point

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from glassbox.backends.registry import install_command
 from glassbox.core.errors import GlassboxError
 
 _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll")
@@ -196,6 +197,6 @@ def library_path() -> Path:
             return bundled
     raise GlassboxError(
         "unsupported",
-        'local-gguf needs llama.cpp. Run pip install "glassbox-lab[gguf]", or name your own build in '
-        "GLASSBOX_LLAMA_DIR, as Windows must.",
+        f"local-gguf needs llama.cpp. Run {install_command('gguf')}, or name your own build in GLASSBOX_LLAMA_DIR, as "
+        "Windows must.",
     )

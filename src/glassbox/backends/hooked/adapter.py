@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 from glassbox.backends.hooked import families
 from glassbox.backends.hooked.attention import IMPLEMENTATION
-from glassbox.backends.hooked.block import Block, Sublayer, first, frozen, input_of, is_norm
+from glassbox.backends.hooked.block import Block, InlineMlp, Sublayer, first, frozen, input_of, is_norm
+from glassbox.backends.hooked.routes import reference_kernels, routed
 from glassbox.backends.tensors import FrozenNorm
-from glassbox.core.architecture import Architecture, HookPoint, Layer
+from glassbox.core.architecture import QKV, Architecture, HookPoint, Layer
 from glassbox.core.errors import GlassboxError
 
 _VOCABULARY_STRIP = 8192
@@ -25,7 +27,7 @@ class ModelAdapter:
         self.config = model.config.get_text_config()
         self.trunk = _trunk(model)
         self.head = model.get_output_embeddings()
-        self.final_norm: nn.Module | None = _named(self.trunk, families.FINAL_NORM)
+        self.final_norm = final_norm_of(model)
         embedding = model.get_input_embeddings()
         with align_module_device(embedding):
             self.device: torch.device = embedding.weight.device
@@ -33,6 +35,7 @@ class ModelAdapter:
         """If so, attention runs through our listener. It is off for a family whose attention we cannot reproduce."""
 
         modules = blocks_of(model)
+        self._attentions = list(map(_attention_of, modules))
         calls = self._observe(modules)
         self.blocks = [_block(module, calls) for module in modules]
         self.like = first(calls[modules[-1]][1])[0, 0]
@@ -47,7 +50,11 @@ class ModelAdapter:
             n_ctx=self._context(),
             parallel=_is_parallel(self.blocks[0], calls),
             soft_cap=_named(self.config, families.LOGIT_CAP),
+            has_sinks=any(hasattr(attention, "sinks") for attention in self._attentions),
         )
+        if any(getattr(attention, "is_kv_shared_layer", False) for attention in self._attentions):
+            reason = "its later layers reuse the keys and values of earlier ones"
+            self.architecture = replace(self.architecture, withdrawn=dict.fromkeys(QKV, reason))
 
     @cached_property
     def frozen_norm(self) -> FrozenNorm:
@@ -75,11 +82,14 @@ class ModelAdapter:
 
     def rotation(self, layer: int, resid: Tensor, positions: Tensor) -> dict[str, Any]:
         """Return the arguments that tell a layer's attention where its tokens stand."""
-        rotary = _named(self.trunk, families.ROTARY)
-        if rotary is None:
-            return {}
-        by_type = isinstance(getattr(rotary, "rope_type", None), dict)
-        return {"position_embeddings": rotary(resid, positions, *([self.config.layer_types[layer]] if by_type else []))}
+        attention, rotary = self._attentions[layer], _named(self.trunk, families.ROTARY)
+        arguments: dict[str, Any] = {"shared_kv_states": {}} if hasattr(attention, "is_kv_shared_layer") else {}
+        if hasattr(attention, "embed_positions"):  # GPT-J's attention holds its own table of angles.
+            arguments["position_ids"] = positions
+        if rotary is not None:
+            by_type = [self.config.layer_types[layer]] if isinstance(getattr(rotary, "rope_type", None), dict) else []
+            arguments["position_embeddings"] = rotary(resid, positions, *by_type)
+        return arguments
 
     def logits(self, resid: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Apply the final norm and the unembedding, in float32, for all tokens or only these."""
@@ -108,17 +118,16 @@ class ModelAdapter:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Put the model in evaluation mode with our attention, and afterwards leave it as its owner left it."""
-        implementation, training = self.config._attn_implementation, self.model.training
-        try:
-            if training:
+        with ExitStack() as undo:
+            if self.model.training:
                 self.model.eval()
+                undo.callback(self.model.train)
+            undo.enter_context(reference_kernels(self._attentions))
             if self.listens:
+                undo.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
                 self.config._attn_implementation = IMPLEMENTATION
+                undo.enter_context(routed(self._attentions))
             yield
-        finally:
-            self.config._attn_implementation = implementation
-            if training:
-                self.model.train()
 
     def _observe(self, blocks: Sequence[nn.Module]) -> "Calls":
         calls: Calls = {}
@@ -137,13 +146,17 @@ class ModelAdapter:
     def _layer(self, block: Block, calls: "Calls") -> Layer:
         recurrent = _named(block.module, families.RECURRENT) is not None
         heads = self.config.linear_num_value_heads if recurrent else self.config.num_attention_heads
+        attention = block.attention.module
+        n_kv_heads = _named(attention, ("num_kv_heads",), heads // _named(attention, ("num_key_value_groups",), 1))
+        carry = _named(block.module, families.CARRY)
         return Layer(
             n_heads=heads,
-            n_kv_heads=heads if recurrent else _named(self.config, ("num_key_value_heads",), heads),
+            n_kv_heads=heads if recurrent else n_kv_heads,
             d_head=calls[block.attention.out][0].shape[-1] // heads if block.attention.out else 0,
             has_mlp=block.mlp is not None,
             d_mlp=calls[block.mlp.out][0].shape[-1] if block.mlp and block.mlp.out else 0,
             recurrent=recurrent,
+            carry=1 if carry is None or carry.is_meta else carry.item(),
         )
 
     def _context(self) -> int:
@@ -170,6 +183,10 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return list(_named(_trunk(model), families.BLOCKS))
 
 
+def final_norm_of(model: nn.Module) -> nn.Module | None:
+    return _named(_trunk(model), families.FINAL_NORM)
+
+
 def _trunk(model: nn.Module) -> nn.Module:
     """Return the innermost module that holds both the token embedding and a list of blocks."""
     embedding = model.get_input_embeddings()  # type: ignore[operator]
@@ -179,27 +196,40 @@ def _trunk(model: nn.Module) -> nn.Module:
     raise GlassboxError("unsupported", f"{type(model).__name__} has no list of blocks. Use a decoder-only transformer.")
 
 
+def _attention_of(block: nn.Module) -> nn.Module:
+    attention = _named(block, families.ATTENTION + families.RECURRENT)
+    if attention is None:
+        raise GlassboxError("unsupported", f"{type(block).__name__} has no attention that glassbox knows by name.")
+    return _named(attention, families.INNER_ATTENTION, attention)
+
+
 def _block(module: nn.Module, calls: Calls) -> Block:
     norms = [child for child in module.children() if is_norm(child) and child in calls]
-
-    attention, mlp = _named(module, families.ATTENTION + families.RECURRENT), _named(module, families.MLP)
+    attention, mlp = _attention_of(module), _named(module, families.MLP)
     if attention not in calls:
         raise GlassboxError("unsupported", f"{type(module).__name__} has no attention that glassbox knows by name.")
+    mlp_out = _named(mlp, families.MLP_OUT)
+    if mlp is None and all(hasattr(module, name) for name in families.INLINE_MLP):
+        mlp = InlineMlp(*(getattr(module, name) for name in families.INLINE_MLP))
+        mlp_out = mlp[-1]
+        calls[mlp] = calls[mlp[0]][0], calls[mlp_out][1]
     # Where a module adds the residual inside itself, the next sublayer's norm is given its output too.
     pre = {inner: norm for inner in (attention, mlp) if inner for norm in norms if calls[norm][1] is calls[inner][0]}
 
-    def sublayer(inner: nn.Module, out_names: Sequence[str]) -> Sublayer:
+    def sublayer(inner: nn.Module, out: nn.Module | None) -> Sublayer:
         made = first(calls[inner][1])
         return Sublayer(
             module=inner,
-            out=_named(inner, out_names),
+            out=out,
             pre=pre.get(inner),
             post=next((norm for norm in norms if calls[norm][0] is made and norm not in pre.values()), None),
             multiplier=_named(module, families.WRITE_MULTIPLIER, 1),
             like=made.flatten(0, -2)[0],
         )
 
-    return Block(module, sublayer(attention, families.ATTENTION_OUT), sublayer(mlp, families.MLP_OUT) if mlp else None)
+    is_the_rest = _named(module, families.BESIDE_MLP) is not None
+    of_mlp = sublayer(mlp, None if is_the_rest else mlp_out) if mlp else None
+    return Block(module, sublayer(attention, _named(attention, families.ATTENTION_OUT)), of_mlp, is_the_rest)
 
 
 def _is_parallel(block: Block, calls: Calls) -> bool:

@@ -29,6 +29,8 @@ class AttentionCall:
     scaling: float
     softcap: float | None
     window: int | None
+    sinks: Tensor | None = None
+    """Each head has one more score, for attending to nothing, as in gpt-oss."""
     imposed: Tensor | None = None
     """If there is such a pattern, it stands in for the one that the queries and keys would give."""
 
@@ -47,12 +49,15 @@ class AttentionCall:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         if self.mask is not None:
             scores = scores + self.mask
-        return scores.softmax(-1, dtype=torch.float32).to(self.q.dtype)
+        n_keys = scores.shape[-1]
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        return scores.softmax(-1, dtype=torch.float32)[..., :n_keys].to(self.q.dtype)
 
     def output(self) -> Tensor:
         """Return the heads' outputs, as `[line, slot, head, d]`."""
         self.ungroup()
-        if self.softcap or self.imposed is not None:
+        if self.softcap or self.sinks is not None or self.imposed is not None:
             return (self.pattern() @ self.v).transpose(1, 2)
         keys = self._centred_keys()
         return scaled_dot_product_attention(self.q, keys, self.v, self.mask, scale=self.scaling).transpose(1, 2)
@@ -64,7 +69,7 @@ class AttentionCall:
 
         The second token's key stands for it, since the first token's is unlike all others.
         """
-        if self.softcap or self.k.dtype != torch.float32:
+        if self.softcap or self.sinks is not None or self.k.dtype != torch.float32:
             return self.k
         return self.k - self.k[:, :, :2][:, :, -1:].detach()
 
@@ -83,11 +88,12 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     listener: Listener | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    call = AttentionCall(query, key, value, attention_mask, scaling, softcap, sliding_window)
+    call = AttentionCall(query, key, value, attention_mask, scaling, softcap, sliding_window, s_aux)
     if listener:
         listener(call)
     return call.output().contiguous(), None

@@ -67,6 +67,10 @@ def first(output: Any) -> Tensor:
     return result
 
 
+class InlineMlp(nn.Sequential):
+    """This gathers the parts of an MLP that has no module of its own. The model's forward calls only the parts."""
+
+
 @dataclass(eq=False)
 class Sublayer:
     """A sublayer computes `multiplier * post(module(pre(resid)))`, where `module` ends with the projection `out`."""
@@ -78,6 +82,11 @@ class Sublayer:
     multiplier: float
     like: Tensor
     """This is a residual vector with this block's type and device."""
+
+    @property
+    def entry(self) -> nn.Module:
+        """Return the module that is given the normed residual stream."""
+        return self.module[0] if isinstance(self.module, InlineMlp) else self.module
 
     @property
     def last(self) -> nn.Module:
@@ -123,3 +132,5 @@ class Block:
     module: nn.Module
     attention: Sublayer
     mlp: Sublayer | None
+    mlp_is_the_rest: bool = False
+    """If so, the MLP's output is all that the block adds after attention, which no one module gives."""

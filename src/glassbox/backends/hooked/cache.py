@@ -17,20 +17,28 @@ ActivationCache = dict[HookPoint, Tensor]
 
 Group = tuple[Tokens, ...]
 
+_FOR_FINALS = 10
+"""One part in this many of the cache is for final residual streams."""
+
 
 class RunCache:
-    """Keeps the most recently used runs that fit in a number of bytes."""
+    """Keeps the most recently used runs that fit in a number of bytes.
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._runs: OrderedDict[Group, ActivationCache] = OrderedDict()
-        self.size = 0
+    A run that must go leaves its final residual stream behind, which is a hundredth of it and gives all its outputs.
+    """
+
+    def __init__(self, budget: int, final: HookPoint) -> None:
+        self._final = final
+        self._finals = _Recent(budget // _FOR_FINALS)
+        self._whole = _Recent(budget - budget // _FOR_FINALS)
+        self._runs = self._whole.runs
+
+    @property
+    def size(self) -> int:
+        return self._whole.size + self._finals.size
 
     def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
-        if group not in self._runs or not points <= self._runs[group].keys():
-            return None
-        self._runs.move_to_end(group)
-        return self._runs[group]
+        return self._whole.get(group, points) or self._finals.get(group, points)
 
     def longest_prefixes(
         self, sequences: Iterable[Tokens], points: set[HookPoint]
@@ -47,14 +55,40 @@ class RunCache:
                 yield 0, {}
 
     def put(self, group: Group, activations: ActivationCache) -> None:
-        old = self._runs.pop(group, {})
-        self._runs[group] = activations = {**old, **activations}
-        self.size += _bytes(activations) - _bytes(old)
-        while self.size > self._budget:
-            self.size -= _bytes(self._runs.popitem(last=False)[1])
+        for dropped, run in self._whole.put(group, activations):
+            if self._final in run:
+                self._finals.put(dropped, {self._final: run[self._final]})
 
     def clear(self) -> None:
-        self._runs.clear()
+        self._whole.clear()
+        self._finals.clear()
+
+
+class _Recent:
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self.runs: OrderedDict[Group, ActivationCache] = OrderedDict()
+        self.size = 0
+
+    def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
+        if group not in self.runs or not points <= self.runs[group].keys():
+            return None
+        self.runs.move_to_end(group)
+        return self.runs[group]
+
+    def put(self, group: Group, activations: ActivationCache) -> list[tuple[Group, ActivationCache]]:
+        """Return the runs that had to go."""
+        old = self.runs.pop(group, {})
+        self.runs[group] = activations = {**old, **activations}
+        self.size += _bytes(activations) - _bytes(old)
+        dropped = []
+        while self.size > self._budget:
+            dropped.append(self.runs.popitem(last=False))
+            self.size -= _bytes(dropped[-1][1])
+        return dropped
+
+    def clear(self) -> None:
+        self.runs.clear()
         self.size = 0
 
 

@@ -43,7 +43,7 @@ class Executor:
     def __init__(self, adapter: ModelAdapter, memory: int) -> None:
         self.adapter = adapter
         self.fast = True
-        self.cache = RunCache(memory)
+        self.cache = RunCache(memory, adapter.architecture.final)
         self.work = 0
         """This counts the tokens times layers computed so far, a measure of cost that no clock disturbs."""
         self._memory = memory
@@ -111,7 +111,8 @@ class Executor:
         """Compute or fetch the base runs and source runs that these rows draw on."""
         base_points, source_points = self._needs(plan)
         if resumes:
-            base_points |= self._resumable
+            only_outputs = not (any(plan.variants) or plan.objective)
+            base_points |= {self.adapter.architecture.final} if only_outputs else self._resumable
         sources = {}
         for source, points in source_points.items():
             by_group = self._groups(source.groups, {source.group_of[row] for row in rows}, source.held, points)

@@ -9,12 +9,19 @@ ROTARY = ("rotary_emb", "query_positions")
 
 ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 RECURRENT = ("linear_attn",)
+INNER_ATTENTION = ("attention",)
+"""GPT-Neo wraps its attention once more."""
 ATTENTION_OUT = ("o_proj", "c_proj", "dense", "out_proj")
 
 MLP = ("mlp", "block_sparse_moe", "feed_forward")
 MLP_OUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")
+INLINE_MLP = ("fc1", "activation_fn", "fc2")
+"""OPT's block holds its MLP's parts itself."""
+BESIDE_MLP = ("experts", "per_layer_projection")
+"""Gemma 4's block may have such parts after attention. They count as part of its MLP."""
 
 WRITE_MULTIPLIER = ("residual_multiplier",)
+CARRY = ("layer_scalar",)
 """These are attributes of a block."""
 
 LOGIT_MULTIPLIER = ("logit_scale",)

@@ -55,6 +55,8 @@ def fast_pass(hooks: Hooks, ids: Tensor, scored: Array | None) -> Tensor:
         else:
             neurons = block.mlp.units(hooks(HookPoint("mlp_in", layer), resid if architecture.parallel else attended))
             resid = attended + hooks(mlp, block.mlp.write(hooks(neuron, neurons)))
+        if architecture.layers[layer].carry != 1:
+            resid = resid * architecture.layers[layer].carry
     return hooks(architecture.final, resid)
 
 

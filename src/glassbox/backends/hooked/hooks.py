@@ -211,8 +211,9 @@ class Hooks:
         selections: dict[tuple[SourceRuns, HookPoint], Array] = {}
         for index, patch in enumerate(patches):
             for sender, units in patch.senders:
+                carried = architecture.carried(sender, patch.point)
                 nothing = np.zeros((len(patches), architecture.units(sender)), np.float32)
-                selections.setdefault((patch.source, sender), nothing)[index, units] = 1
+                selections.setdefault((patch.source, sender), nothing)[index, units] = carried
 
         slots = self._slots_of(variant)
         device = self.adapter.sublayer(HookPoint("attn", 0)).like.device

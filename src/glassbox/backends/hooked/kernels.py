@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+from glassbox.backends.memory import available_memory
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -21,7 +22,7 @@ _TOKENS = 512
 _SMALLEST = 2**18
 """A matrix needs this many entries to be packed. Below that, the call costs more than the product."""
 _WORTH_IT = 1.25
-_PAYS: dict[tuple[type, torch.Size], bool] = {}
+_PAYS: dict[tuple[type, torch.Size, bool], bool] = {}
 
 
 class Kernels:
@@ -35,8 +36,11 @@ class Kernels:
         }
         linears = [module for module in modules if type(module) in (nn.Linear, Conv1D) and _can_be_packed(module)]
         size = sum(module.weight.nbytes for module in linears)  # type: ignore[misc]
-        if linears and size <= min(memory, psutil.virtual_memory().available // 4) and packing_pays(linears[0]):
-            self._forwards |= {module: _packed(module) for module in linears}
+        packs = size <= min(memory, available_memory() // 4)
+        # Without the room for a copy, oneDNN reads an nn.Linear's weight where it lies.
+        linears = [module for module in linears if packs or type(module) is nn.Linear]
+        if linears and onednn_pays(linears[0], packs):
+            self._forwards |= {module: _by_onednn(module, packs) for module in linears}
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -66,10 +70,11 @@ def _can_be_packed(module: Any) -> bool:
     )
 
 
-def _packed(module: Any) -> Forward:
+def _by_onednn(module: Any, packs: bool) -> Forward:
     """Use oneDNN's product. On some processors it is twice as fast as torch's default, and on others slower."""
     matrix = module.weight.detach().T.contiguous() if type(module) is Conv1D else module.weight.detach()
-    weight, plain = torch.ops.mkldnn._reorder_linear_weight(matrix, _TOKENS), module.forward
+    weight = torch.ops.mkldnn._reorder_linear_weight(matrix, _TOKENS) if packs else matrix
+    plain = module.forward
 
     def forward(x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
@@ -79,16 +84,16 @@ def _packed(module: Any) -> Forward:
     return forward
 
 
-def packing_pays(module: Any) -> bool:
+def onednn_pays(module: Any, packs: bool) -> bool:
     """Measure once for each kind of matrix, so that two loads of a model in one process round alike."""
-    kind = type(module), module.weight.shape
+    kind = type(module), module.weight.shape, packs
     if kind not in _PAYS:
-        _PAYS[kind] = _packed_is_quicker(module)
+        _PAYS[kind] = _onednn_is_quicker(module, packs)
     return _PAYS[kind]
 
 
 @torch.no_grad()
-def _packed_is_quicker(module: Any) -> bool:
+def _onednn_is_quicker(module: Any, packs: bool) -> bool:
     tokens = torch.ones(_TOKENS, module.nx if type(module) is Conv1D else module.in_features)
 
     def seconds(forward: Forward) -> float:
@@ -97,7 +102,7 @@ def _packed_is_quicker(module: Any) -> bool:
         return time.perf_counter() - started
 
     try:
-        rivals = [partial(seconds, forward) for forward in (module.forward, _packed(module))]
+        rivals = [partial(seconds, forward) for forward in (module.forward, _by_onednn(module, packs))]
         default, packed = map(min, zip(*([rival() for rival in rivals] for _ in range(4)), strict=True))
     except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
         return False

@@ -135,7 +135,9 @@ class _Pass:
 
     def prepare(self, handles: ExitStack) -> None:
         sublayers = [each for block in self.adapter.blocks for each in (block.attention, block.mlp) if each]
-        for norm in {norm for sublayer in sublayers for norm in (sublayer.pre, sublayer.post) if norm}:
+        of_values = [getattr(sublayer.module, "v_norm", None) for sublayer in sublayers]
+        for norm in {*of_values, *(norm for sublayer in sublayers for norm in (sublayer.pre, sublayer.post))} - {None}:
+            assert norm
             handles.enter_context(norm.register_forward_hook(with_fixed_scale))
         for point in self.adapter.architecture.points("neuron"):
             for projection in _input_projections(self.adapter.sublayer(point)):

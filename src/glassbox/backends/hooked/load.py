@@ -6,6 +6,7 @@ from torch import nn
 from glassbox.backends.hooked import families
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.executor import Executor
+from glassbox.backends.hooked.routes import has_route
 from glassbox.backends.load_checks import LoadCheck, holds, unreproducible
 from glassbox.core.plan import Array, Plan
 from glassbox.core.tokenizer import Tokens
@@ -38,15 +39,22 @@ def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]
     executor.fast = _has_shortcuts(adapter) and holds(lambda: check.same_as(quickly))
     if not executor.fast:
         notes.append("Every variant runs a whole forward pass, since the shortcuts do not hold in this model.")
+    if any(block.mlp_is_the_rest for block in adapter.blocks):
+        notes.append(
+            "An MLP's site is all that its block adds after attention, with any experts and per-layer inputs. Those "
+            "inputs bring the tokens in again, past the residual stream."
+        )
     executor.cache.clear()
     return executor, notes
 
 
 def _has_shortcuts(adapter: ModelAdapter) -> bool:
     architecture = adapter.architecture
+    is_local = any(getattr(adapter.config, name, None) for name in families.LOCAL_ATTENTION)
     return not (
         architecture.withdrawn.keys() - {"neuron"}
         or any(layer.recurrent for layer in architecture.layers)
-        or any(getattr(adapter.config, name, None) for name in families.LOCAL_ATTENTION)
+        or (is_local and not has_route(adapter.blocks[0].attention.module))
+        or any(block.mlp_is_the_rest for block in adapter.blocks)
         or any(parameter.is_meta for parameter in adapter.model.parameters())
     )

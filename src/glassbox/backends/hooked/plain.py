@@ -45,23 +45,36 @@ def plain_pass(hooks: Observer, ids: Tensor) -> Tensor:
 class _BlockHooks:
     def __init__(self, hooks: Observer, layer: int, block: Block, handles: ExitStack) -> None:
         self._hooks, self._layer, self._block, self._handles = hooks, layer, block, handles
-        self._resid = self._attended = torch.empty(0)
+        self._resid = self._attended = self._shift = torch.empty(0)
         self._before(block.module, self._enter)
         self._write(block.attention, HookPoint("head", layer), self._attention_write)
         if hooks.adapter.listens and not hooks.adapter.architecture.layers[layer].recurrent:
             handles.enter_context(block.attention.module.register_forward_pre_hook(self._listen, with_kwargs=True))
-        if block.mlp:
+        if block.mlp_is_the_rest:
+            handles.enter_context(block.module.register_forward_hook(self._the_rest))
+        elif block.mlp:
             self._write(block.mlp, HookPoint("neuron", layer), lambda write: hooks(HookPoint("mlp", layer), write))
             if hooks.touches(HookPoint("mlp_in", layer)):
-                self._before(block.mlp.module, self._mlp_input)
+                self._before(block.mlp.entry, self._mlp_input)
 
     def _enter(self, resid: Tensor) -> Tensor:
-        self._resid = self._hooks(HookPoint("resid", self._layer), resid)
+        # A device map moves the input to this block's device only after this hook.
+        self._resid = self._hooks(HookPoint("resid", self._layer), resid.to(self._block.attention.like.device))
         return self._resid
 
     def _attention_write(self, write: Tensor) -> Tensor:
         self._attended = self._hooks(HookPoint("attn", self._layer), write)
-        return self._attended
+        if not self._block.mlp_is_the_rest:
+            return self._attended
+        # All that follows must read the MLP's input, so that stands in for the residual stream until the block ends.
+        resid = self._resid + self._attended
+        self._shift = self._hooks(HookPoint("mlp_in", self._layer), resid) - resid
+        return self._attended + self._shift
+
+    def _the_rest(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        carry = self._hooks.adapter.architecture.layers[self._layer].carry
+        write = output / carry - (self._resid + self._attended + self._shift)
+        return output + carry * (self._hooks(HookPoint("mlp", self._layer), write) - write - self._shift)
 
     def _mlp_input(self, _: Tensor) -> Tensor:
         # This starts from the residual stream, because a parallel block may share one norm between both sublayers.
@@ -79,9 +92,13 @@ class _BlockHooks:
 
         return args, {**kwargs, "listener": listener}
 
+    def _by_line(self, change: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+        """OPT runs its MLP on all tokens in one row."""
+        return change(value.unflatten(0, self._resid.shape[:2])).flatten(0, 1) if value.ndim == 2 else change(value)
+
     def _before(self, module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-            value = change(hidden(args, kwargs))
+            value = self._by_line(change, hidden(args, kwargs))
             return ((value, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": value})
 
         self._handles.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
@@ -89,7 +106,7 @@ class _BlockHooks:
     def _write(self, sublayer: Sublayer, units: HookPoint, change: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             scale = sublayer.multiplier
-            value = change(first(output) * scale) / scale  # A copy, since some blocks then add to it in place.
+            value = self._by_line(change, first(output) * scale) / scale  # Some blocks add to this copy in place.
             return value if isinstance(output, Tensor) else (value, *output[1:])
 
         if sublayer.out:

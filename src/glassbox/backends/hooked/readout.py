@@ -177,6 +177,7 @@ def _direct(read: DirectLogitAttribution, hooks: Hooks, final: Tensor, lines: Ar
     columns, biases = adapter.columns(torch.from_numpy(along.tokens[entries]))
     readout = weights @ columns.to(weights)
     direction = adapter.frozen_norm.pull(readout, final[lines, positions])
+    direction = direction * adapter.architecture.carried(read.point, adapter.architecture.final)
     value = hooks.seen[read.point][lines, positions]
     if read.point.kind in ("head", "neuron"):
         return (
@@ -199,7 +200,12 @@ class _GradientTerms:
         hooks, point = self._hooks, read.point
         gradient = self._gradient(point)
         if read.senders:
-            return torch.cat([gradient @ self._change(read, sender).to(gradient).mT for sender in read.senders], -1)
+            carried = hooks.adapter.architecture.carried
+            by_sender = [
+                carried(sender, point) * (gradient @ self._change(read, sender).to(gradient).mT)
+                for sender in read.senders
+            ]
+            return torch.cat(by_sender, -1)
         origin = HookPoint("resid", point.layer) if point.kind in QKV else point
         features = read.features and read.features.data()
         terms = attribution_terms(

@@ -31,7 +31,8 @@ def score_terms(read: ScoreAttribution, hooks: Hooks, lines: Array) -> Tensor:
     parts = []
     for sender in read.senders:
         writes = hooks.adapter.writes(sender, hooks.seen[sender][lines]).to(directions)
-        parts.append(torch.einsum("lspd,lpud->lsu", directions, writes))
+        carried = hooks.adapter.architecture.carried(sender, read.point)
+        parts.append(carried * torch.einsum("lspd,lpud->lsu", directions, writes))
     terms = torch.cat(parts, -1)
     return torch.cat([terms, scores.detach()[:, None, None] - terms.sum(-1, keepdim=True)], -1)
 

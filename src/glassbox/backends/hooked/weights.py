@@ -10,6 +10,7 @@ from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.block import frozen, is_norm, matrix, stop_with, until_reached
 from glassbox.core.architecture import HookPoint
+from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Weights
 
 
@@ -45,6 +46,8 @@ def _writes(adapter: ModelAdapter, point: HookPoint) -> Tensor:
 def _projections(adapter: ModelAdapter, layer: int) -> AttentionCall:
     """Return what attention makes of zero and of each unit vector, alone at position 0, with its norms linear."""
     attention = adapter.blocks[layer].attention
+    if getattr(attention.module, "is_kv_shared_layer", False):
+        raise GlassboxError("unsupported", f"Layer {layer} has no keys or values of its own. Name earlier heads.")
     like, width = attention.like, adapter.architecture.d_model
     probes = torch.cat([like.new_zeros(1, width), torch.eye(width).to(like)])[:, None]
     rotation = adapter.rotation(layer, probes, torch.zeros(len(probes), 1, dtype=torch.long, device=like.device))

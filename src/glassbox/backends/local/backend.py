@@ -1,54 +1,50 @@
 """Opens a checkpoint, or a model in memory, as a backend."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.metadata import version
 
 import torch
 from accelerate.utils import align_module_device
-from torch import nn
+from torch import Tensor, nn
 
 from glassbox.backends.devices import unused_gpu, working_memory
 from glassbox.backends.hooked.linear import attribute
 from glassbox.backends.hooked.load import checked_executor
 from glassbox.backends.hooked.weights import read_weights
-from glassbox.backends.local.checkpoints import open_checkpoint, quantization_of
+from glassbox.backends.local.checkpoints import Loaded, open_checkpoint
 from glassbox.backends.local.in_memory import from_memory
 from glassbox.backends.protocol import ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
 from glassbox.core.errors import GlassboxError
 from glassbox.core.graph import Attributions, GraphRequest
 from glassbox.core.plan import Array, Plan, Weights
-from glassbox.core.progress import PlanProgress, unwatched
-from glassbox.core.tokenizer import Tokenizer
+from glassbox.core.progress import PlanProgress, Progress, unwatched
 
 
 class Local:
-    def __init__(self, name: str, model: nn.Module, tokenizer: Tokenizer, source: ModelSource) -> None:
-        is_ours = isinstance(source.model, str)
-        self._model, self._sums, self.offers = model, None if is_ours else _sums(model), BACKENDS[name].offers
+    def __init__(self, name: str, loaded: Loaded, source: ModelSource, progress: Progress) -> None:
+        self._model = model = loaded.model
+        self._sums = None if isinstance(source.model, str) else _sums(model)
+        self.offers, self.tokenizer, self.remark = BACKENDS[name].offers, loaded.tokenizer, loaded.remark
         for module in model.modules():
             if type(module).__name__ == "Linear4bit":
                 # Otherwise some processors repack the weights in the first pass, and later gradients are wrong.
                 module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-        device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+        devices = list(dict.fromkeys(weight.device for weight in model.parameters() if not weight.is_meta))
+        self.device = ", ".join(map(str, devices))
         dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
-        weights = sum(parameter.nbytes for parameter in model.parameters())
-        memory = max(1, int(source.memory * 1e9 / 2)) if source.memory else working_memory(device, weights)
-        self._executor, self.notes = checked_executor(model, memory)
-        self.architecture = self._executor.adapter.architecture
-        self.tokenizer = tokenizer
-        self.device = ", ".join(
-            dict.fromkeys(str(weight.device) for weight in model.parameters() if not weight.is_meta)
-        )
         self.epsilon = torch.finfo(dtype).eps
-        idle = unused_gpu(device)
-        if idle:
-            self.notes.append(idle)
-        precision = str(dtype).removeprefix("torch.")
-        quantization = quantization_of(model)
-        if quantization:
-            self.stamp = Stamp(name, f"{quantization} in {precision}", "screening", _fingerprint(model))
-        else:
-            self.stamp = Stamp(name, precision, "full", _fingerprint(model))
+        self.stamp = _stamp(name, loaded, str(dtype).removeprefix("torch."), progress)
+
+        progress("checking the model's sites", 0)
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        memory = max(1, int(source.memory * 1e9 / 2)) if source.memory else working_memory(devices, weights)
+        self._executor, notes = checked_executor(model, memory)
+        self.architecture = self._executor.adapter.architecture
+        self.notes = [*loaded.notes, *notes, *filter(None, [unused_gpu(devices)])]
+        progress("checking the model's sites", 1)
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
         return self._executor.run(plan, progress)
@@ -63,15 +59,27 @@ class Local:
         return self._sums is None or _sums(self._model) == self._sums
 
 
-def open_local(source: ModelSource, name: str) -> Local:
+def open_local(source: ModelSource, name: str, progress: Progress) -> Local:
     if isinstance(source.model, str):
-        return Local(name, *open_checkpoint(source, four_bit=name == "local-4bit"), source)
-    model, tokenizer = from_memory(source.model, source.tokenizer)
-    if name == "local-4bit" and not quantization_of(model):
+        return Local(name, open_checkpoint(source, name == "local-4bit", progress), source, progress)
+    loaded = from_memory(source.model, source.tokenizer)
+    if name == "local-4bit" and not loaded.quantization:
         raise GlassboxError(
             "bad_model", "A model in memory is never quantized. Name its checkpoint, or use local-full."
         )
-    return Local(name, model, tokenizer, source)
+    return Local(name, loaded, source, progress)
+
+
+def _stamp(name: str, loaded: Loaded, precision: str, progress: Progress) -> Stamp:
+    libraries = ["transformers", "bitsandbytes"] if name == "local-4bit" else ["transformers"]
+    # A device may round in its own way as it quantizes, and what stays on the CPU may not be quantized at all.
+    held_as = [(str(weight.dtype), weight.device.type) for weight in loaded.model.parameters()]
+    fingerprint = loaded.files.fingerprint(
+        partial(_hashed, loaded.model, progress), [*map(version, libraries)], held_as
+    )
+    if loaded.quantization:
+        return Stamp(name, f"{loaded.quantization.name} in {precision}", "screening", fingerprint)
+    return Stamp(name, precision, "full", fingerprint)
 
 
 def _sums(model: nn.Module) -> bytes:
@@ -80,14 +88,22 @@ def _sums(model: nn.Module) -> bytes:
     return hashlib.sha256(torch.cat([torch.empty(0), *sums]).numpy().data).digest()
 
 
-def _fingerprint(model: nn.Module) -> str:
+def _hashed(model: nn.Module, progress: Progress) -> str:
     """Hash every weight. Names are left out, since they change between versions of transformers."""
-    digests = {}
+    digests: dict[Tensor, bytes] = {}
+    weights = list(model.parameters())
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        present = [weight for weight in weights if not weight.is_meta]
+        for weight, digest in zip(present, pool.map(_digest, present), strict=True):
+            digests[weight] = digest
+            progress("taking the weights' fingerprint", len(digests) / len(weights))
     for module in model.modules():
-        parameters = list(module.parameters(recurse=False))
-        if parameters:
-            with align_module_device(module):  # Fetches weights that a device map has left on the disk.
-                for key, weight in zip(parameters, module.parameters(recurse=False), strict=True):
-                    data = weight.detach().contiguous().cpu().reshape(-1).view(torch.uint8).numpy().data
-                    digests[key] = hashlib.sha256(data).digest()
-    return hashlib.sha256(b"".join(digests.values())).hexdigest()[:16]
+        own = list(module.parameters(recurse=False))
+        if any(weight.is_meta for weight in own):
+            with align_module_device(module):  # This fetches weights that a device map has left on the disk.
+                digests |= zip(own, map(_digest, module.parameters(recurse=False)), strict=True)
+    return hashlib.sha256(b"".join(digests[weight] for weight in weights)).hexdigest()[:16]
+
+
+def _digest(weight: Tensor) -> bytes:
+    return hashlib.sha256(weight.detach().contiguous().cpu().reshape(-1).view(torch.uint8).numpy().data).digest()

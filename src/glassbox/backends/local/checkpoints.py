@@ -1,60 +1,68 @@
 """Loads a model and its tokenizer from a folder or the Hugging Face Hub. A checkpoint's code runs only if trusted."""
 
-import json
-import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
+from accelerate import dispatch_model
+from accelerate.hooks import remove_hook_from_module
 from torch import nn
-from transformers.utils.peft_utils import find_adapter_config_file
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from glassbox.backends.devices import choose_devices, is_out_of_memory
-from glassbox.backends.local.layout import Layout
-from glassbox.backends.local.placement import device_map
-from glassbox.backends.local.research import is_research, research_model
+from glassbox.backends.devices import choose_devices
+from glassbox.backends.fingerprints import WeightFiles
+from glassbox.backends.local.hub import download_weights, file_of, json_at, refusal, reporting_to
+from glassbox.backends.local.placement import place
+from glassbox.backends.local.quantization import NF4, Quantization
+from glassbox.backends.local.research import research_model
+from glassbox.backends.local.skeleton import Skeleton, auto_class
+from glassbox.backends.local.state_dicts import StateDict, research_state_dict
 from glassbox.backends.protocol import ModelSource
 from glassbox.backends.registry import require_extra
 from glassbox.backends.tokenizers import HubTokenizer, NumberTokenizer
 from glassbox.core.errors import GlassboxError, listed
-from glassbox.core.schema import Json, parse
+from glassbox.core.progress import Progress
+from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokenizer
 from glassbox.core.trust import trusts_checkpoints
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-_STATE_DICTS = (".safetensors", ".pt", ".pth")
 
 
-def open_checkpoint(source: ModelSource, four_bit: bool) -> tuple[nn.Module, Tokenizer]:
+@dataclass(frozen=True)
+class Loaded:
+    model: nn.Module
+    tokenizer: Tokenizer
+    quantization: Quantization | None = None
+    files: WeightFiles = field(default_factory=lambda: WeightFiles([]))
+    notes: tuple[str, ...] = ()
+    remark: str = ""
+    """This belongs beside the weights' name, wherever that is shown."""
+
+
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    revision: str | None
+    folder: Path
+
+
+def open_checkpoint(source: ModelSource, four_bit: bool, progress: Progress) -> Loaded:
     name = str(source.model)
-    path = Path(name)
     devices = choose_devices(source.device)
-    if path.suffix.lower() == ".gguf":
+    if Path(name).suffix.lower() == ".gguf":
         raise GlassboxError("bad_model", f"'{name}' is a GGUF file. Set backend to local-gguf.")
-    folder = path.parent if path.is_file() else path
     try:
-        with _quiet():
-            config = _json(folder / "config.json")
-            if is_research(config):
-                if four_bit:
-                    raise GlassboxError("unsupported", "A research model cannot be loaded in 4 bits. Use local-full.")
-                model = research_model(config, _state_dict(path)).to(devices[0], getattr(torch, source.precision))
-            elif path.is_file():
-                raise GlassboxError(
-                    "bad_model",
-                    f"'{name}' is a file. Name its folder, or for a state dict in TransformerLens's layout, put its "
-                    "configuration beside it as config.json.",
-                )
-            else:
-                model = _pretrained(source, devices, four_bit)
-            borrowed = config.get("tokenizer_name") or _json(folder / "adapter_config.json").get(
-                "base_model_name_or_path"
-            )
-            return model, open_tokenizer(str(folder) if folder.is_dir() else name, borrowed, source.revision)
+        with reporting_to(progress):
+            state = research_state_dict(name, source.revision)
+            if state is None:
+                return _pretrained(source, four_bit, progress)
+            if four_bit:
+                raise GlassboxError("unsupported", "A research model cannot be loaded in 4 bits. Use local-full.")
+            return _research(state, source, devices[0])
     except GlassboxError:
         raise
     except Exception as error:  # transformers has no error type of its own, and lets every library's through.
@@ -70,35 +78,46 @@ def open_tokenizer(name: str, borrowed: str | None = None, revision: str | None 
     )
 
 
-def _json(path: Path) -> Json:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+def _research(state: StateDict, source: ModelSource, device: str) -> Loaded:
+    dtype = torch.float32 if source.precision == "auto" else getattr(torch, source.precision)
+    model = research_model(state.config, state.weights).to(device, dtype)
+    loaded = Loaded(model, open_tokenizer(str(state.path.parent), state.config.get("tokenizer_name")))
+    if not state.assumed:
+        return loaded
+    remark = f"with no config.json, and assumed to have {listed(state.assumed)}"
+    note = (
+        f"The state dict was loaded {remark}. Its shapes cannot tell these. If one is wrong, so is every result: put "
+        f'a config.json beside it, with "n_layers": {state.config["n_layers"]}, normalization_type, act_fn and '
+        "shortformer_pos."
+    )
+    return replace(loaded, notes=(note,), remark=remark)
 
 
-def quantization_of(model: Any) -> str | None:
-    settings = getattr(model.config, "quantization_config", None)
-    if settings is None:
-        return None
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    method = settings.get("quant_method", "quantized")
-    return settings["bnb_4bit_quant_type"] if settings.get("load_in_4bit") else str(getattr(method, "value", method))
+def _pretrained(source: ModelSource, four_bit: bool, progress: Progress) -> Loaded:
+    name = str(source.model)
+    repositories = list(_repositories(name, source.revision))
+    base = repositories[-1]
+    config = transformers.AutoConfig.from_pretrained(
+        base.name, revision=base.revision, trust_remote_code=trusts_checkpoints()
+    )
+    skeleton = Skeleton(config)
+    placement = place(skeleton, source, four_bit)
+    if not Path(base.name).is_dir():
+        download_weights(base.name, base.revision, progress)
+    files = WeightFiles(file for repository in repositories for file in repository.folder.iterdir())
 
-
-def _pretrained(source: ModelSource, devices: list[str], four_bit: bool) -> nn.Module:
-    name, dtype = str(source.model), getattr(torch, source.precision)
-    options: Json = {"revision": source.revision, "trust_remote_code": trusts_checkpoints()}
-    config = _config(name, options)
-    is_quantized = getattr(config, "quantization_config", None) is not None
-    layout = parse(Layout, source.layout, "layout") if source.layout else None
-    options["device_map"] = placed = device_map(config, devices, dtype, four_bit or is_quantized, layout)
-    if four_bit and not is_quantized:
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=dtype,
-            llm_int8_enable_fp32_cpu_offload=len(placed) > 1 and "cpu" in placed.values(),
-        )
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, weights_only=not trusts_checkpoints(), **options
+    dtype, device_map = getattr(torch, placement.precision), skeleton.device_map(placement.layout)
+    is_partly_on_cpu = len(device_map) > 1 and "cpu" in device_map.values()
+    quantization = skeleton.quantization or (NF4 if four_bit else None)
+    loaded: Any = auto_class(config).from_pretrained(
+        name,
+        revision=source.revision,
+        trust_remote_code=trusts_checkpoints(),
+        weights_only=not trusts_checkpoints(),
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        **_quantizing(skeleton.quantization, four_bit, dtype, is_partly_on_cpu),
     )
     model, loading = loaded
     missing = sorted(loading["missing_keys"])
@@ -106,53 +125,49 @@ def _pretrained(source: ModelSource, devices: list[str], four_bit: bool) -> nn.M
         raise GlassboxError(
             "bad_model", f"'{name}' lacks weights, which would be random: {listed(missing, 3)}. Use a whole checkpoint."
         )
-    return model.eval().requires_grad_(False)
+    if is_partly_on_cpu:
+        _compute_where_placed(model, device_map)
+    if quantization and quantization.bits is None:
+        for weight in model.parameters():  # They are expanded to bfloat16, whatever was asked for.
+            weight.data = weight.data.to(dtype)
+
+    notes = []
+    if source.precision == "auto" and placement.precision != "float32":
+        notes.append(f"It runs in {placement.precision}, the checkpoint's own precision, since float32 does not fit.")
+    tokenizer = open_tokenizer(name, base.name if base.name != name else None, source.revision)
+    return Loaded(model.eval().requires_grad_(False), tokenizer, quantization, files, tuple(notes))
 
 
-def _config(name: str, options: Json) -> Any:
-    """Load a configuration. A LoRA adapter has its base model's."""
-    adapter = find_adapter_config_file(name, revision=options["revision"])
+def _repositories(name: str, revision: str | None) -> Iterator[_Repository]:
+    """Yield the checkpoint and, if it is a LoRA adapter, its base model."""
+    adapter = file_of(name, "adapter_config.json", revision)
+    described = adapter or file_of(name, "config.json", revision)
+    if described is None:
+        raise GlassboxError("bad_model", f"'{name}' has no config.json. Name a whole checkpoint.")
+    yield _Repository(name, revision, described.parent)
     if adapter:
         require_extra("lora", "peft", "A LoRA adapter")
-        return _config(_json(Path(adapter))["base_model_name_or_path"], options | {"revision": None})
-    return transformers.AutoConfig.from_pretrained(name, **options)
+        yield from _repositories(json_at(adapter)["base_model_name_or_path"], None)
 
 
-def _state_dict(path: Path) -> dict[str, torch.Tensor]:
-    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in _STATE_DICTS)
-    if len(files) != 1:
-        remedy = f"Name one of {listed(file.name for file in files)}" if files else "Save one as model.safetensors"
-        raise GlassboxError("bad_model", f"'{path}' holds {len(files)} state dicts. {remedy}.")
-    if files[0].suffix == ".safetensors":
-        return safetensors.torch.load_file(files[0])
-    return torch.load(files[0], map_location="cpu", weights_only=not trusts_checkpoints())
-
-
-def refusal(name: str, error: Exception) -> GlassboxError:
-    if is_out_of_memory(error):
-        return GlassboxError(
-            "out_of_memory", f"'{name}' does not fit. Set precision to bfloat16, or use a smaller one."
-        )
-    if isinstance(error, pickle.UnpicklingError) or "trust_remote_code" in str(error):
-        return GlassboxError(
-            "unsupported", f"Loading '{name}' would run code that it ships. If you trust it, set GLASSBOX_TRUST_CODE=1."
-        )
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
-    return GlassboxError(
-        "bad_model",
-        f"Cannot load '{name}': {cause}. Give a causal language model's hub name or folder; list_models shows some.",
+def _quantizing(stored: Quantization | None, four_bit: bool, dtype: torch.dtype, is_partly_on_cpu: bool) -> Json:
+    """Return the arguments that quantize the weights as they are read, or expand them."""
+    if stored and stored.bits is None:
+        kind = FineGrainedFP8Config if stored.name == "fp8" else Mxfp4Config
+        return {"quantization_config": kind(dequantize=True)}
+    if stored or not four_bit:
+        return {}
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_enable_fp32_cpu_offload=is_partly_on_cpu,
     )
+    return {"quantization_config": settings}
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence transformers. What it would warn of is checked here, and comes back as an error or a note."""
-    logging: Any = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+def _compute_where_placed(model: Any, device_map: Json) -> None:
+    """Make the parts on the CPU compute there. By default, accelerate copies them to a GPU on every pass."""
+    remove_hook_from_module(model, recurse=True)
+    model.tie_weights()
+    dispatch_model(model, device_map, main_device="cpu", skip_keys=model._skip_keys_device_placement)

@@ -1,13 +1,15 @@
 """Takes over a model that is in memory, from transformers or TransformerLens's bridge, and leaves it as it is."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from glassbox.backends.local.checkpoints import open_tokenizer
+from glassbox.backends.local.checkpoints import Loaded, open_tokenizer
+from glassbox.backends.local.quantization import Quantization, quantization_of
 from glassbox.backends.local.research import research_model
 from glassbox.backends.tokenizers import HubTokenizer, NumberTokenizer
 from glassbox.core.errors import GlassboxError
@@ -16,7 +18,7 @@ from glassbox.core.tokenizer import Tokenizer
 _WRAPPED = "._original_component"
 
 
-def from_memory(model: Any, tokenizer: Any) -> tuple[nn.Module, Tokenizer]:
+def from_memory(model: Any, tokenizer: Any) -> Loaded:
     if hasattr(model, "tl_parameters"):
         model, tokenizer = _unbridged(model), tokenizer or model.tokenizer
     elif hasattr(model, "get_base_model"):  # peft's wrapper. Its adapters sit inside the base model's modules.
@@ -27,7 +29,16 @@ def from_memory(model: Any, tokenizer: Any) -> tuple[nn.Module, Tokenizer]:
             f"A {type(model).__name__} is no causal language model. Give one from AutoModelForCausalLM, or a "
             "TransformerBridge.",
         )
-    return model, _tokenizer(model, tokenizer)
+    return Loaded(model, _tokenizer(model, tokenizer), _quantization(model.config))
+
+
+def _quantization(config: Any) -> Quantization | None:
+    """transformers forgets the quantization of weights that it has expanded, so also ask their checkpoint."""
+    stored: dict[str, Any] = {}
+    if config.name_or_path:
+        with suppress(OSError, ValueError):
+            stored, _ = transformers.PretrainedConfig.get_config_dict(config.name_or_path, local_files_only=True)
+    return quantization_of(config) or quantization_of(stored)
 
 
 def _tokenizer(model: Any, given: Any) -> Tokenizer:

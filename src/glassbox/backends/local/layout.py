@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from json import dumps
 
 from pydantic import Field, NonNegativeInt
 
@@ -19,15 +18,15 @@ class Layout(Schema):
         description='How many each device holds, in order: {"cuda:0": 30, "cuda:1": 34}.'
     )
     embedding: str | None = Field(None, description="By default with the first layer.")
-    unembedding: str | None = Field(None, description="By default with the last layer.")
+    unembedding: str | None = Field(None, description="By default with the last layer. A tied one is the embedding.")
 
     @property
     def of_layers(self) -> list[str]:
         return [device for device, count in self.layers.items() for _ in range(count)]
 
-    @property
-    def of_ends(self) -> tuple[str, str]:
-        return self.embedding or self.of_layers[0], self.unembedding or self.of_layers[-1]
+    def of_ends(self, is_tied: bool) -> tuple[str, str]:
+        first = self.embedding or self.of_layers[0]
+        return first, first if is_tied else self.unembedding or self.of_layers[-1]
 
 
 @dataclass(frozen=True)
@@ -35,69 +34,52 @@ class Sizes:
     """These are the sizes of a model's parts, in bytes."""
 
     embedding: int
+    """This includes all else that lies outside the layers, such as a vision tower."""
     layers: Sequence[int]
     unembedding: int
     """This is 0 if it is tied to the embedding."""
+    unpacked_layers: Sequence[int]
+    """bitsandbytes does not quantize the layers that stay on the CPU while other parts are on a GPU."""
 
     def on_each(self, layout: Layout) -> Counter[str]:
         held: Counter[str] = Counter()
-        first, last = layout.of_ends
-        unembedding = self.unembedding or self.embedding * (first != last)
-        for device, size in (
-            (first, self.embedding),
-            *zip(layout.of_layers, self.layers, strict=True),
-            (last, unembedding),
-        ):
-            held[device] += size
+        first, last = layout.of_ends(is_tied=not self.unembedding)
+        held[first] += self.embedding
+        held[last] += self.unembedding
+        has_gpu = {first, last, *layout.of_layers} != {"cpu"}
+        for device, packed, unpacked in zip(layout.of_layers, self.layers, self.unpacked_layers, strict=True):
+            held[device] += unpacked if device == "cpu" and has_gpu else packed
         return held
 
 
-def fitting_layout(sizes: Sizes, free: Mapping[str, int], devices: Sequence[str], asked: Layout | None) -> Layout:
-    """Return the layout that was asked for, or one over `devices`.
-
-    `free` has the bytes of every device that there is.
-    """
-    if asked and len(asked.of_layers) != len(sizes.layers):
+def require_possible(layout: Layout, n_layers: int, devices: Sequence[str]) -> None:
+    if len(layout.of_layers) != n_layers:
         raise GlassboxError(
-            "bad_argument",
-            f"layout places {len(asked.of_layers)} layers, and the model has {len(sizes.layers)}. Mend it.",
+            "bad_argument", f"layout places {len(layout.of_layers)} layers, and the model has {n_layers}. Mend it."
         )
-    unknown = sorted(sizes.on_each(asked).keys() - free.keys()) if asked else []
+    unknown = sorted({*layout.of_layers, *layout.of_ends(is_tied=False)} - set(devices))
     if unknown:
-        raise GlassboxError("bad_argument", f"layout names the device {unknown[0]}. There are only {listed(free)}.")
-    layout = asked or _spread(sizes, free, devices)
-    over = _overfull(sizes, free, layout)
-    if not over:
-        return layout
-    cards = [device for device in free if device != "cpu"] or ["cpu"]
-    others = (_spread(sizes, free, cards), _spread(sizes, free, cards, embedding="cpu"), _spread(sizes, free, ["cpu"]))
-    other = next((candidate for candidate in others if not _overfull(sizes, free, candidate)), None)
-    remedy = (
-        f"This would fit: layout {dumps(other.model_dump(exclude_none=True))}"
-        if other
-        else ("No layout fits here. Use fewer bits (bfloat16, local-4bit or a GGUF file), or ndif")
-    )
-    needed, left = sizes.on_each(layout)[over] / 1e9, free[over] / 1e9
-    raise GlassboxError(
-        "out_of_memory",
-        f"The model needs {needed:.1f} GB on {over}, and room to work, but {left:.1f} GB are free. {remedy}.",
-    )
+        raise GlassboxError("bad_argument", f"layout names the device {unknown[0]}. There are only {listed(devices)}.")
 
 
-def _overfull(sizes: Sizes, free: Mapping[str, int], layout: Layout) -> str | None:
+def overfull(sizes: Sizes, free: Mapping[str, int], layout: Layout) -> str | None:
+    """Name a device that cannot hold its part, if there is one."""
     return next((device for device, size in sizes.on_each(layout).items() if size > _USABLE * free[device]), None)
 
 
-def _spread(sizes: Sizes, free: Mapping[str, int], devices: Sequence[str], embedding: str | None = None) -> Layout:
+def spread(sizes: Sizes, free: Mapping[str, int], devices: Sequence[str], embedding: str | None = None) -> Layout:
     """Use one device if that leaves half of it free. Otherwise each layer goes where it leaves the most room."""
     for device in devices:
         whole = Layout(layers={device: len(sizes.layers)}, embedding=embedding)
         if len(devices) == 1 or sizes.on_each(whole)[device] <= free[device] / 2:
             return whole
-    room, counts = {device: _USABLE * free[device] for device in devices}, dict.fromkeys(devices, 0)
-    room[devices[0]] -= 0 if embedding else sizes.embedding
-    room[devices[-1]] -= sizes.unembedding or sizes.embedding
+    usable = [device for device in devices if free[device] >= max(map(free.__getitem__, devices)) / 4]
+    room, counts = {device: _USABLE * free[device] for device in usable}, dict.fromkeys(usable, 0)
+    room[usable[0]] -= 0 if embedding else sizes.embedding
+    room[usable[-1]] -= sizes.unembedding
     for size in sizes.layers:
         device = max(room, key=room.__getitem__)
         room[device], counts[device] = room[device] - size, counts[device] + 1
-    return Layout(layers=counts, embedding=embedding or devices[0], unembedding=devices[-1])
+    return Layout(
+        layers=counts, embedding=embedding or usable[0], unembedding=usable[-1] if sizes.unembedding else None
+    )

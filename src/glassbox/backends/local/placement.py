@@ -1,49 +1,107 @@
-"""Measures a checkpoint before it is loaded, and turns a layout into transformers' device map."""
+"""Chooses a checkpoint's precision and layout before any weight is read, or refuses it with the nearest that fits."""
 
-from typing import Any
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-import torch
-import transformers
-from torch import nn
-from transformers.pytorch_utils import Conv1D
-
-from glassbox.backends.devices import free_memory
-from glassbox.backends.hooked.adapter import blocks_of
-from glassbox.backends.local.layout import Layout, Sizes, fitting_layout
-from glassbox.core.trust import trusts_checkpoints
-
-_NF4_BYTES = 0.5 + 4 / 64
-"""A weight takes four bits, and a float32 scale for every 64."""
+from glassbox.backends.devices import choose_devices, free_memory
+from glassbox.backends.local.layout import Layout, overfull, require_possible, spread
+from glassbox.backends.local.skeleton import Skeleton
+from glassbox.backends.protocol import Arithmetic, ModelSource, Precision
+from glassbox.core.errors import GlassboxError
+from glassbox.core.schema import Json, parse
 
 
-def device_map(
-    config: Any, devices: list[str], dtype: torch.dtype, four_bit: bool, asked: Layout | None
-) -> dict[str, str]:
-    """Return the device map, or refuse a model that would not fit, before any weight is read."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusts_checkpoints())
-    blocks, embedding, head = blocks_of(model), model.get_input_embeddings(), model.get_output_embeddings()
+@dataclass(frozen=True)
+class Placement:
+    precision: Arithmetic
+    layout: Layout
+    shortfall: str | None
+    """This says which device lacks how much, if one does."""
 
-    def size(module: nn.Module) -> int:
-        packed = {m.weight for m in module.modules() if four_bit and isinstance(m, nn.Linear | Conv1D)}
-        return int(
-            sum(weight.numel() * (_NF4_BYTES if weight in packed else dtype.itemsize) for weight in module.parameters())
-        )
 
-    unembedding = 0 if head.weight is embedding.weight else head.weight.numel() * dtype.itemsize
-    layout = fitting_layout(Sizes(size(embedding), list(map(size, blocks)), unembedding), free_memory(), devices, asked)
-    placed = dict(zip(blocks, layout.of_layers, strict=True)) | dict(
-        zip((embedding, head), layout.of_ends, strict=True)
+@dataclass(frozen=True)
+class _Wish:
+    """These options decide what a model takes, and where."""
+
+    four_bit: bool
+    precision: Precision
+    devices: list[str]
+    layout: Layout | None = None
+    embedding: str | None = None
+
+
+def place(skeleton: Skeleton, source: ModelSource, four_bit: bool) -> Placement:
+    free = free_memory()
+    layout = parse(Layout, source.layout, "layout") if source.layout else None
+    if layout:
+        require_possible(layout, len(skeleton.blocks), list(free))
+    asked = _Wish(four_bit, source.precision, choose_devices(source.device), layout)
+    placement = _tried(skeleton, asked, free)
+    if not placement.shortfall:
+        return placement
+
+    remedy = "Nothing else fits here either. Free some memory"
+    remedy += "" if source.is_settled else ", or use a GGUF file or ndif"
+    for other in _concessions(skeleton, asked, list(free), source.is_settled):
+        fitting = _tried(skeleton, other, free)
+        if not fitting.shortfall:
+            remedy = _pasteable(_changes(asked, other, fitting.layout))
+            break
+    raise GlassboxError("out_of_memory", f"{placement.shortfall} {remedy}.")
+
+
+def _tried(skeleton: Skeleton, wish: _Wish, free: Mapping[str, int]) -> Placement:
+    """With auto, take float32 where it fits, and else the checkpoint's own precision."""
+    precisions: list[Arithmetic] = ["float32", skeleton.own_precision] if wish.precision == "auto" else [wish.precision]
+    for precision in precisions:
+        sizes = skeleton.sizes(precision, wish.four_bit)
+        layout = wish.layout or spread(sizes, free, wish.devices, wish.embedding)
+        device = overfull(sizes, free, layout)
+        if device is None:
+            return Placement(precision, layout, None)
+    assert device
+    needed, left = sizes.on_each(layout)[device] / 1e9, free[device] / 1e9
+    shortfall = (
+        f"In {precision}, the model needs {needed:.1f} GB on {device} and room to work, but {left:.1f} GB are free."
     )
-    if len(set(placed.values())) == 1:
-        return {"": placed[head]}
+    return Placement(precision, layout, shortfall)
 
-    devices_by_path: dict[str, str] = {}
-    device = placed[embedding]
-    for path, module in model.named_modules():
-        is_inside = any(path.startswith(f"{outer}.") for outer in devices_by_path)
-        if not is_inside and (module in placed or not any(module.children())):
-            devices_by_path[path] = device = placed.get(
-                module, device
-            )  # A norm or a rotary embedding goes with what precedes it.
-    return devices_by_path
+
+def _concessions(skeleton: Skeleton, asked: _Wish, devices: list[str], is_settled: bool) -> Iterator[_Wish]:
+    """Yield other wishes, from the one that gives up least. On a GPU, fewer bits come before the far slower CPU."""
+    half: Arithmetic = "float16" if skeleton.own_precision == "float16" else "bfloat16"
+    weights = [asked]
+    if not is_settled:
+        weights.append(replace(asked, precision=half))
+        if not skeleton.quantization:
+            weights += [replace(wish, four_bit=True) for wish in weights]
+    cards = [device for device in devices if device != "cpu"]
+    for wish in weights:
+        yield wish
+        if cards:
+            yield replace(wish, devices=cards, layout=None)
+            yield replace(wish, devices=cards, layout=None, embedding="cpu")
+    yield from (replace(wish, devices=["cpu"], layout=None) for wish in weights)
+
+
+def _changes(asked: _Wish, other: _Wish, layout: Layout) -> Json:
+    """Return the options that turn one wish into another, when they are added to those that were given."""
+    changes: Json = {}
+    if other.four_bit != asked.four_bit:
+        changes["backend"] = "local-4bit"
+    if other.precision != asked.precision:
+        changes["precision"] = other.precision
+    if other.embedding or other.layout != asked.layout:
+        changes["layout"] = layout.model_dump(exclude_none=True)
+    elif other.devices != asked.devices:
+        changes["device"] = "cpu" if other.devices == ["cpu"] else "auto"
+    return changes
+
+
+def _pasteable(changes: Json) -> str:
+    values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in changes.items()}
+    flags = " ".join(f"--{name} {shlex.quote(value)}" for name, value in values.items())
+    cost = ", for screening results" if "backend" in changes else ""
+    return f"This would fit{cost}: {flags} (in load_model: {json.dumps(changes)})"

@@ -18,12 +18,20 @@ from glassbox.backends.hooked.attention import attend
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.schema import Json, parse
 
+
+class _SoLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * x.softmax(-1)
+
+
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
     "gelu_new": partial(nn.GELU, "tanh"),
     "gelu_fast": partial(nn.GELU, "tanh"),
     "silu": nn.SiLU,
+    "solu": _SoLU,
+    "solu_ln": _SoLU,
 }
 _UNSUPPORTED = (
     "gated_mlp",
@@ -56,10 +64,6 @@ class Settings(BaseModel):
     use_attn_scale: bool = True
     attn_scale: float = -1
     final_rms: bool = False
-
-
-def is_research(config: Json) -> bool:
-    return "model_type" not in config and "n_layers" in config
 
 
 def research_model(config: Json, state: Mapping[str, Tensor]) -> nn.Module:
@@ -135,14 +139,19 @@ class _Mlp(nn.Module):
         super().__init__()
         if settings.act_fn not in _ACTIVATIONS:
             raise GlassboxError(
-                "bad_model", f"act_fn cannot be {settings.act_fn}. Set it in config.json to {listed(_ACTIVATIONS)}."
+                "bad_model", f"The act_fn {settings.act_fn} is not offered, only {listed(_ACTIVATIONS)}."
             )
         self.up_proj = weights.linear(weights.take(f"{prefix}.W_in"), f"{prefix}.b_in")
         self.act = _ACTIVATIONS[settings.act_fn]()
+        self.inner_norm = None
+        if settings.act_fn == "solu_ln":
+            kind = "LN" if f"{prefix}.ln.w" in weights.left else "LNPre"
+            self.inner_norm = weights.norm(f"{prefix}.ln", kind, self.up_proj.out_features, settings.eps)
         self.down_proj = weights.linear(weights.take(f"{prefix}.W_out"), f"{prefix}.b_out")
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.down_proj(self.act(self.up_proj(hidden_states)))
+        neurons = self.act(self.up_proj(hidden_states))
+        return self.down_proj(self.inner_norm(neurons) if self.inner_norm else neurons)
 
 
 class _Block(nn.Module):

@@ -4,24 +4,28 @@ nnsight stays there, since importing it disturbs anyio.
 """
 
 import hashlib
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
+from glassbox.backends.hooked import families
 from glassbox.backends.hooked.adapter import ModelAdapter
-from glassbox.backends.local.checkpoints import open_tokenizer, quantization_of, refusal
-from glassbox.backends.ndif.service import Service
+from glassbox.backends.local.checkpoints import open_tokenizer
+from glassbox.backends.local.hub import refusal
+from glassbox.backends.local.quantization import quantization_of
+from glassbox.backends.ndif.service import MAIN, Service, key_settings, revision_of
 from glassbox.backends.portable.backend import PortableBackend
 from glassbox.backends.portable.kernel import Data
 from glassbox.backends.protocol import ModelSource, Stamp
 from glassbox.backends.tokenizers import HubTokenizer
 from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.errors import GlassboxError
-from glassbox.core.progress import PlanProgress
+from glassbox.core.plan import Array, Plan
+from glassbox.core.progress import PlanProgress, unwatched
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _PASS_TOKENS = 1024
@@ -37,7 +41,9 @@ class Ndif(PortableBackend):
         from glassbox.backends.ndif.queue import Queue
 
         service = Service.required()
-        deployment = service.deployment(str(source.model))
+        deployment = service.deployment(str(source.model), source.revision)
+        revision = revision_of(deployment)
+        self.remark = f"at the revision {revision}"
         model, key = self._weightless(deployment)
         adapter = weightless_adapter(model._module)
         wiring = wiring_of(adapter)
@@ -45,7 +51,8 @@ class Ndif(PortableBackend):
 
         # A cold model has no precision yet, and NDIF's default is bfloat16.
         stated = str(deployment.get("dtype") or "bfloat16").removeprefix("torch.")
-        quantized = quantization_of(model._module) or (stated if stated not in _FLOATS else None)
+        quantization = quantization_of(model._module.config)
+        quantized = quantization.name if quantization else stated if stated not in _FLOATS else None
         dtype = stated if stated in _FLOATS else "bfloat16"
         precision = f"{quantized} in {dtype}" if quantized else dtype
         fingerprint = hashlib.sha256(f"{key} {precision}".encode()).hexdigest()[:16]
@@ -53,27 +60,44 @@ class Ndif(PortableBackend):
         withdrawn: dict[Kind, str] = {}
         if any(("mlp_in", point.layer) not in wiring["hooks"] for point in adapter.architecture.points("mlp_in")):
             withdrawn["mlp_in"] = "its MLP shares its norm with attention, which only local-full can tell apart"
+        if any(hasattr(block.module, name) for block in adapter.blocks for name in families.CARRY):
+            reason = "its blocks scale the residual stream by weights that NDIF does not show"
+            withdrawn |= dict.fromkeys(("attn", "mlp", "head", "neuron", "mlp_in"), reason)
         architecture = replace(adapter.architecture, withdrawn=withdrawn)
         super().__init__(architecture, getattr(torch, dtype), self._submit, 4 * _JOB_TOKENS.start, resumes=False)
         self.check(source)
-        if "dtype" not in deployment and service.deployment(deployment["repo_id"]).get("dtype"):
+        if revision != (source.revision or MAIN):
+            self.notes.append(f"NDIF hosts this model only at the revision {revision}.")
+        account = service.account()
+        if "dtype" not in deployment and service.deployment(deployment["repo_id"], revision).get("dtype"):
             self.__init__(source)  # type: ignore[misc]  # The check has woken it, so now its precision is known.
-        elif "trusted" not in service.account()["tags"]:
+        elif account["recognised"] and "trusted" not in account["tags"]:  # A cluster without keys trusts everyone.
             self.offers -= {"gradients"}
             self.notes.append("NDIF gives gradients only to trusted keys, so use exact patching.")
+
+    def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
+        if plan.imposes_patterns and self.architecture.has_sinks:
+            raise GlassboxError("unsupported", "ndif cannot replace attention that has sinks. Use local-full.")
+        return super().run(plan, progress)
 
     def _weightless(self, deployment: Data) -> tuple[Any, str]:
         """Return the model's modules without their weights, and its key on the server."""
         from nnsight import TransformersModel
 
-        name, key = deployment["repo_id"], deployment.get("model_key")
-        stated = json.loads(key.partition(":")[2]) if key else {}
-        options = {"revision": stated.get("revision"), "task": stated.get("task", "text-generation")}
+        name, settings = deployment["repo_id"], key_settings(deployment)
+        revision = None if revision_of(deployment) == MAIN else revision_of(deployment)
         try:
-            self.tokenizer = open_tokenizer(name, revision=options["revision"])
+            self.tokenizer = open_tokenizer(name, revision=revision)
             assert isinstance(self.tokenizer, HubTokenizer)
-            model = TransformersModel(name, tokenizer=self.tokenizer.inner, attn_implementation="eager", **options)
-            return model, key or model.to_model_key()
+            options = {"tokenizer": self.tokenizer.inner, "task": "text-generation"}
+            if settings.get("task") == "image-text-to-text":
+                # nnsight would load the processor for images too, which text has no use for.
+                config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+                with torch.device("meta"):
+                    module = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+                return TransformersModel(module, device="meta", **options), deployment["model_key"]
+            model = TransformersModel(name, revision=revision, attn_implementation="eager", **options)
+            return model, deployment.get("model_key") or model.to_model_key()
         except (OSError, ValueError) as error:
             raise refusal(name, error) from None
 

@@ -17,16 +17,18 @@ from torch import Tensor
 
 from glassbox.backends import tensors
 from glassbox.backends.ndif import host
-from glassbox.backends.ndif.service import PATIENCE, Service
+from glassbox.backends.ndif.service import PATIENCE, Service, is_passing_status
 from glassbox.backends.portable import kernel
 from glassbox.core.errors import Code, GlassboxError
 from glassbox.core.progress import PlanProgress
 
-_PAUSES = (0, 2, 10)
+_PAUSES = (0, 2, 10, 30)
 """A job is sent once after each of these pauses, in seconds, until it gets an answer. It changes nothing on NDIF."""
 _PROGRESS_SECONDS = 2
-_PASSING = ("try again", "runner socket", "runner process exited")
+_PASSING = ("try again", "runner socket", "runner process exited", "preempted", "ray.exceptions", "cuda error")
 """NDIF uses these words where a replica or a sandbox failed, and the job itself did not."""
+_MOST_BYTES = 500 * 10**6
+"""The server keeps a request as one Redis value, which holds 512 MB."""
 _REFUSALS: tuple[tuple[str, Code, str], ...] = (
     ("api key", "bad_key", "NDIF does not accept the key. Check NDIF_API_KEY."),
     ("could not deploy", "bad_model", "NDIF cannot deploy this model. list_models shows what is hosted."),
@@ -43,7 +45,14 @@ class _Sender(RemoteBackend):  # type: ignore[misc]
 
     def request(self, request: Any, tracer: Any) -> None:
         request.session_id = self.session_id
-        self.send(request, self._serialize(tracer))
+        payload = self._serialize(tracer)
+        if len(payload) > _MOST_BYTES:
+            raise GlassboxError(
+                "out_of_memory",
+                f"The job has {len(payload) / 1e6:.0f} MB, and NDIF takes {_MOST_BYTES / 1e6:.0f}. A top-k SAE and an "
+                "error term travel whole with each job. Use a smaller SAE, fewer features, or a local backend.",
+            )
+        self.send(request, payload)
 
 
 class Queue:
@@ -58,7 +67,9 @@ class Queue:
         """Run a job. It is sent again only where the server was not reached, or failed in passing."""
         deadline = time.monotonic() + self._timeout
         for pause in _PAUSES:
-            time.sleep(pause)
+            for _ in range(pause):
+                progress(0, "NDIF: waiting to send it again")
+                time.sleep(1)
             try:
                 return self._run(job, progress, deadline)
             except (RemoteError, httpx.HTTPError, websocket.WebSocketException, OSError) as error:
@@ -104,11 +115,14 @@ class Queue:
         )
 
     def _refusal(self, text: str) -> GlassboxError:
+        code: Code
         for sign, code, message in _REFUSALS:
             if sign in text.lower():
                 return GlassboxError(code, message)
+        # Only a job that ran and raised says something of the model. At load, that withdraws a kind of site.
+        code = "unsupported" if _has_run(text) else "unreachable"
         return GlassboxError(
-            "unsupported", f"NDIF could not run the job: {self._last_line(text)}. Try it on local-full, or later."
+            code, f"NDIF could not run the job: {self._last_line(text)}. Try it on local-full, or later."
         )
 
     def _last_line(self, text: str) -> str:
@@ -122,6 +136,10 @@ def _receive(connection: websocket.WebSocket) -> str | bytes:
     raise ConnectionError("the connection was closed")
 
 
+def _has_run(failure: str) -> bool:
+    return "Traceback" in failure
+
+
 def _is_passing(error: Exception) -> bool:
     """Say whether a failure lies with the network or the service, so that the same job may yet succeed."""
     cause = error.__cause__ if isinstance(error, RemoteError) else error
@@ -129,5 +147,5 @@ def _is_passing(error: Exception) -> bool:
         text = str(error).lower()
         return any(sign in text for sign in _PASSING) and not any(sign in text for sign, _, _ in _REFUSALS)
     if isinstance(cause, httpx.HTTPStatusError):
-        return cause.response.is_server_error or cause.response.status_code == httpx.codes.TOO_MANY_REQUESTS
+        return is_passing_status(cause.response.status_code)
     return True

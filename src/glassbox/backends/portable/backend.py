@@ -19,6 +19,7 @@ from glassbox.core.tokenizer import Tokens
 
 class PortableBackend:
     stamp: Stamp
+    remark = ""
 
     def __init__(
         self,

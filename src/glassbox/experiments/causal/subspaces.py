@@ -48,14 +48,23 @@ def searches(
     """Prepare a search of each site. One pass reads the activations of all. `further` counts in the means alone."""
     paired = [run for pair in pairs for run in (pair.base, pair.source)]
     runs = {run.example.prompt: run for run in (*paired, *further)}
-    prompts = list(runs)
+    indices = {
+        (site, prompt): list(counterparts(replace(finder.variable, sites=(site,)), run.example, run.example) or ())
+        for site in sites
+        for prompt, run in runs.items()
+    }
+    # No later token can matter, and many prompts are alike up to there.
+    starting_with: dict[Tokens, list[Tokens]] = defaultdict(list)
+    for prompt in runs:
+        last = max((index for site in sites for index in indices[site, prompt]), default=0)
+        starting_with[prompt[: last + 1]].append(prompt)
+    starts = list(starting_with)
     activations: dict[Site, Activations] = {site: {} for site in sites}
-    for chunk, values in finder.context.activations(prompts, list(dict.fromkeys(site.point for site in sites))):
+    for chunk, values in finder.context.activations(starts, list(dict.fromkeys(site.point for site in sites))):
         for site in sites:
-            variable = replace(finder.variable, sites=(site,))
-            for prompt, value in zip(prompts[chunk], values[site.point], strict=True):
-                indices = counterparts(variable, runs[prompt].example, runs[prompt].example) or {}
-                activations[site][prompt] = {index: value[index, 0].copy() for index in indices}
+            for start, value in zip(starts[chunk], values[site.point], strict=True):
+                for prompt in starting_with[start]:
+                    activations[site][prompt] = {index: value[index, 0].copy() for index in indices[site, prompt]}
     return {site: SubspaceSearch(finder, site, pairs, runs, activations[site]) for site in sites}
 
 

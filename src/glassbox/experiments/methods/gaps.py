@@ -11,6 +11,8 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.running.context import ExperimentContext
 
 _NOISE_ROWS = 16
+_NOISE_MARGIN = 3
+"""A mean of rounding errors stays within this many floors over the root of the rows, about 98 times in 100."""
 _LEAST_GAP = 1e-4
 """Float32 rounding moves a metric by about a tenth of this."""
 
@@ -23,10 +25,24 @@ def noise_floor(context: ExperimentContext, rows: Rows) -> float:
     return float(np.abs(nudged - plain).mean())
 
 
+def rounding_noise(context: ExperimentContext, rows: Rows, gap: Array | None = None) -> float | None:
+    """Return how large rounding alone can make a mean change in the metric, or its share of a gap.
+
+    Each row rounds in its own way, so a mean over more rows is finer. In float32 this is None.
+    """
+    if _is_float32(context):
+        return None
+    noise = _NOISE_MARGIN * noise_floor(context, rows) / len(rows) ** 0.5
+    return noise if gap is None else float(noise / abs(gap.mean()))
+
+
+def _is_float32(context: ExperimentContext) -> bool:
+    return context.backend.epsilon < 1e-6
+
+
 def least_gap(context: ExperimentContext, rows: Rows) -> float:
     """Return the smallest difference of means that is more than rounding."""
-    is_float32 = context.backend.epsilon < 1e-6
-    return _LEAST_GAP if is_float32 else max(_LEAST_GAP, noise_floor(context, rows))
+    return _LEAST_GAP if _is_float32(context) else max(_LEAST_GAP, noise_floor(context, rows))
 
 
 def check_gap(context: ExperimentContext, rows: Rows, gap: Array, between: str) -> list[str]:

@@ -15,12 +15,13 @@ from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.ablation import Ablation, Mode, held_sites
-from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.gaps import check_gap, rounding_noise
 from glassbox.experiments.methods.patcher import Patcher
 from glassbox.experiments.primitive import Params, Positions, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 
-_MOST_SITES_BY_ROW = 200
+_MOST_CHANGES = 2**20
+"""A record keeps each site's change on each row, up to this many numbers."""
 
 
 class PatchingParams(Params):
@@ -90,7 +91,7 @@ class Patching:
     def result(self, title: str, sites: Sequence[Site], changes: Array, notes: Sequence[str] = ()) -> Result:
         effects = dict(zip((site.name for site in sites), self.shares(changes), strict=True))
         per_row: Json = {"clean": self.clean, "corrupt": self.corrupt}
-        if len(sites) <= _MOST_SITES_BY_ROW:
+        if changes.size <= _MOST_CHANGES:
             per_row["change"] = dict(zip(effects, changes, strict=True))
         return Result(
             self.rows,
@@ -99,4 +100,5 @@ class Patching:
             effects=effects,
             per_row=per_row,
             notes=[*notes, *self.notes],
+            noise=rounding_noise(self._context, self.rows, self.clean - self.corrupt),
         )

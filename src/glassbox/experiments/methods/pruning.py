@@ -1,8 +1,9 @@
 """Prunes a model to a circuit of heads and MLPs at positions, under the mean ablation that verification uses.
 
 1. Divide each component into *nodes*: one for each given position, and one for the rest of the prompt.
-2. Measure what the circuit so far loses without each head: exactly where that is cheap, and else by the gradient.
-3. Ablate as many of the faintest as leave the circuit faithful, and go back to 2.
+2. Measure what the circuit so far loses without each head: exactly where that is cheap, else by the gradient, and
+   without gradients by groups of heads.
+3. Ablate as many of the faintest as leave the circuit faithful, and go back to 2. Among many, bisect for that number.
 4. Add the heads that stand in for those: while the model does much of the task without them, take what it then needs.
 5. Prune the nodes of these heads, and of the MLPs, as in 2 and 3.
 
@@ -10,9 +11,11 @@ If the MLPs are faithful with no head at all, as where the last token decides, t
 What has a notable effect always stays, whichever its sign. So the circuit is not just the least one that passes.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -22,11 +25,16 @@ from glassbox.core.plan import Array, GradientAttribution, Intervention, Plan, S
 from glassbox.core.sites import Mlp, Site
 from glassbox.core.thresholds import NOTABLE
 from glassbox.experiments.inputs.prompts import Prompts
+from glassbox.experiments.methods.screening import Screened, screen
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.metrics import Metric
 
 _ROUNDS = 10
 _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
+_MANY_PARTS = 512
+"""From this many faint parts on, fixed shares would take too many rounds."""
+_MARGIN = 2
+"""Bisection keeps this many times the faint parts that it must, since their order is only an estimate."""
 _FOR_HEADS = 0.75
 """Leaving out whole heads may use this share of the tolerance."""
 _LEFT = 0.25
@@ -110,15 +118,27 @@ class Pruner:
                 part: size if losses[part].mean() * self.gap.mean() > 0 else size / 4 for part, size in sizes.items()
             }
             faint = sorted((part for part in parts if part not in staying), key=order.__getitem__)
-            for count in dict.fromkeys(int(share * len(faint)) for share in _SHARES_REMOVED):
-                removed = {node for part in faint[:count] for node in parts[part]}
-                fewer = [node for node in kept if node not in removed]
-                if removed and fewer and abs(self._share(fewer) - 1) <= tolerance:
-                    kept, parts = fewer, {part: parts[part] for part in parts if part not in faint[:count]}
-                    break
-            else:
+            count = self._removable(kept, [parts[part] for part in faint], tolerance)
+            if not count:
                 break
+            kept = _without(kept, [parts[part] for part in faint[:count]])
+            parts = {part: parts[part] for part in parts if part not in faint[:count]}
         return kept, losses
+
+    def _removable(self, kept: Sequence[Node], faint: Sequence[Sequence[Node]], tolerance: float) -> int:
+        """Say how many of the faintest parts can go together."""
+
+        @cache
+        def is_faithful(count: int) -> bool:
+            fewer = _without(kept, faint[:count])
+            return bool(count and fewer) and abs(self._share(fewer) - 1) <= tolerance
+
+        counts = [int(share * len(faint)) for share in _SHARES_REMOVED]
+        if len(faint) >= _MANY_PARTS:
+            staying = np.unique(np.geomspace(1, len(faint), 2 * len(faint).bit_length()).astype(int)).tolist()
+            fewest = bisect_left(staying[:-1], True, key=lambda size: is_faithful(len(faint) - size))
+            counts[:1] = [max(0, len(faint) - margin * staying[fewest]) for margin in (_MARGIN, 1)]
+        return next(filter(is_faithful, counts), 0)
 
     def _stand_ins(self, kept: Sequence[Node], heads: Parts, allowed: float) -> list[Site]:
         """If the model keeps more than is allowed without the circuit's heads, return the others that it needs."""
@@ -137,13 +157,24 @@ class Pruner:
 
     def _is_exact(self, parts: int) -> bool:
         tokens = sum(map(len, self._prompts.sequences))
-        return parts * tokens * self._context.architecture.flops_per_token <= _EXACT_FLOPS or not self._has_gradients
+        return parts * tokens * self._context.architecture.flops_per_token <= _EXACT_FLOPS
 
     def _losses(self, kept: Sequence[Node], parts: Parts) -> dict[Site, Array]:
         context, prompts, around = self._context, self._prompts, self._around(kept)
-        if self._is_exact(len(parts)):
-            values = context.measure(prompts, [(), *map(self._ablating, parts.values())], around, "each part")
-            return dict(zip(parts, values[0] - values[1:], strict=True))
+
+        def losses_of(groups: Sequence[Sequence[Site]], label: str) -> Array:
+            variants = [self._ablating([node for part in group for node in parts[part]]) for group in groups]
+            values = context.measure(prompts, [(), *variants], around, label)
+            return values[0] - values[1:]
+
+        if self._is_exact(len(parts)) or not self._has_gradients:
+            screened = Screened(list(parts), {})
+            if not self._is_exact(len(parts)):
+                least = NOTABLE * abs(self.gap.mean())
+                screened = screen(list(parts), partial(losses_of, label="groups"), lambda _: least)
+            alone = losses_of([[part] for part in screened.survivors], "each part")
+            losses = screened.faint | dict(zip(screened.survivors, alone, strict=True))
+            return {part: losses[part] for part in parts}
 
         metric = Metric(prompts.rows.metric, prompts)
         outputs = np.zeros((1, len(metric.read.rows)))
@@ -179,6 +210,11 @@ class Pruner:
             Intervention(point, self._means, tuple(units), np.any([self._masks[at] for at in positions], axis=0))
             for (point, positions), units in units_at.items()
         )
+
+
+def _without(kept: Sequence[Node], parts: Sequence[Sequence[Node]]) -> list[Node]:
+    removed = {node for nodes in parts for node in nodes}
+    return [node for node in kept if node not in removed]
 
 
 def _parts_of(spared: Collection[Site], sizes: dict[Node, float]) -> set[Node]:

@@ -14,7 +14,7 @@ from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.ablation import Ablation, Mode, ablatable, held_sites
 from glassbox.experiments.methods.behavior import measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
-from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.gaps import check_gap, rounding_noise
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -73,7 +73,8 @@ def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> 
     else:
         effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
         chart = charts.bars(f"Ablation ({params.mode})", rows.metric, means)
-    return Result(rows, summary, chart, effects, per_row=values, notes=notes)
+    noise = rounding_noise(context, rows) if effects else None
+    return Result(rows, summary, chart, effects, per_row=values, notes=notes, noise=noise)
 
 
 def _measure(

@@ -15,7 +15,7 @@ from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import kind_of
 from glassbox.experiments.methods.activations import require_readable
-from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.gaps import check_gap, rounding_noise
 from glassbox.experiments.methods.patching import Patching, SweepParams
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.running.context import ExperimentContext
@@ -90,6 +90,7 @@ def _between_models(
         effects=effects,
         per_row={"own": base_values, "donor": donor_values, "change": changes},
         notes=notes,
+        noise=rounding_noise(context, rows, gap),
     )
 
 

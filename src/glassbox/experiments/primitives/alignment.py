@@ -26,6 +26,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.activations import site_vectors
 from glassbox.experiments.methods.readings import axes_of
+from glassbox.experiments.methods.screening import screen
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
 from glassbox.experiments.programs.lookups import lone_activations
@@ -41,6 +42,8 @@ _SWEPT_PAIRS = 32
 _MATTERS = 0.5
 """A site is searched if its whole patch takes the model off the base's output on this share of pairs."""
 _MOST_SEARCHED = 32
+_FAINT = 0.05
+"""A screen drops a group that moves the model by less than this share of what the strongest layer does."""
 
 
 class AlignmentParams(ModelParams):
@@ -62,6 +65,9 @@ class AlignmentParams(ModelParams):
         False,
         description="Seek the set of these sites that carries the step, as summary.carriers. For the residual stream "
         "at one position, that is a subspace in each of a run of layers.",
+    )
+    screen: bool = Field(
+        False, description="Patch whole layers first, and then only the sites of those that matter. For many heads."
     )
 
 
@@ -91,7 +97,11 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
                 "bad_program", f"'{params.step}' cannot be tested: {planned.untestable}. Name another step."
             )
         swept = random.Random(0).sample(planned.changing, min(len(planned.changing), _SWEPT_PAIRS))
-        outcomes = PairTest(context, rows, swept, variable.positions).at([[site] for site in sites], "alignment")
+        test = PairTest(context, rows, swept, variable.positions)
+        offered = len(sites)
+        if params.screen:
+            sites = screen(sites, lambda groups: test.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
+        outcomes = test.at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
 
         carriers = None
@@ -118,8 +128,13 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         spent=sorted(finder.made - rows.dataset.keys(rows)) or None,
     )
     if params.together and not in_layers:
-        return _with_carriers(result, carriers, agreement)
-    return _with_subspace(result, finder, found, params, agreement, trains) if found else result
+        result = _with_carriers(result, carriers, agreement)
+    elif found:
+        result = _with_subspace(result, finder, found, params, agreement, trains)
+    if len(sites) < offered:
+        note = f"{offered - len(sites)} of {offered} sites were patched only in groups, which hardly moved the model."
+        result = replace(result, notes=[*result.notes, note])
+    return result
 
 
 def _with_carriers(sweep: Result, carriers: Carriers | None, agreement: Estimate) -> Result:

@@ -148,7 +148,9 @@ def _split(context: ExperimentContext, rows: Rows, params: AttentionParams, head
 def _composition(
     context: ExperimentContext, rows: Rows, senders: list[Site], receivers: list[Site], kind: head_scores.HeadInputKind
 ) -> Result:
-    if len(senders) * len(receivers) > _MOST_PAIRS:
+    senders_in = Counter(sender.layer for sender in senders)
+    pairs = sum(count for receiver in receivers for layer, count in senders_in.items() if layer < receiver.layer)
+    if pairs > _MOST_PAIRS:
         raise GlassboxError(
             "bad_argument", f"Those are over {_MOST_PAIRS:,} pairs of heads. Name fewer sites or senders."
         )

@@ -11,7 +11,7 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
-from glassbox.core.sites import Edge, every_edge
+from glassbox.core.sites import Edge, Site, every_component, every_edge
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
@@ -23,7 +23,9 @@ from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.running.context import ExperimentContext
 
 _SIZES = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0]
-_MOST_EDGES = 10**6
+_ALL_HEADS = 816
+"""Up to this many heads have a million edges."""
+_NARROWED = 256
 _FAITHFUL_WITHIN = 0.15
 
 
@@ -31,6 +33,13 @@ class EdgeParams(GradientParams, Params):
     method: Method = Field("integrated_gradients", description="plain takes one pass, and ranks less well.")
     sizes: list[Annotated[float, Field(gt=0, le=1)]] = Field(
         _SIZES, min_length=1, max_length=40, description="The circuits to try, as shares of all edges."
+    )
+    heads: int | None = Field(
+        None,
+        ge=1,
+        le=_ALL_HEADS,
+        description=f"Take edges only among this many heads, those of the largest estimated effect. The others are "
+        f"resampled in every circuit. By default all, or {_NARROWED} in a model of over {_ALL_HEADS}.",
     )
     drawn: int = Field(50, ge=1, le=300, description="How many of the strongest edges the graph shows.")
 
@@ -40,18 +49,22 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
     when the edge alone is corrupted. On the other half, tries the strongest edges alone, with all others resampled:
     faithfulness is (circuit - empty) / (model - empty). cmd is the area of |1 - faithfulness| over the sizes (Mueller
     et al. 2025), and the record's circuit lists the smallest of them within 0.15 of 1."""
-    edges = _edges(context.architecture)
+    _require_edges(context.architecture)
     rows = rows.scorable().paired([None])
     scoring, testing = _halves(rows)
     patching = Patching(context, scoring, PatchingParams(direction="noise"), [None])
+    left_out = _faint_heads(context, patching, params)
+    edges = every_edge(context.architecture, left_out)
     scores = patching.shares(estimated_changes(context, patching, edges, params))
     effects = dict(zip((edge.name for edge in edges), scores, strict=True))
     ranked = sorted(edges, key=lambda edge: -abs(effects[edge.name].value))
 
     sizes = sorted(set(params.sizes))
     counts = [max(1, int(size * len(edges))) for size in sizes]
-    kept, gap = _above_empty(context, testing, ranked, counts)
+    kept, gap = _above_empty(context, testing, ranked, counts, left_out)
     notes = patching.notes + check_gap(context, testing, gap, "the whole model and the empty circuit")
+    if left_out:
+        notes.append(f"The {len(left_out):,} faintest heads have no edges here, and are resampled in every circuit.")
     if any(layer.recurrent for layer in context.architecture.layers):
         notes.append(
             "Linear-attention heads send, but have no edges of their own: they read the whole residual stream."
@@ -87,16 +100,20 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
     )
 
 
-def _edges(architecture: Architecture) -> list[Edge]:
+def _require_edges(architecture: Architecture) -> None:
     reason = architecture.withdrawn.get("q") or architecture.withdrawn.get("mlp_in")
     if reason:
         raise GlassboxError("unsupported", f"This model's edges are not offered: {reason}. Use attribution_patching.")
-    # Half of all pairs of heads are in order, and each such pair has three edges.
-    if 1.5 * sum(layer.n_heads for layer in architecture.layers) ** 2 > _MOST_EDGES:
-        raise GlassboxError(
-            "unsupported", f"This model has over {_MOST_EDGES:,} edges. Use path_patching among chosen heads."
-        )
-    return every_edge(architecture)
+
+
+def _faint_heads(context: ExperimentContext, patching: Patching, params: EdgeParams) -> list[Site]:
+    """Narrow from heads to edges, since the edges grow with the square of the heads."""
+    heads = every_component(context.architecture, "head")
+    count = params.heads or (len(heads) if len(heads) <= _ALL_HEADS else _NARROWED)
+    if count >= len(heads):
+        return []
+    sizes = np.abs(estimated_changes(context, patching, heads, params)).mean(1)
+    return [heads[index] for index in np.argsort(-sizes, kind="stable")[count:]]
 
 
 def _halves(rows: Rows) -> tuple[Rows, Rows]:
@@ -110,11 +127,14 @@ def _halves(rows: Rows) -> tuple[Rows, Rows]:
     return scoring, testing
 
 
-def _above_empty(context: ExperimentContext, rows: Rows, ranked: list[Edge], counts: list[int]) -> tuple[Array, Array]:
+def _above_empty(
+    context: ExperimentContext, rows: Rows, ranked: list[Edge], counts: list[int], left_out: list[Site]
+) -> tuple[Array, Array]:
     """Return the metric above the empty circuit's: of each circuit as `[circuit, row]`, and of the whole model."""
     clean = Prompts.clean(rows)
     ablate = Ablation(context, clean, "resample")
-    variants = [(), ablate.empty(ranked[:1]), *(ablate.around(ranked[:count]) for count in counts)]
+    beside = ablate.of(left_out)
+    variants = [(), *(beside + ablate.of(ranked[count:]) for count in (0, *counts))]
     model, empty, *circuits = context.measure(clean, variants, label="faithfulness")
     return np.array(circuits) - empty, model - empty
 

@@ -12,7 +12,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods.ablation import Ablation
 from glassbox.experiments.methods.behavior import measure_behavior
-from glassbox.experiments.methods.gaps import check_gap
+from glassbox.experiments.methods.gaps import check_gap, rounding_noise
 from glassbox.experiments.methods.pruning import Pruner
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
@@ -31,7 +31,7 @@ def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Re
     faintest effects, round by round, while the rest stays faithful. A part with 0.02 of the behavior stays in any case,
     and so do heads that could stand in for the others. share is the circuit's faithfulness and left what remains
     without it, both exact, but on the rows that chose it. A member's effect is the share that the circuit alone loses
-    without it. Unless exact is true, that is a gradient estimate."""
+    without it. Unless exact is true, that is an estimate, from gradients or else from groups."""
     named = ["end", *rows.named_positions()] if params.positions is None else params.positions
     positions = list(dict.fromkeys(map(parse_position, named)))
     spared = resolve_sites(context, params.spare) if params.spare else []
@@ -69,7 +69,7 @@ def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Re
         "exact": pruned.is_exact,
     }
     chart = charts.by_site("The circuit's members", "share lost without it", circuit, effects)
-    return Result(rows, summary, chart, effects, notes=notes)
+    return Result(rows, summary, chart, effects, notes=notes, noise=rounding_noise(context, rows, pruner.gap))
 
 
 PRIMITIVE = Primitive(pruning, PruningParams, needs=("interventions",), example={"positions": ["end"]})

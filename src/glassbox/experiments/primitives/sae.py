@@ -32,7 +32,8 @@ class SaeParams(Params):
     source: str | None = Field(
         None,
         min_length=1,
-        description="A folder, or OWNER/REPOSITORY/FOLDER on the Hub. Without it, the saved one is tried again.",
+        description="A folder, OWNER/REPOSITORY/FOLDER on the Hub, or RELEASE/ID of sae-lens. Without it, the saved "
+        "one is tried again.",
     )
     site: str | None = Field(None, description="What it reads, as resid8, attn8 or mlp8. By default as its files say.")
     centre: bool | None = Field(
@@ -111,6 +112,10 @@ def _load(context: ExperimentContext, params: SaeParams, source: str) -> Sae:
 def _site_read(context: ExperimentContext, name: object) -> Site:
     if not name:
         raise GlassboxError("bad_argument", "The SAE's files do not say what it reads. Give site, as resid8.")
+    if "resid_mid" in str(name):
+        raise GlassboxError(
+            "bad_site", "This SAE reads the residual stream between attention and MLP, which is no site. Use another."
+        )
     try:
         site, *others = resolve_sites(context, str(name))
     except GlassboxError as error:

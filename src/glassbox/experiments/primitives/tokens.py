@@ -1,7 +1,12 @@
 """Shows how the rows were tokenized."""
 
+import time
 from typing import Any
 
+import numpy as np
+from pydantic import Field
+
+from glassbox.core.plan import Plan, Top
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.inputs.datasets import overview
 from glassbox.experiments.inputs.rows import Rows
@@ -13,9 +18,15 @@ _SHOWN_ROWS = 2
 _SHOWN_SET_ASIDE = 5
 _PLOTTED_ROWS = 8
 _MOST_TOKENS = 40
+_TIMED_TOKENS = (128, 1024)
+_LONG_ENOUGH = 0.2
 
 
-def tokens(context: ExperimentContext, rows: Rows, params: Params) -> Result:
+class TokensParams(Params):
+    timed: bool = Field(False, description="Also time the model on random tokens, for the record's tokens_per_second.")
+
+
+def tokens(context: ExperimentContext, rows: Rows, params: TokensParams) -> Result:
     """Shows how the working rows were tokenized, and which rows were set aside and why. It is free."""
 
     def pieces(ids: Tokens) -> list[str]:
@@ -53,7 +64,22 @@ def tokens(context: ExperimentContext, rows: Rows, params: Params) -> Result:
         for row in rows.examples[:_PLOTTED_ROWS]
     ]
     chart = TokenChart(title=f"Tokens of {rows.dataset.name}", strips=strips)
-    return Result(rows, summary, chart, per_row=per_row, details={"unequal_pairs": unequal})
+    details = {"unequal_pairs": unequal, "tokens_per_second": _speed(context, max(lengths)) if params.timed else None}
+    return Result(rows, summary, chart, per_row=per_row, details=details)
 
 
-PRIMITIVE = Primitive(tokens, Params, needs=(), example={}, cost=0)
+def _speed(context: ExperimentContext, length: int) -> float:
+    """Time passes over rows that no cache can hold, larger each time, until one takes long enough to tell."""
+    generator = np.random.default_rng()
+    for count in _TIMED_TOKENS:
+        ids = generator.integers(context.architecture.d_vocab, size=(max(1, count // length), length))
+        read = Top(np.arange(len(ids)), np.full(len(ids), length - 1))
+        started = time.perf_counter()
+        context.run(Plan(list(map(tuple, ids.tolist())), [read]), "timing the model")
+        seconds = time.perf_counter() - started
+        if seconds > _LONG_ENOUGH:
+            break
+    return ids.size / seconds
+
+
+PRIMITIVE = Primitive(tokens, TokensParams, needs=(), example={}, cost=0)

@@ -1,0 +1,94 @@
+"""Fetches a checkpoint's files from the Hugging Face Hub, with progress, and says why it could not."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+from tqdm import tqdm
+from transformers.utils.hub import cached_file
+
+from glassbox.backends.devices import is_out_of_memory
+from glassbox.core.errors import GlassboxError
+from glassbox.core.progress import Progress
+from glassbox.core.schema import Json
+
+
+def file_of(name: str, file: str, revision: str | None) -> Path | None:
+    """Return a file of a folder or of a repository, or None if it has no such file."""
+    path = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+def json_at(path: Path | None) -> Json:
+    return json.loads(path.read_bytes()) if path and path.is_file() else {}
+
+
+def download_weights(name: str, revision: str | None, progress: Progress) -> None:
+    """Fetch a repository's safetensors. transformers fetches weights of any other kind itself."""
+    index = json_at(file_of(name, "model.safetensors.index.json", revision))
+    shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    for number, shard in enumerate(shards, 1):
+        bar: Any = partial(_Bar, progress, f"downloading file {number} of {len(shards)}")
+        with suppress(EntryNotFoundError):
+            huggingface_hub.hf_hub_download(name, shard, revision=revision, tqdm_class=bar)
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    """This is a library's progress bar, which draws nothing and reports to ours."""
+
+    def __init__(self, progress: Progress, label: str, *args: Any, **kwargs: Any) -> None:
+        self._report = partial(progress, label)
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": False, "mininterval": 0, "miniters": 1, "file": _Nowhere()})
+
+    def update(self, n: float | None = 1) -> None:
+        if super().update(n) and self.total:
+            self._report(self.n / self.total)
+
+
+class _Nowhere:
+    def write(self, text: str) -> None:
+        """Drop what a bar draws."""
+
+
+@contextmanager
+def reporting_to(progress: Progress) -> Iterator[None]:
+    """Take transformers' progress, and silence the rest. What it would warn of comes back as an error or a note."""
+    logging: Any = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda _, args, kwargs: _Bar(progress, "reading the weights", *args, **kwargs))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def refusal(name: str, error: Exception) -> GlassboxError:
+    if is_out_of_memory(error):
+        return GlassboxError(
+            "out_of_memory", f"'{name}' does not fit. Set precision to bfloat16, or use a smaller one."
+        )
+    if isinstance(error, pickle.UnpicklingError) or "trust_remote_code" in str(error):
+        return GlassboxError(
+            "unsupported", f"Loading '{name}' would run code that it ships. If you trust it, set GLASSBOX_TRUST_CODE=1."
+        )
+    if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
+        return GlassboxError(
+            "bad_model",
+            f"'{name}' is gated. Accept its licence on its page of the Hugging Face Hub, and set HF_TOKEN to a token "
+            "of that account, or run hf auth login.",
+        )
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
+    return GlassboxError(
+        "bad_model",
+        f"Cannot load '{name}': {cause}. Give a causal language model's hub name or folder; list_models shows some.",
+    )

@@ -1,0 +1,116 @@
+"""Finds a research model's state dict, on the disk or the Hub, and reads its settings off its shapes if it has none."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from glassbox.backends.local.hub import file_of, json_at
+from glassbox.core.errors import GlassboxError, listed
+from glassbox.core.schema import Json
+from glassbox.core.trust import trusts_checkpoints
+
+_SUFFIXES = (".safetensors", ".pt", ".pth")
+_PUBLISHED_ELSEWHERE: dict[str, Json] = {
+    "callummcdougall/attn_only_2l_half": {
+        "n_layers": 2,
+        "normalization_type": None,
+        "shortformer_pos": True,
+        "tokenizer_name": "EleutherAI/gpt-neox-20b",
+    }
+}
+"""These repositories have no config.json. ARENA's course states this one's settings."""
+
+
+@dataclass(frozen=True)
+class StateDict:
+    path: Path
+    weights: Mapping[str, Tensor]
+    config: Json
+    assumed: list[str]
+    """The shapes cannot tell these settings."""
+
+
+def research_state_dict(name: str, revision: str | None) -> StateDict | None:
+    """Return None for a checkpoint of transformers, or an adapter of one."""
+    path = Path(name)
+    holder = str(path.parent) if path.is_file() else name
+    config = json_at(file_of(holder, "config.json", revision))
+    if config and ("model_type" in config or "n_layers" not in config):
+        if path.is_file():
+            raise GlassboxError("bad_model", f"'{name}' is a file. Name its folder.")
+        return None
+    if not config and not path.is_file() and file_of(holder, "adapter_config.json", revision):
+        return None
+
+    file = _one_file(path) if path.exists() else _one_file(_downloaded(name, revision))
+    if file.suffix == ".safetensors":
+        weights = safetensors.torch.load_file(file)
+    else:
+        weights = torch.load(file, map_location="cpu", weights_only=not trusts_checkpoints())
+    config = config or _PUBLISHED_ELSEWHERE.get(name.lower(), {})
+    if config:
+        return StateDict(file, weights, config, [])
+    if not isinstance(weights, Mapping) or "blocks.0.attn.W_Q" not in weights:
+        raise GlassboxError(
+            "bad_model",
+            f"'{name}' has no config.json, and is no state dict in TransformerLens's layout. Put its config.json "
+            "beside the weights.",
+        )
+    return StateDict(file, weights, *_by_shapes(weights))
+
+
+def _downloaded(name: str, revision: str | None) -> Path:
+    """Fetch the final weights alone, since such a repository also holds hundreds of checkpoints from training."""
+    for pattern in ("*final", "*"):
+        wanted = [pattern + suffix for suffix in _SUFFIXES]
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
+        )
+        if _files_in(Path(folder)):
+            break
+    return Path(folder)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = sorted(file for file in folder.glob("*") if file.suffix in _SUFFIXES)
+    return [file for file in files if file.stem.endswith("final")] or files
+
+
+def _one_file(path: Path) -> Path:
+    files = [path] if path.is_file() else _files_in(path)
+    if len(files) > 1:
+        raise GlassboxError(
+            "bad_model", f"'{path}' holds {len(files)} state dicts. Name one of {listed(file.name for file in files)}."
+        )
+    if not files or files[0].suffix not in _SUFFIXES:
+        raise GlassboxError(
+            "bad_model",
+            f"'{path}' holds no model. Name a checkpoint's folder, or a state dict that ends in {listed(_SUFFIXES)}.",
+        )
+    return files[0]
+
+
+def _by_shapes(weights: Mapping[str, Tensor]) -> tuple[Json, list[str]]:
+    """Return the settings, and those of them that are only assumed."""
+    config: Json = {"n_layers": sum(name.endswith(".attn.W_Q") for name in weights)}
+    assumed = ["positions that are added to the residual stream", "scaled attention"]
+    queries = weights["blocks.0.attn.W_Q"].float()
+    if "blocks.0.ln1.w" in weights:
+        config["normalization_type"] = "LN" if "blocks.0.ln1.b" in weights else "RMS"
+        config["final_rms"] = "ln_final.b" not in weights
+    else:
+        # Folding a LayerNorm into the weights that read it leaves them centred.
+        is_folded = queries.mean(1).abs().max() < 1e-4 * queries.abs().max()
+        config["normalization_type"] = "LNPre" if is_folded else None
+        assumed.append("folded LayerNorms" if is_folded else "no norms")
+    if "blocks.0.mlp.ln.w" in weights:
+        config["act_fn"] = "solu_ln"
+    elif "blocks.0.mlp.W_in" in weights:
+        config["act_fn"] = "relu"
+        assumed.append("ReLU")
+    return config, assumed
