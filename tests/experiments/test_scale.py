@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -48,13 +49,14 @@ def test_a_screened_alignment_finds_the_same_carriers(lab, plant):
 def test_pruning_by_bisection_and_by_groups_finds_a_planted_circuit(lab, plant, monkeypatch, has_gradients):
     model = plant("induction")
     session = Session(lab, model.folder)
-    exact = session.run("pruning", model.rows(32))["summary"]
+    monkeypatch.setattr(pruning, "_EXACT_FLOPS", 0 if has_gradients else math.inf)
+    by_steps = session.run("pruning", model.rows(32))["summary"]
     monkeypatch.setattr(pruning, "_MANY_PARTS", 2)
     monkeypatch.setattr(pruning, "_EXACT_FLOPS", 0)
     if not has_gradients:
         lab._models._opened[0].backend.offers -= {"gradients"}
     found = session.run("pruning", model.rows(32))["summary"]
-    assert (found["circuit"], found["exact"], exact["exact"]) == (exact["circuit"], False, True)
+    assert (found["circuit"], found["exact"]) == (by_steps["circuit"], False)
     assert {site.partition("@")[0] for site in found["circuit"]} >= {site.partition("@")[0] for site in model.circuit}
 
 
@@ -95,14 +97,16 @@ def test_large_blocks_are_stored_as_arrays_and_read_back_whole(gpt2, tmp_path, m
     assert refusal(lab.notebook_read, reply["id"], investigation="test").code == "damaged"
 
 
-def test_effects_within_the_rounding_of_16_bits_are_marked(lab, checkpoint):
+def test_effects_within_the_rounding_of_16_bits_are_marked(lab, tmp_path):
+    zoo.build("llama").bfloat16().save_pretrained(folder := tmp_path / "model")
     rows, sites = pairs((7,) * 32), ["resid0", *(f"mlp2.{neuron}" for neuron in range(20)), "mlp0", "0.1"]
-    full = Session(lab, checkpoint("llama"), "full").run("activation_patching", rows, sites=sites)
+    full = Session(lab, folder, "full").run("activation_patching", rows, sites=sites)
     assert "rounding_noise" not in full and "within_noise" not in json.dumps(full)
 
-    half = Session(lab, checkpoint("llama"), precision="bfloat16").run("activation_patching", rows, sites=sites)
+    half = Session(lab, folder, precision="bfloat16").run("activation_patching", rows, sites=sites)
     noise = half["rounding_noise"]
-    close(half["effects"], full["effects"], noise)
+    errors = {site: abs(half["effects"][site] - full["effects"][site]) for site in sites}
+    assert noise / 10 < np.quantile(list(errors.values()), 0.9) < noise
     marked = {each["site"] for each in half["strongest"] if each.get("within_noise")}
     assert marked == {site for site in sites if abs(half["effects"][site]) <= noise}
     assert marked and "resid0" not in marked

@@ -241,6 +241,8 @@ class SavedLookup(Record):
     """The token is read behind this one."""
     values: list[Any]
     means: list[list[float]]
+    misread: list[str] = []  # noqa: RUF012
+    """The lookup gives these tokens of the rows another value than the program does."""
 
 
 class Frame(Record):

@@ -79,7 +79,7 @@ def _with_word_class(client: LabClient, theory: Theory) -> Theory:
 
 
 def _with_subspace(client: LabClient, by_table: Theory, count: int, with_lookup: Callable[[str], Term]) -> Theory:
-    """Read the class off the token's activation, if that holds for unseen tokens too. Else the table gives it."""
+    """Read the class off the token's activation, if that holds for seen and unseen tokens. Else the table gives it."""
     of_token = by_table.rule.term.arguments[0]
     name = by_table.name_of(of_token)
     position = by_table.places.of(of_token.arguments[0].arguments[0])
@@ -88,7 +88,7 @@ def _with_subspace(client: LabClient, by_table: Theory, count: int, with_lookup:
     tie = tie_of(client, found)
     if not found or not tie:
         return by_table
-    if found.summary.lookup:
+    if found.lookup and not found.lookup.misread:
         by_activation = _with_term(by_table, with_lookup(found.params["name"]))
         attack = counterexamples(client, by_activation)
         if not attack or attack.summary.agreement >= NEARLY_ALL:

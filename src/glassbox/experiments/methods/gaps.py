@@ -12,7 +12,7 @@ from glassbox.experiments.running.context import ExperimentContext
 
 _NOISE_ROWS = 16
 _NOISE_MARGIN = 3
-"""A mean of rounding errors stays within this many floors over the root of the rows, about 98 times in 100."""
+"""A mean of independent rounding errors seldom exceeds this many floors over the root of the rows."""
 _LEAST_GAP = 1e-4
 """Float32 rounding moves a metric by about a tenth of this."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
-from glassbox.core.errors import GlassboxError
+from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.core.site_names import ARTIFACT_NAME
@@ -29,7 +29,7 @@ from glassbox.experiments.methods.readings import axes_of
 from glassbox.experiments.methods.screening import screen
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
 from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.experiments.programs.lookups import lone_activations
+from glassbox.experiments.programs.lookups import fitted_lookup
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.running.artifact_files import as_safetensors, digest_of_tensors, direction_path
 from glassbox.experiments.running.artifacts import Artifact
@@ -213,6 +213,8 @@ def _with_subspace(
         details["axes"] = _axes(finder, best)
         files[direction_path(params.name)] = data
         details["subspace"] = digest_of_tensors(data)
+    if lookup and lookup.misread:
+        notes.append(f"The lookup gives the wrong value for {listed(map(repr, lookup.misread))}.")
     return replace(sweep, summary=summary, chart=_chart(sweep.chart, found), details=details, notes=notes, files=files)
 
 
@@ -266,12 +268,7 @@ def _lookup(finder: PairFinder, best: Candidate) -> SavedLookup | None:
             return None
         tokens_of[value].add(base.example.prompt[index])
     opening = finder.bases[0].example.prompt[0]
-    means = [
-        lone_activations(finder.context, best.site.point, opening, sorted(tokens)).mean(0) @ best.basis.T
-        for tokens in tokens_of.values()
-    ]
-    site = component(best.site.point).name
-    return SavedLookup(site=site, opening=opening, values=list(tokens_of), means=np.array(means).tolist())
+    return fitted_lookup(finder.context, opening, tokens_of, {site.point: basis for site, basis in best.bases.items()})
 
 
 PRIMITIVE = Primitive(

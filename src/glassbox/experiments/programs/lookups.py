@@ -7,7 +7,8 @@ A *table* is what the model has memorised. The token fills the blank of a fixed 
 is what the model says next.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from glassbox.core.architecture import HookPoint
 from glassbox.core.plan import Array, Plan, Scores, Top
 from glassbox.core.site_names import parse_sites
+from glassbox.core.sites import component
 from glassbox.core.tokenizer import Tokens
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.primitives import Frame, SavedLookup, SavedTable
@@ -51,9 +53,8 @@ class ClassLookup:
         new = sorted(set(tokens) - self._entries.keys())
         if not new:
             return
-        coordinates = lone_activations(self._context, self._point, self._saved.opening, new) @ self._vectors.T
-        distances = np.linalg.norm(coordinates[:, None] - np.array(self._saved.means), axis=-1)
-        for token, nearest in zip(new, distances.argmin(1), strict=True):
+        coordinates = _alone(self._context, [self._point], self._saved.opening, new)[self._point] @ self._vectors.T
+        for token, nearest in zip(new, _nearest(coordinates, np.array(self._saved.means)), strict=True):
             self._entries[token] = self._context.tokenizer.piece(token), self._saved.values[nearest]
 
     def read(self, pieces: Sequence[str]) -> bool:
@@ -88,10 +89,34 @@ class TableLookup:
         return {self._pieces[token]: value for token, value in self._values.items() if token not in hidden}
 
 
-def lone_activations(context: ExperimentContext, point: HookPoint, opening: int, tokens: Sequence[int]) -> Array:
+def fitted_lookup(
+    context: ExperimentContext, opening: int, tokens_of: Mapping[Any, set[int]], bases: Mapping[HookPoint, Array]
+) -> SavedLookup:
+    """Fit a class lookup at the earliest of some subspaces that misreads the fewest tokens."""
+    tokens = [token for members in tokens_of.values() for token in sorted(members)]
+    classes = np.repeat(np.arange(len(tokens_of)), list(map(len, tokens_of.values())))
+    lookups = []
+    for point, activations in _alone(context, list(bases), opening, tokens).items():
+        coordinates = activations @ bases[point].T
+        means = np.array([coordinates[classes == number].mean(0) for number in range(len(tokens_of))])
+        misread = list(map(context.tokenizer.piece, compress(tokens, _nearest(coordinates, means) != classes)))
+        site = component(point).name
+        lookups.append(
+            SavedLookup(site=site, opening=opening, values=[*tokens_of], means=means.tolist(), misread=misread)
+        )
+    return min(lookups, key=lambda lookup: len(lookup.misread))
+
+
+def _nearest(coordinates: Array, means: Array) -> Array:
+    return np.linalg.norm(coordinates[:, None] - means, axis=-1).argmin(1)
+
+
+def _alone(
+    context: ExperimentContext, points: Sequence[HookPoint], opening: int, tokens: Sequence[int]
+) -> dict[HookPoint, Array]:
     """Return each token's `[d_model]` behind the opening token, since a first token's activation is outsized."""
-    sequences = [(opening, token) for token in tokens]
-    return np.concatenate([values[point][:, 1, 0] for _, values in context.activations(sequences, [point])])
+    chunks = [values for _, values in context.activations([(opening, token) for token in tokens], points)]
+    return {point: np.concatenate([values[point][:, 1, 0] for values in chunks]) for point in points}
 
 
 def filled(frame: Frame, token: int) -> Tokens:
