@@ -1,4 +1,4 @@
-"""Runs glassbox from a clone, with nothing but Python 3.11 or later. Makes the environment in .venv if it is missing.
+"""Runs glassbox from a clone, with nothing but Python 3.11 to 3.14. Makes the environment in .venv if it is missing.
 
 python run.py                 investigate how GPT-2 picks the name that was not repeated
 python run.py test [ARGS]     run the tests; ARGS go to pytest
@@ -86,6 +86,8 @@ def main() -> int:
     parser.add_argument("--extra", action="append", default=[], help="also install this optional part, such as peers")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    if sys.version_info >= (3, 15) and not PYTHON.exists():
+        sys.exit("The pinned packages have no builds for this Python. Use Python 3.11 to 3.14.")
     name, *rest = options.command or MAIN_JOB
 
     prepare({*options.extra, *({name} & {"test", "lint"})}, options.torch, options.torch_index)

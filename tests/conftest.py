@@ -40,6 +40,15 @@ def pytest_collection_finish():
     gc.freeze()  # Each collection would otherwise walk through all that torch and transformers have imported.
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_llama_cpp_on_windows():
+    """The extra has no library there."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.name == "nt" and "GLASSBOX_LLAMA_DIR" not in os.environ:
+            patch.setattr("glassbox.backends.gguf.library.library_path", lambda: pytest.skip("no llama.cpp"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def plant(tmp_path_factory):
     """A model with a known circuit, by its task's name."""

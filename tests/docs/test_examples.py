@@ -68,6 +68,7 @@ def test_the_sae_from_the_hub(gpt2, tmp_path, monkeypatch):
         return path
 
     monkeypatch.setattr("glassbox.backends.saes.hf_hub_download", download)
+    monkeypatch.setattr("glassbox.backends.sae_registry.is_installed", lambda: False)
     assert gpt2.run(call["primitive"], pairs(), **call["params"], site="resid1")["summary"]["features"] == 48
 
 

@@ -65,7 +65,8 @@ def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
     if request.prompt is not None:
         digest = hashlib.sha256(ascii((request.prompt, request.answer, request.chat)).encode()).hexdigest()[:4]
         subject = f"{request.prompt.lower()[:32]}-{digest}"
-    words = f"{Path(request.model).resolve().name[-30:]}-{subject}"
+    revision = f"-{request.options['revision'][:16]}" if request.options.get("revision") else ""
+    words = f"{Path(request.model).resolve().name[-30:]}{revision}-{subject}"
     name = request.name or re.sub(r"\W+", "-", words)[:80].strip("-")
     say(f"Loading {request.model}")
     options = _load_options(lab, request, name)
@@ -83,12 +84,14 @@ def _load_options(lab: Lab, request: Request, investigation: str) -> Json:
     """Lay the request's options over the investigation's own. A device replaces a layout, and the reverse."""
     try:
         overview = typed(lab.notebook_read(investigation=investigation))
+        assert isinstance(overview, OverviewReply)
+        earlier = overview.models.get(None)
     except GlassboxError as error:
-        if error.code not in ("not_found", "no_model"):
+        if error.code != "not_found":
             raise
+        earlier = None
+    if earlier is None:
         return {"backend": request.backend or "local-full", **request.options}
-    assert isinstance(overview, OverviewReply)
-    earlier = overview.models[None]
     backend = request.backend or earlier.backend
     kept = dict(earlier.options) if backend == earlier.backend else {}
     if request.options.keys() & {"device", "layout"}:

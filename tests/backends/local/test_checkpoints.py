@@ -35,6 +35,15 @@ def test_loading_shows_its_progress(tmp_path):
         assert [done for label, done in heard if step in label][-1] == 1, step
 
 
+def test_a_load_can_be_cancelled_from_its_progress(tmp_path, checkpoint):
+    def cancel(label, done):
+        if "reading" in label:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        Session(Lab(tmp_path, progress=cancel), checkpoint("llama"))
+
+
 def test_a_gated_repository_names_the_licence_and_the_token(lab, tmp_path):
     (zoo.save("llama", tmp_path / "owner/model") / "gated").touch()
     with hub(tmp_path):

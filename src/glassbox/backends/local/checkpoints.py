@@ -55,17 +55,28 @@ def open_checkpoint(source: ModelSource, four_bit: bool, progress: Progress) -> 
     devices = choose_devices(source.device)
     if Path(name).suffix.lower() == ".gguf":
         raise GlassboxError("bad_model", f"'{name}' is a GGUF file. Set backend to local-gguf.")
+    cancellations: list[Exception] = []
+
+    def watched(label: str, done: float) -> None:
+        try:
+            progress(label, done)
+        except Exception as error:
+            cancellations.append(error)
+            raise
+
     try:
-        with reporting_to(progress):
+        with reporting_to(watched):
             state = research_state_dict(name, source.revision)
             if state is None:
-                return _pretrained(source, four_bit, progress)
+                return _pretrained(source, four_bit, watched)
             if four_bit:
                 raise GlassboxError("unsupported", "A research model cannot be loaded in 4 bits. Use local-full.")
             return _research(state, source, devices[0])
     except GlassboxError:
         raise
     except Exception as error:  # transformers has no error type of its own, and lets every library's through.
+        if cancellations:
+            raise
         raise refusal(name, error) from None
 
 

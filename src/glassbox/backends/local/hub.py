@@ -2,7 +2,9 @@
 
 import json
 import pickle
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,8 @@ from glassbox.backends.devices import is_out_of_memory
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
+
+_POLL_SECONDS = 0.5
 
 
 def file_of(name: str, file: str, revision: str | None) -> Path | None:
@@ -35,17 +39,42 @@ def download_weights(name: str, revision: str | None, progress: Progress) -> Non
     index = json_at(file_of(name, "model.safetensors.index.json", revision))
     shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
     for number, shard in enumerate(shards, 1):
-        bar: Any = partial(_Bar, progress, f"downloading file {number} of {len(shards)}")
         with suppress(EntryNotFoundError):
-            huggingface_hub.hf_hub_download(name, shard, revision=revision, tqdm_class=bar)
+            _Download(name, shard, revision).follow(partial(progress, f"downloading file {number} of {len(shards)}"))
+
+
+class _Download:
+    """Downloads in a thread of its own, since the Hub's client reports from threads in which no caller can listen."""
+
+    def __init__(self, name: str, file: str, revision: str | None) -> None:
+        self._done = 0.0
+        self._result: Future[str] = Future()
+        fetch: Any = partial(huggingface_hub.hf_hub_download, name, file, revision=revision)
+        threading.Thread(target=self._run, args=(fetch,), daemon=True).start()
+
+    def follow(self, report: Callable[[float], None]) -> None:
+        """Report until it ends. If the caller gives up, the download goes on into the cache."""
+        while not wait([self._result], _POLL_SECONDS).done:
+            report(self._done)
+        self._result.result()
+        if self._done:
+            report(1)
+
+    def _run(self, fetch: Callable[..., str]) -> None:
+        try:
+            self._result.set_result(fetch(tqdm_class=partial(_Bar, self._advance)))
+        except Exception as error:
+            self._result.set_exception(error)
+
+    def _advance(self, done: float) -> None:
+        self._done = max(self._done, done)
 
 
 class _Bar(tqdm):  # type: ignore[misc]
     """This is a library's progress bar, which draws nothing and reports to ours."""
 
-    def __init__(self, progress: Progress, label: str, *args: Any, **kwargs: Any) -> None:
-        self._report = partial(progress, label)
-        kwargs.pop("name", None)
+    def __init__(self, report: Callable[[float], None], *args: Any, **kwargs: Any) -> None:
+        self._report = report
         super().__init__(*args, **kwargs | {"disable": False, "mininterval": 0, "miniters": 1, "file": _Nowhere()})
 
     def update(self, n: float | None = 1) -> None:
@@ -64,7 +93,8 @@ def reporting_to(progress: Progress) -> Iterator[None]:
     logging: Any = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda _, args, kwargs: _Bar(progress, "reading the weights", *args, **kwargs))
+    report = partial(progress, "reading the weights")
+    hook = logging.set_tqdm_hook(lambda _, args, kwargs: _Bar(report, *args, **kwargs))
     try:
         yield
     finally:

@@ -47,7 +47,11 @@ def research_state_dict(name: str, revision: str | None) -> StateDict | None:
     if not config and not path.is_file() and file_of(holder, "adapter_config.json", revision):
         return None
 
-    file = _one_file(path) if path.exists() else _one_file(_downloaded(name, revision))
+    file = (
+        _one_file(path, name)
+        if path.exists()
+        else _one_file(_downloaded(name, revision, has_config=bool(config)), name)
+    )
     if file.suffix == ".safetensors":
         weights = safetensors.torch.load_file(file)
     else:
@@ -64,10 +68,11 @@ def research_state_dict(name: str, revision: str | None) -> StateDict | None:
     return StateDict(file, weights, *_by_shapes(weights))
 
 
-def _downloaded(name: str, revision: str | None) -> Path:
+def _downloaded(name: str, revision: str | None, has_config: bool) -> Path:
     """Fetch the final weights alone, since such a repository also holds hundreds of checkpoints from training."""
+    suffixes = _SUFFIXES if has_config else _SUFFIXES[1:]  # Safetensors without a config are mostly of other kinds.
     for pattern in ("*final", "*"):
-        wanted = [pattern + suffix for suffix in _SUFFIXES]
+        wanted = [pattern + suffix for suffix in suffixes]
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
         )
@@ -81,16 +86,16 @@ def _files_in(folder: Path) -> list[Path]:
     return [file for file in files if file.stem.endswith("final")] or files
 
 
-def _one_file(path: Path) -> Path:
+def _one_file(path: Path, name: str) -> Path:
     files = [path] if path.is_file() else _files_in(path)
     if len(files) > 1:
         raise GlassboxError(
-            "bad_model", f"'{path}' holds {len(files)} state dicts. Name one of {listed(file.name for file in files)}."
+            "bad_model", f"'{name}' holds {len(files)} state dicts. Name one of {listed(file.name for file in files)}."
         )
     if not files or files[0].suffix not in _SUFFIXES:
         raise GlassboxError(
             "bad_model",
-            f"'{path}' holds no model. Name a checkpoint's folder, or a state dict that ends in {listed(_SUFFIXES)}.",
+            f"'{name}' holds no model. Name a checkpoint's folder, or a state dict that ends in {listed(_SUFFIXES)}.",
         )
     return files[0]
 
