@@ -159,8 +159,8 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     from glassbox.backends.portable.executor import PortableExecutor
     from glassbox.backends.portable.kernel import run_job
 
-    if family.startswith("gemma4"):
-        pytest.skip("its heads and MLPs are withdrawn on NDIF")
+    if family.startswith(("gemma4", "falcon")):
+        pytest.skip("NDIF hides Gemma 4's scales, and cannot switch Falcon to attention that shows its patterns")
     hooked, _ = checked_executor(zoo.build(family), 2**28)
     adapter, model = weightless_adapter(zoo.build(family)), zoo.build(family)
     model.set_attn_implementation("eager")

@@ -86,7 +86,8 @@ def test_large_blocks_are_stored_as_arrays_and_read_back_whole(gpt2, tmp_path, m
     monkeypatch.setattr(arrays, "_LARGE", 100)
     reply = lab.run_experiment("attribution_patching", gpt2.dataset(rows), {"sites": "neurons"}, investigation="test")
     stored = record(reply)
-    assert (as_json["format"], stored["format"], stored["effects"], stored["per_row"]["change"]) == (1, 2, None, None)
+    assert (as_json["format"], stored["format"], stored["per_row"]["change"]) == (1, 2, None)
+    assert stored["effects"] == as_json["effects"]
 
     shutil.make_archive(tmp_path / "packed.records", "zip", tmp_path / "home/test")
     for investigation in (Investigation(tmp_path / "home", "test"), Investigation(tmp_path, "packed")):

@@ -41,7 +41,7 @@ services() {
   export HOME=$run PATH=$folder/env/bin:$PATH PYTHONPATH=$here PYTHONDONTWRITEBYTECODE=1 LANG=C.UTF-8
   export NNSIGHT_CONFIG=$run/nnsight.yaml AWS_EC2_METADATA_DISABLED=true GRPC_ENABLE_FORK_SUPPORT=0 OMP_NUM_THREADS=1
   export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=$GLASSBOX_TEST_NDIF/ping RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
-  export RAY_enable_worker_prestart=0 RAY_memory_monitor_refresh_ms=0 RAY_enable_metrics_collection=0
+  export RAY_enable_worker_prestart=0 RAY_memory_monitor_refresh_ms=0 RAY_enable_metrics_collection=0 RAY_worker_niceness=0
   export NDIF_REDIS_URL=redis://127.0.0.1:6379 NDIF_OBJECT_STORE_URL=http://127.0.0.1:9000 NDIF_INFLUX_ENABLED=false
   export NDIF_RAY_ADDRESS=ray://127.0.0.1:10001 NDIF_POSTGRES_URL=postgresql://ndif@127.0.0.1:5432/postgres
   export NDIF_MODEL_IMPORT_PATH=on_cpu.Model NDIF_CONTROLLER_IMPORT_PATH=on_cpu.Controller NDIF_SANDBOX_POOL_SIZE=1
@@ -53,7 +53,8 @@ services() {
 
   redis-server --bind 127.0.0.1 --save '' &
   mkdir s3
-  AWS_ACCESS_KEY_ID=rustfsadmin AWS_SECRET_ACCESS_KEY=rustfsadmin weed server -dir=s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 \
+  # It keeps a core busy while idle, so it must give way to the model.
+  AWS_ACCESS_KEY_ID=rustfsadmin AWS_SECRET_ACCESS_KEY=rustfsadmin nice -n 19 weed server -dir=s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 \
     -master.telemetry=false -master.volumeSizeLimitMB=256 -volume.max=30 -s3 -s3.port=9000 -s3.port.iceberg=0 &
   database
   ray get-auth-token --generate > /dev/null

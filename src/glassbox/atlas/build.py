@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from glassbox.atlas import index
@@ -61,14 +62,8 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
     path = home / index.INDEX
     entries = {entry.key: entry for entry in index.read(path)}
 
-    def is_due(request: Request) -> bool:
-        entry = entries.get(_key(request))
-        if _is_local(request.model) or entry is None or entry.verdict == NOT_RUN:
-            return True
-        is_narrower = request.options.get("precision") == "float32" and (entry.precision or "").endswith("float16")
-        return is_narrower or entry.budget < request.budget
-
-    for request, result in spread(_investigate, list(filter(is_due, requests)), home, ray, progress, say):
+    due = [_due(request, entries.get(_key(request))) for request in requests]
+    for request, result in spread(_investigate, list(filter(None, due)), home, ray, progress, say):
         if isinstance(result, Failure):
             entry = AtlasEntry(**_subject(request), verdict=NOT_RUN, caveats=[result.message])
         else:
@@ -77,6 +72,17 @@ def build(home: Path, requests: Sequence[Request], ray: str | None, progress: Pr
         write_page(index.add(path, entry), path)
         say(f"{entry.model}, {entry.behavior}: {worded(entry.verdict, entry.explains, entry.steps)}")
     return [entries[_key(request)] for request in requests]
+
+
+def _due(request: Request, entry: AtlasEntry | None) -> Request | None:
+    """Return the request as it must run, or None if its entry stands."""
+    if entry is None or entry.verdict == NOT_RUN:
+        return request
+    if request.options.get("precision") == "float32" and (entry.precision or "").endswith("float16"):
+        return replace(request, name=f"{request.name}-float32")
+    if _is_local(request.model) or entry.budget < request.budget:
+        return replace(request, name=entry.investigation)
+    return None
 
 
 def _key(request: Request) -> tuple[str, str, str]:

@@ -40,9 +40,11 @@ class Outcome:
     measured: str
     cites: list[str]
     sites: list[str] = field(default_factory=list)
+    is_undecided: bool = False
+    """If so, it was measured, and neither shown nor refuted."""
 
     def __str__(self) -> str:
-        result = {True: "holds", False: "FAILS", None: "not measured"}[self.holds]
+        result = {True: "holds", False: "FAILS", None: "undecided" if self.is_undecided else "not measured"}[self.holds]
         return f"{result}: {self.measured} ({', '.join(self.cites)})"
 
 
@@ -195,6 +197,8 @@ class Variable(_Prediction):
         accuracies = tested.summary_estimates()
         shares = [f"{kind} {_text(accuracies[kind])}" for kind in ("changed", "unchanged") if kind in accuracies]
         measured = f"{tested.summary.status} at {listed(search.summary.carriers)}; {', '.join(shares)}"
+        if tested.summary.status == "untested":
+            return Outcome(None, measured, [search.id, tested.id], is_undecided=True)
         return Outcome(tested.summary.is_confirmed, measured, [search.id, tested.id])
 
 

@@ -16,8 +16,9 @@ _WORTH_REMEMBERING = 2**26
 class WeightFiles:
     """These are the files of some weights, as they stood before they were read."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths = sorted({path.resolve() for path in paths})
+    def __init__(self, places: Iterable[Path]) -> None:
+        """A place is a file or a folder. A file that arrives in a folder during the load counts as a change."""
+        self._places = list(places)
         self._before = self._states()
 
     def fingerprint(self, compute: Callable[[], str], *settings: object) -> str:
@@ -37,5 +38,6 @@ class WeightFiles:
 
     def _states(self) -> list[tuple[str, int, int, int]]:
         """A copy can keep a file's time of modification, but not its time of change."""
-        stats = {str(path): path.stat() for path in self._paths if path.is_file()}
+        paths = (path for place in self._places for path in (sorted(place.iterdir()) if place.is_dir() else [place]))
+        stats = {str(path.resolve()): path.stat() for path in paths if path.is_file()}
         return [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()]

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import get_args
@@ -75,4 +76,5 @@ def install_command(extra: str) -> str:
     """Return a command that installs an extra. It names the extra's own packages, since glassbox is on no index."""
     requirements = [line.partition(";") for line in importlib.metadata.requires("glassbox-lab") or ()]
     packages = [package.strip() for package, _, marker in requirements if re.search(f"extra == .{extra}.", marker)]
-    return " ".join(["python -m pip install", *(f'"{package}"' for package in packages)])
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return " ".join([python, "-m pip install", *(f'"{package}"' for package in packages)])

@@ -13,6 +13,9 @@ from glassbox.core.schema import Json
 _LARGE = 2**17
 """A block of this many numbers takes megabytes as JSON."""
 
+_ALWAYS_JSON = (["effects"], ["effect_intervals"])
+"""Users' programs read the main result straight from the record's file."""
+
 Path = list[str]
 
 
@@ -22,6 +25,8 @@ def split(contents: Json) -> tuple[Json, list[Path], bytes]:
     arrays: Json = {}
 
     def without_blocks(value: Any, path: Path) -> Any:
+        if path in _ALWAYS_JSON:
+            return value
         block = _as_block(value) if path else None
         if block is not None:
             arrays[f"values{len(paths)}"] = block

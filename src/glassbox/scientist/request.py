@@ -65,7 +65,7 @@ def open_case(lab: Lab, request: Request, say: Say, needs_rows: bool) -> Case:
     if request.prompt is not None:
         digest = hashlib.sha256(ascii((request.prompt, request.answer, request.chat)).encode()).hexdigest()[:4]
         subject = f"{request.prompt.lower()[:32]}-{digest}"
-    revision = f"-{request.options['revision'][:16]}" if request.options.get("revision") else ""
+    revision = f"-{request.options['revision'][:32]}" if request.options.get("revision") else ""
     words = f"{Path(request.model).resolve().name[-30:]}{revision}-{subject}"
     name = request.name or re.sub(r"\W+", "-", words)[:80].strip("-")
     say(f"Loading {request.model}")

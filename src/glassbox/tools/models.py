@@ -102,14 +102,17 @@ class Models:
             return writer.append(entry)
 
     def add(self, investigation: Investigation, backend_name: str, model: str | None, progress: Progress) -> str:
-        """Load a model beside the first, by default of the same name, and return the alias that it is given."""
+        """Load a model beside the first, by default the same checkpoint, and return the alias that it is given."""
+        first = investigation.model()
+        kept = ["precision", "device", "memory"] if model else ["precision", "device", "memory", "revision"]
+        offered = backend_info(backend_name).options
+        options = {name: value for name, value in first.options.items() if name in kept and name in offered}
         if not model:
-            first = investigation.model()
             if first.where not in ("hub", "ndif"):
                 raise GlassboxError("bad_argument", f"Name the model for {backend_name} to run, with model.")
             model = first.model
         alias = f"{Path(model).name} on {backend_name}"
-        self.load(investigation, backend_name, ModelSource(model), alias, progress)
+        self.load(investigation, backend_name, ModelSource(model, **options), alias, progress)
         return alias
 
     def context(self, investigation: Investigation, alias: str | None, progress: Progress) -> "ModelContext":

@@ -40,6 +40,7 @@ _MEMBER_TOKENS = 2**18
 """Leaving out each member runs about this many tokens at most, so long prompts come in fewer rows."""
 _MEMBER_FLOPS = 2**44
 """In a large model, it runs fewer tokens still, to stay within this much arithmetic."""
+_FEWEST_ROWS_IF_LARGE = 12
 _FEWEST_MEMBER_ROWS = 4
 
 
@@ -130,9 +131,10 @@ def _rows_for_members(context: ExperimentContext, rows: Rows, members: int) -> i
     if context.protocol == 1:
         return count
     longest = max(len(row.prompt) for row in rows)
-    architecture = context.architecture
-    tokens = _MEMBER_FLOPS // architecture.flops_per_token if architecture.is_large else _MEMBER_TOKENS
-    return min(count, max(_FEWEST_MEMBER_ROWS, tokens // (members * longest)))
+    if context.architecture.is_large:
+        affordable = _MEMBER_FLOPS // context.architecture.flops_per_token // (members * longest)
+        count = min(count, max(_FEWEST_ROWS_IF_LARGE, affordable))
+    return min(count, max(_FEWEST_MEMBER_ROWS, _MEMBER_TOKENS // (members * longest)))
 
 
 def _losses(

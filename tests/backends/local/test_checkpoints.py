@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from support import zoo
 from support.hub import hub
@@ -53,8 +52,7 @@ def test_a_gated_repository_names_the_licence_and_the_token(lab, tmp_path):
 
 def test_the_fingerprint_is_taken_again_only_for_other_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"), raising=False)
+    monkeypatch.setattr(fingerprints, "cached_assets_path", lambda *_, **__: tmp_path)
     hashed, hash = [], backend._hashed
     monkeypatch.setattr(backend, "_hashed", lambda *given: hashed.append(hash(*given)) or hashed[-1])
     folder = zoo.save("llama", tmp_path / "model")
@@ -68,6 +66,28 @@ def test_the_fingerprint_is_taken_again_only_for_other_weights(tmp_path, monkeyp
     zoo.build("llama", seed=1).save_pretrained(folder)
     os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert fingerprint() == hashed[2] != hashed[0]
+
+
+def test_a_file_that_arrives_during_the_load_is_never_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(fingerprints, "cached_assets_path", lambda *_, **__: tmp_path)
+    (folder := tmp_path / "adapter").mkdir()
+    for fingerprint in ("a" * 16, "b" * 16):
+        files = fingerprints.WeightFiles([folder])
+        (folder / "weights").write_text(fingerprint)
+        assert files.fingerprint(lambda own=fingerprint: own) == fingerprint
+        (folder / "weights").unlink()
+
+
+def test_verifying_on_another_backend_keeps_the_revision(lab, tmp_path):
+    zoo.save("llama", tmp_path / "owner/model")
+    with hub(tmp_path):
+        session = Session(lab, "owner/model", backend="local-4bit", revision="step1")
+        session.verify(
+            {"name": "rows", "rows": pairs((5,) * 20)}, "def predict(tokens, prompt): return 'a'", ["0.1"], rows=4
+        )
+        lab.verify_hypothesis(repeat="v1", backend="local-full", rows=4, investigation="test")
+    assert "at step1" in lab.notebook_read(investigation="test")["other_models"][0]["provenance"]
 
 
 def in_fp8(name, weight):
@@ -150,5 +170,5 @@ def test_gemma_4s_other_forms_keep_their_heads_and_mlps(lab, tmp_path, more):
 
 
 def test_a_missing_extra_is_named_by_its_own_packages():
-    assert install_command("4bit") == 'python -m pip install "bitsandbytes>=0.50"'
-    assert all("glassbox" not in install_command(extra) for extra in ("gguf", "ndif", "lora", "ray", "sae"))
+    assert install_command("4bit").endswith(' -m pip install "bitsandbytes>=0.50"')
+    assert all("glassbox-lab" not in install_command(extra) for extra in ("gguf", "ndif", "lora", "ray", "sae"))

@@ -98,12 +98,14 @@ def test_a_model_that_fits_nowhere(loading, monkeypatch):
     assert "GGUF file or ndif" in loading("27b")
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "falcon-7b"])
 def test_the_estimate_in_4_bits_is_what_is_then_held(tmp_path, name):
-    folder = zoo.save(name, tmp_path, hidden_size=64, intermediate_size=64, head_dim=16)
+    inner = {"ffn_hidden_size": 64} if "falcon" in name else {"intermediate_size": 64, "head_dim": 16}
+    folder = zoo.save(name, tmp_path, hidden_size=64, **inner)
     sizes = Skeleton(transformers.AutoConfig.from_pretrained(folder)).sizes("float32", four_bit=True)
     weights = list(open_backend("local-4bit", ModelSource(str(folder)))._model.parameters())
     scales = sum(weight.quant_state.absmax.nbytes for weight in weights if hasattr(weight, "quant_state"))
+    assert scales
     assert sizes.embedding + sum(sizes.layers) + sizes.unembedding == scales + sum(each.nbytes for each in weights)
 
 
@@ -125,6 +127,20 @@ def test_auto_falls_back_to_16_bits_and_the_investigation_keeps_them(glassbox, t
     ] * 2
     assert "bfloat16" in (tmp_path / report).read_text("utf-8")
     assert "other weights" in glassbox(*command, "--precision", "float32").stdout
+
+
+def test_the_atlas_runs_an_entry_again_when_float32_is_asked_for(glassbox, tmp_path, monkeypatch):
+    zoo.build("llama").to(torch.bfloat16).save_pretrained(folder := tmp_path / "half")
+    zoo.tokenizer(adds_bos=True).save_pretrained(folder)
+
+    def built(*flags):
+        (entry,) = json.loads(glassbox("atlas", "build", "half", "--task", "ioi", "--json", *flags).stdout)["entries"]
+        return entry["precision"]
+
+    with monkeypatch.context() as tight:
+        cards.free_memory(tight, cpu=1.5 * (folder / "model.safetensors").stat().st_size / GB)
+        assert built("--memory", "0.5") == "bfloat16"
+    assert [built("--precision", "float32"), built()] == ["float32"] * 2
 
 
 def test_an_investigation_in_float32_is_never_reopened_in_fewer_bits(lab, tmp_path, monkeypatch):

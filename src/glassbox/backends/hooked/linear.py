@@ -156,6 +156,8 @@ class _Pass:
 
     def __call__(self, point: HookPoint, value: Tensor) -> Tensor:
         architecture = self.adapter.architecture
+        if point.kind == "mlp_in":
+            return value
         if point.kind in ("head", "neuron"):
             return self._units(point, value) if architecture.units(point) else value
         parts = HookPoint("head" if point.kind == "attn" else "neuron", point.layer)

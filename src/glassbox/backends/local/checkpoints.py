@@ -1,6 +1,7 @@
 """Loads a model and its tokenizer from a folder or the Hugging Face Hub. A checkpoint's code runs only if trusted."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from glassbox.backends.local.hub import download_weights, file_of, json_at, refu
 from glassbox.backends.local.placement import place
 from glassbox.backends.local.quantization import NF4, Quantization
 from glassbox.backends.local.research import research_model
-from glassbox.backends.local.skeleton import Skeleton, auto_class
+from glassbox.backends.local.skeleton import Skeleton, auto_class, plain_linears
 from glassbox.backends.local.state_dicts import StateDict, research_state_dict
 from glassbox.backends.protocol import ModelSource
 from glassbox.backends.registry import require_extra
@@ -115,27 +116,30 @@ def _pretrained(source: ModelSource, four_bit: bool, progress: Progress) -> Load
     placement = place(skeleton, source, four_bit)
     if not Path(base.name).is_dir():
         download_weights(base.name, base.revision, progress)
-    files = WeightFiles(file for repository in repositories for file in repository.folder.iterdir())
+    files = WeightFiles(repository.folder for repository in repositories)
 
     dtype, device_map = getattr(torch, placement.precision), skeleton.device_map(placement.layout)
     is_partly_on_cpu = len(device_map) > 1 and "cpu" in device_map.values()
     quantization = skeleton.quantization or (NF4 if four_bit else None)
-    loaded: Any = auto_class(config).from_pretrained(
-        name,
-        revision=source.revision,
-        trust_remote_code=trusts_checkpoints(),
-        weights_only=not trusts_checkpoints(),
-        dtype=dtype,
-        device_map=device_map,
-        output_loading_info=True,
-        **_quantizing(skeleton.quantization, four_bit, dtype, is_partly_on_cpu),
-    )
+    with plain_linears(config) if four_bit else nullcontext():
+        loaded: Any = auto_class(config).from_pretrained(
+            name,
+            revision=source.revision,
+            trust_remote_code=trusts_checkpoints(),
+            weights_only=not trusts_checkpoints(),
+            dtype=dtype,
+            device_map=device_map,
+            output_loading_info=True,
+            **_quantizing(skeleton.quantization, four_bit, dtype, is_partly_on_cpu),
+        )
     model, loading = loaded
     missing = sorted(loading["missing_keys"])
     if missing:
         raise GlassboxError(
             "bad_model", f"'{name}' lacks weights, which would be random: {listed(missing, 3)}. Use a whole checkpoint."
         )
+    if quantization is NF4 and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
+        raise GlassboxError("unsupported", f"bitsandbytes has quantized no layer of '{name}'. Use local-full.")
     if is_partly_on_cpu:
         _compute_where_placed(model, device_map)
     if quantization and quantization.bits is None:

@@ -1,6 +1,8 @@
 """Builds a checkpoint's modules without their weights, to measure them and to make transformers' device map."""
 
+import importlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.adapter import blocks_of, final_norm_of
+from glassbox.backends.hooked.routes import replaced
 from glassbox.backends.local.layout import Layout, Sizes
 from glassbox.backends.local.quantization import NF4, quantization_of
 from glassbox.backends.protocol import Arithmetic
@@ -25,13 +28,20 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if has_only_vision else transformers.AutoModelForCausalLM
 
 
+def plain_linears(config: Any) -> AbstractContextManager[None]:
+    """Build Falcon of nn.Linear. Its own subclass computes the same, but bitsandbytes passes over subclasses."""
+    if config.model_type != "falcon":
+        return nullcontext()
+    return replaced(importlib.import_module("transformers.models.falcon.modeling_falcon"), "FalconLinear", nn.Linear)
+
+
 class Skeleton:
     def __init__(self, config: Any) -> None:
         self.quantization = quantization_of(config)
         stated = config.dtype or config.get_text_config().dtype
         halves: dict[torch.dtype, Arithmetic] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
         self.own_precision: Arithmetic = halves.get(stated, "float32")
-        with torch.device("meta"):
+        with torch.device("meta"), plain_linears(config):
             self._model = auto_class(config).from_config(config, trust_remote_code=trusts_checkpoints())
         self.blocks = blocks_of(self._model)
         self._head = self._model.get_output_embeddings()
@@ -44,7 +54,7 @@ class Skeleton:
         packed = (quantization and quantization.bytes_per_weight) or plain
 
         def size(module: nn.Module, of_linear: float = packed) -> int:
-            linears = (inner for inner in module.modules() if isinstance(inner, nn.Linear | Conv1D))
+            linears = (inner for inner in module.modules() if type(inner) in (nn.Linear, Conv1D))
             matrices = {linear.weight for linear in linears} - {self._head.weight}
             return int(
                 sum(weight.numel() * (of_linear if weight in matrices else plain) for weight in module.parameters())

@@ -88,7 +88,10 @@ class Patching:
     def axis(self) -> str:
         return f"share of {self.rows.metric} {'restored' if self._denoises else 'lost'}"
 
-    def result(self, title: str, sites: Sequence[Site], changes: Array, notes: Sequence[str] = ()) -> Result:
+    def result(
+        self, title: str, sites: Sequence[Site], changes: Array, notes: Sequence[str] = (), is_exact: bool = True
+    ) -> Result:
+        """A gradient estimate is no difference of two rounded runs, so only an exact change has that noise."""
         effects = dict(zip((site.name for site in sites), self.shares(changes), strict=True))
         per_row: Json = {"clean": self.clean, "corrupt": self.corrupt}
         if changes.size <= _MOST_CHANGES:
@@ -100,5 +103,5 @@ class Patching:
             effects=effects,
             per_row=per_row,
             notes=[*notes, *self.notes],
-            noise=rounding_noise(self._context, self.rows, self.clean - self.corrupt),
+            noise=rounding_noise(self._context, self.rows, self.clean - self.corrupt) if is_exact else None,
         )

@@ -21,7 +21,7 @@ def attribution_patching(context: ExperimentContext, rows: Rows, params: Attribu
         positions.append(None)  # Interpolating the embeddings needs the prompts to line up everywhere.
     patching = Patching(context, rows, params, positions)
     changes = estimated_changes(context, patching, sites, params)
-    return patching.result(f"Attribution patching ({params.method.replace('_', ' ')})", sites, changes)
+    return patching.result(f"Attribution patching ({params.method.replace('_', ' ')})", sites, changes, is_exact=False)
 
 
 PRIMITIVE = Primitive(

@@ -32,7 +32,7 @@ _FAITHFUL_WITHIN = 0.15
 class EdgeParams(GradientParams, Params):
     method: Method = Field("integrated_gradients", description="plain takes one pass, and ranks less well.")
     sizes: list[Annotated[float, Field(gt=0, le=1)]] = Field(
-        _SIZES, min_length=1, max_length=40, description="The circuits to try, as shares of all edges."
+        _SIZES, min_length=1, max_length=40, description="The circuits to try, as shares of the scored edges."
     )
     heads: int | None = Field(
         None,
@@ -64,7 +64,10 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
     kept, gap = _above_empty(context, testing, ranked, counts, left_out)
     notes = patching.notes + check_gap(context, testing, gap, "the whole model and the empty circuit")
     if left_out:
-        notes.append(f"The {len(left_out):,} faintest heads have no edges here, and are resampled in every circuit.")
+        notes.append(
+            f"The {len(left_out):,} faintest heads have no edges here, and are resampled in every circuit. So the "
+            "sizes are shares of the other edges, and there is no cmd."
+        )
     if any(layer.recurrent for layer in context.architecture.layers):
         notes.append(
             "Linear-attention heads send, but have no edges of their own: they read the whole residual stream."
@@ -82,7 +85,7 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
         rows,
         summary={
             "edges": len(edges),
-            "cmd": stats.bootstrap(circuit_model_distance, len(gap)),
+            "cmd": None if left_out else stats.bootstrap(circuit_model_distance, len(gap)),
             "faithfulness": {count: share.value for count, share in curve.items()},
             "circuit_edges": enough or None,
             "scored_on": len(scoring),
