@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import transformers
 from huggingface_hub import constants
 from huggingface_hub.hf_api import api
 
@@ -55,7 +56,8 @@ def hub(root):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         patch.setenv("NO_PROXY", "127.0.0.1")
-        patch.setattr(api, "endpoint", address)
+        for client in (api, transformers.utils.hub.hf_api()):
+            patch.setattr(client, "endpoint", address)
         patch.setattr(constants, "ENDPOINT", address)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
         patch.setattr(constants, "HF_HUB_CACHE", str(root / ".cache"))

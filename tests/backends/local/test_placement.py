@@ -113,13 +113,13 @@ def test_auto_falls_back_to_16_bits_and_the_investigation_keeps_them(glassbox, t
     folder = tmp_path / "half"
     zoo.build("llama").to(torch.bfloat16).save_pretrained(folder)
     (tmp_path / "rows.json").write_text(json.dumps(pairs((5,) * 30)))
-    command = "investigate", "half", "--data", "rows.json", "--name", "kept", "--json"
+    command = "investigate", "half", "--data", "rows.json", "--name", "kept", "--budget", "0", "--json"
     with monkeypatch.context() as tight:
         cards.free_memory(tight, cpu=1.5 * (folder / "model.safetensors").stat().st_size / GB)
         assert "since float32 does not fit" in glassbox(*command, "--memory", "0.5").stderr
     report = json.loads(glassbox(*command).stdout)["report"]
     with Lab(tmp_path / "investigations") as lab:
-        assert lab.run_experiment("baseline", "rows", investigation="kept")["precision"] == "bfloat16"
+        assert lab.run_experiment("tokens", "rows", investigation="kept")["precision"] == "bfloat16"
 
     entries = map(json.loads, (tmp_path / "investigations/kept/notebook.jsonl").read_text().splitlines())
     assert [entry["options"] for entry in entries if entry["kind"] == "model"] == [
@@ -134,7 +134,7 @@ def test_the_atlas_runs_an_entry_again_when_float32_is_asked_for(glassbox, tmp_p
     zoo.tokenizer(adds_bos=True).save_pretrained(folder)
 
     def built(*flags):
-        (entry,) = json.loads(glassbox("atlas", "build", "half", "--task", "ioi", "--json", *flags).stdout)["entries"]
+        (entry,) = json.loads(glassbox("atlas", "build", "half", "--task", "ioi", "--budget", "0", "--json", *flags).stdout)["entries"]
         return entry["precision"]
 
     with monkeypatch.context() as tight:

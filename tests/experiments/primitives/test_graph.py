@@ -37,7 +37,7 @@ def test_the_scores_sum_to_the_logit_and_the_groups_are_really_ablated(session, 
         close(sum(effect for site, effect in found["effects"].items() if site.startswith("resid0")), summary["logit"])
         close(summary["inputs_kept"], 1)
     assert any("No edge leads into" in note for note in found["notes"]) == (family in WITH_SOURCES)
-    assert "attn" not in str(found["notes"])
+    assert ("into attn" in str(found["notes"])) == (family in ("hybrid", "hybrid-vision", "bloom"))
 
     for number, group in list(enumerate(graph["groups"]))[::9]:
         sites = [node["site"] for node in graph["nodes"] if node["group"] == number]
