@@ -121,7 +121,7 @@ def test_the_committed_page_is_that_of_the_committed_notebooks(glassbox):
 @pytest.mark.slow
 def test_the_large_models_local_rungs_on_a_tiny_hybrid(glassbox):
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    model = zoo.build("hybrid", vocab_size=len(tokenizer), **twins.EQUAL_HEAD_WIDTHS["hybrid"])
+    model = zoo.build("hybrid", vocab_size=len(tokenizer), **twins.AS_IN_LLAMA_CPP["hybrid"])
     shutil.copy(SHIPPED / "ioi.toml", ".")
     rungs = {rung.backend: rung for rung in read_ladder(Path("ioi.toml")).rungs if rung.on_request}
     gguf_writer.write(model, tokenizer, Path(rungs["local-gguf"].model))

@@ -134,7 +134,9 @@ def test_the_atlas_runs_an_entry_again_when_float32_is_asked_for(glassbox, tmp_p
     zoo.tokenizer(adds_bos=True).save_pretrained(folder)
 
     def built(*flags):
-        (entry,) = json.loads(glassbox("atlas", "build", "half", "--task", "ioi", "--budget", "0", "--json", *flags).stdout)["entries"]
+        (entry,) = json.loads(
+            glassbox("atlas", "build", "half", "--task", "ioi", "--budget", "0", "--json", *flags).stdout
+        )["entries"]
         return entry["precision"]
 
     with monkeypatch.context() as tight:

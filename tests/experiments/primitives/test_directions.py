@@ -62,7 +62,8 @@ def test_a_direction_is_a_site(session, saved, oracle):
         slopes.append(torch.autograd.grad(value, share)[0])
     close(session.run("activation_patching", ROWS, sites="resid2:ab")["per_row"]["change"]["resid2:ab"], patched)
     close(session.run("attribution_patching", ROWS, sites="resid2:ab")["per_row"]["change"]["resid2:ab"], slopes)
-    close(session.run("ablation", ROWS, sites="resid2:ab", mode="resample", keep=True)["per_row"]["ablated"], alone)
+    if not oracle.has_per_layer_inputs:  # Those would still be the clean prompt's.
+        close(session.run("ablation", ROWS, sites="resid2:ab", mode="resample", keep=True)["per_row"]["ablated"], alone)
     read = session.run("activations", ROWS, sites="resid2:ab@end")["per_row"]["size"]["resid2:ab@end"]
     close(read, [oracle.run(row["prompt"])[1]["resid2"][-1] @ unit for row in ROWS])
 
@@ -208,7 +209,7 @@ def test_a_subspace_is_read_by_the_lens_and_sends_along_a_path(session, saved, o
         clean, corrupt = (oracle.run(row[side])[1]["resid1"] for side in ("prompt", "corrupt"))
         logits = oracle.unembed(clean[-1] @ unit * unit)
         lenses.append(logits[row["answer"]] - logits[row["wrong"]])
-        shift = {"mlp2.in": torch.outer((clean - corrupt) @ unit, unit)}
+        shift = {"mlp2.in": torch.outer((clean - corrupt) @ unit, unit) * oracle.carry(1)}
         paths.append(oracle.logit_diff(row["corrupt"], row, None, shift) - oracle.logit_diff(row["corrupt"], row))
     close(session.run("logit_lens", ROWS, sites=["resid1:ab"])["per_row"]["metric"]["resid1:ab"], lenses, 1e-3)
     found = session.run("path_patching", ROWS, senders=["resid1:ab"], receivers=["mlp2"])
