@@ -73,7 +73,7 @@ def _shape(writer: gguf.GGUFWriter, config) -> None:
         writer.add_parallel_residual(config.use_parallel_residual)
         writer.add_rope_dimension_count(int(width * config.rope_parameters["partial_rotary_factor"]))
         return
-    rope = config.rope_parameters.get("sliding_attention", config.rope_parameters)
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(width)
     writer.add_value_length(width)
@@ -82,6 +82,8 @@ def _shape(writer: gguf.GGUFWriter, config) -> None:
     writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
     if config.model_type in ("gemma2", "gemma3_text"):
         writer.add_sliding_window(config.sliding_window)
+    if config.model_type == "gemma3_text":
+        writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
     if config.model_type == "gemma2":
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
         writer.add_final_logit_softcapping(config.final_logit_softcapping)

@@ -9,7 +9,7 @@ from support import gguf_writer, zoo
 AS_IN_LLAMA_CPP = {
     "hybrid": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "gemma2": {"query_pre_attn_scalar": 12},
-    "gemma3": {"query_pre_attn_scalar": 12, "layer_types": ["sliding_attention"] * 3},
+    "gemma3": {"query_pre_attn_scalar": 12},
     "neox-parallel": {"hidden_act": "gelu_new"},
     "neox-sequential": {"hidden_act": "gelu_new"},
 }

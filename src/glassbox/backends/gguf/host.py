@@ -223,6 +223,8 @@ class GgufHost:
             self.library.llama_free(self._context)
         sequences = self.lines(max(1, cells - _CELLS + 1))
         threads = min(psutil.cpu_count(logical=False) or 1, len(getattr(os, "sched_getaffinity", range)(0)) or 2**10)
+        allowed = os.environ.get("OMP_NUM_THREADS", "")  # Its threads spin, so two processes on one core crawl.
+        threads = min(threads, int(allowed) or threads) if allowed.isdecimal() else threads
         params = self.library.context_params(sequences, cells, max(self.tokens, cells), threads, self._callback)
         self._context = self.library.llama_init_from_model(self.model, params)
         self._cells, self._sequences = (cells, sequences) if self._context else (0, 0)
