@@ -11,6 +11,8 @@ from glassbox.backends.memory import available_memory
 from glassbox.core.errors import GlassboxError
 
 _GIB = 2**30
+_MODEST = 9 * 10**9
+"""A small model may have a cache of twice its weights, while all stays within this many bytes."""
 
 
 def choose_devices(asked: str) -> list[str]:
@@ -88,7 +90,8 @@ def working_memory(devices: Sequence[torch.device], weights: int) -> int:
     if cards:
         empty_caches()
         return min(torch.cuda.mem_get_info(card)[0] for card in cards) // 4
-    return min(available_memory() // 4, _GIB + weights // 8)
+    generous = min(2 * weights, (_MODEST - weights) // 2)
+    return min(available_memory() // 4, max(generous, _GIB + weights // 8))
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -177,8 +177,9 @@ def test_a_probe_equals_scikit_learns_on_the_oracles_activations(session, oracle
     for site, name, at in (("resid1", "resid1", -1), ("mlp1@1", "mlp1", 1)):
         values = np.array([oracle.run(row["prompt"])[1][name][at].numpy() for row in rows], float)
         model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-        predicted = cross_val_predict(model, values, labels, groups=groups, cv=LeaveOneGroupOut())
-        close(found["effects"][site], np.mean(predicted == labels))
+        shares = cross_val_predict(model, values, labels, groups=groups, cv=LeaveOneGroupOut(), method="predict_proba")
+        is_a_tie = np.diff(np.sort(shares))[:, -1] < 1e-3  # The solver stops at about this precision.
+        close(found["effects"][site], np.mean(shares.argmax(1) == labels), 1e-4 + is_a_tie.mean())
 
 
 def test_a_probes_controls_show_what_the_model_added(lab, plant):
