@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["GLASSBOX_WORKER"] = "0"  # Its own tests start one, and end it.
     if not config.getoption("model"):  # Only a test that is asked to may reach the user's own NDIF.
         for name in ("NDIF_HOST", "NDIF_API_KEY"):
             os.environ.pop(name, None)

@@ -41,7 +41,7 @@ def test_a_screened_alignment_finds_the_same_carriers(lab, plant):
     asked = {"predict": model.program, "step": step, "sites": "heads@end", "together": True}
     whole, screened = (session.run("alignment", model.rows(64), **asked, screen=flag) for flag in (False, True))
     assert whole["summary"]["carriers"] == screened["summary"]["carriers"] == sites
-    assert screened["effects"].items() < whole["effects"].items()
+    assert screened["effects"].keys() < whole["effects"].keys()
     assert "only in groups" in screened["notes"][-1]
 
 
@@ -58,6 +58,20 @@ def test_pruning_by_bisection_and_by_groups_finds_a_planted_circuit(lab, plant, 
     found = session.run("pruning", model.rows(32))["summary"]
     assert (found["circuit"], found["exact"]) == (by_steps["circuit"], False)
     assert {site.partition("@")[0] for site in found["circuit"]} >= {site.partition("@")[0] for site in model.circuit}
+
+
+def test_a_sweep_costs_no_more_for_each_row_when_the_cache_is_too_small_for_the_rows(lab, checkpoint, monkeypatch):
+    monkeypatch.setattr("glassbox.experiments.running.sweeps._ROW_TOKENS", 200)
+    rows, works, records = pairs((12,) * 400), [], []
+    for memory in (1, 0.005):  # The second holds the runs of about 80 prompts, and the outputs of 160.
+        session = Session(lab, checkpoint("gpt2"), f"memory{memory}", memory=memory)
+        executor = lab._models._opened[0].backend._executor
+        before = executor.work
+        records.append(session.run("activation_patching", rows, sites=["1.0", "1.1"]))
+        works.append(executor.work - before)
+    assert works[1] < 1.1 * works[0]
+    for side in ("clean", "corrupt"):
+        close(*(each["per_row"][side] for each in records))
 
 
 def test_narrowed_edges_have_the_same_scores_and_their_circuit_is_what_ablation_measures(gpt2):

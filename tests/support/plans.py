@@ -98,6 +98,28 @@ class RandomPlans:
         pattern /= pattern.sum(-1, keepdims=True)
         return Intervention(point, pattern.swapaxes(1, 2).reshape(rows, longest, -1), self.units(point))
 
+    def around_circuits(self):
+        """Most heads and MLPs take one source's values, on rows that come twice, as they do around a circuit."""
+        source, twice = self.pick([*self.donors, *self.donors, None]), np.tile(np.arange(len(self.rows)), 2)
+        source = source and SourceRuns(source.groups, twice, source.aligned[twice])
+
+        def around():
+            for point in self.architecture.points("head", "mlp"):
+                kept, where = self.pick([(), self.units(point)[:1]]), self.where()
+                others = tuple(unit for unit in range(self.architecture.units(point)) if unit not in kept)
+                yield from [Intervention(point, source, others)] if others else []
+                yield from [Intervention(point, source, kept, ~where[twice])] if kept and where is not None else []
+
+        held, variants = (), [(), tuple(around()), tuple(around())]
+        if self.draw.random() < 0.5:
+            held, variants = variants[1], [(), *((each,) for each in variants[2][:3])]
+        rows = [self.rows[row] for row in twice]
+        scores = Scores(np.arange(len(rows)), self.lengths[twice] - 1, np.array(self.tokens(len(rows))))
+        if not source or self.draw.random() < 0.6:
+            return Plan(rows, [scores], variants, held)
+        reads = [GradientAttribution(point, source) for point in self.architecture.points("head", "mlp")]
+        return Plan(rows, [scores, *reads], held=held, objective=Objective(scores, np.ones((1, len(rows)))))
+
     def plan(self):
         held = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
         if held:
@@ -110,7 +132,9 @@ class RandomPlans:
         reads = [scores, Divergence(rows, positions, SourceRuns([(r,) for r in self.rows], range(len(self.rows)), own))]
         match self.pick(self.kinds):
             case "activations":
-                reads.append(Activations(self.pick(self.architecture.points("resid", "head", "pattern", "mlp"))))
+                reads.append(
+                    Activations(self.pick(self.architecture.points("resid", "head", "pattern", "neuron", "mlp")))
+                )
             case "outputs" if self.imposes and self.draw.random() < 0.4:
                 variants = [
                     (*variant, self.imposed()) if number != 1 else variant for number, variant in enumerate(variants)

@@ -1,5 +1,7 @@
 """Each way in which a check can mislead, on models whose circuits are known."""
 
+from pathlib import Path
+
 import pytest
 from support import clock, planted
 from support.oracle import Oracle
@@ -7,6 +9,8 @@ from support.session import Session, close, record
 
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments.methods.controls import matched_sets
+from glassbox.notebook.investigation import Investigation
+from glassbox.tools.replay import replay
 
 
 def failed(reply):
@@ -123,8 +127,40 @@ def test_attempts_at_one_program_are_pooled_however_it_is_written(attempt, model
     replies = [attempt(predict=f"IDLE = {number}\n{mostly}", rows=50) for number in range(3)]
     hits = [hit for reply in replies for hit in record(reply)["per_row"]["agrees"]]
     close(replies[-1]["checks"]["agreement"]["value"], sum(hits) / 150)
-    assert record(replies[-1])["pooled_with"] == {"program": ["v1", "v2"], "circuit": ["v1", "v2"]}
+    assert record(replies[-1])["pooled_with"] == {"program": ["v1", "v2"]}
     assert attempt()["verdict"] == "verified"
+
+
+def test_another_program_takes_over_the_circuits_checks_and_a_repeat_adds_rows(attempt, model, monkeypatch):
+    first = attempt()
+    with monkeypatch.context() as patch:
+        patch.setattr("glassbox.verify.attempt.measure_circuit", lambda *_: pytest.fail("it was measured again"))
+        second = attempt(variables=model.variables)
+        wrong = attempt(predict="def predict(tokens, prompt):\n    return tokens[0]")
+    of_circuit = ("behavior", "alone", "ablated", "control")
+    assert all(reply["checks"][name] == first["checks"][name] for reply in (second, wrong) for name in of_circuit)
+    assert (second["verdict"], second["mechanism"], failed(wrong)) == ("verified", "confirmed", {"agreement"})
+    assert says(second, "those of v1") and record(second)["members"] == record(first)["members"]
+    assert set(record(second)["per_row"]["row"]).isdisjoint(record(first)["per_row"]["row"])
+    assert set(record(second)["per_row"]["alone"]) == {None}
+
+    again = record(attempt.session.lab.verify_hypothesis(repeat="v2", investigation="test"))
+    assert again["pooled_with"]["circuit"] == ["v1"] and "circuit_measured_in" not in again
+    folder = Path(first["record"]).parents[1]
+    assert replay(Investigation(folder.parent, "test"), 1e-4, lambda *_: None).differing == {}
+
+
+def test_a_circuit_is_measured_again_on_more_rows_or_under_another_ablation(attempt, model):
+    attempt(rows=50)
+    for number, changed in enumerate([{"rows": 64}, {"ablation": "resample"}]):
+        assert "circuit_measured_in" not in record(attempt(predict=f"IDLE = {number}\n{model.program}", **changed))
+
+
+def test_a_circuit_at_a_position_that_a_step_names_is_measured_again(attempt, model):
+    circuit = [f"{site.partition('@')[0]}@spot" for site in model.circuit]
+    spots = (f"def spot(tokens, prompt):\n    return {index}\n{model.program}" for index in ("len(tokens) - 1", "1"))
+    right, wrong = (attempt(predict=program, circuit=circuit) for program in spots)
+    assert record(wrong)["evidence"]["alone"]["value"] < record(right)["evidence"]["alone"]["value"] / 2
 
 
 def test_a_program_that_misses_the_working_rows_does_not_pass_by_luck(attempt, model):

@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from glassbox.backends.protocol import Backend, ModelSource
 from glassbox.backends.registry import require_extra
@@ -22,8 +23,21 @@ def hand_back_memory() -> None:
         empty_caches()
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch and transformers makes a million objects. Searching them for garbage takes a quarter of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _local_full(source: ModelSource, progress: Progress) -> Backend:
-    from glassbox.backends.local.backend import open_local
+    with _without_collections():
+        from glassbox.backends.local.backend import open_local
 
     return open_local(source, "local-full", progress)
 

@@ -177,6 +177,10 @@ class LoadCheck:
     def same_as(self, other: Run) -> bool:
         early = self._architecture.points("head", "mlp")[:2]
         variants = [(), *((Intervention(point, self._other),) for point in early + self._samples())]
-        (expected,) = self._run([self._scores], *variants)
-        (measured,) = other(Plan([self._row], [self._scores], variants))
+        # Around a circuit, the fast pass leaves heads out. It does that only in a batch of such variants.
+        heads = self._architecture.points("head")
+        others = {point: tuple(range(1, self._architecture.units(point))) for point in heads[-1:]}
+        around = tuple(Intervention(point, self._other, units) for point, units in others.items() if units)
+        expected = self._run([self._scores], *variants, around)[0]
+        measured = np.concatenate([other(Plan([self._row], [self._scores], some))[0] for some in (variants, [around])])
         return all(self._close(one, other) for one, other in zip(measured, expected, strict=True))

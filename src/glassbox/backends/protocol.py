@@ -10,10 +10,10 @@ from glassbox.core.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # numpy would slow the server's start.
     from glassbox.core.graph import Attributions, GraphRequest
-    from glassbox.core.plan import Array, Plan, Weights
+    from glassbox.core.plan import Arithmetic, Array, Plan, Weights
 
-Arithmetic = Literal["float32", "bfloat16", "float16"]
-Precision = Literal["auto", Arithmetic]
+FloatType = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["auto", FloatType]
 Need = Literal["activations", "interventions", "gradients", "patterns", "weights", "head inputs"]
 """A plan can ask these things of a backend."""
 
@@ -70,6 +70,9 @@ class Backend(Protocol):
 
     def run(self, plan: "Plan", progress: PlanProgress = ...) -> list["Array"]:
         """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""
+
+    def arithmetics(self) -> list["Arithmetic"]:
+        """List the kinds of arithmetic that a sweep may ask for here, the quickest first. The last is exact."""
 
     def weights(self, wanted: "Weights") -> "Array": ...
 

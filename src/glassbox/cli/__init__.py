@@ -1,8 +1,13 @@
 """Assembles the command line."""
 
+import atexit
+import gc
+
 import typer
 
 from glassbox.cli import atlas, browse, run
+
+atexit.register(gc.freeze)  # Otherwise the last collection walks through all of torch, which takes a second.
 
 
 def _group(about: str) -> typer.Typer:

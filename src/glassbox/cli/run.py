@@ -10,6 +10,7 @@ import typer
 
 from glassbox.cli import loading
 from glassbox.cli.console import AsJson, Budget, Stored, finish, show, stored, working
+from glassbox.cli.through_worker import call_through_worker
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.notebook.folder import home_folder
 from glassbox.records.verification import headline
@@ -25,10 +26,13 @@ def tool(
 ) -> None:
     """Call one of the nine tools, and print its reply as one JSON object.
 
+    A worker keeps the model for the next call, and ends after ten idle minutes. GLASSBOX_WORKER=0 starts none.
+
     Example: glassbox tool load_model '{"investigation": "ioi", "model": "gpt2"}'
     """
     with working(as_json=True) as (progress, _), Lab(progress=progress) as lab:
-        reply = call(lab, name, _arguments(arguments))
+        given = _arguments(arguments)
+        reply = call_through_worker(name, given, progress) or call(lab, name, given)
     finish(reply, failed="error" in reply)
 
 

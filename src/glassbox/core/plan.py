@@ -21,6 +21,10 @@ Where = Array | None
 """Booleans `[row, pos]` mark some positions, and None means all of them."""
 
 
+Arithmetic = Literal["native", "float32", "bfloat16", "int8"]
+"""A plan runs as the model was loaded; or all in float32; or with only its differences from that in fewer bits."""
+
+
 # What a plan changes
 
 
@@ -234,6 +238,10 @@ class Plan:
     held: Variant = ()
     """These interventions stand in every variant, and are made before the variant's."""
     objective: Objective | None = None
+    is_fleeting: bool = False
+    """If so, nothing will intervene on these rows later, so a backend need keep only their outputs."""
+    arithmetic: Arithmetic = "native"
+    """Any other kind must be one that the backend lists, and serves only plans that read the output."""
 
     @property
     def longest(self) -> int:

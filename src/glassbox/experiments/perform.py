@@ -74,6 +74,8 @@ def _record(
 ) -> ExperimentRecord:
     rows, effects = result.rows, result.effects
     notes = [*rows.notes, *result.notes]
+    if result.arithmetic:
+        notes.append(str(result.arithmetic))
     set_aside = rows.set_aside
     if describes_dataset:
         unusable = rows.dataset.set_aside
@@ -121,6 +123,7 @@ def _record(
         "per_row": {"row": [row.row for row in rows], **result.per_row},
         "chart": result.chart,
         "spent": result.spent,
+        "arithmetic": result.arithmetic,
         "protocol": context.protocol,
         **result.details,
     }

@@ -14,6 +14,7 @@ from glassbox.experiments.inputs.rows import MetricName, Rows
 from glassbox.experiments.running.artifacts import Artifact
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.charts import Chart
+from glassbox.records.experiment import ArithmeticResult
 
 
 def _only_text(given: Any) -> Any:
@@ -78,6 +79,8 @@ class Result:
     """These prompts were run although they are not the dataset's. The primitive must declare `spends_prompts`."""
     noise: float | None = None
     """In fewer than 32 bits, rounding alone can give an effect of this size."""
+    arithmetic: ArithmeticResult | None = None
+    """A sweep with a tolerance says how it was computed."""
 
 
 @dataclass(frozen=True)

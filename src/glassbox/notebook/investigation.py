@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, overload
 
@@ -49,8 +50,16 @@ class Notebook:
     is_torn: bool
 
 
+@lru_cache(maxsize=1)
+def _parsed(data: bytes) -> Notebook:
+    """One call reads the same notebook many times."""
+    contents = parse_log(data)
+    entries, problems = _typed_entries(contents.entries)
+    return Notebook(entries, contents.problems + problems, contents.is_torn)
+
+
 class Investigation:
-    """Reads and writes one investigation. It caches nothing, since other processes may write to it too."""
+    """Reads and writes one investigation. It reads the files anew each time, since other processes write too."""
 
     def __init__(self, home: Path, name: str) -> None:
         if not _NAME.fullmatch(name) or _WINDOWS_DEVICE.fullmatch(name):
@@ -73,9 +82,8 @@ class Investigation:
     # The notebook
 
     def notebook(self) -> Notebook:
-        contents = parse_log(self.read(NOTEBOOK))
-        entries, problems = _typed_entries(contents.entries)
-        return Notebook(entries, contents.problems + problems, contents.is_torn)
+        notebook = _parsed(self.read(NOTEBOOK))
+        return Notebook([*notebook.entries], [*notebook.problems], notebook.is_torn)
 
     def entries(self, kind: type[E]) -> list[E]:
         return [entry for entry in self.notebook().entries if isinstance(entry, kind)]

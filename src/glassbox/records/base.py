@@ -20,10 +20,11 @@ needs a new format, and `from_stored` must then migrate the old one.
 FORMAT_WITH_ARRAYS = 2
 """Only a record whose large blocks of numbers lie in a file beside it has this format."""
 
-PROTOCOL = 2
+PROTOCOL = 3
 """This numbers the way in which the lab draws pairs and controls, so that a replay can draw them as they were drawn.
 
 Under protocol 1, pairs came from the dataset alone, controls were uniform over layers, and attempts were not pooled.
+Under protocol 2, every random set and every member ran on all rows, and each attempt measured its circuit anew.
 """
 
 Grade = Literal["full", "screening"]

@@ -64,6 +64,33 @@ class ExperimentHeadline(Record):
         return {name: Estimate(values[name], interval) for name, interval in self.intervals.items()}
 
 
+class ArithmeticResult(Record):
+    """This says how a sweep with a tolerance was computed."""
+
+    served: str
+    """This is int8 or bfloat16 for differences from a float32 baseline, or else the precision of the whole pass."""
+    error: float
+    """This is the largest error of an effect, among the `checked` sites that were also run exactly."""
+    checked: int
+    missed: dict[str, float]
+    """These kinds of arithmetic were tried first, and had these errors."""
+    reason: str | None = omitted_if_none()
+    """This says why no cheaper arithmetic served."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.reason is not None
+
+    def __str__(self) -> str:
+        if self.is_exact:
+            return f"The sweep ran in {self.served} throughout: {self.reason}."
+        return (
+            f"The effects are approximate: the differences from a float32 baseline were computed in {self.served}. "
+            f"Against exact runs of {self.checked} sites, the strongest among them, the largest error was "
+            f"{self.error:.2g}."
+        )
+
+
 class ExperimentRecord(ExperimentHeadline, Versioned):
     """This is all that is stored of one experiment."""
 
@@ -82,6 +109,8 @@ class ExperimentRecord(ExperimentHeadline, Versioned):
     spent: list[list[int]] | None = omitted_if_none()
     """These prompts were run although they are not the dataset's, so they can no longer be held out."""
     groups: dict[str, GroupResult] | None = omitted_if_none()
+    arithmetic: ArithmeticResult | None = omitted_if_none()
+    """Only a sweep with a tolerance has this."""
     seconds: float | None = omitted_if_none()
     protocol: int = 1
 

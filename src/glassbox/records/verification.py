@@ -239,7 +239,8 @@ class VerificationPerRow(PerRow):
     predicted: list[str | list[str] | None]
     agrees: list[bool]
     model: list[float | None]
-    """This and the next three are None on a row that lacks a position of the circuit."""
+    """This and the next three are None on a row that lacks a position of the circuit, and on all rows if the
+    circuit was measured in an earlier attempt."""
     empty: list[float | None]
     alone: list[float | None]
     ablated: list[float | None]
@@ -320,6 +321,10 @@ class VerificationRecord(VerificationHeadline, Versioned):
     """The circuit is as faithful without all of these members. It is None for a circuit that is too large to try."""
     pooled_with: dict[str, list[str]] | None = omitted_if_none()
     """The checks of the `program` and of the `circuit` also rest on the rows of these earlier attempts."""
+    control_rows: list[int] | None = omitted_if_none()
+    """Each random set ran on this many rows. In a record without this, each ran on all."""
+    circuit_measured_in: str | None = omitted_if_none()
+    """The circuit was not measured again, and all that is said of it is taken from this earlier attempt."""
     walkthrough: Walkthrough | None = omitted_if_none()
 
     @model_validator(mode="before")

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, String
 
+from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.notebook.folder import write_whole
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AttentionRecord, AttributionGraphRecord
 from glassbox.records.verification import VerificationRecord
@@ -49,9 +53,18 @@ def to_html(
 
 @cache
 def _vega() -> Markup:
+    """Return the script that draws the charts. Bundling it takes seconds, so it is kept beside the Hub's cache."""
+    from huggingface_hub import cached_assets_path
+
+    name = f"vega-{version('vl-convert-python')}.js"
+    with suppress(OSError, ValueError):
+        return Markup((cached_assets_path("glassbox", subfolder="scripts") / name).read_text("utf-8"))
     import vl_convert
 
-    return Markup(vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script"))
+    script = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", "<\\/script")
+    with suppress(OSError, GlassboxError):  # The cache may be read-only.
+        write_whole(cached_assets_path("glassbox", subfolder="scripts") / name, script.encode())
+    return Markup(script)
 
 
 def _explorable(record: AttributionGraphRecord) -> Json:

@@ -38,7 +38,7 @@ TABLE_ROWS = 2048
 
 # Large models
 
-DEAR_SWEEP = 1e11
+DEAR_SWEEP = 1e10
 """From this much arithmetic for one token at every site on, sites are screened by layers first."""
 PASSES = (80, 250)
 """An investigation mostly runs between so many passes over the rows of one experiment."""

@@ -385,6 +385,11 @@ class Lab:
         )
 
 
+def stop_background_calls(lab: Lab) -> None:
+    """Stop what is still running, and keep the model."""
+    lab._background.close()
+
+
 def _receipt(investigation: Investigation, entry: ResultEntry) -> Receipt:
     files = entry.files if isinstance(entry, ExperimentEntry) else None
     return Receipt(

@@ -18,6 +18,7 @@ from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
 from glassbox.records.entries import DatasetEntry, ModelEntry
+from glassbox.tools.workers import dismiss_idle_workers
 
 if TYPE_CHECKING:
     from glassbox.experiments.running.context import ModelContext
@@ -159,6 +160,7 @@ class Models:
         if matching:
             return matching[0]
         self._release(investigation.folder, beside)
+        dismiss_idle_workers()
         backend = open_backend(backend_name, source, progress)
         precisions = {source.precision, _arithmetic(backend)}
         self._opened.append(_Opened(key, precisions | ({"auto"} if "float32" in precisions else set()), backend))

@@ -2,13 +2,15 @@
 
 1. Try the program on working rows, so that a slip costs nothing.
 2. Take held-out rows that nothing has used, drawing fresh ones from templates if they run short.
-3. Measure the circuit, the program and its steps on them, together with earlier attempts at the same.
+3. Measure the circuit, the program and its steps on them, together with earlier attempts at the same. A circuit that
+   has been measured under another program is not measured again.
 4. Try the program on shifted rows, and inside the model if it has selectors.
 5. Record the verdict with its scope, and mark the rows as spent.
 """
 
 import math
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,7 +37,7 @@ from glassbox.records.entries import VerificationEntry
 from glassbox.records.primitives import SavedTable
 from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
 from glassbox.verify.agreement import measure_agreement
-from glassbox.verify.circuit import measure_circuit, pooled_shares
+from glassbox.verify.circuit import CircuitEvidence, measure_circuit, pooled_shares
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import earlier_shortfalls, shifted_result
 from glassbox.verify.held_out import fresh_rows, seen_prompts
@@ -113,8 +115,9 @@ def judge(
     history = History(context, rows, earlier)
     seed = _seed(earlier)
 
-    of_circuit = measure_circuit(context, circuit_rows, circuit, hypothesis.ablation, random.Random(seed))
     same_circuit = history.of_circuit(circuit, hypothesis.ablation)
+    measured = _measured_before(context, circuit_rows, model, circuit, same_circuit)
+    of_circuit = measured or measure_circuit(context, circuit_rows, circuit, hypothesis.ablation, random.Random(seed))
     alone, ablated = pooled_shares(of_circuit, same_circuit)
 
     sites = [*circuit, *(site for variable in model.tied for site in variable.sites)]
@@ -134,7 +137,8 @@ def judge(
         unmended = [attempt for attempt in on_shifted.of_program(model.program) if attempt in same_program]
         shifted = shifted_result(shifted_rows, [attempt.shifted for attempt in unmended if attempt.shifted])
         made |= shifter.made
-    pooled_with = {"program": same_program, "circuit": same_circuit}
+    adding_rows = [each for each in same_circuit if not each.circuit_measured_in and each.id != of_circuit.measured_in]
+    pooled_with = {"program": same_program, "circuit": adding_rows}
     evidence = Evidence(
         circuit=of_circuit,
         alone=alone,
@@ -152,6 +156,33 @@ def judge(
         quantized=context.backend.stamp.grade != "full",
     )
     return record_of(context, held_out, rows, circuit_rows, hypothesis, model, circuit, evidence, earlier)
+
+
+def _measured_before(
+    context: ExperimentContext,
+    rows: Rows,
+    model: CausalModel,
+    circuit: Sequence[Site],
+    same_circuit: Sequence[VerificationRecord],
+) -> CircuitEvidence | None:
+    """Return what an earlier attempt measured of this circuit, if only the program or its steps' sites are new.
+
+    A hypothesis that comes again as it was asks for more rows, and a position that a step names may have moved.
+    """
+    tied = {variable.name: [site.name for site in variable.sites] for variable in model.tied}
+    for attempt in same_circuit:
+        if (attempt.program, tied) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
+            return None
+    positions = {re.split("[+-]", site.position)[0] for site in circuit if isinstance(site.position, str)}
+    for attempt in reversed(same_circuit):
+        if context.protocol <= 2 or attempt.protocol != context.protocol or attempt.circuit_measured_in:
+            continue
+        steps = {*model.variables, *(attempt.causal_model.steps if attempt.causal_model else ())}
+        is_spelled_alike = set(attempt.circuit) == {site.name for site in circuit}
+        evidence = CircuitEvidence.of_attempt(attempt)
+        if is_spelled_alike and positions.isdisjoint(steps) and evidence.metric.shape[1] >= len(rows):
+            return evidence
+    return None
 
 
 def _with_walkthrough(

@@ -14,7 +14,7 @@ from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import FamilyRecord
 from glassbox.verify.agreement import Agreement
-from glassbox.verify.circuit import EMPTY, CircuitEvidence
+from glassbox.verify.circuit import CircuitEvidence
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import replacement_check, short_of_circuit
 from glassbox.verify.verdict import checks, is_faithful, is_inconclusive
@@ -72,15 +72,20 @@ def of_replacement(evidence: Evidence) -> Iterator[str]:
 
 def of_padding(evidence: CircuitEvidence, circuit: Sequence[Site]) -> Iterator[str]:
     if evidence.padding:
-        names = listed((site.name for site in evidence.padding), 12)
+        names = listed(evidence.padding, 12)
         yield f"The circuit is as faithful without {len(evidence.padding)} of its {len(circuit)} members: {names}."
-    elif evidence.padding is None and evidence.alone is not None:
+    elif evidence.padding is None and evidence.has_gap:
         yield "The circuit is too large to be searched for padding."
 
 
 def of_earlier_attempts(
     earlier: Sequence[VerificationEntry], program: Program, grade: str, evidence: Evidence
 ) -> Iterator[str]:
+    if evidence.circuit.measured_in:
+        yield (
+            f"The circuit was not measured again: its checks are those of {evidence.circuit.measured_in}, on that "
+            "attempt's rows. With repeat, new rows are added to them."
+        )
     for part, attempts in evidence.pooled_with.items():
         yield f"The same {part} was tried in {', '.join(attempts)}, so its checks count those rows too."
     identity = program.identity()
@@ -101,8 +106,8 @@ def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds)
             f"This is inconclusive. Only {evidence.rows} held-out rows were used, and fewer than {FEWEST_ROWS} can "
             "neither verify nor fail. Raise the argument rows, or add rows to the dataset."
         )
-    prior = float(evidence.circuit.behavior.prefers[EMPTY].mean())
-    if prior >= EMPTY_CIRCUIT and evidence.circuit.alone is not None:
+    prior = evidence.circuit.empty_prefers
+    if prior >= EMPTY_CIRCUIT and evidence.circuit.has_gap:
         behavior = checks(evidence, thresholds).behavior
         already = f"The empty circuit already prefers the answer on {prior:.2f} of rows."
         if behavior.passed or (behavior.value or 0) < thresholds.behavior:
@@ -112,9 +117,9 @@ def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds)
                 f"The model does the task, but no circuit can be tested on these rows. {already} A mean is taken over "
                 "the rows of one template or length, so it keeps an answer that they share. Mix the answers in each."
             )
-    if evidence.circuit.alone is None:
+    if not evidence.circuit.has_gap:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
-    other = evidence.circuit.other_ablation
+    other = evidence.circuit.summary.other_ablation
     if other and not is_faithful(other.alone.value, thresholds):
         yield f"Under {other.mode} ablation the circuit alone keeps {other.alone.value:.3f}, which would fail."
     if evidence.quantized:

@@ -5,9 +5,9 @@ the circuit's kinds ablated. The circuit's faithfulness is the share that it kee
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,15 +23,26 @@ from glassbox.experiments.methods.behavior import Behavior, measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.methods.gaps import least_gap
-from glassbox.experiments.methods.padding import find_padding
+from glassbox.experiments.methods.padding import find_padding, may_be_idle_or_not
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.verification import AblationMode, OtherAblation, TemplateResult, VerificationRecord
+from glassbox.records.verification import (
+    AblationMode,
+    CircuitSummary,
+    OtherAblation,
+    TemplateResult,
+    VerificationRecord,
+    WorstTemplate,
+)
+from glassbox.verify.race import Round, race, rounds
 
 CONTROLS = 19
 """This is the fewest random sets with which a p-value can reach 0.05."""
 
 MODEL, EMPTY, ALONE, ABLATED = range(4)
 """These index the four variants: nothing ablated, everything, the circuit's complement, and the circuit."""
+_FIRST_CONTROL_ROWS = 8
+_FIRST_MEMBER_ROWS = 16
+_SAMPLED_ROWS = 32
 _MOST_MEMBERS = 64
 _MOST_SCREENED = 512
 """A circuit of up to this many members is screened for padding, on a few rows."""
@@ -45,24 +56,60 @@ _FEWEST_MEMBER_ROWS = 4
 
 
 @dataclass(frozen=True)
-class CircuitEvidence:
-    behavior: Behavior
-    """Its variants are MODEL, EMPTY, ALONE and ABLATED."""
-    served: str
-    alone: Estimate | None = None
-    """This is None where the model and the empty circuit do the same, so that there is nothing to take a share of."""
-    ablated: Estimate | None = None
-    controls: Sequence[float] = ()
+class Controls:
+    shares: Sequence[float] = ()
     """This is each random set's share alone."""
-    controls_ablated: Sequence[float] = ()
+    ablated: Sequence[float] = ()
     """For subspaces, this is the share that is left when each random one is projected out."""
+    rows: Sequence[int] = ()
+    """Each random set ran on this many rows."""
+    ahead: int = 0
+    """This many random sets did as well as the circuit."""
+
+
+@dataclass(frozen=True)
+class CircuitEvidence:
+    metric: Array
+    """This is `[variant, row]`. Its variants are MODEL, EMPTY, ALONE and ABLATED."""
+    prefers: Estimate
+    """The model prefers the answer on this share of rows."""
+    empty_prefers: float
+    summary: CircuitSummary
+    served: str
+    has_gap: bool = False
+    """Without one, the model and the empty circuit do the same, so that there is nothing to take a share of."""
+    controls: Controls = Controls()
     members: dict[str, Estimate] | None = None
     """This is the share that the circuit alone loses without each member."""
-    padding: list[Site] | None = None
-    is_mostly_padding: bool = True
-    """This is also true where the padding is not known."""
+    padding: list[str] | None = None
+    size: int = 0
     by_template: dict[str, TemplateResult] = field(default_factory=dict)
-    other_ablation: OtherAblation | None = None
+    measured_in: str | None = None
+    """If all this is taken over from an earlier attempt, this is its id."""
+
+    @property
+    def is_mostly_padding(self) -> bool:
+        """This is also true where the padding is not known."""
+        return self.padding is None or 2 * len(self.padding) > self.size
+
+    @classmethod
+    def of_attempt(cls, attempt: VerificationRecord) -> "CircuitEvidence":
+        checks = attempt.checks
+        rows, ahead = attempt.control_rows or (), checks.control.sets_ahead or 0
+        return cls(
+            metric=_metric_of(attempt),
+            prefers=Estimate(checks.behavior.value or 0, checks.behavior.interval),
+            empty_prefers=checks.behavior.empty,
+            summary=attempt.evidence,
+            served=attempt.served,
+            has_gap=checks.alone.value is not None,
+            controls=Controls(attempt.controls, attempt.controls_ablated, rows, ahead),
+            members=attempt.members,
+            padding=attempt.padding,
+            size=len(attempt.circuit),
+            by_template=attempt.templates,
+            measured_in=attempt.id,
+        )
 
 
 def measure_circuit(
@@ -70,58 +117,127 @@ def measure_circuit(
 ) -> CircuitEvidence:
     clean = Prompts.clean(rows)
     ablate = Ablation(context, clean, mode)
-    variants = _four_variants(ablate, circuit)
-    behavior = measure_behavior(context, clean, variants, "the circuit")
+    behavior = measure_behavior(context, clean, _four_variants(ablate, circuit), "the circuit")
     metric = behavior.metric
     gap = metric[MODEL] - metric[EMPTY]
+    evidence = CircuitEvidence(
+        metric,
+        prefers=stats.proportion(behavior.prefers[MODEL]),
+        empty_prefers=float(behavior.prefers[EMPTY].mean()),
+        summary=_summary(behavior, {}, None),
+        served=ablate.served,
+    )
     if gap.mean() <= least_gap(context, rows):
-        return CircuitEvidence(behavior, ablate.served)
+        return evidence
 
     random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=context.protocol > 1)
-    control_variants = [ablate.around(sites) for sites in random_sets]
-    if any(isinstance(site, Subspace) for site in circuit):
-        control_variants += [ablate.of(sites) for sites in random_sets]
-    control_shares = []
-    if random_sets:
-        values = context.measure(clean, control_variants, label="random controls")
-        control_shares = [share.value for share in stats.ratios(values - metric[EMPTY], gap)]
+    order = generator.sample(range(len(rows)), len(rows))
+    controls = _controls(context, clean, ablate, circuit, random_sets, metric, order)
 
     losses = None
     if len(circuit) <= _MOST_SCREENED:
         count = _rows_for_members(context, rows, len(circuit))
-        losses = _losses(context, rows.with_examples(rows.examples[:count]), circuit, mode, gap[:count])
+        if context.protocol > 2:
+            in_rounds = rounds(order[: min(count, _sampled(rows))], _FIRST_MEMBER_ROWS)
+            losses = _losses(context, clean, ablate, circuit, gap, in_rounds)
+        else:
+            few, first = Prompts.clean(rows.with_examples(rows.examples[:count])), np.arange(count)
+            losses = _losses(context, few, Ablation(context, few, mode), circuit, gap, [(first, first)])
 
     def loss_with_only(kept: list[Site]) -> float:
         (values,) = context.measure(clean, [ablate.keeping(circuit, kept)], label="padding")
         return float((metric[ALONE] - values).mean() / gap.mean())
 
     padding = find_padding({site: loss.value for site, loss in losses.items()}, loss_with_only) if losses else None
-    return CircuitEvidence(
-        behavior,
-        ablate.served,
-        alone=stats.ratio(metric[ALONE] - metric[EMPTY], gap),
-        ablated=stats.ratio(metric[ABLATED] - metric[EMPTY], gap),
-        controls=control_shares[: len(random_sets)],
-        controls_ablated=control_shares[len(random_sets) :],
+    by_template = _by_template(rows, behavior, gap)
+    if mode == "mean" and context.protocol > 2:  # Only resampling gets fewer rows, since those would change a mean.
+        rows = rows.with_examples(rows[index] for index in sorted(order[: _sampled(rows)]))
+    other_ablation = _other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean")
+    return replace(
+        evidence,
+        summary=_summary(behavior, by_template, other_ablation),
+        has_gap=True,
+        controls=controls,
         members={site.name: losses[site] for site in circuit} if losses and len(circuit) <= _MOST_MEMBERS else None,
-        padding=padding,
-        is_mostly_padding=padding is None or 2 * len(padding) > len(circuit),
-        by_template=_by_template(rows, behavior, gap),
-        other_ablation=_other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean"),
+        padding=None if padding is None else [site.name for site in padding],
+        size=len(circuit),
+        by_template=by_template,
     )
+
+
+def _sampled(rows: Rows) -> int:
+    """Say on how many rows to measure what describes a circuit, and is no check of it."""
+    return min(len(rows), max(_SAMPLED_ROWS, len(rows) // 2))
+
+
+def _controls(
+    context: ExperimentContext,
+    clean: Prompts,
+    ablate: Ablation,
+    circuit: Sequence[Site],
+    random_sets: Sequence[Sequence[Site]],
+    metric: Array,
+    order: Sequence[int],
+) -> Controls:
+    """A random set is ahead if its share is as near to 1, so overshooting is no advantage.
+
+    A random subspace is also ahead if projecting it out does as much harm, so those all run on every row.
+    """
+    if not random_sets:
+        return Controls()
+    gap = metric[MODEL] - metric[EMPTY]
+    alone = [ablate.around(sites) for sites in random_sets]
+
+    def kept_by(variants: Sequence[Variant], rows: Array) -> Array:
+        return context.measure(clean, variants, label="random controls", only=rows) - metric[EMPTY, rows]
+
+    def of_contestants(contestants: Array, rows: Array) -> Array:
+        """The circuit is the first contestant, and has been measured."""
+        own = np.tile((metric[ALONE] - metric[EMPTY])[rows], (int(0 in contestants), 1))
+        others = [alone[contestant - 1] for contestant in contestants if contestant]
+        return np.concatenate([own, kept_by(others, rows)]) if others else own
+
+    has_subspaces = any(isinstance(site, Subspace) for site in circuit)
+    first_round = len(order) if has_subspaces or context.protocol <= 2 else _FIRST_CONTROL_ROWS
+    standings = race(of_contestants, 1 + len(alone), gap, rounds(order, first_round))
+    is_ahead = standings.ahead_of(0)[1:]
+    left = np.zeros(0)
+    if has_subspaces:
+        left = kept_by([ablate.of(sites) for sites in random_sets], np.arange(len(gap))).mean(1) / gap.mean()
+        is_ahead |= left <= (metric[ABLATED] - metric[EMPTY]).mean() / gap.mean()
+    return Controls(standings.shares[1:].tolist(), left.tolist(), standings.rows[1:].tolist(), int(is_ahead.sum()))
+
+
+def _summary(behavior: Behavior, templates: dict[str, TemplateResult], other: OtherAblation | None) -> CircuitSummary:
+    worst = max(templates, key=lambda name: abs(templates[name].alone.value - 1), default=None)
+    return CircuitSummary(
+        model=stats.mean(behavior.metric[MODEL]),
+        empty=stats.mean(behavior.metric[EMPTY]),
+        alone=stats.mean(behavior.metric[ALONE]),
+        ablated=stats.mean(behavior.metric[ABLATED]),
+        model_top1=stats.proportion(behavior.top1[MODEL]),
+        circuit_top1=stats.proportion(behavior.top1[ALONE]),
+        circuit_kl=stats.mean(behavior.kl[ALONE]),
+        other_ablation=other,
+        worst_template=None if worst is None else WorstTemplate(template=worst, **dict(templates[worst])),
+    )
+
+
+def _metric_of(attempt: VerificationRecord) -> Array:
+    """Return the four variants' metric, on the rows on which an attempt measured its circuit."""
+    rows = attempt.per_row
+    metric = np.array([rows.model, rows.empty, rows.alone, rows.ablated], float)
+    return metric[:, np.isfinite(metric).all(0)]
 
 
 def pooled_shares(
     own: CircuitEvidence, earlier: Sequence[VerificationRecord]
 ) -> tuple[Estimate | None, Estimate | None]:
     """Return the circuit's shares alone and ablated, over this attempt's rows and those of the earlier ones."""
-    if own.alone is None:
+    if not own.has_gap:
         return None, None
-    columns = [own.behavior.metric]
-    for rows in (attempt.per_row for attempt in earlier):
-        of_attempt = np.array([rows.model, rows.empty, rows.alone, rows.ablated], float)
-        columns.append(of_attempt[:, np.isfinite(of_attempt).all(0)])
-    metric = np.concatenate(columns, axis=1)
+    others = [_metric_of(attempt) for attempt in earlier if attempt.id != own.measured_in]
+    metric = np.concatenate([own.metric, *others], axis=1)
     alone, ablated = stats.ratios(metric[[ALONE, ABLATED]] - metric[EMPTY], metric[MODEL] - metric[EMPTY])
     return alone, ablated
 
@@ -138,15 +254,32 @@ def _rows_for_members(context: ExperimentContext, rows: Rows, members: int) -> i
 
 
 def _losses(
-    context: ExperimentContext, rows: Rows, circuit: Sequence[Site], mode: AblationMode, gap: Array
+    context: ExperimentContext,
+    clean: Prompts,
+    ablate: Ablation,
+    circuit: Sequence[Site],
+    gap: Array,
+    in_rounds: Iterable[Round],
 ) -> dict[Site, Estimate]:
-    """Return the share that the circuit alone loses without each member."""
-    clean = Prompts.clean(rows)
-    ablate = Ablation(context, clean, mode)
+    """Return the share that the circuit alone loses without each member.
+
+    A member gets further rows only while its interval leaves open whether it is idle.
+    """
     around = ablate.around(circuit)
     left_out, held = ablate.leave_one_out(circuit, around)
-    values = context.measure(clean, [() if held else around, *left_out], held, "each member")
-    return dict(zip(circuit, stats.ratios(values[0] - values[1:], gap), strict=True))
+    lost = np.zeros((len(circuit), len(gap)))
+    losses: dict[Site, Estimate] = {}
+    undecided = np.arange(len(circuit))
+    for new, so_far in in_rounds:
+        members = [circuit[index] for index in undecided.tolist()]
+        variants = [() if held else around, *(left_out[index] for index in undecided.tolist())]
+        values = context.measure(clean, variants, held, "each member", only=new)
+        lost[np.ix_(undecided, new)] = values[0] - values[1:]
+        losses.update(zip(members, stats.ratios(lost[np.ix_(undecided, so_far)], gap[so_far]), strict=True))
+        undecided = undecided[[may_be_idle_or_not(losses[member]) for member in members]]
+        if not len(undecided):
+            break
+    return losses
 
 
 def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from glassbox.core import stats
 from glassbox.core.sites import Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.programs.causal_model import CausalModel
@@ -11,16 +10,14 @@ from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.verification import (
     CausalModelRecord,
-    CircuitSummary,
     SelectorRecord,
     StepCount,
     StepRecord,
     VerificationPerRow,
     VerificationRecord,
-    WorstTemplate,
 )
 from glassbox.verify import caveats
-from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL, CircuitEvidence
+from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import explains
 from glassbox.verify.hypothesis import Hypothesis
@@ -47,7 +44,7 @@ def record_of(
     compiled = _causal_model(causal_model, evidence, thresholds.mechanism)
     confirmed = sum(step.status == "confirmed" for step in compiled.steps.values())
     used = {row.row for row in rows}
-    padding = evidence.circuit.padding
+    controls = evidence.circuit.controls
     return VerificationRecord(
         attempt=len(earlier) + 1,
         protocol=context.protocol,
@@ -94,12 +91,14 @@ def record_of(
         shifted=evidence.shifted,
         replacement=evidence.replacement,
         pooled_with=dict(evidence.pooled_with) or None,
-        padding=None if padding is None else [site.name for site in padding],
-        evidence=_circuit_summary(evidence.circuit),
+        padding=evidence.circuit.padding,
+        evidence=evidence.circuit.summary,
+        circuit_measured_in=evidence.circuit.measured_in,
         members=evidence.circuit.members,
         templates=evidence.circuit.by_template,
-        controls=list(evidence.circuit.controls),
-        controls_ablated=list(evidence.circuit.controls_ablated),
+        controls=list(controls.shares),
+        controls_ablated=list(controls.ablated),
+        control_rows=list(controls.rows),
         served=evidence.circuit.served,
         per_row=_per_row(rows, circuit_rows, evidence),
     )
@@ -122,28 +121,14 @@ def _causal_model(model: CausalModel, evidence: Evidence, threshold: float) -> C
     return CausalModelRecord(steps=steps, output_parents=list(model.output_parents), selectors=selectors)
 
 
-def _circuit_summary(circuit: CircuitEvidence) -> CircuitSummary:
-    behavior, templates = circuit.behavior, circuit.by_template
-    worst = max(templates, key=lambda name: abs(templates[name].alone.value - 1), default=None)
-    return CircuitSummary(
-        model=stats.mean(behavior.metric[MODEL]),
-        empty=stats.mean(behavior.metric[EMPTY]),
-        alone=stats.mean(behavior.metric[ALONE]),
-        ablated=stats.mean(behavior.metric[ABLATED]),
-        model_top1=stats.proportion(behavior.top1[MODEL]),
-        circuit_top1=stats.proportion(behavior.top1[ALONE]),
-        circuit_kl=stats.mean(behavior.kl[ALONE]),
-        other_ablation=circuit.other_ablation,
-        worst_template=None if worst is None else WorstTemplate(template=worst, **dict(templates[worst])),
-    )
-
-
 def _per_row(rows: Rows, circuit_rows: Rows, evidence: Evidence) -> VerificationPerRow:
     agreement = evidence.agreement
 
     def column(variant: int) -> list[float | None]:
+        if evidence.circuit.measured_in:
+            return [None] * len(rows)
         numbers = (row.row for row in circuit_rows)
-        by_row = dict(zip(numbers, evidence.circuit.behavior.metric[variant].tolist(), strict=True))
+        by_row = dict(zip(numbers, evidence.circuit.metric[variant].tolist(), strict=True))
         return [by_row.get(row.row) for row in rows]
 
     return VerificationPerRow(

@@ -44,8 +44,7 @@ def verdict(evidence: Evidence, thresholds: Thresholds) -> Verdict:
 
 def is_inconclusive(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Say whether the rows are too few to decide. Even few can show that the model does not do the task."""
-    prefers = stats.proportion(evidence.circuit.behavior.prefers[MODEL])
-    return evidence.rows < FEWEST_ROWS and not prefers.is_surely_below(thresholds.behavior)
+    return evidence.rows < FEWEST_ROWS and not evidence.circuit.prefers.is_surely_below(thresholds.behavior)
 
 
 def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
@@ -79,14 +78,12 @@ def _behavior(circuit: CircuitEvidence, thresholds: Thresholds) -> BehaviorCheck
 
     An empty circuit may prefer the answer from a prior. That is no fault, if the metric still falls without them.
     """
-    model = stats.proportion(circuit.behavior.prefers[MODEL])
-    empty = stats.proportion(circuit.behavior.prefers[EMPTY])
-    metric = circuit.behavior.metric
+    model, empty, metric = circuit.prefers, circuit.empty_prefers, circuit.metric
     gap = stats.mean(metric[MODEL] - metric[EMPTY])
     is_real = gap.excludes_zero and gap.value >= _REAL_EFFECT * abs(metric[[MODEL, EMPTY]].mean(1)).max()
-    kinds_matter = circuit.alone is not None and (empty.value < EMPTY_CIRCUIT or bool(is_real))
+    kinds_matter = circuit.has_gap and (empty < EMPTY_CIRCUIT or bool(is_real))
     passed = model.value >= thresholds.behavior and kinds_matter
-    return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty.value)
+    return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty)
 
 
 def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
@@ -102,28 +99,25 @@ def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
 
 
 def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
-    """Run a permutation test. A random set is ahead if its share is as near to 1, so overshooting is no advantage.
+    """Run a permutation test.
 
-    A random subspace is also ahead if projecting it out does as much harm. A circuit that holds every site of its
-    kinds has no rival, and passes if it needs at least half of them.
+    A circuit that holds every site of its kinds has no rival, and passes if it needs at least half of them.
     """
-    if circuit.alone is None or circuit.ablated is None or not circuit.controls:
+    sets, ahead = len(circuit.controls.shares), circuit.controls.ahead
+    if not sets:
         passed = not circuit.is_mostly_padding
         return ControlCheck(**_measured(None), threshold=thresholds.control, passed=passed, sets=0, median=None)
-    is_ahead = [abs(share - 1) <= abs(circuit.alone.value - 1) for share in circuit.controls]
-    for index, share in enumerate(circuit.controls_ablated):
-        is_ahead[index] |= share <= circuit.ablated.value
-    p_value = (1 + sum(is_ahead)) / (1 + len(is_ahead))
+    p_value = (1 + ahead) / (1 + sets)
     # A small model may have too few sets for that p-value. Then all were tried, and the circuit must lead.
-    leads_all = len(is_ahead) < CONTROLS and not any(is_ahead)
-    typical = median(circuit.controls)
+    leads_all = sets < CONTROLS and not ahead
+    typical = median(circuit.controls.shares)
     return ControlCheck(
         value=p_value,
-        interval=stats.proportion([True, *is_ahead]).interval,
+        interval=stats.Tally(1 + ahead, 1 + sets).share.interval,
         threshold=thresholds.control,
         passed=(p_value <= thresholds.control or leads_all) and not is_faithful(typical, thresholds),
-        sets=len(is_ahead),
-        sets_ahead=sum(is_ahead),
+        sets=sets,
+        sets_ahead=ahead,
         median=typical,
     )
 

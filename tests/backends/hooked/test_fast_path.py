@@ -7,11 +7,12 @@ import pytest
 import torch
 from support import zoo
 from support.plans import RandomPlans, same_results
+from torch.utils.flop_counter import FlopCounterMode
 
-from glassbox.backends.hooked import kernels
+from glassbox.backends.hooked import head_columns, kernels, tokenwise
 from glassbox.backends.hooked.load import checked_executor
 from glassbox.core.architecture import HookPoint
-from glassbox.core.plan import Intervention, Plan, SourceRuns, Top
+from glassbox.core.plan import Activations, Intervention, Plan, Scores, SourceRuns, Top
 
 PLAIN_ONLY = {"hybrid", "hybrid-vision", "bloom", "gemma4-per-layer"}
 FAST = [family for family in zoo.FAMILIES if family not in PLAIN_ONLY]
@@ -26,11 +27,50 @@ def executors(family):
     return fast, plain
 
 
+@pytest.fixture
+def as_if_wide(monkeypatch):
+    """A tiny model picks out its tokens and heads, as a real one does."""
+    monkeypatch.setattr(tokenwise, "_WIDE", 0)
+    monkeypatch.setattr(head_columns, "_FEWEST_TOKENS", 4)
+
+
 @pytest.mark.parametrize("name", FAST)
-def test_random_plans(name):
+def test_random_plans(name, as_if_wide):
     fast, plain = executors(name)
     for seed in range(25):
-        same_results(fast, plain, RandomPlans([seed, *name.encode()], fast.adapter.architecture).plan())
+        plans = RandomPlans([seed, *name.encode()], fast.adapter.architecture)
+        same_results(fast, plain, plans.plan() if seed % 5 else plans.around_circuits())
+
+
+def operations(executor, plan):
+    with FlopCounterMode(display=False) as counter:
+        executor.run(plan)
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "neox-parallel"])
+def test_what_an_intervention_replaces_is_not_computed_and_equal_tokens_are_computed_once(name, as_if_wide):
+    executor, _ = checked_executor(zoo.build(name), 2**28)
+    points = executor.adapter.architecture.points
+
+    def cost(*variants):
+        read = Scores(np.array([0]), np.array([11]), np.array([0]), normalized=False)
+        return operations(executor, Plan([tuple(range(12))], [read], [(nudge, *each) for each in variants]))
+
+    nudge = Intervention(HookPoint("resid", 0), None, weight=0.1)
+    cost(no_heads := [Intervention(point, None, (1, 2, 3)) for point in points("head")])  # This fills the caches.
+    whole, no_mlps = cost([]), [Intervention(point, None) for point in points("mlp")]
+    assert cost(no_heads + no_mlps) < min(cost(no_heads), cost(no_mlps)) <= max(cost(no_heads), cost(no_mlps)) < whole
+    assert cost([], [], [], []) < 1.5 * whole
+
+
+def test_a_cached_run_gives_its_activations_and_its_likeliest_tokens_with_no_pass():
+    executor, _ = checked_executor(zoo.build("llama"), 2**28)
+    top = Plan([tuple(range(12))], [Top(np.array([0]), np.array([11]))])
+    inside = Plan(top.rows, [Activations(HookPoint(kind, 2)) for kind in ("resid", "head", "mlp")])
+    assert operations(executor, top) > operations(executor, top) == operations(executor, inside) == 0
+    for plan in (top, inside, Plan(top.rows, [Activations(HookPoint(kind, 1)) for kind in ("pattern", "neuron")])):
+        same_results(executor, executors("llama")[1], plan)
 
 
 def test_the_self_check_gives_the_fast_path_to_the_families_that_allow_it(family):
@@ -53,7 +93,7 @@ def test_a_late_edit_computes_only_what_it_can_change():
 def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(name, memory, monkeypatch):
     plain, used = executors(name)[1], []
     monkeypatch.setattr(kernels, "_SMALLEST", 0)
-    monkeypatch.setattr(kernels, "onednn_pays", lambda module, packs: used.append(packs) or True)
+    monkeypatch.setattr(kernels, "onednn_pays", lambda module, packs, tokens: used.append(packs) or True)
     packed, _ = checked_executor(plain.adapter.model, memory)
     assert used == [memory == 2**28] and packed.fast
     for seed in range(8):
@@ -75,4 +115,4 @@ def test_two_loads_take_the_same_product_when_the_timings_disagree(monkeypatch):
     monkeypatch.setattr(kernels, "_PAYS", {})
     monkeypatch.setattr(kernels, "_onednn_is_quicker", lambda *_: next(timings))
     shapes = [(4, 8), (4, 8), (8, 8)]
-    assert [kernels.onednn_pays(torch.nn.Linear(*shape), True) for shape in shapes] == [True, True, False]
+    assert [kernels.onednn_pays(torch.nn.Linear(*shape), True, 16) for shape in shapes] == [True, True, False]

@@ -60,6 +60,11 @@ class ModelAdapter:
     def frozen_norm(self) -> FrozenNorm:
         return frozen(self.final_norm, self.like)
 
+    @property
+    def has_plain_head(self) -> bool:
+        """Say whether the unembedding is a bare float32 matrix on the CPU, for which there may be a quicker kernel."""
+        return type(self.head) is nn.Linear and self.head.weight.is_cpu and self.head.weight.dtype == torch.float32
+
     def forward(self, ids: Tensor) -> Any:
         """Run the model.
 
@@ -94,10 +99,11 @@ class ModelAdapter:
     def logits(self, resid: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Apply the final norm and the unembedding, in float32, for all tokens or only these."""
         normed = (self.final_norm(resid) if self.final_norm else resid).float()
-        strips = [tokens] if tokens is not None else self.strips()
-        parts = [
-            nn.functional.linear(normed.to(weight.device), weight, bias) for weight, bias in map(self.columns, strips)
-        ]
+        if tokens is None and self.has_plain_head:
+            parts = [self.head.forward(normed.cpu())]
+        else:
+            columns = map(self.columns, self.strips() if tokens is None else [tokens])
+            parts = [nn.functional.linear(normed.to(weight.device), weight, bias) for weight, bias in columns]
         logits = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(resid.device)
         logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         cap = self.architecture.soft_cap

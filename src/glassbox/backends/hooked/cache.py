@@ -2,11 +2,12 @@
 
 from bisect import bisect
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.plan import Array, Plan, SourceRuns
@@ -40,6 +41,9 @@ class RunCache:
     def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
         return self._whole.get(group, points) or self._finals.get(group, points)
 
+    def holds(self, sequence: Tokens, points: set[HookPoint]) -> bool:
+        return points <= self._runs.get((sequence,), {}).keys()
+
     def longest_prefixes(
         self, sequences: Iterable[Tokens], points: set[HookPoint]
     ) -> Iterator[tuple[int, ActivationCache]]:
@@ -55,6 +59,9 @@ class RunCache:
                 yield 0, {}
 
     def put(self, group: Group, activations: ActivationCache) -> None:
+        if activations.keys() == {self._final}:
+            self._finals.put(group, activations)
+            return
         for dropped, run in self._whole.put(group, activations):
             if self._final in run:
                 self._finals.put(dropped, {self._final: run[self._final]})
@@ -104,7 +111,24 @@ class CachedRuns:
     base: Mapping[int, ActivationCache] = field(default_factory=dict)
     sources: Mapping[SourceRuns, Mapping[int, ActivationCache]] = field(default_factory=dict)
 
-    def stack(self, source: SourceRuns | None, point: HookPoint, rows: Array) -> Tensor:
-        """Return `[line, pos, ...]` from the source runs, or without a source, from the rows' base runs."""
+    def lookup(self, source: SourceRuns | None, rows: Array, positions: Array) -> "Lookup":
+        """Prepare to read `[line, slot]` positions of the source runs, or without a source, of the rows' base runs."""
         runs = self.sources[source] if source else self.base
-        return pad_sequence([runs[row][point] for row in rows.tolist()], batch_first=True)
+        return Lookup([runs[row] for row in rows.tolist()], positions)
+
+
+class Lookup:
+    """Reads any hook point at the same positions of each line's run. A position past a run's end reads its last."""
+
+    def __init__(self, runs: Sequence[ActivationCache], positions: Array) -> None:
+        self._runs = list({id(run): run for run in runs}.values())
+        number_of = {id(run): number for number, run in enumerate(self._runs)}
+        run_of = np.array([number_of[id(run)] for run in runs])[:, None]
+        lengths = np.array([len(next(iter(run.values()))) for run in self._runs])
+        offsets = lengths.cumsum() - lengths
+        self._indices = torch.from_numpy(offsets[run_of] + positions.clip(0, lengths[run_of] - 1))
+
+    def __call__(self, point: HookPoint) -> Tensor:
+        """Return `[line, slot, ...]`."""
+        joined = torch.cat([run[point] for run in self._runs])
+        return joined.index_select(0, self._indices.flatten().to(joined.device)).unflatten(0, self._indices.shape)

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -14,11 +15,13 @@ from glassbox.backends.devices import is_out_of_memory
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.cache import ActivationCache, CachedRuns, Group, RunCache
 from glassbox.backends.hooked.fast import CACHED_KINDS, fast_pass
+from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
-from glassbox.backends.hooked.kernels import Kernels
+from glassbox.backends.hooked.kernels import Kernels, with_forwards
 from glassbox.backends.hooked.plain import plain_pass
-from glassbox.backends.hooked.readout import Readout, watched
+from glassbox.backends.hooked.readout import Readout, is_its_own_base, watched
 from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment, batches_of
+from glassbox.backends.hooked.vocabulary import Answers
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import (
@@ -36,31 +39,35 @@ from glassbox.core.tokenizer import Tokens
 
 _CPU_TOKENS = 1280
 """This lets matrix products reach their rate. Beyond it, activations fall out of the processor's cache."""
-_SHORTEST_PREFIX = 3
+_SHORTEST_PREFIX = 2
 
 
 class Executor:
-    def __init__(self, adapter: ModelAdapter, memory: int) -> None:
+    def __init__(self, adapter: ModelAdapter, memory: int, like: "Executor | None" = None) -> None:
+        """An executor that is `like` another takes the same pass, with the same kernels."""
         self.adapter = adapter
-        self.fast = True
+        self.memory = memory
+        self.fast: bool = like.fast if like else True
+        self.kernels: Kernels = like.kernels if like else Kernels(adapter, memory)
+        self.element_size = adapter.like.element_size()
         self.cache = RunCache(memory, adapter.architecture.final)
         self.work = 0
-        """This counts the tokens times layers computed so far, a measure of cost that no clock disturbs."""
-        self._memory = memory
-        self._kernels = Kernels([block.module for block in adapter.blocks], memory)
+        """This counts the tokens times layers held so far, a measure of cost that no clock disturbs."""
+        self._columns = HeadColumns(adapter, self.kernels.projections)
+        self._answers: Answers = {}
         self._pulse: Callable[[], None] = lambda: None
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
-        schedule, readout = Schedule(plan, self.adapter.architecture), Readout(plan)
-        resumes = self.fast and schedule.resumes
+        schedule = Schedule(plan, self.adapter.architecture)
+        readout = Readout(plan, self._answers if self.fast else None)
         scored = None if plan.looks_inside else schedule.scored
         tokens = self._batch_tokens(plan, watched(plan))
         done = 0.0
         self._pulse = lambda: progress(done)
-        with self.adapter.prepared(), self._kernels.swapped_in() if self.fast else nullcontext():
+        with self.adapter.prepared(), self._swapped_in():
             for rows in self._chunks(plan):
-                cached = self._cached_runs(plan, rows, resumes)
-                batches = list(schedule.changed(rows, tokens) if resumes else schedule.whole(rows, tokens))
+                cached, batches = self._batches(plan, schedule, rows, tokens)
+                self._prepare(cached, batches)
                 total = sum(map(self._cost, batches))
                 for batch in batches:
                     with torch.set_grad_enabled(plan.objective is not None):
@@ -69,6 +76,45 @@ class Executor:
                 del cached
         progress(1.0)
         return readout.results()
+
+    def _swapped_in(self) -> AbstractContextManager[None]:
+        return self.kernels.swapped_in() if self.fast else with_forwards(self.kernels.products)
+
+    def _prepare(self, cached: CachedRuns, batches: Sequence[Batch]) -> None:
+        """Other arithmetic computes here what these batches need beside the cached runs."""
+
+    def _forward(self, hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tensor:
+        return fast_pass(hooks, scored, watch, self._columns) if self.fast else plain_pass(hooks, hooks.ids())
+
+    def _batches(self, plan: Plan, schedule: Schedule, rows: list[int], tokens: int) -> tuple[CachedRuns, list[Batch]]:
+        """Return the batches of some rows, with the cached runs that they draw on."""
+        needs_no_base = not (any(plan.variants) or schedule.needs_whole_rows or self._needs(plan)[0])
+        if self.fast and plan.objective and len(plan.variants) == 1 and needs_no_base:
+            # The pass that takes the gradient is the base run, so it wants no more than a prefix from the cache.
+            cached = self._cached_runs(plan, rows, resumes=False)
+            longest = self.cache.longest_prefixes([plan.rows[row] for row in rows], self._resumable)
+            prefixes = {row: each for row, each in zip(rows, longest, strict=True) if each[0] and not plan.held}
+            suffixes = schedule.after_prefixes({row: length for row, (length, _) in prefixes.items()}, tokens)
+            whole = schedule.whole([row for row in rows if row not in prefixes], tokens)
+            return replace(cached, base={row: run for row, (_, run) in prefixes.items()}), [*suffixes, *whole]
+        if not self._resumes(plan, schedule, rows):
+            return self._cached_runs(plan, rows, resumes=False), list(schedule.whole(rows, tokens))
+        resumed = schedule.whole_from_first_change if schedule.needs_whole_rows else schedule.changed
+        return self._cached_runs(plan, rows, resumes=True), list(resumed(rows, tokens))
+
+    def _resumes(self, plan: Plan, schedule: Schedule, rows: Sequence[int]) -> bool:
+        """Say whether to start from the rows' base runs. That does not pay where they would serve one pass alone."""
+        if not self.fast:
+            return False
+        if not schedule.needs_whole_rows:
+            return True
+        if plan.held or plan.objective:
+            return False
+        if all(self.cache.holds(plan.rows[row], self._resumable) for row in rows):
+            return True
+        last_layer = self.adapter.architecture.n_layers - 1
+        reaches_the_end = bool(plan.outputs) or any(point.layer >= last_layer for point in watched(plan))
+        return reaches_the_end and not all(plan.variants) and len(rows) == len(plan.rows)
 
     def _run(
         self,
@@ -81,8 +127,7 @@ class Executor:
         self._pulse()
         try:
             hooks = Hooks(self.adapter, cached, batch, watch)
-            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(cached.plan.rows[r]) for r in batch.rows], True)
-            final = fast_pass(hooks, ids, scored) if self.fast else plain_pass(hooks, ids)
+            final = self._forward(hooks, scored, watch)
             missed = hooks.unfired | (watch - hooks.seen.keys())
             if missed:
                 kind, layer = min(missed)
@@ -111,13 +156,15 @@ class Executor:
         """Compute or fetch the base runs and source runs that these rows draw on."""
         base_points, source_points = self._needs(plan)
         if resumes:
-            only_outputs = not (any(plan.variants) or plan.objective)
+            only_outputs = not (any(plan.variants) or plan.looks_inside)
             base_points |= {self.adapter.architecture.final} if only_outputs else self._resumable
         sources = {}
         for source, points in source_points.items():
             by_group = self._groups(source.groups, {source.group_of[row] for row in rows}, source.held, points)
             sources[source] = {row: by_group[source.group_of[row]] for row in rows}
-        base = self._groups([(row,) for row in plan.rows], rows, plan.held, base_points) if base_points else {}
+        base = {}
+        if base_points:
+            base = self._groups([(row,) for row in plan.rows], rows, plan.held, base_points, plan.is_fleeting)
         return CachedRuns(plan, base, sources)
 
     @property
@@ -139,11 +186,16 @@ class Executor:
             elif isinstance(read, GradientAttribution):
                 points = read.senders or [Intervention(read.point, None).read_at]
                 source_points[read.toward].update(points)
-                base_points.update(points)
+                base_points.update(() if is_its_own_base(plan, read) else points)
         return base_points, source_points
 
     def _groups(
-        self, groups: Sequence[Group], chosen: Iterable[int], held: Variant, points: set[HookPoint]
+        self,
+        groups: Sequence[Group],
+        chosen: Iterable[int],
+        held: Variant,
+        points: set[HookPoint],
+        is_fleeting: bool = False,
     ) -> dict[int, ActivationCache]:
         """Return the chosen groups' mean activations. Runs under held interventions serve one plan, uncached."""
         if held:
@@ -155,7 +207,7 @@ class Executor:
             for sequence in group:
                 groups_with[sequence].append(group)
         sums: dict[Group, ActivationCache] = defaultdict(dict)
-        for sequence, run in self._sequences(list(groups_with), points):
+        for sequence, run in self._sequences(list(groups_with), points, is_fleeting):
             for group in groups_with[sequence]:
                 sums[group] = run if len(group) == 1 else _added(sums[group], run, points, 1 / len(group))
         for group in missing:
@@ -165,7 +217,7 @@ class Executor:
         return {index: means[groups[index]] or {} for index in chosen}
 
     def _sequences(
-        self, sequences: Sequence[Tokens], points: set[HookPoint]
+        self, sequences: Sequence[Tokens], points: set[HookPoint], is_fleeting: bool
     ) -> Iterator[tuple[Tokens, ActivationCache]]:
         """Yield each sequence's activations, from the cache or computed now."""
         missing = []
@@ -179,10 +231,10 @@ class Executor:
         prefixes = {}
         if self.fast:
             # One experiment's source is often the next one's base, so cache all that a pass can resume from.
-            points = points | self._resumable
+            points = points if is_fleeting else points | self._resumable
             # A corrupt prompt often starts as its clean one does.
-            for index, (length, run) in enumerate(self.cache.longest_prefixes(missing, points)):
-                if length > _SHORTEST_PREFIX:
+            for index, (length, run) in enumerate(self.cache.longest_prefixes(missing, points | self._resumable)):
+                if length >= _SHORTEST_PREFIX and len(missing[index]) > 1:
                     prefixes[index] = min(length, len(missing[index]) - 1), run
         whole = [index for index in range(len(missing)) if index not in prefixes]
         computed = chain(self._run_suffixes(missing, prefixes, points), self._run_whole(missing, whole, (), points))
@@ -234,12 +286,14 @@ class Executor:
 
     def _chunks(self, plan: Plan) -> Iterator[list[int]]:
         """Yield rows of like length, as many at a time as have room for their cached runs."""
+        rows = np.argsort([len(row) for row in plan.rows], kind="stable")
+        chunks = math.ceil(sum(map(len, plan.rows)) * self._kept_per_token(plan) / self.memory)
+        return (chunk.tolist() for chunk in np.array_split(rows, min(len(rows), chunks)))
+
+    def _kept_per_token(self, plan: Plan) -> int:
         base_points, source_points = self._needs(plan)
         needs = [base_points, *source_points.values()]
-        per_token = sum(self._bytes_per_token(self._resumable | points, plan) for points in needs)
-        rows = np.argsort([len(row) for row in plan.rows], kind="stable")
-        chunks = math.ceil(sum(map(len, plan.rows)) * per_token / self._memory)
-        return (chunk.tolist() for chunk in np.array_split(rows, min(len(rows), chunks)))
+        return sum(self._bytes_per_token(self._resumable | points, plan) for points in needs)
 
     def _batch_tokens(self, plan: Plan, watch: set[HookPoint]) -> int:
         """Estimate how many tokens one batch may hold, from the bytes that a pass needs for each."""
@@ -263,13 +317,13 @@ class Executor:
         per_token += 2 * self._bytes_per_token(watch, plan)
         per_token += 4 * architecture.d_model * sum(map(architecture.units, senders))
         per_token += 24 * largest_sae
-        tokens = self._memory // per_token
+        tokens = self.memory // per_token
         return min(tokens, _CPU_TOKENS) if self.adapter.device.type == "cpu" else tokens
 
     def _bytes_per_token(self, points: set[HookPoint], plan: Plan) -> int:
         architecture, longest = self.adapter.architecture, plan.longest
         numbers = sum(architecture.numbers_per_token(point, longest) for point in points)
-        return self.adapter.like.element_size() * numbers
+        return self.element_size * numbers
 
 
 def _added(total: ActivationCache, run: ActivationCache, points: set[HookPoint], weight: float) -> ActivationCache:

@@ -1,41 +1,66 @@
 """The fast pass calls the checkpoint's own modules on only what an intervention can change.
 
-1. Start at the batch's resume point, from the row's cached run.
+1. Start at the batch's resume point, from the row's cached run. What is read before that point comes from there too.
 2. Hold only the tokens from the first changed position on. They attend to the cached keys and values of the prefix.
-3. After the last attention, go on with the scored tokens alone.
-4. Where only activations are wanted, stop at the layer that gives the last of them.
+3. Compute no output that an intervention replaces whole, and no input of a replaced head. Compute equal tokens once.
+4. After the last attention, go on with the scored tokens alone.
+5. Where only activations are wanted, stop at the layer that gives the last of them.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from glassbox.backends.hooked.attention import AttentionCall
+from glassbox.backends.hooked.block import Sublayer
+from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
+from glassbox.backends.hooked.kernels import Forward, with_forwards
 from glassbox.backends.hooked.schedule import Batch
-from glassbox.core.architecture import HookPoint, Kind
+from glassbox.backends.hooked.tokenwise import tokenwise
+from glassbox.core.architecture import QKV, HookPoint, Kind
 from glassbox.core.plan import Array
 
 CACHED_KINDS: tuple[Kind, ...] = ("resid", "keys", "values", "head", "attn", "mlp")
 """A cached run holds these, so that a pass can resume anywhere."""
+_IN_ATTENTION: tuple[Kind, ...] = (*QKV, "keys", "values", "pattern")
 
 
-def fast_pass(hooks: Hooks, ids: Tensor, scored: Array | None) -> Tensor:
-    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots."""
+def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint], columns: HeadColumns | None) -> Tensor:
+    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots.
+
+    Without `columns`, a sublayer that runs at all computes every slot and every head.
+    """
     adapter, resume = hooks.adapter, hooks.batch.resume
     architecture = adapter.architecture
-    attention = _Attention(hooks)
+    attention = _Attention(hooks, columns)
 
     def is_cached(point: HookPoint) -> bool:
         return resume is not None and point.order <= resume.order
 
+    def where_needed(point: HookPoint, write: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Return a sublayer's output at the slots where no intervention will replace it, and anything at the others."""
+        needed = hooks.needed(point)
+        if not needed.any():
+            return inputs.new_zeros(*needed.shape, architecture.d_model)
+        return tokenwise(write, inputs, needed) if columns else write(inputs)
+
+    def of_mlp(layer: int, mlp: Sublayer, resid: Tensor) -> Tensor:
+        resid, neuron = hooks(HookPoint("mlp_in", layer), resid), HookPoint("neuron", layer)
+        if hooks.touches(neuron):
+            return mlp.write(hooks(neuron, mlp.units(resid)))
+        return where_needed(HookPoint("mlp", layer), lambda tokens: mlp.write(mlp.units(tokens)), resid)
+
     if resume:
+        _recall(hooks, attention, [point for point in watch if point.order < resume.order])
         resid = hooks.from_cache(HookPoint("resid", resume.layer))
     else:
-        resid = adapter.embed(ids)[np.arange(len(ids))[:, None], hooks.batch.position]
+        resid = adapter.embed(hooks.ids())[np.arange(len(hooks.batch.rows))[:, None], hooks.batch.position]
     for layer in range(resume.layer if resume else 0, architecture.n_layers):
         block = adapter.blocks[layer]
-        head, attn, neuron, mlp = (HookPoint(kind, layer) for kind in ("head", "attn", "neuron", "mlp"))
+        head, attn, mlp = (HookPoint(kind, layer) for kind in ("head", "attn", "mlp"))
         resid = hooks(HookPoint("resid", layer), resid.to(block.attention.like.device))
         if hooks.is_done:
             return resid
@@ -44,32 +69,57 @@ def fast_pass(hooks: Hooks, ids: Tensor, scored: Array | None) -> Tensor:
         if scored is not None and layer == architecture.n_layers - 1:
             pick = hooks.narrow(hooks.batch.at(scored))
             heads, resid = pick(heads), pick(resid)
-        attended = resid + hooks(
-            attn, hooks.from_cache(attn) if is_cached(attn) else block.attention.write(hooks(head, heads))
-        )
+        if is_cached(attn):
+            written = hooks.from_cache(attn)
+        else:
+            written = where_needed(attn, block.attention.write, hooks(head, heads))
+        attended = resid + hooks(attn, written)
 
         if block.mlp is None:
             resid = attended
         elif is_cached(mlp):
             resid = attended + hooks(mlp, hooks.from_cache(mlp))
         else:
-            neurons = block.mlp.units(hooks(HookPoint("mlp_in", layer), resid if architecture.parallel else attended))
-            resid = attended + hooks(mlp, block.mlp.write(hooks(neuron, neurons)))
+            resid = attended + hooks(mlp, of_mlp(layer, block.mlp, resid if architecture.parallel else attended))
         if architecture.layers[layer].carry != 1:
             resid = resid * architecture.layers[layer].carry
     return hooks(architecture.final, resid)
 
 
+def _recall(hooks: Hooks, attention: "_Attention", points: list[HookPoint]) -> None:
+    """Show the hooks some points of the base run. One that is not cached is computed from its own layer's input."""
+    adapter = hooks.adapter
+    for point in points:
+        if point in hooks.seen:
+            continue
+        if point.kind in CACHED_KINDS:
+            hooks(point, hooks.from_cache(point))
+            continue
+        resid = hooks.from_cache(HookPoint("resid", point.layer))
+        if point.kind in _IN_ATTENTION:
+            attention.heads(point.layer, resid)
+            continue
+        if not adapter.architecture.parallel:
+            resid = resid + hooks.from_cache(HookPoint("attn", point.layer))
+        hooks(point, resid if point.kind == "mlp_in" else adapter.sublayer(point).units(resid))
+
+
 class _Attention:
     """Runs attention so that a slot sees the cached prefix before its segment, and its segment's slots up to itself."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, columns: HeadColumns | None) -> None:
         self._hooks = hooks
+        self._columns = columns
         self._prefix = int(hooks.batch.start.max())
+        if self._prefix:
+            self._of_prefix = hooks.cached.lookup(None, hooks.batch.rows, np.arange(self._prefix)[None])
         self._masks: dict[int | None, Tensor] = {}
 
     def heads(self, layer: int, resid: Tensor) -> Tensor:
         hooks, sublayer = self._hooks, self._hooks.adapter.blocks[layer].attention
+        if not self._is_needed(layer):
+            width = hooks.adapter.architecture.numbers_per_token(HookPoint("head", layer), 1)
+            return resid.new_zeros(*resid.shape[:2], width)
         positions = torch.from_numpy(hooks.batch.position).to(resid.device)
         arguments = {"attention_mask": None, **hooks.adapter.rotation(layer, resid, positions)}
 
@@ -83,13 +133,26 @@ class _Attention:
             call.mask = self._masks[call.window] = self._masks[call.window].to(call.q.device)
             hooks.pattern(layer, call)
 
-        return sublayer.units(resid, listener=listener, **arguments)
+        with with_forwards(self._projections(layer)):
+            return sublayer.units(resid, listener=listener, **arguments)
+
+    def _projections(self, layer: int) -> dict[nn.Module, Forward]:
+        """A base run may lack the keys of heads that its held interventions replace, since its variants do too."""
+        needed = self._hooks.needed_units(HookPoint("head", layer))
+        is_read = any(self._hooks.touches(HookPoint(kind, layer)) for kind in (*QKV, "pattern"))
+        if needed is None or is_read or not self._columns:
+            return {}
+        return self._columns.forwards(layer, needed, self._hooks.batch.variant)
+
+    def _is_needed(self, layer: int) -> bool:
+        is_touched = any(self._hooks.touches(HookPoint(kind, layer)) for kind in _IN_ATTENTION)
+        return is_touched or bool(self._hooks.needed(HookPoint("head", layer)).any())
 
     def _with_prefix(self, point: HookPoint, computed: Tensor) -> Tensor:
         self._hooks(point, computed.transpose(1, 2))
         if not self._prefix:
             return computed
-        prefix = self._hooks.cached.stack(None, point, self._hooks.batch.rows)[:, : self._prefix].transpose(1, 2)
+        prefix = self._of_prefix(point).transpose(1, 2)
         # One side has a copy for each query head if an intervention ungrouped it.
         heads = max(computed.shape[1], prefix.shape[1])
         sides = [x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (prefix, computed)]

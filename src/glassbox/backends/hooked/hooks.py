@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
-from glassbox.backends.hooked.cache import CachedRuns
+from glassbox.backends.hooked.cache import CachedRuns, Lookup
 from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.tensors import intervene, projected
 from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
@@ -27,6 +28,14 @@ class _Scheduled(NamedTuple):
         return self.intervention.units is None or head in self.intervention.units
 
 
+def _is_a_copy(intervention: Intervention | PathPatch) -> bool:
+    """Say whether an intervention gives its units other runs' values at the same hook point, or zero."""
+    if isinstance(intervention, PathPatch) or isinstance(intervention.source, np.ndarray):
+        return False
+    is_whole = intervention.weight == 1 and intervention.basis is None and intervention.features is None
+    return is_whole and intervention.operation == "replace" and intervention.origin is None
+
+
 class Hooks:
     """Intervenes on one batch, and keeps its watched activations. Tensors are `[line, slot, ...]`, as `batch` says."""
 
@@ -39,6 +48,8 @@ class Hooks:
         self._watch = set(watch)
         self._sender_changes: dict[tuple[SourceRuns, HookPoint, int | None], Tensor] = {}
         self._interventions: dict[HookPoint, list[_Scheduled]] = defaultdict(list)
+        self._lookups: dict[SourceRuns | None, Lookup] = {}
+        self._replacements: dict[HookPoint, Array | None] = {}
 
         plan = cached.plan
         for intervention in plan.held:
@@ -57,12 +68,33 @@ class Hooks:
         """Say whether the rest of the pass would give nothing that the plan reads."""
         return not (self._needs_output or self.unfired) and self._watch <= self.seen.keys()
 
+    def current_batch(self) -> Batch:
+        return self.batch
+
+    def ids(self) -> Tensor:
+        """Return the tokens of each line's whole row."""
+        return pad_sequence([torch.tensor(self.cached.plan.rows[row]) for row in self.batch.rows], batch_first=True)
+
     def touches(self, point: HookPoint) -> bool:
         return point in self._interventions or point in self._watch
 
+    def needed(self, point: HookPoint) -> Array:
+        """Mark the slots whose computed value matters, since no intervention replaces all of it."""
+        replaced = self._replaced(point)
+        is_real: Array = self.batch.variant != PADDING
+        return is_real if replaced is None else is_real & ~replaced.all(-1)
+
+    def needed_units(self, point: HookPoint) -> Array | None:
+        """Mark the same by `[line, slot, unit]`, or return None if no unit is known to be replaced."""
+        replaced = self._replaced(point)
+        return None if replaced is None else ~replaced & (self.batch.variant != PADDING)[..., None]
+
     def __call__(self, point: HookPoint, value: Tensor) -> Tensor:
         """Return the value with this hook point's interventions made."""
-        if point in self._interventions:
+        replaced = self._replaced(point)
+        if replaced is not None:
+            value = self._with_replacements(point, value, replaced)
+        elif point in self._interventions:
             scheduled = self._interventions[point]
             value = self._intervened(point, value, scheduled, self._path_shifts(scheduled))
         if torch.is_grad_enabled() and (point == EMBEDDING or (point in self._watch and not value.requires_grad)):
@@ -114,10 +146,10 @@ class Hooks:
         self, point: HookPoint, source: SourceRuns | None = None, slots: Array | EllipsisType = ...
     ) -> Tensor:
         """Return the value in the row's base run, or in its source runs, for each slot or the marked ones."""
-        stacked = self.cached.stack(source, point, self.batch.rows)
-        positions = self.batch.at(source.aligned).clip(0) if source else self.batch.position
-        lines = np.indices(positions.shape)[0]
-        return stacked[lines[slots], positions[slots]]
+        if source not in self._lookups:
+            positions = self.batch.at(source.aligned) if source else self.batch.position
+            self._lookups[source] = self.cached.lookup(source, self.batch.rows, positions)
+        return self._lookups[source](point)[slots]
 
     def narrow(self, keep: Array) -> Callable[[Tensor], Tensor]:
         """Drop all slots but the marked ones, and return the function that does the same to a tensor."""
@@ -128,6 +160,8 @@ class Hooks:
 
         self.seen = {point: pick(value) for point, value in self.seen.items()}
         self._sender_changes.clear()
+        self._lookups.clear()
+        self._replacements.clear()
         return pick
 
     def sender_change(
@@ -152,6 +186,39 @@ class Hooks:
     def _slots_of(self, variant: int | None) -> Array:
         return self.batch.variant != PADDING if variant is None else self.batch.variant == variant
 
+    def _marked(self, scheduled: _Scheduled) -> Array:
+        intervention, marked = scheduled.intervention, self._slots_of(scheduled.variant)
+        if intervention.where is not None:
+            marked = marked & self.batch.at(intervention.where)
+        if isinstance(intervention.source, SourceRuns):
+            marked = marked & (self.batch.at(intervention.source.aligned) >= 0)
+        return marked
+
+    def _replaced(self, point: HookPoint) -> Array | None:
+        """If all the interventions here simply copy from one source, mark what they replace: `[line, slot, unit]`."""
+        if point not in self._interventions:
+            return None
+        if point not in self._replacements:
+            at_point, replaced = self._interventions[point], None
+            source = at_point[0].intervention.source
+            if all(_is_a_copy(each.intervention) and each.intervention.source is source for each in at_point):
+                replaced = np.zeros((*self.batch.variant.shape, self.adapter.architecture.units(point)), bool)
+                for scheduled in at_point:
+                    lines, slots = np.nonzero(self._marked(scheduled))
+                    units = scheduled.intervention.units if replaced.shape[-1] > 1 else None
+                    replaced[lines[:, None], slots[:, None], range(replaced.shape[-1]) if units is None else units] = 1
+            self._replacements[point] = replaced
+        return self._replacements[point]
+
+    def _with_replacements(self, point: HookPoint, value: Tensor, replaced: Array) -> Tensor:
+        """Make all those interventions in one step. Around a circuit, a batch has hundreds."""
+        self.unfired.discard(point)
+        source = self._interventions[point][0].intervention.source
+        assert not isinstance(source, np.ndarray)
+        by_unit = value.unflatten(-1, (replaced.shape[-1], -1))
+        copied = self.from_cache(point, source).to(value).view_as(by_unit) if source else value.new_zeros(())
+        return torch.where(torch.from_numpy(replaced[..., None]).to(value.device), copied, by_unit).flatten(-2)
+
     def _intervened(
         self, point: HookPoint, value: Tensor, at_point: Sequence[_Scheduled], shifts: dict[_Scheduled, Tensor]
     ) -> Tensor:
@@ -161,11 +228,7 @@ class Hooks:
         for scheduled in at_point:
             intervention = scheduled.intervention
             of_variant = self._slots_of(scheduled.variant)
-            marked = of_variant
-            if intervention.where is not None:
-                marked = marked & self.batch.at(intervention.where)
-            if isinstance(intervention.source, SourceRuns):
-                marked = marked & (self.batch.at(intervention.source.aligned) >= 0)
+            marked = self._marked(scheduled)
             lines, slots = np.nonzero(marked)
             if not len(lines):
                 continue

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,45 +12,60 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from glassbox.backends.hooked.adapter import ModelAdapter
+from glassbox.backends.hooked.routes import replaced
+from glassbox.backends.hooked.tokenwise import tokenwise
 from glassbox.backends.memory import available_memory
 
 Forward = Callable[[Tensor], Tensor]
 
 _GELU = 2 * math.sqrt(2 / math.pi)
 _IN_CACHE = 2**17
-_TOKENS = 512
+_FEW_TOKENS = 16
+_MANY_TOKENS = 512
 _SMALLEST = 2**18
 """A matrix needs this many entries to be packed. Below that, the call costs more than the product."""
-_WORTH_IT = 1.25
-_PAYS: dict[tuple[type, torch.Size, bool], bool] = {}
+_WORTH_IT = 1.2
+_PAYS: dict[tuple[type, torch.Size, bool, int], bool] = {}
 
 
 class Kernels:
-    def __init__(self, blocks: Sequence[nn.Module], memory: int) -> None:
+    def __init__(self, adapter: ModelAdapter, memory: int) -> None:
         """`memory` is the most that a second, packed copy of the weights may take."""
         # A device map has replaced the forward of the modules that it moves.
-        modules = [module for block in blocks for module in block.modules() if "forward" not in vars(module)]
+        modules = [module for block in adapter.blocks for module in block.module.modules() if not is_wrapped(module)]
         spelled_out = (NewGELUActivation, FastGELUActivation)
         self._forwards: dict[nn.Module, Forward] = {
             module: _gelu for module in modules if isinstance(module, spelled_out)
         }
-        linears = [module for module in modules if type(module) in (nn.Linear, Conv1D) and _can_be_packed(module)]
-        size = sum(module.weight.nbytes for module in linears)  # type: ignore[misc]
-        packs = size <= min(memory, available_memory() // 4)
-        # Without the room for a copy, oneDNN reads an nn.Linear's weight where it lies.
-        linears = [module for module in linears if packs or type(module) is nn.Linear]
-        if linears and onednn_pays(linears[0], packs):
-            self._forwards |= {module: _by_onednn(module, packs) for module in linears}
+        linears = [module for module in modules if type(module) in (nn.Linear, Conv1D)]
+        if adapter.has_plain_head and not is_wrapped(adapter.head):
+            linears.append(adapter.head)
+        self.products = _quicker_products(list(filter(_can_be_packed, linears)), memory)
+        self._forwards |= self.products
 
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        try:
-            for module, forward in self._forwards.items():
-                vars(module)["forward"] = forward
-            yield
-        finally:
-            for module in self._forwards:
-                vars(module).pop("forward", None)
+        # The fast pass sees to the other projections, which it calls itself.
+        attentions = [block.attention for block in adapter.blocks]
+        of_attention = {module for each in attentions for module in each.module.children() if module is not each.out}
+        self.projections = [module for module in linears if module in of_attention]
+        """These make the attention layers' queries, keys and values."""
+        for module in self.projections:
+            self._forwards[module] = partial(tokenwise, self._forwards.get(module, module.forward))
+
+    def swapped_in(self) -> AbstractContextManager[None]:
+        return with_forwards(self._forwards)
+
+
+@contextmanager
+def with_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module, forward in forwards.items():
+            undo.enter_context(replaced(module, "forward", forward))
+        yield
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    return "forward" in vars(module)
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -70,40 +85,85 @@ def _can_be_packed(module: Any) -> bool:
     )
 
 
-def _by_onednn(module: Any, packs: bool) -> Forward:
-    """Use oneDNN's product. On some processors it is twice as fast as torch's default, and on others slower."""
-    matrix = module.weight.detach().T.contiguous() if type(module) is Conv1D else module.weight.detach()
-    weight = torch.ops.mkldnn._reorder_linear_weight(matrix, _TOKENS) if packs else matrix
+def _quicker_products(linears: Sequence[Any], memory: int) -> dict[nn.Module, Forward]:
+    """Use oneDNN's product where it is quicker than torch's default: for few tokens on most processors, and on some
+    for any number."""
+    packs = sum(module.weight.nbytes for module in linears) <= min(memory, available_memory() // 4)
+    # Without the room for a copy, oneDNN reads an nn.Linear's weight where it lies.
+    linears = [module for module in linears if packs or type(module) is nn.Linear]
+    if not linears:
+        return {}
+    if onednn_pays(linears[0], packs, _MANY_TOKENS):
+        return {module: _by_onednn(module, packs) for module in linears}
+    if onednn_pays(linears[0], packs, _FEW_TOKENS):
+        return {module: _by_onednn(module, packs, _MANY_TOKENS // 2) for module in linears}
+    return {}
+
+
+def _by_onednn(module: Any, packs: bool, most_tokens: float = math.inf) -> Forward:
+    matrix = weight_of(module)
+    weight = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), _MANY_TOKENS) if packs else matrix
     plain = module.forward
 
     def forward(x: Tensor) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
+        if x.numel() > most_tokens * x.shape[-1]:
             return plain(x)
-        return torch.ops.mkldnn._linear_pointwise(x, weight, module.bias, "none", [], "")
+        return _Product.apply(x, weight, module.bias, matrix)  # type: ignore[no-untyped-call]
 
     return forward
 
 
-def onednn_pays(module: Any, packs: bool) -> bool:
+class _Product(torch.autograd.Function):
+    """This is oneDNN's product, with a gradient for its input alone."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matrix: Tensor) -> Tensor:
+        context.matrix = matrix
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        transposed = context.matrix.T
+        if transposed.is_contiguous():
+            gradient = torch.ops.mkldnn._linear_pointwise(gradient.contiguous(), transposed, None, "none", [], "")
+        else:
+            gradient = gradient @ context.matrix
+        return gradient, None, None, None
+
+
+def onednn_pays(module: Any, packs: bool, tokens: int) -> bool:
     """Measure once for each kind of matrix, so that two loads of a model in one process round alike."""
-    kind = type(module), module.weight.shape, packs
+    kind = type(module), module.weight.shape, packs, tokens
     if kind not in _PAYS:
-        _PAYS[kind] = _onednn_is_quicker(module, packs)
+        _PAYS[kind] = _onednn_is_quicker(module, packs, tokens)
     return _PAYS[kind]
 
 
+def _onednn_is_quicker(module: Any, packs: bool, tokens: int) -> bool:
+    try:
+        default, by_onednn = seconds_of([module.forward, _by_onednn(module, packs)], torch.ones(tokens, inputs(module)))
+    except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
+        return False
+    return default > _WORTH_IT * by_onednn
+
+
+def weight_of(module: Any) -> Tensor:
+    """Return a linear module's weights, as `[out, in]`."""
+    return module.weight.detach().T if type(module) is Conv1D else module.weight.detach()
+
+
+def inputs(module: Any) -> int:
+    """Count a linear module's inputs."""
+    return int(module.nx if type(module) is Conv1D else module.in_features)
+
+
 @torch.no_grad()
-def _onednn_is_quicker(module: Any, packs: bool) -> bool:
-    tokens = torch.ones(_TOKENS, module.nx if type(module) is Conv1D else module.in_features)
+def seconds_of(rivals: Sequence[Forward], x: Tensor) -> list[float]:
+    """Return the best of a few times for each function. They take turns, so that a busy machine slows all alike."""
 
     def seconds(forward: Forward) -> float:
         started = time.perf_counter()
-        forward(tokens)
+        forward(x).flatten()[0].item()  # This waits for a GPU.
         return time.perf_counter() - started
 
-    try:
-        rivals = [partial(seconds, forward) for forward in (module.forward, _by_onednn(module, packs))]
-        default, packed = map(min, zip(*([rival() for rival in rivals] for _ in range(4)), strict=True))
-    except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
-        return False
-    return default > _WORTH_IT * packed
+    return list(map(min, zip(*([seconds(forward) for forward in rivals] for _ in range(4)), strict=True)))

@@ -10,7 +10,9 @@ from torch import Tensor
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.schedule import PADDING
 from glassbox.backends.hooked.scores import score_terms
-from glassbox.backends.tensors import attribution_terms, kl_divergence, top_tokens
+from glassbox.backends.hooked.tokenwise import tokenwise
+from glassbox.backends.hooked.vocabulary import Answers, Distributions
+from glassbox.backends.tensors import attribution_terms, kl_divergence
 from glassbox.core.architecture import QKV, HookPoint
 from glassbox.core.plan import (
     Activations,
@@ -27,7 +29,7 @@ from glassbox.core.plan import (
     as_result,
 )
 
-_FULL_LOGITS = 256
+_FULL_LOGITS = 128
 """The whole vocabulary is held for this many positions at once."""
 
 
@@ -37,9 +39,16 @@ def watched(plan: Plan) -> set[HookPoint]:
     return points | {HookPoint("resid", point.layer) for point in points if point.kind in QKV}
 
 
+def is_its_own_base(plan: Plan, read: GradientAttribution) -> bool:
+    """Say whether the pass that takes the gradient also gives the activations from which the change is measured."""
+    return not (any(plan.variants) or read.senders)
+
+
 class Readout:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, answers: Answers | None) -> None:
         self._plan, self._longest = plan, plan.longest
+        # Only runs without interventions are read again and again.
+        self._answers = None if any(plan.variants) or plan.held or plan.objective else answers
         self._results: dict[int, Array] = {}
         self._written = {
             index: np.zeros((len(plan.variants) + 1, len(read.rows)), bool)
@@ -57,7 +66,7 @@ class Readout:
     def take(self, hooks: Hooks, final: Tensor) -> None:
         gradients = self._gradients(hooks, final) if self._plan.objective else {}
         attributions = _GradientTerms(hooks, gradients)
-        vocabulary = _WholeLogits(hooks, final)
+        vocabulary = Distributions(hooks.adapter.logits, final, self._answers)
         with torch.no_grad():
             for index, read in enumerate(self._plan.reads):
                 if isinstance(read, Output):
@@ -95,7 +104,7 @@ class Readout:
         self._results[index][where] = values
 
     def _outputs(
-        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: "_WholeLogits"
+        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: Distributions
     ) -> Iterator[tuple[Array, Array, Tensor]]:
         """Yield the read's entries that this batch holds: their variants, their indices and their values."""
         batch, logits = hooks.batch, hooks.adapter.logits
@@ -115,20 +124,21 @@ class Readout:
                 columns, column = np.unique(read.tokens[entries], return_inverse=True)
                 values = logits(final[at], torch.from_numpy(columns))[token, column]
             elif isinstance(read, Scores):
-                values = vocabulary.at(at).log_softmax(-1)[token, read.tokens[entries]]
+                values = vocabulary.logprobs(at, token, read.tokens[entries])
             elif isinstance(read, Top):
-                values = top_tokens(vocabulary.at(at), read.k)[token]
+                values = vocabulary.top(at, token, read.k)
             else:
                 reference = hooks.from_cache(hooks.adapter.architecture.final, read.reference)[at]
-                values = kl_divergence(logits(reference), vocabulary.at(at))[token]
+                values = kl_divergence(tokenwise(logits, reference), vocabulary.logits(at))[token]
             yield batch.variant[at][token], entries, values
 
     def _gradients(self, hooks: Hooks, final: Tensor) -> dict[HookPoint, Tensor]:
         objective = self._plan.objective
         assert objective
+        vocabulary = Distributions(hooks.adapter.logits, final)
         total = sum(
             (values * torch.from_numpy(objective.weights[variants, entries]).to(values)).sum()
-            for variants, entries, values in self._outputs(objective.read, hooks, final, _WholeLogits(hooks, final))
+            for variants, entries, values in self._outputs(objective.read, hooks, final, vocabulary)
         )
         points = list({read.point for read in self._plan.reads if isinstance(read, GradientAttribution | Gradients)})
         retain = any(point.kind in QKV for point in points)
@@ -147,19 +157,6 @@ class Readout:
             return value[np.arange(len(lines))[:, None], read.positions[hooks.batch.rows[lines]]]
         value[hooks.batch.variant[lines] == PADDING] = 0
         return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, self._longest - value.shape[1]))
-
-
-class _WholeLogits:
-    """Keeps the logits of the slots that were last asked for, since a plan's reads mostly want the same ones."""
-
-    def __init__(self, hooks: Hooks, final: Tensor) -> None:
-        self._unembed, self._final = hooks.adapter.logits, final
-        self._kept: tuple[tuple[Array, Array], Tensor] | None = None
-
-    def at(self, slots: tuple[Array, Array]) -> Tensor:
-        if not (self._kept and np.array_equal(self._kept[0], slots)):
-            self._kept = slots, self._unembed(self._final[slots])
-        return self._kept[1]
 
 
 def _numbers(values: Tensor, read: Read) -> Array:
@@ -208,9 +205,8 @@ class _GradientTerms:
             return torch.cat(by_sender, -1)
         origin = HookPoint("resid", point.layer) if point.kind in QKV else point
         features = read.features and read.features.data()
-        terms = attribution_terms(
-            gradient, hooks.from_cache(origin), hooks.from_cache(origin, read.toward), read.basis, features
-        )
+        base = hooks.seen[origin].detach() if is_its_own_base(hooks.cached.plan, read) else hooks.from_cache(origin)
+        terms = attribution_terms(gradient, base, hooks.from_cache(origin, read.toward), read.basis, features)
         terms[hooks.unaligned(read.toward)] = 0
         return terms
 

@@ -6,7 +6,7 @@ The segments of one row lie end to end on a *line*, where they share that row's 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -111,6 +111,21 @@ class Schedule:
         segments = (Segment(v, row, 0, self._lengths[row]) for row in rows for v in range(len(self._plan.variants)))
         return batches_of(None, ([segment] for segment in segments), tokens)
 
+    def whole_from_first_change(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
+        """Batch every variant on every row, from the first token but from the variant's first changed hook point."""
+        by_resume: dict[HookPoint, list[int]] = defaultdict(list)
+        for number, variant in enumerate(self._plan.variants):
+            by_resume[_first_resume_point(variant) if variant else self._architecture.final].append(number)
+        for resume, variants in by_resume.items():
+            lines = ([Segment(variant, row, 0, self._lengths[row])] for row in rows for variant in variants)
+            yield from batches_of(resume, lines, tokens)
+
+    def after_prefixes(self, shared: Mapping[int, int], tokens: int) -> Iterator[Batch]:
+        """Batch the one variant on some rows, from the first layer. Each shares so many tokens with a cached run."""
+        _, starts = self._entries[0]
+        segments = [Segment(0, row, min(length, starts[row]), self._lengths[row]) for row, length in shared.items()]
+        return batches_of(None, ([segment] for segment in segments if segment.start < segment.stop), tokens)
+
     def changed(self, rows: Sequence[int], tokens: int) -> Iterator[Batch]:
         """Batch only what can differ from the base run."""
         by_resume: dict[HookPoint, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
@@ -122,10 +137,10 @@ class Schedule:
             yield from batches_of(resume, (line for segments in by_row.values() for line in _lines(segments)), tokens)
 
     @cached_property
-    def resumes(self) -> bool:
-        """Say whether a cached run saves anything. It does not where all of the pass is to be read."""
+    def needs_whole_rows(self) -> bool:
+        """Say whether every position must be held, since all are read or a pattern is imposed on them."""
         whole_reads = Activations | DirectLogitAttribution | ScoreAttribution
-        return not self._plan.imposes_patterns and not any(isinstance(read, whole_reads) for read in self._plan.reads)
+        return self._plan.imposes_patterns or any(isinstance(read, whole_reads) for read in self._plan.reads)
 
     @cached_property
     def _entries(self) -> list[tuple[HookPoint, Array]]:
@@ -197,7 +212,7 @@ def _first_resume_point(items: Iterable[Intervention | PathPatch | Gradients]) -
 
 def _resume_point(point: HookPoint) -> HookPoint:
     """Return the latest hook point at or before this one that a cached run holds and a pass can go on from."""
-    if point.kind in QKV:
+    if point.kind in (*QKV, "pattern"):
         return HookPoint("resid", point.layer)
     return HookPoint("attn", point.layer) if point.kind in ("mlp_in", "neuron") else point
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from glassbox.backends.devices import unused_gpu, working_memory
 from glassbox.backends.hooked.linear import attribute
 from glassbox.backends.hooked.load import checked_executor
+from glassbox.backends.hooked.tolerant import TolerantExecutor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.local.checkpoints import Loaded, open_checkpoint
 from glassbox.backends.local.in_memory import from_memory
@@ -19,7 +20,7 @@ from glassbox.backends.protocol import ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
 from glassbox.core.errors import GlassboxError
 from glassbox.core.graph import Attributions, GraphRequest
-from glassbox.core.plan import Array, Plan, Weights
+from glassbox.core.plan import Arithmetic, Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, Progress, unwatched
 
 
@@ -47,7 +48,14 @@ class Local:
         progress("checking the model's sites", 1)
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
-        return self._executor.run(plan, progress)
+        return (self._executor if plan.arithmetic == "native" else self._tolerant).run(plan, progress)
+
+    def arithmetics(self) -> list[Arithmetic]:
+        return self._tolerant.arithmetics
+
+    @cached_property
+    def _tolerant(self) -> TolerantExecutor:
+        return TolerantExecutor(self._executor)
 
     def weights(self, wanted: Weights) -> Array:
         return read_weights(self._executor.adapter, wanted)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from glassbox.backends.devices import choose_devices, free_memory
 from glassbox.backends.local.layout import Layout, overfull, require_possible, spread
 from glassbox.backends.local.skeleton import Skeleton
-from glassbox.backends.protocol import Arithmetic, ModelSource, Precision
+from glassbox.backends.protocol import FloatType, ModelSource, Precision
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json, parse
 
 
 @dataclass(frozen=True)
 class Placement:
-    precision: Arithmetic
+    precision: FloatType
     layout: Layout
     shortfall: str | None
     """This says which device lacks how much, if one does."""
@@ -54,7 +54,7 @@ def place(skeleton: Skeleton, source: ModelSource, four_bit: bool) -> Placement:
 
 def _tried(skeleton: Skeleton, wish: _Wish, free: Mapping[str, int]) -> Placement:
     """With auto, take float32 where it fits, and else the checkpoint's own precision."""
-    precisions: list[Arithmetic] = ["float32", skeleton.own_precision] if wish.precision == "auto" else [wish.precision]
+    precisions: list[FloatType] = ["float32", skeleton.own_precision] if wish.precision == "auto" else [wish.precision]
     for precision in precisions:
         sizes = skeleton.sizes(precision, wish.four_bit)
         layout = wish.layout or spread(sizes, free, wish.devices, wish.embedding)
@@ -71,7 +71,7 @@ def _tried(skeleton: Skeleton, wish: _Wish, free: Mapping[str, int]) -> Placemen
 
 def _concessions(skeleton: Skeleton, asked: _Wish, devices: list[str], is_settled: bool) -> Iterator[_Wish]:
     """Yield other wishes, from the one that gives up least. On a GPU, fewer bits come before the far slower CPU."""
-    half: Arithmetic = "float16" if skeleton.own_precision == "float16" else "bfloat16"
+    half: FloatType = "float16" if skeleton.own_precision == "float16" else "bfloat16"
     weights = [asked]
     if not is_settled:
         weights.append(replace(asked, precision=half))

@@ -15,7 +15,7 @@ from glassbox.backends.hooked.adapter import blocks_of, final_norm_of
 from glassbox.backends.hooked.routes import replaced
 from glassbox.backends.local.layout import Layout, Sizes
 from glassbox.backends.local.quantization import NF4, quantization_of
-from glassbox.backends.protocol import Arithmetic
+from glassbox.backends.protocol import FloatType
 from glassbox.core.trust import trusts_checkpoints
 
 
@@ -39,15 +39,15 @@ class Skeleton:
     def __init__(self, config: Any) -> None:
         self.quantization = quantization_of(config)
         stated = config.dtype or config.get_text_config().dtype
-        halves: dict[torch.dtype, Arithmetic] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-        self.own_precision: Arithmetic = halves.get(stated, "float32")
+        halves: dict[torch.dtype, FloatType] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+        self.own_precision: FloatType = halves.get(stated, "float32")
         with torch.device("meta"), plain_linears(config):
             self._model = auto_class(config).from_config(config, trust_remote_code=trusts_checkpoints())
         self.blocks = blocks_of(self._model)
         self._head = self._model.get_output_embeddings()
         self._is_tied = self._head.weight is self._model.get_input_embeddings().weight
 
-    def sizes(self, precision: Arithmetic, four_bit: bool) -> Sizes:
+    def sizes(self, precision: FloatType, four_bit: bool) -> Sizes:
         """Only linear layers are quantized. The experts of a mixture are not such layers, and stay floats."""
         plain = getattr(torch, precision).itemsize
         quantization = self.quantization or (NF4 if four_bit else None)

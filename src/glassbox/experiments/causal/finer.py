@@ -106,7 +106,7 @@ def _said(finder: PairFinder, runs: Sequence[Run]) -> Array:
     """Return the model's top token on each prompt or, in a dataset of candidates, the first of all the task's."""
     prompts = finder.prompts(runs)
     if not finder.rows.dataset.spec.candidates:
-        return finder.context.top_tokens(prompts)[0]
+        return finder.context.top_tokens(prompts, is_fleeting=True)[0]
     options = np.unique([tokens[0] for tokens in task_outputs(finder.rows)])
     return options[_logits(finder, prompts, np.tile(options, (len(runs), 1))).argmax(1)]
 
@@ -115,5 +115,5 @@ def _logits(finder: PairFinder, prompts: Prompts, tokens: Array, variant: Varian
     """Return the logits of `[row, n]` tokens after each prompt."""
     rows = np.repeat(np.arange(len(tokens)), tokens.shape[1])
     read = Scores(rows, prompts.ends[rows], tokens.ravel(), normalized=False)
-    (logits,) = finder.context.run(Plan(prompts.sequences, [read], [variant]), "finer rivals")
+    (logits,) = finder.context.run(Plan(prompts.sequences, [read], [variant], is_fleeting=not variant), "finer rivals")
     return logits.reshape(tokens.shape)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassbox.core.plan import Array, Plan, SourceRuns, Top, Variant
+from glassbox.core.plan import Array, Plan, Read, Scores, SourceRuns, Top, Variant
 from glassbox.core.sites import Position, Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
@@ -23,8 +23,10 @@ from glassbox.experiments.methods.patcher import Patcher
 from glassbox.experiments.programs.runs import members
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.metrics import Metric
+from glassbox.experiments.running.sweeps import on_rows
 
 _LEAST_MOVE = 0.25
+_MOST_ANSWERS = 256
 _NO_RIVAL = ((0,),)
 """The read needs an entry on both sides, so a side without any scores token 0."""
 
@@ -98,13 +100,21 @@ class PairTest:
 
     def under(self, variants: Sequence[Variant], label: str = "interchange") -> Outcomes:
         prompts = self.prompts
-        # The whole vocabulary costs a third of a pass, so it is read only if some pair needs it.
-        top_read = [Top(prompts.first, prompts.ends)] if self._answers or any(self._goes_by_top_token) else []
-        plan = Plan(prompts.sequences, [self.metric.read, *top_read], [(), *variants])
-        result, *top = self._context.run(plan, label)
+        # The whole vocabulary costs a third of a pass, so it is read only where a few tokens' logits cannot decide.
+        reads_top = any(self._goes_by_top_token) or len(self._answers) > _MOST_ANSWERS
+        answers = np.array(sorted(self._answers | {row.answers[0][0] for row in prompts.rows}))
+        further: list[Read] = []
+        if reads_top:
+            further = [Top(prompts.first, prompts.ends)]
+        elif self._answers:
+            firsts, ends = prompts.first.repeat(len(answers)), prompts.ends.repeat(len(answers))
+            further = [Scores(firsts, ends, np.tile(answers, len(self.pairs)), normalized=False)]
+        result, *others = self._context.run(
+            Plan(prompts.sequences, [self.metric.read, *further], [(), *variants]), label
+        )
 
         follows = np.zeros((len(variants), len(self.pairs)), bool)
-        leaves = np.zeros_like(follows)
+        prefers, leaves = np.zeros_like(follows), np.zeros_like(follows)
         moved = np.zeros(follows.shape)
         for index, scores in enumerate(member_scores(prompts, self.metric, result)):
             pair = self.pairs[index]
@@ -114,15 +124,33 @@ class PairTest:
             if pair.shift is not None:
                 follows[:, index] = moved[:, index] / pair.shift >= _LEAST_MOVE
             elif self._goes_by_top_token[index]:
-                said = map(self._context.tokenizer.piece, top[0]["token"][1:, index, 0].tolist())
+                said = map(self._context.tokenizer.piece, others[0]["token"][1:, index, 0].tolist())
                 follows[:, index] = [token in members(pair.expected) for token in said]
             else:
-                follows[:, index] = expected[1:, 0] > rivals[1:].max(1)
-                if self._answers:
-                    other_answers = list(self._answers - {prompts.rows[index].answers[0][0]})
-                    follows[:, index] &= ~np.isin(top[0]["token"][1:, index, 0], other_answers)
-            leaves[:, index] = follows[:, index] | (pair.shift is None and rivals[1:].argmax(1) > 0)
-        return Outcomes(follows, leaves, moved)
+                follows[:, index] = prefers[:, index] = expected[1:, 0] > rivals[1:].max(1)
+            leaves[:, index] = pair.shift is None and rivals[1:].argmax(1) > 0
+
+        if self._answers:
+            expected_tokens = np.array([row.answers[0][0] for row in prompts.rows])
+            if reads_top:
+                top = others[0]["token"][1:, :, 0]
+            else:
+                top = answers[others[0][1:].reshape(*follows.shape, len(answers)).argmax(-1)]
+                top = self._top_tokens(variants, top, prefers & (top != expected_tokens), label)
+            follows &= ~(prefers & (top != expected_tokens) & np.isin(top, list(self._answers)))
+        return Outcomes(follows, leaves | follows, moved)
+
+    def _top_tokens(self, variants: Sequence[Variant], guesses: Array, in_doubt: Array, label: str) -> Array:
+        """Replace the guesses `[variant, pair]` that are in doubt with the top token of the whole vocabulary."""
+        if in_doubt.any():
+            of_variants, pairs = np.flatnonzero(in_doubt.any(1)), np.flatnonzero(in_doubt.any(0))
+            prompts = self.prompts
+            plan = Plan(
+                prompts.sequences, [Top(prompts.first, prompts.ends)], [variants[at] for at in of_variants.tolist()]
+            )
+            (top,) = self._context.run(on_rows(plan, prompts.first[pairs]), label)
+            guesses[np.ix_(of_variants, pairs)] = top["token"][..., 0]
+        return guesses
 
 
 def _choice(pair: Pair, rows: Rows, context: ExperimentContext) -> _Contest | None:

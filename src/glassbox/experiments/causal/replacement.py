@@ -9,6 +9,7 @@
 Patterns grow with the square of a prompt's length, so only a few rows' are held at a time.
 """
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,13 +40,16 @@ from glassbox.records.verification import ReplacementResult
 _PATTERN_ROWS = 64
 _TABLE_ROWS = 256
 _MEMORY_ROWS = 4
+_CHECKED_ROWS = 4
+_TABLE_SAMPLE = 16
 _MOST_NUMBERS = 2**26
 _PREFERENCE = 2
 """A head follows a selector if it gives the chosen keys this many times the attention that it gives another."""
 _EVEN = 0.7
 _UNCHANGED = 0.01
 """With the heads' own patterns, the KL may be this share of that with all attention on the first token."""
-_MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN, _OWN_PATTERN, _TABLES, _MEAN_OUTPUTS = range(7)
+_MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN = range(4)
+_OWN_PATTERN, _TABLES, _MEAN_OUTPUTS = range(3)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,23 @@ class _Row:
     """This is None where the program or a selector failed."""
     real: Array
     """This is `[head, query, key]`."""
+
+
+class _RealPatterns:
+    """Reads the heads' own attention. If that of all the given rows fits in memory, it is read once."""
+
+    def __init__(self, context: ExperimentContext, heads: Sequence[Site], examples: Sequence[Example]) -> None:
+        self.heads = heads
+        self._context = context
+        self._kept: dict[Tokens, Array] = {}
+        if len(heads) * sum(len(example.prompt) ** 2 for example in examples) <= _MOST_NUMBERS:
+            prompts = (example.prompt for example in examples)
+            self._kept = dict(zip(prompts, real_patterns(context, examples, heads), strict=True))
+
+    def of(self, examples: Sequence[Example]) -> Iterator[Array]:
+        if self._kept:
+            return (self._kept[example.prompt] for example in examples)
+        return real_patterns(self._context, examples, self.heads)
 
 
 def circuit_heads(context: ExperimentContext, model: CausalModel, circuit: Sequence[Site]) -> list[Site]:
@@ -81,46 +102,61 @@ def measure_replacement(
     """Fit on some rows and measure on the others. A row on which the program or a selector fails is a miss."""
     model = runner.model
     heads = circuit_heads(context, model, circuit)
-    gains = _gains(model, heads, _read(context, runner, fitting[:_PATTERN_ROWS], heads))
+    patterns = _RealPatterns(context, heads, [*fitting[:_PATTERN_ROWS], *rows])
+    gains = _gains(model, heads, _read(runner, fitting[:_PATTERN_ROWS], patterns))
     table_runs = runner.runs(fitting[:_TABLE_ROWS])
     mlps = [site for site in circuit if isinstance(site, Mlp)] if table_runs else []
     tables = fit_tables(context, rows, model, mlps, table_runs)
 
+    def imposed(chunk: Sequence[_Row], *kinds: Sequence[Array]) -> tuple[Prompts, list[Variant]]:
+        """Return the rows' prompts, and the variants with the program's patterns and with each of these kinds."""
+        prompts = Prompts.clean(rows.with_examples(row.example for row in chunk))
+        of_program = [_program_pattern(model, heads, gains, row) for row in chunk]
+        return prompts, [_imposing(context, prompts, heads, kind) for kind in (of_program, *kinds)]
+
+    # The heads' own patterns only check the backend, and the tables decide nothing, so a sample serves for both.
+    count = min(len(rows), _TABLE_SAMPLE if tables else _CHECKED_ROWS) if context.protocol > 2 else len(rows)
+    sample = random.Random(0).sample(rows.examples, count)
+    sampled = {row.prompt for row in sample}
     kl_of: dict[Tokens, Array] = {}
+    sampled_kl_of: dict[Tokens, Array] = {}
     is_same: dict[Tokens, bool] = {}
     fits = {(selector.name, head): _Fit() for head in heads for selector in _selectors_of(model, head)}
-    for chunk, mean_patterns in _chunks(context, runner, rows.examples, fitting[:_PATTERN_ROWS], heads):
-        prompts = Prompts.clean(rows.with_examples(row.example for row in chunk))
-        program = _imposing(context, prompts, heads, [_program_pattern(model, heads, gains, row) for row in chunk])
-        variants = [
-            (),
-            program,
-            _imposing(context, prompts, heads, [0 * row.real for row in chunk]),
-            _imposing(context, prompts, heads, mean_patterns),
-            _imposing(context, prompts, heads, [row.real for row in chunk]),
-        ]
-        runs = [row.run or Run(row.example, "", None, {}) for row in chunk]
-        for use_keys in (True, False) if tables else ():
-            variants.append((*program, *(table.intervention(prompts, runs, use_keys) for table in tables)))
-        behavior = measure_behavior(context, prompts, variants, "replacement")
+    for chunk, mean_patterns in _chunks(context, runner, rows.examples, fitting[:_PATTERN_ROWS], patterns):
+        prompts, variants = imposed(chunk, [0 * row.real for row in chunk], mean_patterns)
+        behavior = measure_behavior(context, prompts, [(), *variants], "replacement")
         said = behavior.choices if rows.dataset.spec.candidates else behavior.top.tolist()
         for number, row in enumerate(chunk):
             kl_of[row.example.prompt] = behavior.kl[:, number]
             is_same[row.example.prompt] = row.selections is not None and said[_MODEL][number] == said[_PROGRAM][number]
             for (name, head), fit in fits.items() if row.selections else ():
                 fit.add(row.real[heads.index(head)], _weights(model.selectors[name], head, row.selections or {}))
+
+        few = [row for row in chunk if row.example.prompt in sampled]
+        if few:
+            prompts, (program, own) = imposed(few, [row.real for row in few])
+            runs = [row.run or Run(row.example, "", None, {}) for row in few]
+            variants = [own]
+            for use_keys in (True, False) if tables else ():
+                variants.append((*program, *(table.intervention(prompts, runs, use_keys) for table in tables)))
+            of_few = measure_behavior(context, prompts, variants, "replacement").kl
+            sampled_kl_of.update(zip((row.example.prompt for row in few), of_few.T, strict=True))
     kl = np.stack([kl_of[row.prompt] for row in rows], axis=1).clip(np.finfo(np.float32).eps)
+    sampled_kl = np.stack([sampled_kl_of[row.prompt] for row in sample], axis=1).clip(np.finfo(np.float32).eps)
     strays = {
         name: [head for head in heads if (name, head) in fits and not fits[name, head].follows]
         for name in model.selectors
     }
-    if kl[_OWN_PATTERN].mean() > _UNCHANGED * kl[_FIRST_TOKEN].mean() + max(1e-5, context.backend.epsilon):
+    if sampled_kl[_OWN_PATTERN].mean() > _UNCHANGED * kl[_FIRST_TOKEN].mean() + max(1e-5, context.backend.epsilon):
         raise GlassboxError(
             "unsupported",
             "Putting the heads' own patterns back changes the output, so this backend cannot replace this model's "
             "attention, which may be gated. Use local-full, or leave out selectors.",
         )
 
+    by_tables = None
+    if tables:
+        by_tables = stats.ratio(sampled_kl[_MEAN_OUTPUTS] - sampled_kl[_TABLES], sampled_kl[_MEAN_OUTPUTS])
     return ReplacementResult(
         recovered=stats.ratio(kl[_FIRST_TOKEN] - kl[_PROGRAM], kl[_FIRST_TOKEN]),
         beyond_mean_pattern=stats.ratio(kl[_MEAN_PATTERN] - kl[_PROGRAM], kl[_FIRST_TOKEN]),
@@ -130,7 +166,7 @@ def measure_replacement(
             "first_token": stats.mean(kl[_FIRST_TOKEN]),
             "mean_pattern": stats.mean(kl[_MEAN_PATTERN]),
         },
-        tables=stats.ratio(kl[_MEAN_OUTPUTS] - kl[_TABLES], kl[_MEAN_OUTPUTS]) if tables else None,
+        tables=by_tables,
         table_keys={mlp.name: table.keys for mlp, table in zip(mlps, tables, strict=True)},
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
         faults=list(_faults(runner, heads, runner.runs(rows.examples), strays)),
@@ -138,11 +174,9 @@ def measure_replacement(
     )
 
 
-def _read(
-    context: ExperimentContext, runner: ProgramRunner, examples: Sequence[Example], heads: Sequence[Site]
-) -> Iterator[_Row]:
+def _read(runner: ProgramRunner, examples: Sequence[Example], patterns: _RealPatterns) -> Iterator[_Row]:
     outcomes = runner.outcomes(examples)
-    for example, run, real in zip(examples, outcomes, real_patterns(context, examples, heads), strict=True):
+    for example, run, real in zip(examples, outcomes, patterns.of(examples), strict=True):
         if isinstance(run, Failure):
             yield _Row(example, None, None, real)
             continue
@@ -215,16 +249,21 @@ def _chunks(
     runner: ProgramRunner,
     measured: Sequence[Example],
     fitted: Sequence[Example],
-    heads: Sequence[Site],
+    patterns: _RealPatterns,
 ) -> Iterator[tuple[list[_Row], list[Array]]]:
     """Yield some measured rows at a time, each with the mean pattern of the other rows that are like it."""
-    units = sum(context.architecture.layers[layer].n_heads for layer in {head.layer for head in heads})
-    for examples, alike in _groups(measured, fitted):
-        total = sum(pattern.astype(np.float64) for pattern in real_patterns(context, alike, heads))
-        rows = _read(context, runner, examples, heads)
-        step = max(1, _MOST_NUMBERS // (units * len(examples[0].prompt) ** 2))
-        while chunk := list(islice(rows, step)):
-            yield chunk, [(total - row.real) / max(1, len(alike) - 1) for row in chunk]
+
+    def with_means() -> Iterator[tuple[_Row, Array]]:
+        for examples, alike in _groups(measured, fitted):
+            total = sum(pattern.astype(np.float64) for pattern in patterns.of(alike))
+            for row in _read(runner, examples, patterns):
+                yield row, (total - row.real) / max(1, len(alike) - 1)
+
+    units = sum(context.architecture.layers[layer].n_heads for layer in {head.layer for head in patterns.heads})
+    step = max(1, _MOST_NUMBERS // (units * max(len(example.prompt) for example in measured) ** 2))
+    pairs = with_means()
+    while chunk := list(islice(pairs, step)):
+        yield [row for row, _ in chunk], [mean for _, mean in chunk]
 
 
 def _groups(measured: Sequence[Example], fitted: Sequence[Example]) -> Iterator[tuple[list[Example], list[Example]]]:

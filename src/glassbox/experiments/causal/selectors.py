@@ -28,6 +28,8 @@ from glassbox.experiments.running.context import ExperimentContext
 
 _SOURCES_TRIED = 4
 _MOST_PAIRS = 64
+_SHORT = 64
+"""The weights on prompts of up to this many tokens are remembered."""
 _MOST_WEIGHTS = 2**24
 """This many attention weights are brought back from the model at a time."""
 _AT_REST = 0.5
@@ -53,6 +55,22 @@ def selection(
     first = length - 1 if only_last else 0
     queries = [held_at(position, selector.query_reads) for position in range(first, length)]
     keys = [held_at(position, selector.key_reads) for position in range(length)]
+    if length > _SHORT:
+        return _weights(runner, selector, queries, keys, backwards)
+    shown = selector.name, repr(queries), repr(keys), backwards
+    if shown not in runner.selections:
+        runner.selections[shown] = _weights(runner, selector, queries, keys, backwards)
+    return runner.selections[shown]
+
+
+def _weights(
+    runner: ProgramRunner,
+    selector: Selector,
+    queries: Sequence[Mapping[str, Any]],
+    keys: Sequence[Mapping[str, Any]],
+    backwards: bool,
+) -> Array | Failure:
+    length, first = len(keys), len(keys) - len(queries)
     returned = runner.sandbox.scores(selector.name, queries, keys, backwards)
     if isinstance(returned, Failure):
         return returned

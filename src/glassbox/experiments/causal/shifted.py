@@ -13,7 +13,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import compress, cycle, islice
 from typing import Literal
 
 import numpy as np
@@ -34,6 +34,7 @@ Shift = Literal["unseen values", "look-alikes", "other lengths", "other orders"]
 
 _TRIES = 2
 """This many prompts are tried for each row that is wanted."""
+_FEWEST_TRIED = 6
 _INSERTION_TRIES = 4
 _LOOK_ALIKE_TRIES = 16
 _SURE_QUANTILE = 0.25
@@ -127,7 +128,7 @@ class Shifter:
             count = max(min(self._count, _FEWEST_FOR_A_SLOT), self._count // len(unseen))
             candidates = self._renamed(name, list(islice(cycle(tokens), _TRIES * count)))
             self._generator.shuffle(candidates)
-            shifted += self._kept("unseen values", candidates)[:count]
+            shifted += self._kept("unseen values", candidates, count=count)
             rule = self._spelling_rule(name)
             if rule:
                 shifted += self._look_alikes(rule, self._renamed(name, tokens[: _LOOK_ALIKE_TRIES * self._count]))
@@ -249,20 +250,34 @@ class Shifter:
         shift: Shift,
         candidates: Sequence[_Candidate],
         suits: Callable[[_Candidate, Tokens], bool] = lambda candidate, said: True,
+        count: int | None = None,
     ) -> list[ShiftedRow]:
+        """Return the first `count` candidates that are kept. They are tried a few at a time, until there are enough."""
+        count = min(count or self._count, self._count)
         distinct = {candidate.example.prompt: candidate for candidate in candidates}
-        candidates = [candidate for candidate in distinct.values() if self._editor.is_allowed(candidate.example)]
+        waiting = [candidate for candidate in distinct.values() if self._editor.is_allowed(candidate.example)]
+        self.made |= self._editor.prompts_made([candidate.example for candidate in waiting])
+        kept: list[ShiftedRow] = []
+        tried = 0
+        while tried < len(waiting) and len(kept) < count:
+            step = max(_FEWEST_TRIED, (count - len(kept)) * (tried + 1) // (len(kept) + 1))
+            step = step if self._context.protocol > 2 else len(waiting)
+            kept += self._passing(shift, waiting[tried : tried + step], suits)
+            tried += step
+        return kept[:count]
+
+    def _passing(
+        self, shift: Shift, candidates: Sequence[_Candidate], suits: Callable[[_Candidate, Tokens], bool]
+    ) -> list[ShiftedRow]:
         examples = [candidate.example for candidate in candidates]
-        self.made |= self._editor.prompts_made(examples)
         outputs = self._runner.outputs(examples)
-        choices = model_choices(self._context, self._rows.with_examples(examples), outputs)
-        kept = [
+        choices = model_choices(self._context, self._rows.with_examples(examples), outputs, is_fleeting=True)
+        sure = [
             index
             for index, (candidate, choice) in enumerate(zip(candidates, choices, strict=True))
             if choice.sureness >= self._least_sureness and suits(candidate, choice.tokens)
         ]
-        is_natural = self._is_natural([candidates[index] for index in kept])
-        kept = [index for index, natural in zip(kept, is_natural, strict=True) if natural][: self._count]
+        kept = compress(sure, self._is_natural([candidates[index] for index in sure]))
         return [self._judged(shift, candidates[index], choices[index], outputs[index]) for index in kept]
 
     def _is_natural(self, candidates: Sequence[_Candidate]) -> list[bool]:
@@ -300,7 +315,9 @@ def _token_logprobs(context: ExperimentContext, prompts: Sequence[Tokens]) -> di
     entries = [(row, at, token) for row, prompt in enumerate(prompts) for at, token in enumerate(prompt[1:])]
     if entries:
         rows, positions, tokens = np.array(entries).T
-        (scores,) = context.run(Plan(prompts, [Scores(rows, positions, tokens)]), "weighing shifted rows")
+        (scores,) = context.run(
+            Plan(prompts, [Scores(rows, positions, tokens)], is_fleeting=True), "weighing shifted rows"
+        )
         for (row, at, _), score in zip(entries, scores[0], strict=True):
             logprobs[prompts[row]][at + 1] = score
     return logprobs

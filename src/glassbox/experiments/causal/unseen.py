@@ -54,6 +54,6 @@ def list_continuations(context: ExperimentContext, values: Sequence[int]) -> lis
     ]
     sayable = min(architecture.d_vocab, architecture.d_vocab_out)
     read = Top(np.arange(_LISTS), np.full(_LISTS, len(lists[0]) - 1), min(_PROPOSALS, sayable))
-    (top,) = context.run(Plan(lists, [read]), "proposing unseen values")
+    (top,) = context.run(Plan(lists, [read], is_fleeting=True), "proposing unseen values")
     ranked = np.sort(top.ravel(), order=["logprob", "token"])[::-1]
     return [token for token in dict.fromkeys(ranked["token"].tolist()) if token < sayable]

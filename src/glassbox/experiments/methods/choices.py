@@ -24,7 +24,9 @@ class Choice:
     """This is the top token's log-probability, or the chosen candidate's lead over the other side."""
 
 
-def model_choices(context: ExperimentContext, rows: Rows, offered: Sequence[object] = ()) -> list[Choice]:
+def model_choices(
+    context: ExperimentContext, rows: Rows, offered: Sequence[object] = (), is_fleeting: bool = False
+) -> list[Choice]:
     """Return the model's choice on each row.
 
     `offered` has a program's output on each. One of several tokens is the choice if greedy decoding writes it. Among
@@ -34,10 +36,11 @@ def model_choices(context: ExperimentContext, rows: Rows, offered: Sequence[obje
         return []
     offers = [tokens_of(output, context) for output in offered or [None] * len(rows)]
     prompts = Prompts.clean(rows, tails=False)
-    (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)]), "top tokens")
+    plan = Plan(prompts.sequences, [Top(prompts.first, prompts.ends)], is_fleeting=is_fleeting)
+    (top,) = context.run(plan, "top tokens")
     choices = [Choice((token,), logprob) for token, logprob in top[0, :, 0].tolist()]
     if rows.dataset.spec.candidates:
-        return _among_candidates(context, rows, offers, choices)
+        return _among_candidates(context, rows, offers, choices, is_fleeting)
 
     longer = [index for index, offer in enumerate(offers) if offer[1:] and offer[:1] == choices[index].tokens]
     if longer:
@@ -91,7 +94,7 @@ def member_scores(prompts: Prompts, metric: Metric, result: Array) -> list[Array
 
 
 def _among_candidates(
-    context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], top: Sequence[Choice]
+    context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], top: Sequence[Choice], is_fleeting: bool
 ) -> list[Choice]:
     known = set(task_outputs(rows))
 
@@ -103,7 +106,7 @@ def _among_candidates(
 
     prompts = Prompts.clean(rows.with_examples(map(with_offer, rows, offers, top)))
     metric = Metric("logit_diff", prompts)
-    (result,) = context.run(Plan(prompts.sequences, [metric.read]), "choices")
+    (result,) = context.run(Plan(prompts.sequences, [metric.read], is_fleeting=is_fleeting), "choices")
     choices = []
     for row, (scores,) in zip(prompts.rows, member_scores(prompts, metric, result), strict=True):
         lead = scores[: len(row.answers)].max() - scores[len(row.answers) :].max()

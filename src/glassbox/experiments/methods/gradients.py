@@ -76,6 +76,7 @@ def _attributions(
     metric = Metric(patching.rows.metric, base)
     variants: list[Variant] = [()]
     if params.method == "integrated_gradients":
+        patching.require_gap()
         weights = [(step + 0.5) / params.steps for step in range(params.steps)]
         variants = [(Intervention(EMBEDDING, patching.source, weight=weight),) for weight in weights]
     elif metric.name == "kl" and base.prompts == [row.prompt for row in base.rows] and not patching.held:
@@ -86,6 +87,10 @@ def _attributions(
     outputs = np.zeros((len(variants), len(metric.read.rows)))
     if metric.name != "accuracy" and not metric.is_linear:
         (outputs,) = context.run(Plan(base.sequences, [metric.read], variants, patching.held), "linearizing")
-    plan = Plan(base.sequences, reads, variants, patching.held, metric.objective(outputs))
+    of_base = [] if any(variants) else [metric.read]
+    plan = Plan(base.sequences, [*reads, *of_base], variants, patching.held, metric.objective(outputs))
+    results = context.run(plan, "gradients")
+    if of_base:
+        patching.note_base(metric.values(results.pop())[0])
     # Average over the steps, and sum over each row's sequences.
-    return [np.add.reduceat(result.mean(0, dtype=np.float64), base.first) for result in context.run(plan, "gradients")]
+    return [np.add.reduceat(result.mean(0, dtype=np.float64), base.first) for result in results]

@@ -1,13 +1,16 @@
 """Holds what activation, attribution and path patching share: the two prompts of each row, and their gap."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Array, Variant
+from glassbox.core.plan import Arithmetic, Array, Variant
+from glassbox.core.progress import silent
 from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site
 from glassbox.experiments import charts
@@ -15,13 +18,16 @@ from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.ablation import Ablation, Mode, held_sites
-from glassbox.experiments.methods.gaps import check_gap, rounding_noise
+from glassbox.experiments.methods.gaps import check_gap, least_gap, rounding_noise
 from glassbox.experiments.methods.patcher import Patcher
+from glassbox.experiments.methods.tolerance import is_in_float32, swept_within
 from glassbox.experiments.primitive import Params, Positions, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.experiment import ArithmeticResult
 
 _MOST_CHANGES = 2**20
 """A record keeps each site's change on each row, up to this many numbers."""
+_FIRST_ROWS = 32
 
 
 class PatchingParams(Params):
@@ -40,6 +46,48 @@ class SweepParams(PatchingParams):
         # Patching the whole residual stream always restores everything, so that group goes by position.
         by_position = self.positions is None and self.sites in ("resid", ["resid"])
         return at_positions(resolve_sites(context, self.sites), "each" if by_position else self.positions, rows)
+
+
+class _Gap:
+    """Measures the clean and corrupt prompts a few rows at a time, while a sweep has their runs in the cache."""
+
+    def __init__(self, context: ExperimentContext, sides: Sequence[tuple[Prompts, Variant]]) -> None:
+        self._context = context
+        self._sides = sides
+        self._values = np.zeros((2, len(sides[0][0].rows)))
+        self._is_measured = np.zeros(self._values.shape, bool)
+        self._rows = np.arange(self._values.shape[1])
+        # These steps are part of the sweep, whose progress they must not start anew.
+        self._quiet = replace(context, model=replace(context.model, progress=silent))
+
+    def measure(self, rows: Array, is_quiet: bool = True) -> None:
+        context = self._quiet if is_quiet else self._context
+        for side, (prompts, held) in enumerate(self._sides):
+            new = rows[~self._is_measured[side, rows]]
+            if len(new):
+                (self._values[side, new],) = context.measure(prompts, held=held, only=new)
+                self._is_measured[side, new] = True
+
+    def take(self, side: int, values: Array) -> None:
+        self._values[side], self._is_measured[side] = values, True
+
+    def is_plain(self) -> bool:
+        """Say whether there are many rows, and a few of them already show a gap."""
+        if len(self._rows) <= _FIRST_ROWS or self._is_measured.all():
+            return False
+        few = np.linspace(0, len(self._rows) - 1, _FIRST_ROWS // 2).astype(int)
+        self.measure(few, is_quiet=False)
+        gap = (self._values[0, few] - self._values[1, few]).mean()
+        return bool(abs(gap) > least_gap(self._context, self._sides[0][0].rows))
+
+    def sides(self) -> Array:
+        """Return the clean prompts' metric and the corrupt ones', as `[side, row]`."""
+        self.measure(self._rows, is_quiet=False)
+        return self._values
+
+    def by_row(self) -> Array:
+        clean, corrupt = self.sides()
+        return clean - corrupt
 
 
 class Patching:
@@ -62,9 +110,8 @@ class Patching:
 
         clean, corrupt = Prompts.clean(self.rows), Prompts.corrupt(self.rows)
         held_on_clean, held_on_corrupt = held_on(clean), held_on(corrupt)
-        (self.clean,) = context.measure(clean, held=held_on_clean)
-        (self.corrupt,) = context.measure(corrupt, held=held_on_corrupt)
-        self.notes = check_gap(context, self.rows, self.clean - self.corrupt, "the clean and corrupt prompts")
+        self._gap = _Gap(context, [(clean, held_on_clean), (corrupt, held_on_corrupt)])
+        self.arithmetic: ArithmeticResult | None = None
 
         if self._denoises:
             self.base, self.held = corrupt, held_on_corrupt
@@ -74,15 +121,39 @@ class Patching:
             self.source = clean.sources_from(corrupt, held_on_corrupt)
         self.patcher = Patcher(context, self.base, self.source)
 
-    def changes(self, variants: Sequence[Variant], label: str) -> Array:
+    def require_gap(self) -> None:
+        """Refuse rows without a gap, before a sweep is spent on them."""
+        if not self._gap.is_plain():
+            self.notes()
+
+    def note_base(self, values: Array) -> None:
+        """Take the base prompts' metric from a pass that gave it anyway."""
+        self._gap.take(1 if self._denoises else 0, values)
+
+    def notes(self) -> list[str]:
+        return check_gap(self._context, self.rows, self._gap.by_row(), "the clean and corrupt prompts")
+
+    def changes(self, variants: Sequence[Variant], label: str, tolerance: float = 0) -> Array:
         """Return how far each variant moves the metric, as `[variant, row]`."""
-        values = self._context.measure(self.base, [(), *variants], self.held, label)
-        return values[1:] - values[0]
+
+        def sweep(chosen: Array, arithmetic: Arithmetic) -> Array:
+            some = [(), *(variants[index] for index in chosen)]
+            values = self._context.measure(
+                self.base, some, self.held, label, arithmetic=arithmetic, after_rows=self._gap.measure
+            )
+            return values[1:] - values[0]
+
+        self.require_gap()
+        changes, self.arithmetic = swept_within(
+            self._context, sweep, len(variants), tolerance, lambda: self._gap.by_row().mean()
+        )
+        return changes
 
     def shares(self, changes: Array) -> list[Estimate]:
         """Return the share of the gap that each change restores by denoising, or loses by noising."""
+        self.require_gap()
         # Subtracting from 0 keeps a change of nothing from becoming -0.0.
-        return stats.ratios(changes if self._denoises else 0 - changes, self.clean - self.corrupt)
+        return stats.ratios(changes if self._denoises else 0 - changes, self._gap.by_row())
 
     @property
     def axis(self) -> str:
@@ -93,15 +164,18 @@ class Patching:
     ) -> Result:
         """A gradient estimate is no difference of two rounded runs, so only an exact change has that noise."""
         effects = dict(zip((site.name for site in sites), self.shares(changes), strict=True))
-        per_row: Json = {"clean": self.clean, "corrupt": self.corrupt}
+        clean, corrupt = self._gap.sides()
+        is_noisy = is_exact and not is_in_float32(self.arithmetic)
+        per_row: Json = {"clean": clean, "corrupt": corrupt}
         if changes.size <= _MOST_CHANGES:
             per_row["change"] = dict(zip(effects, changes, strict=True))
         return Result(
             self.rows,
-            summary={"clean": stats.mean(self.clean), "corrupt": stats.mean(self.corrupt), "effect": self.axis},
+            summary={"clean": stats.mean(clean), "corrupt": stats.mean(corrupt), "effect": self.axis},
             chart=charts.by_site(title, self.axis, sites, effects),
             effects=effects,
             per_row=per_row,
-            notes=[*notes, *self.notes],
-            noise=rounding_noise(self._context, self.rows, self.clean - self.corrupt) if is_exact else None,
+            notes=[*notes, *self.notes()],
+            noise=rounding_noise(self._context, self.rows, clean - corrupt) if is_noisy else None,
+            arithmetic=self.arithmetic,
         )

@@ -78,6 +78,8 @@ class Pruner:
         self._masks[None] = ~taken
         self._nodes = [site.at(position) for site in components for position in self._masks]
         self._has_gradients = "gradients" in context.backend.offers and prompts.rows.metric != "accuracy"
+        self._too_few = 0
+        """So many nodes fell short in the present rounds, so no set of that size or less is tried again."""
 
         model, self._empty = context.measure(prompts, [(), self._ablating(self._nodes)], label="pruning")
         self.gap: Array = model - self._empty
@@ -107,6 +109,7 @@ class Pruner:
         self, kept: list[Node], parts: Parts, spared: Collection[Site], tolerance: float
     ) -> tuple[list[Node], dict[Site, Array]]:
         """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
+        self._too_few = 0
         for _ in range(_ROUNDS):
             losses = self._losses(kept, parts)
             sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
@@ -131,7 +134,12 @@ class Pruner:
         @cache
         def is_faithful(count: int) -> bool:
             fewer = _without(kept, faint[:count])
-            return bool(count and fewer) and abs(self._share(fewer) - 1) <= tolerance
+            if not count or len(fewer) <= self._too_few:
+                return False
+            share = self._share(fewer)
+            if share < 1 - tolerance and self._context.protocol > 2:
+                self._too_few = len(fewer)
+            return abs(share - 1) <= tolerance
 
         counts = [int(share * len(faint)) for share in _SHARES_REMOVED]
         if len(faint) >= _MANY_PARTS:

@@ -3,8 +3,9 @@
 from pydantic import Field
 
 from glassbox.core import stats
+from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Array, Variant
+from glassbox.core.plan import Arithmetic, Array, Variant
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.experiments import charts
@@ -15,10 +16,12 @@ from glassbox.experiments.methods.ablation import Ablation, Mode, ablatable, hel
 from glassbox.experiments.methods.behavior import measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
 from glassbox.experiments.methods.gaps import check_gap, rounding_noise
+from glassbox.experiments.methods.tolerance import Tolerance, is_in_float32, swept_within
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
 from glassbox.records.charts import Chart
+from glassbox.records.experiment import ArithmeticResult
 
 
 class AblationParams(Params):
@@ -28,6 +31,7 @@ class AblationParams(Params):
     each: bool = Field(False, description="Give each site's own effect. With keep, what the circuit loses without it.")
     positions: Positions = None
     held: Sites = Field([], description="Sites that stay ablated throughout. With each, this is how backups show.")
+    tolerance: Tolerance = 0
 
 
 def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> Result:
@@ -40,6 +44,8 @@ def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> 
     positions = [site.position for site in sites + held]
     if params.each:
         require_sweep_size(len(sites), rows)
+    elif params.tolerance:
+        raise GlassboxError("bad_argument", "Only a sweep has a tolerance. Set each to true, or leave tolerance out.")
     if params.keep:
         circuit_kinds(sites)
         positions += ablated_positions(sites)
@@ -67,14 +73,17 @@ def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> 
     summary["served"] = ablate.served
 
     chart: Chart
+    arithmetic = None
     if params.each:
-        effects = _each_site(context, clean, ablate, sites, throughout, ablated if params.keep else None)
+        alone = ablated if params.keep else None
+        changes, arithmetic = _each_site(context, clean, ablate, sites, throughout, alone, params.tolerance)
+        effects = dict(zip((site.name for site in sites), stats.means(changes), strict=True))
         chart = charts.by_site(f"Ablation of each site ({params.mode})", f"change in {rows.metric}", sites, effects)
     else:
         effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
         chart = charts.bars(f"Ablation ({params.mode})", rows.metric, means)
-    noise = rounding_noise(context, rows) if effects else None
-    return Result(rows, summary, chart, effects, per_row=values, notes=notes, noise=noise)
+    noise = rounding_noise(context, rows) if effects and not is_in_float32(arithmetic) else None
+    return Result(rows, summary, chart, effects, per_row=values, notes=notes, noise=noise, arithmetic=arithmetic)
 
 
 def _measure(
@@ -97,7 +106,8 @@ def _each_site(
     sites: list[Site],
     throughout: Variant,
     alone: Variant | None,
-) -> dict[str, Estimate]:
+    tolerance: float,
+) -> tuple[Array, ArithmeticResult | None]:
     """Ablate each site in the whole model or, given the interventions that leave it `alone`, in the circuit."""
     reference: Variant = ()
     beneath: Variant = ()
@@ -106,8 +116,13 @@ def _each_site(
     else:
         variants, beneath = ablate.leave_one_out(sites, alone)
         reference = () if beneath else alone
-    values = context.measure(clean, [reference, *variants], throughout + beneath, "each site")
-    return dict(zip((site.name for site in sites), stats.means(values[1:] - values[0]), strict=True))
+
+    def sweep(chosen: Array, arithmetic: Arithmetic) -> Array:
+        some = [reference, *(variants[index] for index in chosen)]
+        values = context.measure(clean, some, throughout + beneath, "each site", arithmetic=arithmetic)
+        return values[1:] - values[0]
+
+    return swept_within(context, sweep, len(variants), tolerance)
 
 
 PRIMITIVE = Primitive(

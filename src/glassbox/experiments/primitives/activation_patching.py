@@ -17,6 +17,7 @@ from glassbox.experiments.kinds import kind_of
 from glassbox.experiments.methods.activations import require_readable
 from glassbox.experiments.methods.gaps import check_gap, rounding_noise
 from glassbox.experiments.methods.patching import Patching, SweepParams
+from glassbox.experiments.methods.tolerance import Tolerance
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -27,6 +28,7 @@ class ActivationPatchingParams(SweepParams):
         None, description="Patch from another model instead, on the clean prompts: its alias, or first."
     )
     together: bool = Field(False, description="Patch all the sites at once, as one effect called together.")
+    tolerance: Tolerance = 0
 
 
 def activation_patching(context: ExperimentContext, rows: Rows, params: ActivationPatchingParams) -> Result:
@@ -44,13 +46,15 @@ def activation_patching(context: ExperimentContext, rows: Rows, params: Activati
         sites = [replace(sites[0], name="together")]
     else:
         variants = [patching.patcher.of([site]) for site in sites]
-    return patching.result("Activation patching", sites, patching.changes(variants, "patching"))
+    return patching.result("Activation patching", sites, patching.changes(variants, "patching", params.tolerance))
 
 
 def _between_models(
     context: ExperimentContext, rows: Rows, params: ActivationPatchingParams, alias: str, sites: list[Site]
 ) -> Result:
     unusable = params.model_fields_set & {"direction", "held", "held_mode", "corruption", "together"}
+    if params.tolerance:
+        unusable.add("tolerance")
     if rows.metric == "kl":
         unusable.add("kl")
     if unusable:

@@ -39,6 +39,7 @@ from glassbox.records.charts import Chart, Panels
 from glassbox.records.primitives import Axis, SavedLookup
 
 _SWEPT_PAIRS = 32
+_SCREENED_PAIRS = 8
 _MATTERS = 0.5
 """A site is searched if its whole patch takes the model off the base's output on this share of pairs."""
 _MOST_SEARCHED = 32
@@ -67,7 +68,8 @@ class AlignmentParams(ModelParams):
         "at one position, that is a subspace in each of a run of layers.",
     )
     screen: bool = Field(
-        False, description="Patch whole layers first, and then only the sites of those that matter. For many heads."
+        False,
+        description="Patch whole layers first, and then only the sites that matter, on fewer pairs. For many heads.",
     )
 
 
@@ -97,10 +99,13 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
                 "bad_program", f"'{params.step}' cannot be tested: {planned.untestable}. Name another step."
             )
         swept = random.Random(0).sample(planned.changing, min(len(planned.changing), _SWEPT_PAIRS))
+        is_quick = params.screen and context.protocol > 2
+        swept = swept[: _SWEPT_PAIRS // 2] if is_quick and params.together else swept
         test = PairTest(context, rows, swept, variable.positions)
         offered = len(sites)
         if params.screen:
-            sites = screen(sites, lambda groups: test.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
+            few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions) if is_quick else test
+            sites = screen(sites, lambda groups: few.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
         outcomes = test.at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
 

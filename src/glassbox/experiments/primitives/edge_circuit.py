@@ -62,7 +62,7 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
     sizes = sorted(set(params.sizes))
     counts = [max(1, int(size * len(edges))) for size in sizes]
     kept, gap = _above_empty(context, testing, ranked, counts, left_out)
-    notes = patching.notes + check_gap(context, testing, gap, "the whole model and the empty circuit")
+    notes = patching.notes() + check_gap(context, testing, gap, "the whole model and the empty circuit")
     if left_out:
         notes.append(
             f"The {len(left_out):,} faintest heads have no edges here, and are resampled in every circuit. So the "

@@ -58,14 +58,14 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
     # Between sets of answers, the logit difference is not linear in the logits, so it is linearized first.
     metric = Metric("logit_diff", clean)
     assert isinstance(metric.read, Scores)
-    (logits,) = context.run(Plan(clean.sequences, [metric.read], held=throughout), "baseline")
+    (logits,) = context.run(Plan(clean.sequences, [metric.read], [throughout]), "baseline")
     total = metric.values(logits)[0]
     weights = metric.objective(logits).weights[0]
     linear = np.bincount(clean.row_of[metric.read.rows], weights * logits[0])
 
     points = list({*architecture.points("resid", "attn", "mlp"), *(site.point for site in sites)})
     reads = [DirectLogitAttribution(point, metric.read, weights) for point in points]
-    results = context.run(Plan(clean.sequences, reads, held=throughout), "direct logit attribution")
+    results = context.run(Plan(clean.sequences, reads, [throughout]), "direct logit attribution")
     written = {point: result[0] for point, result in zip(points, results, strict=True)}  # [row, unit + 1]
 
     def summed(points: Iterable[HookPoint], column: int) -> Array:

@@ -9,6 +9,7 @@ from glassbox.core.sites import Edge, Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.methods.patching import Patching, PatchingParams
+from glassbox.experiments.methods.tolerance import Tolerance
 from glassbox.experiments.primitive import Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -23,6 +24,7 @@ class PathParams(PatchingParams):
     )
     receivers: Sites = Field("logits", description="logits, MLPs, or heads' inputs as 1.2.q, 1.2.k and 1.2.v.")
     together: bool = Field(False, description="Patch all the senders at once, as one effect called together.")
+    tolerance: Tolerance = 0
 
 
 def path_patching(context: ExperimentContext, rows: Rows, params: PathParams) -> Result:
@@ -47,7 +49,7 @@ def path_patching(context: ExperimentContext, rows: Rows, params: PathParams) ->
         edges_by_sender = [all_edges]
 
     patching = Patching(context, rows, params, [edge.position for edge in all_edges])
-    changes = patching.changes([patching.patcher.of(edges) for edges in edges_by_sender], "paths")
+    changes = patching.changes([patching.patcher.of(edges) for edges in edges_by_sender], "paths", params.tolerance)
     title = f"Path patching into {listed((site.name for site in receivers), 6)}"
     return patching.result(title, senders, changes, notes)
 

@@ -136,24 +136,25 @@ def _other_lengths(context: ExperimentContext, rows: Rows, editor: Editor, says:
 def _says(context: ExperimentContext, rows: Rows, edits: Sequence[_Edit]) -> list[Says]:
     """In a dataset of candidates, the probabilities are among the task's answers and wrong answers."""
     prompts = [edit.prompt for edit in edits]
+    is_fleeting = any(edit.kind != "none" for edit in edits)
     if not rows.dataset.spec.candidates or not prompts:
-        return _top_tokens(context, prompts)
+        return _top_tokens(context, prompts, is_fleeting)
     options = np.unique([tokens[0] for tokens in task_outputs(rows)])
     numbers, ends = np.arange(len(prompts)), np.array([len(prompt) - 1 for prompt in prompts])
     read = Scores(numbers.repeat(len(options)), ends.repeat(len(options)), np.tile(options, len(prompts)), False)
-    (logits,) = context.run(Plan(prompts, [read]), "edited prompts")
+    (logits,) = context.run(Plan(prompts, [read], is_fleeting=is_fleeting), "edited prompts")
     return [
         {int(options[index]): float(shares[index]) for index in np.argsort(-shares, kind="stable")[:_SAID]}
         for shares in softmax(logits.reshape(len(prompts), -1), axis=1)
     ]
 
 
-def _top_tokens(context: ExperimentContext, prompts: Sequence[Tokens]) -> list[Says]:
+def _top_tokens(context: ExperimentContext, prompts: Sequence[Tokens], is_fleeting: bool = True) -> list[Says]:
     if not prompts:
         return []
     ends = np.array([len(prompt) - 1 for prompt in prompts])
     read = Top(np.arange(len(prompts)), ends, min(_SAID, context.architecture.d_vocab_out))
-    (top,) = context.run(Plan(prompts, [read]), "edited prompts")
+    (top,) = context.run(Plan(prompts, [read], is_fleeting=is_fleeting), "edited prompts")
     return [{token: float(np.exp(logprob)) for token, logprob in of_prompt} for of_prompt in top[0].tolist()]
 
 

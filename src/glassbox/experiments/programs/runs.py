@@ -1,12 +1,13 @@
 """Runs a causal model on rows. It supplies the labels and the lookups, and finds the positions that steps name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.plan import Array
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example, Label
 from glassbox.experiments.inputs.rows import Rows
@@ -39,6 +40,8 @@ class ProgramRunner:
         tied = [variable.name for variable in model.tied]
         self._steps = list(dict.fromkeys([*tied, *model.locators, *read_by_selectors]))
         self._traces: dict[tuple[Tokens, str, Label | None, str], Trace | Failure] = {}
+        self.selections: dict[Hashable, Array | Failure] = {}
+        """A selector's weights are remembered here, by all that it was shown."""
 
     def outcomes(self, examples: Sequence[Example]) -> list[Run | Failure]:
         for lookup in self._lookups.values():

@@ -109,6 +109,8 @@ class Sandbox:
             self._prelude += _LOOKUP
         self._pool = pool
         self._overruns = 0
+        self._defined: bytes | None = None
+        """This is an interpreter that has read the program, and has not been shown a row."""
 
     def predict(self, given: Input) -> Output | Failure:
         trace = self.trace(given)
@@ -166,17 +168,25 @@ class Sandbox:
         templates = {step: _FORCED_AT if step in self.program.token_steps else _FORCED for step in forced}
         return "".join(template.format(step=step) for step, template in templates.items())
 
+    def _define(self, session: monty.MontySession, given: Input) -> None:
+        if self._defined:
+            session.load_session(self._defined)
+            return
+        of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups}
+        reads_row = self.program.reads_label or bool(self.program.lookups)
+        session.feed_run(self._prelude, inputs=of_row if reads_row else None, print_callback=_discard)
+        session.feed_run(self._code, print_callback=_discard)
+        self._defined = None if reads_row else session.dump()
+
     def _run(self, call: str, given: Input, data: Any, missing: list[tuple[str, str]] | None = None) -> Any:
         """Return the call's value or a `Failure`. The entries that its lookups lacked are added to `missing`."""
         if self._overruns >= _MOST_OVERRUNS:
             return Failure("predict had run out of time too often to be tried again")
-        of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups}
         inputs = {"_lab_tokens": list(given.tokens), "_lab_prompt": given.prompt, "_lab_data": data}
         modules = {"string": monty.ExternalModule({name: getattr(string, name) for name in _STRING_CONSTANTS})}
         try:
             with self._pool.checkout(limits=_LIMITS, os_policy=_REPEATABLE, external_modules=modules) as session:
-                session.feed_run(self._prelude, inputs=of_row, print_callback=_discard)
-                session.feed_run(self._code, print_callback=_discard)
+                self._define(session, given)
                 try:
                     return session.feed_run(call, inputs=inputs, print_callback=_discard)
                 finally:

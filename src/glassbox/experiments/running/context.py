@@ -8,7 +8,7 @@ import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.architecture import Architecture, HookPoint
-from glassbox.core.plan import Activations, Array, Plan, Top, Variant
+from glassbox.core.plan import Activations, Arithmetic, Array, Plan, Top, Variant
 from glassbox.core.progress import Progress
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.dataset import Dataset
@@ -75,34 +75,49 @@ class ExperimentContext:
         return self.backend.run(plan, progress)
 
     def measure(
-        self, prompts: Prompts, variants: Sequence[Variant] = ((),), held: Variant = (), label: str = "baseline"
+        self,
+        prompts: Prompts,
+        variants: Sequence[Variant] = ((),),
+        held: Variant = (),
+        label: str = "baseline",
+        *,
+        only: Array | None = None,
+        arithmetic: Arithmetic = "native",
+        after_rows: Callable[[Array], None] = lambda rows: None,
     ) -> Array:
-        """Return the rows' metric under each variant, as `[variant, row]`.
+        """Return the metric under each variant as `[variant, row]`, of all the rows or `only` of these.
 
-        A large sweep runs in parts, and each part is checkpointed.
+        A large sweep runs in parts, and each part is checkpointed. `after_rows` hears of each few rows that are done.
         """
         metric = Metric(prompts.rows.metric, prompts)
-        plan = Plan(prompts.sequences, [metric.read], variants, held)
+        plan = Plan(prompts.sequences, [metric.read], variants, held, arithmetic=arithmetic)
+        rows = np.arange(len(prompts.rows)) if only is None else only
+        sequences = np.flatnonzero(np.isin(prompts.row_of, rows))
         if len(variants) > 2:
-            flops = self.architecture.flops_per_token * len(variants) * sum(map(len, prompts.sequences))
-            label += f": {len(variants):,} variants of {len(prompts.rows):,} rows, at most {flops / 1e12:.2g} TFLOP"
+            tokens = sum(len(plan.rows[sequence]) for sequence in sequences.tolist())
+            flops = self.architecture.flops_per_token * len(variants) * tokens
+            label += f": {len(variants):,} variants of {len(rows):,} rows, at most {flops / 1e12:.2g} TFLOP"
             self.model.progress(label, 0)
 
         results = None
         done = 0.0
-        for variant_slice, entries, part in parts_of(plan):
-            share = len(part.variants) * len(part.rows) / len(variants) / len(plan.rows)
-            result = self.checkpoints.next(partial(self.run, part, label, done, share))
+        for part in parts_of(plan, sequences):
+            share = len(part.plan.variants) * len(part.rows) / len(variants) / len(sequences)
+            about = f"-{len(part.plan.variants)}x{len(part.entries)}"
+            result = self.checkpoints.next(partial(self.run, part.plan, label, done, share), about)
             if results is None:
                 results = np.zeros((len(variants), len(metric.read.rows), *result.shape[2:]), result.dtype)
-            results[variant_slice, entries] = result
+            results[part.variants, part.entries] = result
             done += share
+            if part.variants.stop >= len(variants):
+                after_rows(np.unique(prompts.row_of[part.rows]))
         assert results is not None
-        return metric.values(results)
+        return metric.values(results)[:, rows]
 
-    def top_tokens(self, prompts: Prompts, variants: Sequence[Variant] = ((),)) -> Array:
+    def top_tokens(self, prompts: Prompts, variants: Sequence[Variant] = ((),), is_fleeting: bool = False) -> Array:
         """Return the likeliest next token's id, as `[variant, row]`."""
-        (top,) = self.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)], variants), "top tokens")
+        plan = Plan(prompts.sequences, [Top(prompts.first, prompts.ends)], variants, is_fleeting=is_fleeting)
+        (top,) = self.run(plan, "top tokens")
         return top["token"][..., 0]
 
     def activations(

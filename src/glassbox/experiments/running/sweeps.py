@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array, Divergence, Intervention, Output, PathPatch, Plan, Scores, SourceRuns
+from glassbox.core.plan import Array, Divergence, Intervention, PathPatch, Plan, Scores, SourceRuns
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.notebook.investigation import Investigation
 
@@ -23,6 +24,8 @@ MOST_TOKENS = 10**10
 """One sweep may hold this many tokens over all its variants and rows, which is a year of GPT-2 on a laptop."""
 MOST_VARIANTS = 100_000
 _PART_TOKENS = 2**16
+_ROW_TOKENS = 2**13
+"""A part's rows have at most this many tokens, so that their outputs are still cached when the part is done."""
 _FEWEST_ROWS = 16
 _FEWEST_VARIANTS = 64
 """A part with fewer rows or variants would spend too much of its time on the base runs."""
@@ -48,15 +51,20 @@ class SweepCheckpoints:
     def __init__(self, investigation: Investigation | None = None, *call: object) -> None:
         self._investigation = investigation
         self._count = 0
+        self._branch = ""
         digest = hashlib.sha256(json.dumps([_SOURCE, call], sort_keys=True).encode()).hexdigest()
         self._folder = f".unfinished/{digest[:24]}"
 
-    def next(self, run: Callable[[], list[Array]]) -> Array:
-        """Return the next part's one result, from its checkpoint if there is one."""
+    def branch(self, *choices: str) -> None:
+        """Note what the order of the later parts depends on, and may be otherwise in another process."""
+        self._branch = "-".join(choices)
+
+    def next(self, run: Callable[[], list[Array]], about: str = "") -> Array:
+        """Return the next part's one result, from its checkpoint if there is one that is `about` the same."""
         self._count += 1
         if self._investigation is None:
             return run()[0]
-        path = f"{self._folder}/{self._count}.npy"
+        path = f"{self._folder}/{self._count}{self._branch}{about}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(self._investigation.folder / path)
         started = time.monotonic()
@@ -83,23 +91,33 @@ def require_sweep_size(variants: int, rows: Rows) -> None:
         )
 
 
-def parts_of(plan: Plan) -> Iterator[tuple[slice, Array, Plan]]:
-    """Cut up a plan that reads one output. Yield each part's variants, its entries of the read, and its plan."""
+class Part(NamedTuple):
+    """This is a plan for some variants and rows of a larger one, and the entries of that one's read which it gives."""
+
+    variants: slice
+    rows: Array
+    entries: Array
+    plan: Plan
+
+
+def parts_of(plan: Plan, chosen: Array) -> Iterator[Part]:
+    """Cut up the chosen rows of a plan that reads one output."""
     (read,) = plan.outputs
     n_variants = len(plan.variants)
-    part_rows = max(_FEWEST_ROWS, _PART_TOKENS // (n_variants * plan.longest))
-    part_variants = max(_FEWEST_VARIANTS, _PART_TOKENS // (min(part_rows, len(plan.rows)) * plan.longest))
-    by_length = np.argsort([len(row) for row in plan.rows], kind="stable")
+    part_rows = max(_FEWEST_ROWS, min(_ROW_TOKENS, _PART_TOKENS // n_variants) // plan.longest)
+    part_variants = max(_FEWEST_VARIANTS, _PART_TOKENS // (min(part_rows, len(chosen)) * plan.longest))
+    by_length = chosen[np.argsort([len(plan.rows[row]) for row in chosen], kind="stable")]
     for rows in np.array_split(by_length, math.ceil(len(by_length) / part_rows)):
-        of_rows = plan if len(rows) == len(by_length) else _on_rows(plan, read, np.sort(rows))
+        of_rows = plan if len(rows) == len(plan.rows) else on_rows(plan, np.sort(rows))
         entries = np.flatnonzero(np.isin(read.rows, rows))
         for first in range(0, n_variants, part_variants):
             variants = slice(first, first + part_variants)
-            yield variants, entries, replace(of_rows, variants=of_rows.variants[variants])
+            yield Part(variants, rows, entries, replace(of_rows, variants=of_rows.variants[variants]))
 
 
-def _on_rows(plan: Plan, read: Output, rows: Array) -> Plan:
-    """Return the plan of only some rows. What interventions shared before, they still share."""
+def on_rows(plan: Plan, rows: Array) -> Plan:
+    """Return the plan of only some rows, which ascend. What interventions shared before, they still share."""
+    (read,) = plan.outputs
     longest = max(len(plan.rows[row]) for row in rows)
     tables = {}
 
@@ -129,4 +147,5 @@ def _on_rows(plan: Plan, read: Output, rows: Array) -> Plan:
     elif isinstance(read, Divergence):
         read = replace(read, reference=cut_source(read.reference))
     variants = [tuple(map(cut, variant)) for variant in plan.variants]
-    return Plan([plan.rows[row] for row in rows], [read], variants, tuple(map(cut, plan.held)))
+    held = tuple(map(cut, plan.held))
+    return Plan([plan.rows[row] for row in rows], [read], variants, held, arithmetic=plan.arithmetic)

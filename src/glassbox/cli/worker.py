@@ -1,0 +1,98 @@
+"""This is the worker: a process that keeps one lab, and so its model, between calls of `glassbox tool`.
+
+It takes one call at a time, cancels it if its command goes away, and ends after some idle seconds. All state is in the
+investigation's folder, so it may also be killed.
+"""
+
+import os
+import select
+import socket
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from glassbox.core.schema import Json
+from glassbox.tools.call import call
+from glassbox.tools.lab import Lab, stop_background_calls
+from glassbox.tools.workers import Channel
+
+_POLL_SECONDS = 0.5
+_REQUEST_SECONDS = 10
+
+
+class _CommandGone(BaseException):
+    """This cancels a call, as Ctrl-C would."""
+
+
+class Worker:
+    def __init__(self, listener: socket.socket, idle_seconds: float) -> None:
+        self._listener = listener
+        listener.set_inheritable(False)
+        self._address = Path(listener.getsockname())
+        self._idle_seconds = idle_seconds
+        self._lab = Lab(progress=self._progress)
+        self._serving: Channel | None = None
+        self._idle_since = time.monotonic()
+        self._errors_sent = 0
+        with tempfile.TemporaryFile() as errors:
+            os.dup2(errors.fileno(), 2)
+
+    def run(self) -> NoReturn:
+        while True:
+            if select.select([self._listener], [], [], _POLL_SECONDS)[0]:
+                with suppress(OSError):
+                    self._accept()
+            elif not self._serving and time.monotonic() - self._idle_since > self._idle_seconds:
+                self._leave()
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        connection.settimeout(_REQUEST_SECONDS)
+        channel = Channel(connection)
+        request = channel.receive()
+        if self._serving or not request:
+            with channel:
+                channel.send(busy=True)
+        elif request.get("leave"):
+            self._leave()
+        else:
+            connection.settimeout(None)
+            self._serving = channel
+            threading.Thread(target=self._serve, args=(channel, request)).start()
+
+    def _serve(self, channel: Channel, request: Json) -> None:
+        with channel, suppress(_CommandGone, OSError):
+            try:
+                channel.send(accepted=True)
+                reply = call(self._lab, request["name"], request["arguments"])
+            finally:
+                stop_background_calls(self._lab)
+                errors = self._new_errors()
+                self._idle_since, self._serving = time.monotonic(), None
+            channel.send(reply=reply, errors=errors)
+
+    def _progress(self, label: str, done: float) -> None:
+        assert self._serving
+        try:
+            self._serving.send(label=label, done=done, errors=self._new_errors())
+        except OSError:
+            raise _CommandGone from None
+
+    def _new_errors(self) -> str:
+        """Return what has been written to standard error since the last time. The command shows it as its own."""
+        written = os.pread(2, os.fstat(2).st_size - self._errors_sent, self._errors_sent)
+        self._errors_sent += len(written)
+        return written.decode(errors="replace")
+
+    def _leave(self) -> NoReturn:
+        self._address.unlink(missing_ok=True)
+        self._lab.close()
+        os._exit(0)  # The connection of whoever asked for this closes only now, when the memory is free.
+
+
+if __name__ == "__main__":
+    Worker(socket.socket(fileno=int(sys.argv[1])), float(sys.argv[2])).run()

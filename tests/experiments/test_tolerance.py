@@ -1,0 +1,119 @@
+"""A sweep with a tolerance stays within it, says how it was computed, and leaves the model as it was.
+
+Which arithmetic is quicker depends on the machine, so these tests say which is. Its accuracy does not.
+"""
+
+import numpy as np
+import pytest
+import torch
+from support import zoo
+from support.oracle import Oracle
+from support.session import Session, close, pairs, refusal
+
+from glassbox.backends.hooked import differences
+from glassbox.notebook.investigation import Investigation
+from glassbox.tools.replay import replay
+
+ROWS = pairs((7, 7, 9, 9, 12, 12))
+SWEEP = {"sites": "heads", "positions": [-3, -2, -1]}
+KINDS = ["bfloat16", pytest.param("int8", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="for CPUs"))]
+
+
+@pytest.fixture
+def quicker(monkeypatch):
+    return lambda *kinds: monkeypatch.setattr("glassbox.backends.hooked.tolerant.quicker_kinds", lambda *_: [*kinds])
+
+
+def errors(found, expected):
+    return np.abs([found["effects"][site] - effect for site, effect in expected["effects"].items()])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "neox-parallel", "gemma2"])
+def test_differences_in_fewer_bits_stay_within_the_tolerance(lab, checkpoint, quicker, name, kind):
+    quicker(kind)
+    session = Session(lab, checkpoint(name))
+    exact = session.run("activation_patching", ROWS, **SWEEP)
+    tolerance = abs(exact["strongest"][0]["effect"]) / 5  # A random model's gap may be small, and its effects large.
+    found = session.run("activation_patching", ROWS, **SWEEP, tolerance=tolerance)
+    assert "arithmetic" not in exact
+    assert (found["arithmetic"]["served"], found["arithmetic"]["missed"]) == (kind, {})
+    assert 0 < found["arithmetic"]["error"] < tolerance / 2 and 1e-6 < errors(found, exact).max() < tolerance
+    strongest = exact["strongest"][0]["site"]
+    close(found["effects"][strongest], exact["effects"][strongest], tolerance / 1000)
+    assert f"computed in {kind}" in found["notes"][-1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_error_is_a_share_of_the_change(kind):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(256, 64)
+    changes, outputs = torch.randn(8, 256) * torch.logspace(-4, 3, 8)[:, None], torch.zeros(8, 64)
+    expected = changes.double() @ linear.weight.detach().double().T
+    found = differences.PRODUCTS[kind](linear)(changes.clone(), outputs)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("primitive", "params"),
+    [
+        ("ablation", {**SWEEP, "each": True, "held": "0.0"}),
+        ("path_patching", {"senders": [f"0.{h}@{-p}" for h in range(4) for p in range(1, 9)], "receivers": "1.0.v"}),
+    ],
+)
+def test_the_other_sweeps(gpt2, quicker, primitive, params):
+    quicker("bfloat16")
+    found, exact = (gpt2.run(primitive, ROWS[2:], **params, tolerance=tolerance) for tolerance in (0.02, 0))
+    assert found["arithmetic"]["served"] == "bfloat16" and 0 < errors(found, exact).max() < 0.02
+
+
+def test_a_miss_goes_on_to_finer_arithmetic_and_in_the_end_to_the_exact_sweep(gpt2, quicker, monkeypatch):
+    quicker("int8", "bfloat16")
+    monkeypatch.setitem(differences.PRODUCTS, "int8", lambda module: lambda changes, outputs: outputs)
+    exact = gpt2.run("activation_patching", ROWS, **SWEEP)
+    loose = abs(exact["strongest"][0]["effect"]) / 20
+    finer, strict = (gpt2.run("activation_patching", ROWS, **SWEEP, tolerance=each) for each in (loose, 1e-7))
+    assert (finer["arithmetic"]["served"], list(finer["arithmetic"]["missed"])) == ("bfloat16", ["int8"])
+    assert (strict["arithmetic"]["served"], list(strict["arithmetic"]["missed"])) == ("float32", ["int8", "bfloat16"])
+    close(strict["effects"], exact["effects"], 1e-5)
+
+
+def test_where_nothing_is_gained_the_sweep_is_exact_and_says_why(gpt2, llama, quicker):
+    quicker()
+    assert (
+        "no cheaper arithmetic is quicker" in gpt2.run("activation_patching", ROWS, **SWEEP, tolerance=1)["notes"][-1]
+    )
+    quicker("bfloat16")
+    assert "fewer than 32 sites" in llama.run("activation_patching", ROWS, tolerance=1)["notes"][-1]
+    assert "each" in refusal(llama.run, "ablation", ROWS, sites="0.0", tolerance=1).message
+    assert refusal(llama.run, "activation_patching", ROWS, tolerance=-1).code == "bad_argument"
+
+
+def test_an_approximate_sweep_replays_on_a_machine_with_other_arithmetic(gpt2, quicker, tmp_path):
+    quicker("bfloat16")
+    gpt2.run("activation_patching", ROWS, **SWEEP, tolerance=0.02, by="template")
+    quicker()
+    assert replay(Investigation(tmp_path / "home", "test"), 1e-5, lambda *_: None).differing == {}
+
+
+@pytest.mark.parametrize("kinds", [["bfloat16"], []])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_16_bit_models_small_effects_rise_above_its_rounding(lab, tmp_path, quicker, name, kinds):
+    quicker(*kinds)
+    zoo.build(name).bfloat16().save_pretrained(tmp_path / "narrow")
+    zoo.build(name).bfloat16().float().save_pretrained(tmp_path / "wide")
+    oracle, session = Oracle(tmp_path / "wide"), Session(lab, tmp_path / "narrow", precision="bfloat16")
+    sites = [f"mlp1.{neuron}" for neuron in range(32)]
+
+    def change(row, site):
+        patch = oracle.replacing([site], oracle.run(row["prompt"])[1])
+        return oracle.logit_diff(row["corrupt"], row, patch) - oracle.logit_diff(row["corrupt"], row)
+
+    expected = [[change(row, site) for row in ROWS[:2]] for site in sites]
+    own, fine, own_again = (
+        session.run("activation_patching", ROWS[:2], sites=sites, tolerance=each) for each in (0, 1, 0)
+    )
+    of_own, of_fine = (np.abs(np.subtract([*each["per_row"]["change"].values()], expected)) for each in (own, fine))
+    assert of_fine.mean() < of_own.mean() / 10
+    assert fine["arithmetic"]["served"] == [*kinds, "float32"][0] and "rounding_noise" not in fine
+    assert own_again["effects"] == own["effects"]
