@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 BATCH = 16
-LEARNING_RATES = (0.1, 0.02)
+LEARNING_RATES = (0.02, 0.005)
 MOST_STEPS = 64
 CHECK_EVERY = 4
 

@@ -141,7 +141,7 @@ def verification(device: str, home: Path, is_second: bool) -> Timing:
 
 
 def slot_rows(home: Path) -> tuple[list[dict], list[dict]]:
-    """Rows of IOI to train on, and as many others on which both libraries' directions are judged, by pyvene."""
+    """Rows of IOI to train on, and others on which both libraries' directions are judged, by pyvene."""
     with Lab(tempfile.mkdtemp(dir=home)) as lab:
         lab.load_model(GPT2, device="cpu")
         columns = record(lab.run_experiment("tokens", {"name": "ioi", "holdout": 0}))["per_row"]
@@ -149,7 +149,7 @@ def slot_rows(home: Path) -> tuple[list[dict], list[dict]]:
     for ids, text, at in zip(columns["ids"], columns["text"], columns["positions"], strict=True):
         names = {"answer": ids[at["IO"]], "wrong": ids[at["S1"]]}
         rows.append({"prompt": ids, "text": text, "slot": at["S1"] < at["IO"], **names})
-    return rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    return rows[: len(rows) // 2], rows[-len(rows) // 4 :]
 
 
 def direction_by_glassbox(training: list[dict], device: str, home: Path) -> tuple[float, torch.Tensor]:

@@ -3,6 +3,8 @@
 Which arithmetic is quicker depends on the machine, so these tests say which is. Its accuracy does not.
 """
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,7 @@ def test_differences_in_fewer_bits_stay_within_the_tolerance(lab, checkpoint, qu
     assert f"computed in {kind}" in found["notes"][-1]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", differences.PRODUCTS)
 def test_the_error_is_a_share_of_the_change(kind):
     torch.manual_seed(0)
     linear = torch.nn.Linear(256, 64)
@@ -89,9 +91,13 @@ def test_where_nothing_is_gained_the_sweep_is_exact_and_says_why(gpt2, llama, qu
     assert refusal(llama.run, "activation_patching", ROWS, tolerance=-1).code == "bad_argument"
 
 
-def test_an_approximate_sweep_replays_on_a_machine_with_other_arithmetic(gpt2, quicker, tmp_path):
+def test_an_approximate_sweep_is_marked_in_its_exports_and_replays_with_other_arithmetic(gpt2, quicker, tmp_path):
     quicker("bfloat16")
-    gpt2.run("activation_patching", ROWS, **SWEEP, tolerance=0.02, by="template")
+    found = gpt2.run("activation_patching", ROWS, **SWEEP, tolerance=1, by="template")
+    for format, mark in (("csv", "bfloat16"), ("svg", "approximate, by bfloat16")):
+        assert mark in Path(gpt2.lab.get_plot(found["id"], format=format, investigation="test")["path"]).read_text(
+            "utf-8"
+        )
     quicker()
     assert replay(Investigation(tmp_path / "home", "test"), 1e-5, lambda *_: None).differing == {}
 

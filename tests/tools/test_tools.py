@@ -1,8 +1,10 @@
 """The tools' replies and refusals."""
 
+import copy
 import json
 import pickle
 import shutil
+from operator import itemgetter, methodcaller
 
 import pytest
 from support import zoo
@@ -124,3 +126,14 @@ def test_a_stored_dataset_takes_other_options_under_another_name_and_keeps_its_s
     assert first["summary"]["sealed"] > 0
     late = refusal(gpt2.run, "tokens", {"name": "late", "task": "mine", "columns": {"prompt": "text"}})
     assert "give them anew" in late.message
+
+
+def test_a_plot_is_drawn_however_its_path_is_read_or_else_when_the_lab_closes(gpt2, tmp_path):
+    readers = [dict, repr, json.dumps, pickle.dumps, copy.copy, dict.copy, lambda reply: {**reply}]
+    readers += [lambda reply: reply | {}, methodcaller("get", "plot"), methodcaller("pop", "plot"), itemgetter("plot")]
+    for read in [*readers, methodcaller("values"), lambda _: gpt2.lab.close()]:
+        reply = gpt2.lab.run_experiment("tokens", gpt2.dataset(pairs()), investigation="test")
+        plot = tmp_path / f"home/test/plots/{reply['id']}.png"
+        assert not plot.exists()
+        read(reply)
+        assert plot.exists()

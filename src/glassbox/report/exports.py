@@ -18,9 +18,13 @@ Format = Literal["png", "svg", "pdf", "csv"]
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
+def export_path(entry: ResultEntry, format: Format) -> str:
+    return f"{'plots' if format == 'png' else 'exports'}/{entry.id}.{format}"
+
+
 def exported(investigation: Investigation, entry: ResultEntry, format: Format) -> Path:
     """Write a result's figure or table, and return its path. A PNG is drawn only if it is missing."""
-    relative = f"{'plots' if format == 'png' else 'exports'}/{entry.id}.{format}"
+    relative = export_path(entry, format)
     if format != "png" or not (investigation.folder / relative).exists():
         investigation.write(relative, _rendered(investigation.record(entry), format))
     return investigation.folder / relative
@@ -54,7 +58,7 @@ def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
             for alias, estimate in by_model.items()
         ]
     estimates = record.checks.by_name() if isinstance(record, VerificationRecord) else record.estimates()
-    weights = {
+    weights: Json = {
         "model": record.model,
         "backend": record.backend,
         "precision": record.precision,
@@ -65,6 +69,9 @@ def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
     lines = [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
     if isinstance(record, ExperimentRecord) and record.rounding_noise and not record.groups:
         lines = [{**line, "within_noise": abs(line["value"]) <= record.rounding_noise} for line in lines]
+    if isinstance(record, ExperimentRecord) and record.arithmetic:
+        weights |= {"arithmetic": record.arithmetic.served, "error": record.arithmetic.error}
+        lines = [line | weights for line in lines]
     if isinstance(record, VerificationRecord) or not record.groups:
         return lines
     return [{**line, "group": None} for line in lines] + [

@@ -31,6 +31,8 @@ def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     else:
         title, drawn = record.chart.title, _drawn(record.chart, _intervals(record))
     stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"
+    if isinstance(record, ExperimentRecord) and record.arithmetic and not record.arithmetic.is_exact:
+        stamp += f" · approximate, by {record.arithmetic.served}"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
         "title": {"text": printable(title), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},

@@ -25,7 +25,7 @@ def call(lab: Lab, name: str, arguments: Any, is_served: bool = False) -> Json:
         if only:
             return confined_call(lab, only, name, arguments)
         require_allowed({"folder": "."} | arguments if name == "list_models" else arguments, is_served)
-        reply: Json = getattr(lab, name)(**arguments)
+        reply: Json = dict(getattr(lab, name)(**arguments))  # Reading all of it draws its plot.
     except Exception as error:  # A server outlives any one call.
         return error_reply(error)
     return reply

@@ -5,6 +5,8 @@ What takes long to import is imported by the tool that needs it, so a server sta
 
 import os
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -23,7 +25,7 @@ from glassbox.notebook.sentences import SentenceChecker
 from glassbox.records.base import Record
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, NoteEntry, NoteKind, ResultEntry, VerificationEntry
 from glassbox.records.verification import AblationMode
-from glassbox.report.exports import Format, exported
+from glassbox.report.exports import Format, export_path, exported
 from glassbox.tools.background import BackgroundCalls
 from glassbox.tools.declare import tool, tools_of
 from glassbox.tools.models import Models
@@ -74,12 +76,29 @@ class Lab:
         self._models = Models()
         self._model_lock = threading.Lock()
         self._background = BackgroundCalls(progress)
+        self._undrawn: list[Callable[[], object]] = []
 
     def close(self) -> None:
-        """Stop what is still running, and free the model. A later call loads it again."""
+        """Stop what is still running, free the model, and draw the plots that nobody has asked for yet.
+
+        A later call loads the model again.
+        """
         self._background.close()
         with self._model_lock:
             self._models.close()
+        while self._undrawn:
+            with suppress(GlassboxError):  # get_plot can draw it later, and says what is wrong.
+                self._undrawn.pop()()
+
+    def _to_draw(self, investigation: Investigation, entry: ResultEntry) -> Callable[[], object]:
+        anchored = Investigation(self._home.absolute(), investigation.name)  # The working folder may change.
+
+        def draw() -> None:
+            if (anchored.folder / entry.record).exists():  # A reply may outlive its investigation.
+                exported(anchored, entry, "png")
+
+        self._undrawn.append(draw)
+        return draw
 
     def __enter__(self) -> Self:
         return self
@@ -211,7 +230,7 @@ class Lab:
             with self._model_lock:
                 loaded = self._models.context(opened, model, progress)
                 entry, record = runner.run_experiment(loaded, declared, dataset, params)
-            return ExperimentReply(entry, record, _receipt(opened, entry))
+            return ExperimentReply(entry, record, _receipt(opened, entry), self._to_draw(opened, entry))
 
         return self._background.run((investigation, model, primitive, dataset, params), wait, work)
 
@@ -350,7 +369,7 @@ class Lab:
             with self._model_lock:
                 alias = self._models.add(opened, backend, model, progress) if backend else model
                 entry, record = verify(self._models.context(opened, alias, progress), dataset, hypothesis)
-            return VerificationReply(entry, record, _receipt(opened, entry))
+            return VerificationReply(entry, record, _receipt(opened, entry), self._to_draw(opened, entry))
 
         return self._background.run((investigation, model, backend, dataset, hypothesis), wait, work)
 
@@ -395,7 +414,7 @@ def _receipt(investigation: Investigation, entry: ResultEntry) -> Receipt:
     return Receipt(
         files=[str(investigation.folder / path) for path in files] if files else None,
         record=str(investigation.folder / entry.record),
-        plot=str(exported(investigation, entry, "png")),
+        plot=str(investigation.folder / export_path(entry, "png")),
         budget=investigation.budget(),
     )
 

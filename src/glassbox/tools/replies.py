@@ -4,6 +4,7 @@
 `capabilities.py` has the reply of backend_capabilities.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,6 +81,8 @@ class ExperimentReply:
     entry: ExperimentEntry
     record: ExperimentRecord
     receipt: Receipt
+    draw: Callable[[], object]
+    """This draws the plot that the receipt names."""
 
     def dump(self) -> Json:
         return _brief(self.entry, without=("kind", "params")) | self.receipt.dump()
@@ -92,6 +95,8 @@ class VerificationReply:
     entry: VerificationEntry
     record: VerificationRecord
     receipt: Receipt
+    draw: Callable[[], object]
+    """This draws the plot that the receipt names."""
 
     def dump(self) -> Json:
         variables = self.record.variables

@@ -1,6 +1,7 @@
 """Gives a tool's reply the form that Python callers get: a dict that shows its plot in Jupyter."""
 
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -21,9 +22,46 @@ R_co = TypeVar("R_co", bound=TypedReply, covariant=True)
 
 
 class Reply(dict[str, Any], Generic[R_co]):
-    """A reply is a dict of plain JSON. Within glassbox, `typed` gives the object that it was dumped from."""
+    """A reply is a dict of plain JSON. Within glassbox, `typed` gives the object that it was dumped from.
+
+    Its plot is drawn when the path is first read, in any way. That takes longer than a small experiment does.
+    """
 
     _typed: R_co
+    _draw: Callable[[], object] | None = None
+
+    def _reading(self, key: object = "plot") -> None:
+        if self._draw and key == "plot":
+            self._draw()
+            self._draw = None
+
+    def __getitem__(self, key: str) -> Any:
+        self._reading(key)
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        """With an iterator of its own, a dict is copied and unpacked through `__getitem__`."""
+        return super().__iter__()
+
+    def __repr__(self) -> str:
+        self._reading()
+        return super().__repr__()
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        self._reading(key)
+        return super().get(key, default)
+
+    def pop(self, key: str, /, *default: Any) -> Any:
+        self._reading(key)
+        return super().pop(key, *default)
+
+    def items(self) -> Any:
+        self._reading()
+        return super().items()
+
+    def values(self) -> Any:
+        self._reading()
+        return super().values()
 
     def to_frame(self, by: Literal["estimate", "row"] = "estimate") -> Any:
         """Return an experiment's or an attempt's whole record for pandas, with a line for each estimate or each row."""
@@ -57,6 +95,7 @@ class Reply(dict[str, Any], Generic[R_co]):
 def as_reply(value: R) -> Reply[R]:
     reply: Reply[R] = Reply(value.dump())
     reply._typed = value
+    reply._draw = getattr(value, "draw", None)
     return reply
 
 

@@ -5,7 +5,7 @@ the circuit's kinds ablated. The circuit's faithfulness is the share that it kee
 """
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +15,7 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array, Variant
-from glassbox.core.sites import Site, Subspace
+from glassbox.core.sites import Site
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.ablation import Ablation, ablatable
@@ -23,7 +23,7 @@ from glassbox.experiments.methods.behavior import Behavior, measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions
 from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.methods.gaps import least_gap
-from glassbox.experiments.methods.padding import find_padding, may_be_idle_or_not
+from glassbox.experiments.methods.padding import find_padding
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.verification import (
     AblationMode,
@@ -33,38 +33,13 @@ from glassbox.records.verification import (
     VerificationRecord,
     WorstTemplate,
 )
-from glassbox.verify.race import Round, race, rounds
-
-CONTROLS = 19
-"""This is the fewest random sets with which a p-value can reach 0.05."""
+from glassbox.verify.controls import CONTROLS, Controls, measure_controls
+from glassbox.verify.members import MOST_MEMBERS, member_losses
 
 MODEL, EMPTY, ALONE, ABLATED = range(4)
 """These index the four variants: nothing ablated, everything, the circuit's complement, and the circuit."""
-_FIRST_CONTROL_ROWS = 8
-_FIRST_MEMBER_ROWS = 16
 _SAMPLED_ROWS = 32
-_MOST_MEMBERS = 64
-_MOST_SCREENED = 512
-"""A circuit of up to this many members is screened for padding, on a few rows."""
-_SCREENED_PASSES = 2048
-_MEMBER_TOKENS = 2**18
-"""Leaving out each member runs about this many tokens at most, so long prompts come in fewer rows."""
-_MEMBER_FLOPS = 2**44
-"""In a large model, it runs fewer tokens still, to stay within this much arithmetic."""
-_FEWEST_ROWS_IF_LARGE = 12
-_FEWEST_MEMBER_ROWS = 4
-
-
-@dataclass(frozen=True)
-class Controls:
-    shares: Sequence[float] = ()
-    """This is each random set's share alone."""
-    ablated: Sequence[float] = ()
-    """For subspaces, this is the share that is left when each random one is projected out."""
-    rows: Sequence[int] = ()
-    """Each random set ran on this many rows."""
-    ahead: int = 0
-    """This many random sets did as well as the circuit."""
+"""What describes a circuit, and is no check of it, is measured on half of the rows, but at least this many."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +53,7 @@ class CircuitEvidence:
     served: str
     has_gap: bool = False
     """Without one, the model and the empty circuit do the same, so that there is nothing to take a share of."""
-    controls: Controls = Controls()
+    controls: Controls = field(default_factory=Controls)
     members: dict[str, Estimate] | None = None
     """This is the share that the circuit alone loses without each member."""
     padding: list[str] | None = None
@@ -132,17 +107,9 @@ def measure_circuit(
 
     random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=context.protocol > 1)
     order = generator.sample(range(len(rows)), len(rows))
-    controls = _controls(context, clean, ablate, circuit, random_sets, metric, order)
-
-    losses = None
-    if len(circuit) <= _MOST_SCREENED:
-        count = _rows_for_members(context, rows, len(circuit))
-        if context.protocol > 2:
-            in_rounds = rounds(order[: min(count, _sampled(rows))], _FIRST_MEMBER_ROWS)
-            losses = _losses(context, clean, ablate, circuit, gap, in_rounds)
-        else:
-            few, first = Prompts.clean(rows.with_examples(rows.examples[:count])), np.arange(count)
-            losses = _losses(context, few, Ablation(context, few, mode), circuit, gap, [(first, first)])
+    controls = measure_controls(context, clean, ablate, circuit, random_sets, metric, order)
+    sample = order[: max(_SAMPLED_ROWS, len(rows) // 2)]
+    losses = member_losses(context, clean, ablate, circuit, mode, gap, sample)
 
     def loss_with_only(kept: list[Site]) -> float:
         (values,) = context.measure(clean, [ablate.keeping(circuit, kept)], label="padding")
@@ -151,61 +118,18 @@ def measure_circuit(
     padding = find_padding({site: loss.value for site, loss in losses.items()}, loss_with_only) if losses else None
     by_template = _by_template(rows, behavior, gap)
     if mode == "mean" and context.protocol > 2:  # Only resampling gets fewer rows, since those would change a mean.
-        rows = rows.with_examples(rows[index] for index in sorted(order[: _sampled(rows)]))
+        rows = rows.with_examples(rows[index] for index in sorted(sample))
     other_ablation = _other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean")
     return replace(
         evidence,
         summary=_summary(behavior, by_template, other_ablation),
         has_gap=True,
         controls=controls,
-        members={site.name: losses[site] for site in circuit} if losses and len(circuit) <= _MOST_MEMBERS else None,
+        members={site.name: losses[site] for site in circuit} if losses and len(circuit) <= MOST_MEMBERS else None,
         padding=None if padding is None else [site.name for site in padding],
         size=len(circuit),
         by_template=by_template,
     )
-
-
-def _sampled(rows: Rows) -> int:
-    """Say on how many rows to measure what describes a circuit, and is no check of it."""
-    return min(len(rows), max(_SAMPLED_ROWS, len(rows) // 2))
-
-
-def _controls(
-    context: ExperimentContext,
-    clean: Prompts,
-    ablate: Ablation,
-    circuit: Sequence[Site],
-    random_sets: Sequence[Sequence[Site]],
-    metric: Array,
-    order: Sequence[int],
-) -> Controls:
-    """A random set is ahead if its share is as near to 1, so overshooting is no advantage.
-
-    A random subspace is also ahead if projecting it out does as much harm, so those all run on every row.
-    """
-    if not random_sets:
-        return Controls()
-    gap = metric[MODEL] - metric[EMPTY]
-    alone = [ablate.around(sites) for sites in random_sets]
-
-    def kept_by(variants: Sequence[Variant], rows: Array) -> Array:
-        return context.measure(clean, variants, label="random controls", only=rows) - metric[EMPTY, rows]
-
-    def of_contestants(contestants: Array, rows: Array) -> Array:
-        """The circuit is the first contestant, and has been measured."""
-        own = np.tile((metric[ALONE] - metric[EMPTY])[rows], (int(0 in contestants), 1))
-        others = [alone[contestant - 1] for contestant in contestants if contestant]
-        return np.concatenate([own, kept_by(others, rows)]) if others else own
-
-    has_subspaces = any(isinstance(site, Subspace) for site in circuit)
-    first_round = len(order) if has_subspaces or context.protocol <= 2 else _FIRST_CONTROL_ROWS
-    standings = race(of_contestants, 1 + len(alone), gap, rounds(order, first_round))
-    is_ahead = standings.ahead_of(0)[1:]
-    left = np.zeros(0)
-    if has_subspaces:
-        left = kept_by([ablate.of(sites) for sites in random_sets], np.arange(len(gap))).mean(1) / gap.mean()
-        is_ahead |= left <= (metric[ABLATED] - metric[EMPTY]).mean() / gap.mean()
-    return Controls(standings.shares[1:].tolist(), left.tolist(), standings.rows[1:].tolist(), int(is_ahead.sum()))
 
 
 def _summary(behavior: Behavior, templates: dict[str, TemplateResult], other: OtherAblation | None) -> CircuitSummary:
@@ -240,46 +164,6 @@ def pooled_shares(
     metric = np.concatenate([own.metric, *others], axis=1)
     alone, ablated = stats.ratios(metric[[ALONE, ABLATED]] - metric[EMPTY], metric[MODEL] - metric[EMPTY])
     return alone, ablated
-
-
-def _rows_for_members(context: ExperimentContext, rows: Rows, members: int) -> int:
-    count = len(rows) if members <= _MOST_MEMBERS else _SCREENED_PASSES // members
-    if context.protocol == 1:
-        return count
-    longest = max(len(row.prompt) for row in rows)
-    if context.architecture.is_large:
-        affordable = _MEMBER_FLOPS // context.architecture.flops_per_token // (members * longest)
-        count = min(count, max(_FEWEST_ROWS_IF_LARGE, affordable))
-    return min(count, max(_FEWEST_MEMBER_ROWS, _MEMBER_TOKENS // (members * longest)))
-
-
-def _losses(
-    context: ExperimentContext,
-    clean: Prompts,
-    ablate: Ablation,
-    circuit: Sequence[Site],
-    gap: Array,
-    in_rounds: Iterable[Round],
-) -> dict[Site, Estimate]:
-    """Return the share that the circuit alone loses without each member.
-
-    A member gets further rows only while its interval leaves open whether it is idle.
-    """
-    around = ablate.around(circuit)
-    left_out, held = ablate.leave_one_out(circuit, around)
-    lost = np.zeros((len(circuit), len(gap)))
-    losses: dict[Site, Estimate] = {}
-    undecided = np.arange(len(circuit))
-    for new, so_far in in_rounds:
-        members = [circuit[index] for index in undecided.tolist()]
-        variants = [() if held else around, *(left_out[index] for index in undecided.tolist())]
-        values = context.measure(clean, variants, held, "each member", only=new)
-        lost[np.ix_(undecided, new)] = values[0] - values[1:]
-        losses.update(zip(members, stats.ratios(lost[np.ix_(undecided, so_far)], gap[so_far]), strict=True))
-        undecided = undecided[[may_be_idle_or_not(losses[member]) for member in members]]
-        if not len(undecided):
-            break
-    return losses
 
 
 def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:

@@ -18,7 +18,8 @@ from glassbox.records.verification import (
     Verdict,
 )
 from glassbox.verify.agreement import Agreement
-from glassbox.verify.circuit import CONTROLS, EMPTY, MODEL, CircuitEvidence
+from glassbox.verify.circuit import EMPTY, MODEL, CircuitEvidence
+from glassbox.verify.controls import CONTROLS
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import replacement_check
 from glassbox.verify.mechanism import Step, overall_status

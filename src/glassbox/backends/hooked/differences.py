@@ -25,11 +25,11 @@ _WORTH_IT = 1.4
 _TIMED_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
-def _in_sixteen_bits(module: Any) -> Product:
-    """A 16-bit model's own weights serve as they are."""
+def _in_bfloat16(module: Any) -> Product:
+    """Weights that are in bfloat16 already serve as they are, with no copy."""
     weight = weight_of(module)
-    weight = weight.bfloat16() if weight.dtype == torch.float32 else weight
-    return lambda differences, outputs: outputs.add_(nn.functional.linear(differences.to(weight.dtype), weight))
+    weight = weight if weight.dtype == torch.bfloat16 else weight.bfloat16().contiguous()
+    return lambda differences, outputs: outputs.add_(nn.functional.linear(differences.bfloat16(), weight))
 
 
 def _in_int8(module: Any) -> Product:
@@ -56,7 +56,7 @@ def _in_int8(module: Any) -> Product:
     return product
 
 
-PRODUCTS: dict[Arithmetic, Callable[[Any], Product]] = {"int8": _in_int8, "bfloat16": _in_sixteen_bits}
+PRODUCTS: dict[Arithmetic, Callable[[Any], Product]] = {"int8": _in_int8, "bfloat16": _in_bfloat16}
 
 
 def quicker_kinds(module: Any, exact: Forward, kinds: Sequence[Arithmetic]) -> list[Arithmetic]:
@@ -67,6 +67,8 @@ def quicker_kinds(module: Any, exact: Forward, kinds: Sequence[Arithmetic]) -> l
     gains = {}
     for kind in kinds:
         with suppress(AttributeError, RuntimeError):  # This build of torch, or this device, has no such product.
+            if kind == "bfloat16" and x.is_cpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                continue  # Emulating it is so slow that the timing alone would take seconds.
             cheaper = partial(_cloned, PRODUCTS[kind](module), outputs)
             of_exact, of_cheaper = seconds_of([exact, cheaper], x)
             gains[kind] = of_exact / of_cheaper

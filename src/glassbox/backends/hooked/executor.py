@@ -1,44 +1,36 @@
 """Runs a plan on a torch model. It caches the runs that the plan draws on, batches the rest, and bounds the memory."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from glassbox.backends.devices import is_out_of_memory
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.cache import ActivationCache, CachedRuns, Group, RunCache
-from glassbox.backends.hooked.fast import CACHED_KINDS, fast_pass
+from glassbox.backends.hooked.fast import fast_pass
 from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.kernels import Kernels, with_forwards
 from glassbox.backends.hooked.plain import plain_pass
-from glassbox.backends.hooked.readout import Readout, is_its_own_base, watched
+from glassbox.backends.hooked.readout import Readout, watched
+from glassbox.backends.hooked.room import Room, needed_points, resumable_points
 from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment, batches_of
 from glassbox.backends.hooked.vocabulary import Answers
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import (
     Array,
-    Divergence,
-    GradientAttribution,
-    Intervention,
-    PathPatch,
     Plan,
-    SourceRuns,
     Variant,
 )
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokens
 
-_CPU_TOKENS = 1280
-"""This lets matrix products reach their rate. Beyond it, activations fall out of the processor's cache."""
 _SHORTEST_PREFIX = 2
 
 
@@ -46,10 +38,9 @@ class Executor:
     def __init__(self, adapter: ModelAdapter, memory: int, like: "Executor | None" = None) -> None:
         """An executor that is `like` another takes the same pass, with the same kernels."""
         self.adapter = adapter
-        self.memory = memory
+        self.room = Room(adapter.architecture, memory, adapter.like.element_size(), adapter.device.type == "cpu")
         self.fast: bool = like.fast if like else True
         self.kernels: Kernels = like.kernels if like else Kernels(adapter, memory)
-        self.element_size = adapter.like.element_size()
         self.cache = RunCache(memory, adapter.architecture.final)
         self.work = 0
         """This counts the tokens times layers held so far, a measure of cost that no clock disturbs."""
@@ -61,11 +52,11 @@ class Executor:
         schedule = Schedule(plan, self.adapter.architecture)
         readout = Readout(plan, self._answers if self.fast else None)
         scored = None if plan.looks_inside else schedule.scored
-        tokens = self._batch_tokens(plan, watched(plan))
+        tokens = self.room.batch_tokens(plan, watched(plan))
         done = 0.0
         self._pulse = lambda: progress(done)
         with self.adapter.prepared(), self._swapped_in():
-            for rows in self._chunks(plan):
+            for rows in self.room.chunks(plan, self._further_bytes(plan)):
                 cached, batches = self._batches(plan, schedule, rows, tokens)
                 self._prepare(cached, batches)
                 total = sum(map(self._cost, batches))
@@ -80,6 +71,10 @@ class Executor:
     def _swapped_in(self) -> AbstractContextManager[None]:
         return self.kernels.swapped_in() if self.fast else with_forwards(self.kernels.products)
 
+    def _further_bytes(self, plan: Plan) -> int:
+        """Say how much `_prepare` keeps for each token."""
+        return 0
+
     def _prepare(self, cached: CachedRuns, batches: Sequence[Batch]) -> None:
         """Other arithmetic computes here what these batches need beside the cached runs."""
 
@@ -88,7 +83,8 @@ class Executor:
 
     def _batches(self, plan: Plan, schedule: Schedule, rows: list[int], tokens: int) -> tuple[CachedRuns, list[Batch]]:
         """Return the batches of some rows, with the cached runs that they draw on."""
-        needs_no_base = not (any(plan.variants) or schedule.needs_whole_rows or self._needs(plan)[0])
+        base_points, _ = needed_points(plan, self.adapter.architecture)
+        needs_no_base = not (any(plan.variants) or schedule.needs_whole_rows or base_points)
         if self.fast and plan.objective and len(plan.variants) == 1 and needs_no_base:
             # The pass that takes the gradient is the base run, so it wants no more than a prefix from the cache.
             cached = self._cached_runs(plan, rows, resumes=False)
@@ -154,7 +150,7 @@ class Executor:
 
     def _cached_runs(self, plan: Plan, rows: Sequence[int], resumes: bool) -> CachedRuns:
         """Compute or fetch the base runs and source runs that these rows draw on."""
-        base_points, source_points = self._needs(plan)
+        base_points, source_points = needed_points(plan, self.adapter.architecture)
         if resumes:
             only_outputs = not (any(plan.variants) or plan.looks_inside)
             base_points |= {self.adapter.architecture.final} if only_outputs else self._resumable
@@ -169,25 +165,7 @@ class Executor:
 
     @property
     def _resumable(self) -> set[HookPoint]:
-        return set(self.adapter.architecture.points(*CACHED_KINDS))
-
-    def _needs(self, plan: Plan) -> tuple[set[HookPoint], dict[SourceRuns, set[HookPoint]]]:
-        """Return the hook points that are read from the rows' base runs, and from each set of source runs."""
-        base_points: set[HookPoint] = set()
-        source_points: dict[SourceRuns, set[HookPoint]] = defaultdict(set)
-        for intervention in plan.interventions():
-            if isinstance(intervention, PathPatch):
-                source_points[intervention.source].update(sender for sender, _ in intervention.senders)
-            elif isinstance(intervention.source, SourceRuns):
-                source_points[intervention.source].add(intervention.read_at)
-        for read in [*plan.reads, *plan.outputs]:
-            if isinstance(read, Divergence):
-                source_points[read.reference].add(self.adapter.architecture.final)
-            elif isinstance(read, GradientAttribution):
-                points = read.senders or [Intervention(read.point, None).read_at]
-                source_points[read.toward].update(points)
-                base_points.update(() if is_its_own_base(plan, read) else points)
-        return base_points, source_points
+        return resumable_points(self.adapter.architecture)
 
     def _groups(
         self,
@@ -250,7 +228,7 @@ class Executor:
             return
         cached = CachedRuns(Plan(sequences, reads=()), {row: run for row, (_, run) in prefixes.items()})
         lines = ([Segment(0, row, length, len(sequences[row]))] for row, (length, _) in prefixes.items())
-        batches = batches_of(None, lines, self._batch_tokens(cached.plan, points))
+        batches = batches_of(None, lines, self.room.batch_tokens(cached.plan, points))
         for row, suffix in self._activations(cached, batches, points):
             length, prefix = prefixes[row]
             yield row, {point: torch.cat([prefix[point][:length], suffix[point]]) for point in points}
@@ -261,7 +239,7 @@ class Executor:
         if not chosen:
             return
         plan = Plan(sequences, reads=(), held=held)
-        batches = Schedule(plan, self.adapter.architecture).whole(chosen, self._batch_tokens(plan, points))
+        batches = Schedule(plan, self.adapter.architecture).whole(chosen, self.room.batch_tokens(plan, points))
         for row, run in self._activations(self._cached_runs(plan, chosen, resumes=False), batches, points):
             yield row, {point: value.clone() for point, value in run.items()}
 
@@ -281,49 +259,6 @@ class Executor:
                 self._run(cached, batch, points, None, take)
             yield from runs.items()
             runs.clear()
-
-    # How much fits in memory
-
-    def _chunks(self, plan: Plan) -> Iterator[list[int]]:
-        """Yield rows of like length, as many at a time as have room for their cached runs."""
-        rows = np.argsort([len(row) for row in plan.rows], kind="stable")
-        chunks = math.ceil(sum(map(len, plan.rows)) * self._kept_per_token(plan) / self.memory)
-        return (chunk.tolist() for chunk in np.array_split(rows, min(len(rows), chunks)))
-
-    def _kept_per_token(self, plan: Plan) -> int:
-        base_points, source_points = self._needs(plan)
-        needs = [base_points, *source_points.values()]
-        return sum(self._bytes_per_token(self._resumable | points, plan) for points in needs)
-
-    def _batch_tokens(self, plan: Plan, watch: set[HookPoint]) -> int:
-        """Estimate how many tokens one batch may hold, from the bytes that a pass needs for each."""
-        architecture = self.adapter.architecture
-        n_heads = max(layer.n_heads for layer in architecture.layers)
-        d_mlp = max(layer.d_mlp or 4 * architecture.d_model for layer in architecture.layers)
-        per_token = 4 * (3 * d_mlp + 12 * architecture.d_model + 3 * n_heads * plan.longest)
-        if plan.objective:
-            # The backward pass needs every layer's activations, and the logits.
-            per_token = per_token * architecture.n_layers + 12 * architecture.d_vocab // plan.longest
-
-        senders: set[HookPoint] = set()
-        largest_sae = 0
-        for item in (*plan.interventions(), *plan.reads):
-            if isinstance(item, PathPatch):
-                senders.update(sender for sender, _ in item.senders)
-            if isinstance(item, GradientAttribution):
-                senders.update(item.senders)
-            if isinstance(item, Intervention | GradientAttribution) and item.features:
-                largest_sae = max(largest_sae, item.features.sae.size)
-        per_token += 2 * self._bytes_per_token(watch, plan)
-        per_token += 4 * architecture.d_model * sum(map(architecture.units, senders))
-        per_token += 24 * largest_sae
-        tokens = self.memory // per_token
-        return min(tokens, _CPU_TOKENS) if self.adapter.device.type == "cpu" else tokens
-
-    def _bytes_per_token(self, points: set[HookPoint], plan: Plan) -> int:
-        architecture, longest = self.adapter.architecture, plan.longest
-        numbers = sum(architecture.numbers_per_token(point, longest) for point in points)
-        return self.element_size * numbers
 
 
 def _added(total: ActivationCache, run: ActivationCache, points: set[HookPoint], weight: float) -> ActivationCache:

@@ -205,7 +205,7 @@ class Hooks:
                 replaced = np.zeros((*self.batch.variant.shape, self.adapter.architecture.units(point)), bool)
                 for scheduled in at_point:
                     lines, slots = np.nonzero(self._marked(scheduled))
-                    units = scheduled.intervention.units if replaced.shape[-1] > 1 else None
+                    units = scheduled.intervention.units if point.kind in ("head", "neuron") else None
                     replaced[lines[:, None], slots[:, None], range(replaced.shape[-1]) if units is None else units] = 1
             self._replacements[point] = replaced
         return self._replacements[point]

@@ -32,8 +32,8 @@ class TolerantExecutor(Executor):
     def __init__(self, own: Executor) -> None:
         adapter = own.adapter
         self._is_narrow = adapter.like.dtype != torch.float32
-        super().__init__(adapter, own.memory // 2, like=own)
-        self.element_size = 4
+        super().__init__(adapter, own.room.memory // 2, like=own)
+        self.room = replace(self.room, element_size=4)
         if not self._is_narrow:
             self.cache = own.cache
         self._modules: list[Any] = [module for block in adapter.blocks for module in block.module.modules()]
@@ -50,10 +50,11 @@ class TolerantExecutor(Executor):
         if not (self.fast and are_plain):
             return ["native"]
         largest = max(self._linears, key=lambda module: module.weight.numel())
-        copy = sum(module.weight.nbytes for module in self._linears) // 2
+        copy = 2 * sum(module.weight.numel() for module in self._linears)
         room = torch.cuda.mem_get_info(largest.weight.device)[0] if largest.weight.is_cuda else available_memory()
-        kinds: list[Arithmetic] = ["bfloat16"] if self._is_narrow or 2 * copy < room else []
-        if largest.weight.is_cpu and 2 * copy < room:
+        has_room = 2 * copy < room
+        kinds: list[Arithmetic] = ["bfloat16"] if has_room or largest.weight.dtype == torch.bfloat16 else []
+        if largest.weight.is_cpu and has_room:
             kinds.append("int8")
         with torch.no_grad():
             quicker = quicker_kinds(largest, self._exact[largest], kinds)
@@ -61,7 +62,7 @@ class TolerantExecutor(Executor):
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
         if plan.arithmetic in PRODUCTS and plan.arithmetic != self._kind:
-            self._products = {}  # One copy of the weights goes before the next is made.
+            self._kind, self._products = "float32", {}  # One copy of the weights goes before the next is made.
             self._products = {module: PRODUCTS[plan.arithmetic](module) for module in self._linears}
             self._kind = plan.arithmetic
         try:
@@ -105,7 +106,7 @@ class TolerantExecutor(Executor):
         baseline = Baseline(self._exact, starts, lengths)
         unchanged = replace(cached, plan=replace(plan, variants=[()]))
         lines = ([Segment(0, row, starts[row], lengths[row])] for row in np.flatnonzero(starts < lengths).tolist())
-        for batch in batches_of(EMBEDDING, lines, self._batch_tokens(plan, set())):
+        for batch in batches_of(EMBEDDING, lines, self.room.batch_tokens(plan, set())):
             hooks = Hooks(self.adapter, unchanged, batch, set())
             forwards = {module: partial(baseline.recording, module, hooks.current_batch) for module in self._linears}
             with torch.no_grad(), with_forwards(forwards):
@@ -122,9 +123,9 @@ class TolerantExecutor(Executor):
         with with_forwards(forwards):
             return fast_pass(hooks, scored, watch, columns=None)
 
-    def _kept_per_token(self, plan: Plan) -> int:
+    def _further_bytes(self, plan: Plan) -> int:
         numbers = sum(module.weight.numel() // inputs(module) + inputs(module) for module in self._linears)
-        return super()._kept_per_token(plan) + (4 * numbers if plan.arithmetic in PRODUCTS else 0)
+        return 4 * numbers if plan.arithmetic in PRODUCTS else 0
 
 
 def _in_float32(module: Any, x: Tensor) -> Tensor:
