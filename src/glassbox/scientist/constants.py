@@ -40,7 +40,7 @@ TABLE_ROWS = 2048
 
 DEAR_SWEEP = 1e10
 """From this much arithmetic for one token at every site on, sites are screened by layers first."""
-PASSES = (80, 250)
+PASSES = (30, 120)
 """An investigation mostly runs between so many passes over the rows of one experiment."""
 SECONDS_BESIDE_THE_MODEL = 30
 

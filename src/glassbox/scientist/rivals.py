@@ -35,7 +35,9 @@ class Rivals:
 def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
     client.say("Editing the prompts")
     places = client.rows(SMALL_SET * 3 // 2)
-    edits = client.try_to_run(PromptEditsRecord, reserve=KEPT_AFTER_RULE, rows=client.rows(ROWS // 2), places=places)
+    edits = client.try_to_run(
+        PromptEditsRecord, reserve=KEPT_AFTER_RULE, rows=client.rows(ROWS * 3 // 4), places=places
+    )
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
 

@@ -31,6 +31,9 @@ from glassbox.experiments.running.metrics import Metric
 
 _ROUNDS = 10
 _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
+_FIRST_ROWS = 8
+_SURELY = 1.25
+"""A set is given up on the first rows if it falls short by this many half-widths of its interval."""
 _MANY_PARTS = 512
 """From this many faint parts on, fixed shares would take too many rounds."""
 _MARGIN = 2
@@ -78,8 +81,6 @@ class Pruner:
         self._masks[None] = ~taken
         self._nodes = [site.at(position) for site in components for position in self._masks]
         self._has_gradients = "gradients" in context.backend.offers and prompts.rows.metric != "accuracy"
-        self._too_few = 0
-        """So many nodes fell short in the present rounds, so no set of that size or less is tried again."""
 
         model, self._empty = context.measure(prompts, [(), self._ablating(self._nodes)], label="pruning")
         self.gap: Array = model - self._empty
@@ -109,7 +110,6 @@ class Pruner:
         self, kept: list[Node], parts: Parts, spared: Collection[Site], tolerance: float
     ) -> tuple[list[Node], dict[Site, Array]]:
         """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
-        self._too_few = 0
         for _ in range(_ROUNDS):
             losses = self._losses(kept, parts)
             sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
@@ -134,12 +134,7 @@ class Pruner:
         @cache
         def is_faithful(count: int) -> bool:
             fewer = _without(kept, faint[:count])
-            if not count or len(fewer) <= self._too_few:
-                return False
-            share = self._share(fewer)
-            if share < 1 - tolerance and self._context.protocol > 2:
-                self._too_few = len(fewer)
-            return abs(share - 1) <= tolerance
+            return bool(count and fewer) and self._is_faithful(fewer, tolerance)
 
         counts = [int(share * len(faint)) for share in _SHARES_REMOVED]
         if len(faint) >= _MANY_PARTS:
@@ -158,6 +153,22 @@ class Pruner:
         losses = {head: loss.mean() / self.gap.mean() for head, loss in self._losses(without, others).items()}
         least = max(losses.values()) / 2
         return [head for head, loss in losses.items() if loss >= least > 0]
+
+    def _is_faithful(self, kept: Sequence[Node], tolerance: float) -> bool:
+        """Most sets that are tried fall far short, which a few of the rows show."""
+        count = len(self.gap)
+        if self._context.protocol <= 2 or count < 3 * _FIRST_ROWS:
+            return abs(self._share(kept) - 1) <= tolerance
+        first, rest = np.split(np.random.default_rng(0).permutation(count), [_FIRST_ROWS])
+        around, label, lead = [self._around(kept)], f"a circuit of {len(kept)} nodes", -self._empty
+        lead[first] += self._context.measure(self._prompts, around, label=label, only=first)[0]
+        if stats.mean(self.gap[first]).excludes_zero:
+            share = stats.ratio(lead[first], self.gap[first])
+            assert share.interval
+            if share.value + _SURELY * (share.interval[1] - share.value) < 1 - tolerance:
+                return False
+        lead[rest] += self._context.measure(self._prompts, around, label=label, only=rest)[0]
+        return bool(abs(lead.mean() / self.gap.mean() - 1) <= tolerance)
 
     def _share(self, kept: Sequence[Node]) -> float:
         (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=f"a circuit of {len(kept)} nodes")

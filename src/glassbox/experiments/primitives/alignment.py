@@ -69,7 +69,7 @@ class AlignmentParams(ModelParams):
     )
     screen: bool = Field(
         False,
-        description="Patch whole layers first, and then only the sites that matter, on fewer pairs. For many heads.",
+        description="Patch whole layers first, and then only the sites of those that matter. For many heads.",
     )
 
 
@@ -99,12 +99,10 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
                 "bad_program", f"'{params.step}' cannot be tested: {planned.untestable}. Name another step."
             )
         swept = random.Random(0).sample(planned.changing, min(len(planned.changing), _SWEPT_PAIRS))
-        is_quick = params.screen and context.protocol > 2
-        swept = swept[: _SWEPT_PAIRS // 2] if is_quick and params.together else swept
         test = PairTest(context, rows, swept, variable.positions)
         offered = len(sites)
         if params.screen:
-            few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions) if is_quick else test
+            few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions) if context.protocol > 2 else test
             sites = screen(sites, lambda groups: few.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
         outcomes = test.at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
