@@ -2,6 +2,8 @@
 
     python run.py --extra peers --extra ndif python benchmarks/speed.py [WORK ...]
 
+`das` also needs pyvene: python run.py python -m pip install -c constraints.txt pyvene==0.1.8
+
 Each measurement has a fresh process, for its peak memory, and glassbox runs before and after its peers. Models are
 loaded and warmed outside the clock, except in `whole`. glassbox is timed through its public tool, from an empty cache,
 with its baselines, record and plot. `timings.py` has each piece of work.

@@ -60,6 +60,7 @@ def follow(request, tmp_path):
     return follow
 
 
+@pytest.mark.slow
 def test_what_a_fine_tune_changed(follow, tmp_path):
     base = zoo.save("llama", tmp_path / "base")
     torch.manual_seed(0)
@@ -87,6 +88,7 @@ def test_what_a_fine_tune_changed(follow, tmp_path):
     assert Path(figure["path"]).read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_why_a_chat_model_answers_so(follow, tmp_path):
     oracle, words = Oracle(zoo.save("llama", tmp_path / "chat-model")), sorted(set(zoo.CORPUS.split()))[:24]
     rows = [
@@ -117,6 +119,7 @@ def test_why_a_chat_model_answers_so(follow, tmp_path):
 
 
 @pytest.mark.parametrize("door", ["tools", pytest.param("replay", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_when_a_circuit_forms(tmp_path, door):
     for step, share in ((0, 0), (500, 0.5), (2000, 1)):
         model = planted.pointer(tmp_path / f"step{step}")

@@ -152,6 +152,7 @@ def test_a_table_that_only_memorises_rows_does_not_fit():
 
 
 @pytest.mark.parametrize(("slips", "expected"), [(0, (True, True)), (8, (False, True)), (24, (False, False))])
+@pytest.mark.slow
 def test_a_rule_that_the_model_nearly_follows_may_still_fit(slips, expected):
     draw = random.Random(0)
     prompts = [tuple(numbers(draw, 5)) for _ in range(64)]

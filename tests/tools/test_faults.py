@@ -37,6 +37,7 @@ def write_forever(home, acknowledged):
 
 @pytest.mark.skipif(os.name != "posix", reason="200 interpreters start too slowly without fork")
 @pytest.mark.filterwarnings("ignore:This process")
+@pytest.mark.slow
 def test_eight_writers_and_200_kills_lose_no_acknowledged_entry(tmp_path):
     draw, context = random.Random(0), multiprocessing.get_context("fork")
     (acknowledged := tmp_path / "acknowledged").touch()

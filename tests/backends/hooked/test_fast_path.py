@@ -34,7 +34,9 @@ def as_if_wide(monkeypatch):
     monkeypatch.setattr(head_columns, "_FEWEST_TOKENS", 4)
 
 
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in zoo.FURTHER)) for name in FAST]
+)
 def test_random_plans(name, as_if_wide):
     fast, plain = executors(name)
     for seed in range(25):

@@ -167,6 +167,7 @@ SPLIT = {"layers": {"cuda:0": 1, "cuda:1": 2}}
         ("llama", {"layers": {"cuda:0": 2, "cpu": 1}, "unembedding": "cuda:1"}),
     ],
 )
+@pytest.mark.slow
 def test_a_model_on_several_devices_gives_what_it_does_on_one(lab, tmp_path, name, layout):
     folder = zoo.save(name, tmp_path / name)
     whole, reference = open_backend("local-full", ModelSource(str(folder))), Session(lab, folder, "whole")
