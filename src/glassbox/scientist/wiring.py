@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from glassbox.core.architecture import QKV, HookPoint, Kind
 from glassbox.core.sites import Edge, Head, Site, component
 from glassbox.core.thresholds import COPIES, NOTABLE
-from glassbox.records.primitives import (
-    ActivationPatchingRecord,
-    AttentionRecord,
-    AttributionPatchingRecord,
-    PathPatchingRecord,
-)
+from glassbox.records.primitives import ActivationPatchingRecord, AttentionRecord, PathPatchingRecord
 from glassbox.scientist.account import UNEXPLAINED, Clause, Stage
 from glassbox.scientist.client import LabClient, quoted
 from glassbox.scientist.constants import FEWEST_ROWS, KEPT_AFTER_DETAIL, MAJOR, ROWS, SMALL_SET
@@ -36,9 +31,9 @@ def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> N
         return
     client.say("Tracing the paths between the stages")
     client = client.paired
-    screening = AttributionPatchingRecord if client.offers(AttributionPatchingRecord) else ActivationPatchingRecord
+    # The gradient would be quicker, but misses the queries and keys of a head whose attention is saturated.
     screen = client.try_to_run(
-        screening, reserve=KEPT_AFTER_DETAIL, sites=list(edges), direction="noise", rows=FEWEST_ROWS
+        ActivationPatchingRecord, reserve=KEPT_AFTER_DETAIL, sites=list(edges), direction="noise", rows=FEWEST_ROWS
     )
     effects = client.effects(screen) if screen else {}
     target_of = {}
