@@ -30,6 +30,7 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid"])
+@pytest.mark.slow
 def test_random_plans_equal_local_fulls(tmp_path, name):
     file, twin = twins.gguf(name, tmp_path)
     portable, hooked = (open_backend(b, ModelSource(str(m))) for b, m in (("local-gguf", file), ("local-full", twin)))
