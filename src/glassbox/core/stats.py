@@ -13,6 +13,8 @@ from glassbox.core.plan import Array
 _UPPER_TAIL = 0.975
 _SIGNIFICANCE = 0.05
 _RESAMPLES = 1000
+_EARLY_MARGIN = 1.25
+"""An early stop needs this many half-widths of a 95% interval. On 8 rows, that is 3 standard errors."""
 
 
 def means(samples: Array) -> list[Estimate]:
@@ -35,6 +37,13 @@ def ratios(numerators: Array, denominator: Array) -> list[Estimate]:
 
 def ratio(numerator: Array, denominator: Array) -> Estimate:
     return ratios(numerator[None], denominator)[0]
+
+
+def is_well_above(estimate: Estimate, bound: float) -> bool:
+    """Say whether an estimate is so far above a bound that further rows need not be measured."""
+    if estimate.interval is None:
+        return False
+    return estimate.value - _EARLY_MARGIN * (estimate.value - estimate.interval[0]) > bound
 
 
 def explained(residual: Array, total: Array) -> Estimate:

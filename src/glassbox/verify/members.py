@@ -13,9 +13,7 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.ablation import Ablation
 from glassbox.experiments.methods.padding import may_be_idle_or_not
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.verification import (
-    AblationMode,
-)
+from glassbox.records.verification import AblationMode
 from glassbox.verify.race import Round, rounds
 
 _FIRST_MEMBER_ROWS = 16

@@ -14,15 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from glassbox.core import stats
-from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 from glassbox.core.thresholds import Thresholds
 
 Round = tuple[Array, Array]
 """These are a round's new rows, and all the rows so far."""
-
-_MARGIN = 1.25
-"""A result is sure if it holds by this many half-widths of its 95% interval. On 8 rows, that is 3 standard errors."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ def race(kept_by: Callable[[Array, Array], Array], count: int, gap: Array, in_ro
     running = np.arange(count)
     for new, so_far in in_rounds:
         kept[np.ix_(running, new)] = kept_by(running, new)
-        if len(so_far) < len(gap) and not _is_surely_above(stats.mean(gap[so_far]), 0):
+        if len(so_far) < len(gap) and not stats.is_well_above(stats.mean(gap[so_far]), 0):
             continue
         of_running = kept[np.ix_(running, so_far)]
         standings.shares[running] = of_running.mean(1) / gap[so_far].mean()
@@ -67,12 +63,8 @@ def race(kept_by: Callable[[Array, Array], Array], count: int, gap: Array, in_ro
         overshoot = max(0, leader.mean() / gap[so_far].mean() - 1)
         lags = stats.ratios(leader - of_running, gap[so_far])
         is_hopeless = [
-            _is_surely_above(shortfall, 0) and _is_surely_above(lag, 2 * overshoot)
+            stats.is_well_above(shortfall, 0) and stats.is_well_above(lag, 2 * overshoot)
             for shortfall, lag in zip(shortfalls, lags, strict=True)
         ]
         running = running[np.logical_not(is_hopeless)]
     return standings
-
-
-def _is_surely_above(estimate: Estimate, bound: float) -> bool:
-    return estimate.interval is not None and estimate.value - _MARGIN * (estimate.value - estimate.interval[0]) > bound

@@ -23,11 +23,7 @@ from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment,
 from glassbox.backends.hooked.vocabulary import Answers
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import (
-    Array,
-    Plan,
-    Variant,
-)
+from glassbox.core.plan import Array, Plan, Variant
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokens
 

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
-from glassbox.backends.hooked.kernels import Forward, inputs, with_forwards
+from glassbox.backends.hooked.kernels import Forward, outputs, with_forwards
 from glassbox.backends.hooked.tokenwise import is_worth_picking, tokenwise
 from glassbox.core.plan import Array
 
@@ -58,7 +58,7 @@ class HeadColumns:
         sublayer, shape = self._adapter.blocks[layer].attention, self._adapter.architecture.layers[layer]
         feeds = {}
         for module in (child for child in sublayer.module.children() if child in self._projections):
-            count, rest = divmod(_outputs(module), shape.d_head)
+            count, rest = divmod(outputs(module), shape.d_head)
             if rest:
                 continue
             resid = torch.randn(count, 1, len(sublayer.like), generator=torch.Generator()).to(sublayer.like)
@@ -68,10 +68,6 @@ class HeadColumns:
                 heads = sublayer.units(resid, listener=_spelled_out, **arguments)
             feeds[module] = heads.view(count, shape.n_heads, -1).isnan().any(-1).numpy()
         return feeds
-
-
-def _outputs(module: Any) -> int:
-    return int(module.weight.numel() // inputs(module))
 
 
 def _with_a_nan_block(forward: Forward, x: Tensor) -> Tensor:
@@ -91,7 +87,7 @@ def _of_some_blocks(module: Any, slots: Sequence[Array], blocks: Array, shape: t
     if x.shape[:-1] != shape:
         return type(module).forward(module, x)
     tokens = x.flatten(0, 1)
-    output = x.new_zeros(len(tokens), blocks.shape[1], _outputs(module) // blocks.shape[1])
+    output = x.new_zeros(len(tokens), blocks.shape[1], outputs(module) // blocks.shape[1])
     for of_group, marked in zip(map(torch.from_numpy, slots), blocks, strict=True):
         chosen = torch.from_numpy(np.flatnonzero(marked))
         if len(chosen):

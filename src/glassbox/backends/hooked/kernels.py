@@ -157,6 +157,11 @@ def inputs(module: Any) -> int:
     return int(module.nx if type(module) is Conv1D else module.in_features)
 
 
+def outputs(module: Any) -> int:
+    """Count a linear module's outputs."""
+    return len(weight_of(module))
+
+
 @torch.no_grad()
 def seconds_of(rivals: Sequence[Forward], x: Tensor) -> list[float]:
     """Return the best of a few times for each function. They take turns, so that a busy machine slows all alike."""

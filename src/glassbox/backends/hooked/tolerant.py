@@ -16,7 +16,7 @@ from glassbox.backends.hooked.differences import PRODUCTS, Baseline, Product, qu
 from glassbox.backends.hooked.executor import Executor
 from glassbox.backends.hooked.fast import fast_pass
 from glassbox.backends.hooked.hooks import Hooks
-from glassbox.backends.hooked.kernels import Forward, inputs, is_wrapped, weight_of, with_forwards
+from glassbox.backends.hooked.kernels import Forward, inputs, is_wrapped, outputs, weight_of, with_forwards
 from glassbox.backends.hooked.schedule import PADDING, Batch, Segment, batches_of
 from glassbox.backends.memory import available_memory
 from glassbox.core.architecture import EMBEDDING, HookPoint
@@ -124,7 +124,7 @@ class TolerantExecutor(Executor):
             return fast_pass(hooks, scored, watch, columns=None)
 
     def _further_bytes(self, plan: Plan) -> int:
-        numbers = sum(module.weight.numel() // inputs(module) + inputs(module) for module in self._linears)
+        numbers = sum(inputs(module) + outputs(module) for module in self._linears)
         return 4 * numbers if plan.arithmetic in PRODUCTS else 0
 
 

@@ -32,8 +32,6 @@ from glassbox.experiments.running.metrics import Metric
 _ROUNDS = 10
 _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
 _FIRST_ROWS = 8
-_SURELY = 1.25
-"""A set is given up on the first rows if it falls short by this many half-widths of its interval."""
 _MANY_PARTS = 512
 """From this many faint parts on, fixed shares would take too many rounds."""
 _MARGIN = 2
@@ -163,9 +161,8 @@ class Pruner:
         around, label, lead = [self._around(kept)], f"a circuit of {len(kept)} nodes", -self._empty
         lead[first] += self._context.measure(self._prompts, around, label=label, only=first)[0]
         if stats.mean(self.gap[first]).excludes_zero:
-            share = stats.ratio(lead[first], self.gap[first])
-            assert share.interval
-            if share.value + _SURELY * (share.interval[1] - share.value) < 1 - tolerance:
+            shortfall = stats.ratio((1 - tolerance) * self.gap[first] - lead[first], self.gap[first])
+            if stats.is_well_above(shortfall, 0):
                 return False
         lead[rest] += self._context.measure(self._prompts, around, label=label, only=rest)[0]
         return bool(abs(lead.mean() / self.gap.mean() - 1) <= tolerance)
