@@ -1,4 +1,4 @@
-"""DAS in pyvene, on which of the two names is repeated in IOI: one direction of the last token's residual stream.
+"""DAS in pyvene, of one direction of one token's residual stream, for a variable that has two values.
 
 It follows pyvene's own tutorial of DAS, with batches as large as glassbox's. Only the last position is unembedded.
 """
@@ -11,27 +11,33 @@ import transformers
 from torch import Tensor
 
 BATCH = 16
-LEARNING_RATES = (0.02, 0.005)
-MOST_STEPS = 64
+LEARNING_RATES = (0.1, 0.02, 0.005)
+MOST_STEPS = 96
 CHECK_EVERY = 4
 
 
 class Pairs:
-    """Each base has one source whose other name is repeated, and one that repeats the same slot."""
+    """Each base has one source with the other value, and one with its own."""
 
     def __init__(self, rows: list[dict]) -> None:
         draw, self.items = random.Random(0), []
         for base in rows:
             for changes in (True, False):
-                sources = [row for row in rows if row is not base and (row["slot"] != base["slot"]) == changes]
+                sources = [row for row in rows if row is not base and (row["value"] != base["value"]) == changes]
                 sides = (base["wrong"], base["answer"]) if changes else (base["answer"], base["wrong"])
                 self.items.append((base["prompt"], draw.choice(sources)["prompt"], sides, changes))
 
+    def shuffled(self) -> "Pairs":
+        shuffled, sources = Pairs([]), [source for _, source, *_ in self.items]
+        random.Random(0).shuffle(sources)
+        shuffled.items = [(base, source, *rest) for (base, _, *rest), source in zip(self.items, sources, strict=True)]
+        return shuffled
+
 
 class Pyvene:
-    def __init__(self, model: str, layer: int) -> None:
+    def __init__(self, model: str, layer: int, position: int) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model).eval().requires_grad_(False)
-        self.layer = layer
+        self.layer, self.position = layer, position
 
     def fresh(self) -> pyvene.IntervenableModel:
         torch.manual_seed(0)
@@ -40,7 +46,7 @@ class Pyvene:
         return pyvene.IntervenableModel(config, self.model)
 
     def leads(self, patched: pyvene.IntervenableModel, items: list) -> Tensor:
-        """The expected name's logit less the other's. Prompts are padded on the left, so all end at one position."""
+        """The expected answer's logit less the other's. Prompts are padded on the left, so all end at one position."""
         bases, sources, sides, _ = zip(*items, strict=True)
         size = max(map(len, bases + sources))
 
@@ -50,7 +56,7 @@ class Pyvene:
             return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(0)}
 
         with self.model.lm_head.register_forward_pre_hook(lambda _, given: (given[0][:, -1:],)):
-            _, output = patched(inputs(bases), [inputs(sources)], {"sources->base": size - 1})
+            _, output = patched(inputs(bases), [inputs(sources)], {"sources->base": size + self.position})
         expected, other = output.logits[:, -1].gather(1, torch.tensor(sides)).T
         return expected - other
 

@@ -2,11 +2,11 @@
 
     python run.py --extra peers --extra ndif python benchmarks/speed.py [WORK ...]
 
-`das` also needs pyvene: python run.py python -m pip install -c constraints.txt pyvene==0.1.8
+The two kinds of `das` also need pyvene: python run.py python -m pip install -c constraints.txt pyvene==0.1.8
 
 Each measurement has a fresh process, for its peak memory, and glassbox runs before and after its peers. Models are
 loaded and warmed outside the clock, except in `whole`. glassbox is timed through its public tool, from an empty cache,
-with its baselines, record and plot. `timings.py` has each piece of work.
+with its baselines, record and plot. `timings.py` and `timings_das.py` have each piece of work.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from statistics import mean, median
 
 import numpy as np
 import timings
+import timings_das
 import torch
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,7 @@ WORK = {  # The peers, and how far their results may be from glassbox's
     "paths": (("TransformerLens",), 1e-4),
     "attribution": (("TransformerLens", "Nnsight"), 1e-4),
     "das": (("pyvene",), None),
+    "das-ioi": (("pyvene",), None),
     "command": (("Python",), 1e-6),
 }
 ONE_SWEEP = {"whole": "heads", "tolerance": "heads"}
@@ -51,7 +53,7 @@ ENOUGH = 4
 
 def measure(who: str, work: str, device: str) -> dict:
     with tempfile.TemporaryDirectory() as home:
-        once = timings.prepared(who, work, device, Path(home))
+        once = (timings_das if work in timings_das.CASES else timings).prepared(who, work, device, Path(home))
         runs = [once()]
         while len(runs) < 5 and sum(run.seconds for run in runs) < ENOUGH:
             runs.append(once())

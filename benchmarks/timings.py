@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from glassbox import Lab
 
@@ -37,7 +36,6 @@ SWEEPS = {  # The model, the peers' method, and the primitive with its parameter
     "attribution": (GPT2, "attribution", "attribution_patching", {}),
 }
 INHIBITION = [f"{head}@end" for head in ioi.CLASSES["S-inhibition"]]
-DAS_LAYER = 9
 
 
 class Timing(NamedTuple):
@@ -53,8 +51,6 @@ def prepared(who: str, work: str, device: str, home: Path) -> Callable[[], Timin
         return partial(our_sweep, work, device, home) if is_ours else their_sweep(who, work, device)
     others = {
         ("glassbox", "whole"): investigation,
-        ("glassbox", "das"): our_das,
-        ("pyvene", "das"): their_das,
         ("glassbox", "command"): by_command,
         ("Python", "command"): from_python,
     }
@@ -135,61 +131,6 @@ def verification(device: str, home: Path, is_second: bool) -> Timing:
             seconds, reply = timed(lambda: verify(ioi.BY_NAME, variables={"repeated_name": INHIBITION}))
     checks = [reply["checks"][name]["value"] for name in ("behavior", "agreement", "alone", "ablated", "control")]
     return Timing(seconds, checks, f"It is {reply['verdict']}.")
-
-
-# DAS
-
-
-def slot_rows(home: Path) -> tuple[list[dict], list[dict]]:
-    """Rows of IOI to train on, and others on which both libraries' directions are judged, by pyvene."""
-    with Lab(tempfile.mkdtemp(dir=home)) as lab:
-        lab.load_model(GPT2, device="cpu")
-        columns = record(lab.run_experiment("tokens", {"name": "ioi", "holdout": 0}))["per_row"]
-    rows = []
-    for ids, text, at in zip(columns["ids"], columns["text"], columns["positions"], strict=True):
-        names = {"answer": ids[at["IO"]], "wrong": ids[at["S1"]]}
-        rows.append({"prompt": ids, "text": text, "slot": at["S1"] < at["IO"], **names})
-    return rows[: len(rows) // 2], rows[-len(rows) // 4 :]
-
-
-def direction_by_glassbox(training: list[dict], device: str, home: Path) -> tuple[float, torch.Tensor]:
-    rows = [{"prompt": row["text"], "answer": row["answer"], "wrong": row["wrong"]} for row in training]
-    params = {"predict": ioi.BY_SLOT, "step": "repeated_slot", "sites": f"resid{DAS_LAYER}@end", "rank": 1, "name": "s"}
-    with warm_lab("heads", device, home) as lab:
-        lab.run_experiment("tokens", {"name": "rows", "rows": rows, "holdout": 0})
-        seconds, reply = timed(lambda: lab.run_experiment("alignment", "rows", params))
-    if "DAS, rank 1" not in record(reply)["ranks"]:
-        sys.exit("glassbox did not need DAS.")
-    return seconds, load_file(reply["files"][0])[f"resid{DAS_LAYER}"]
-
-
-def our_das(device: str, home: Path) -> Timing:
-    """This includes finding the pairs, the difference of means, and a second training with shuffled labels."""
-    return Timing(direction_by_glassbox(slot_rows(home)[0], device, home)[0], [])
-
-
-def their_das(device: str, home: Path) -> Timing:
-    """The training steps alone, until pyvene's direction is as accurate as glassbox's, at its best learning rate."""
-    import rivals_das
-
-    training, testing = slot_rows(home)
-    peer, judged_on = rivals_das.Pyvene(GPT2, DAS_LAYER), rivals_das.Pairs(testing)
-    target = peer.accuracy(peer.with_direction(direction_by_glassbox(training, device, home)[1]), judged_on)
-    best = None
-    for rate in rivals_das.LEARNING_RATES:
-        seconds, steps = 0.0, peer.training(rivals_das.Pairs(training), rate)
-        while best is None or seconds < best.seconds:
-            taken, (step, patched) = timed(partial(next, steps, (None, None)))
-            if step is None:
-                break
-            seconds += taken
-            accuracy = peer.accuracy(patched, judged_on)
-            if accuracy >= target and (best is None or seconds < best.seconds):
-                note = (
-                    f"After {step} steps at the rate {rate}, its accuracy is {accuracy:.2f}; glassbox's, {target:.2f}."
-                )
-                best = Timing(seconds, [], note)
-    return best or sys.exit(f"pyvene did not reach glassbox's accuracy of {target:.2f}.")
 
 
 # A second command

@@ -4,7 +4,7 @@
    prompts from those, since a subspace erases the value of a token that it was fitted on far better than another's.
 2. Take the site whose difference of means does best, if possible one that does not simply write the output.
 3. There, try each rank: first the difference of means, then DAS. Keep the least that is about as good as any.
-4. Search again with the labels shuffled. That must fail, or the search is strong enough to align anything.
+4. Search again, for as long, with the labels shuffled. That must fail, or the search could align anything.
 5. If a difference of means is kept, take it again over all the pairs. It is noisy, and each further token helps.
 
 Later layers often restore what one layer's subspace was given, from the rest of the token. So a variable can also be
@@ -49,6 +49,8 @@ class Candidate:
     method: Method
     changed: Tally
     unchanged: Tally
+    passes: int = 0
+    """DAS trained it with this many passes of the model."""
 
     @property
     def site(self) -> Site:
@@ -111,8 +113,8 @@ def find_subspace(
         if rank <= len(axes[site]):
             tried.append(_tried(test, {site: axes[site][:rank]}))
         if rank in trained and not _is_solved(tried):
-            basis = search.trained(axes[site], rank)
-            tried += [] if basis is None else [_tried(test, {site: basis}, "DAS")]
+            by_das = search.trained(axes[site], rank)
+            tried += [replace(_tried(test, {site: by_das.basis}, "DAS"), passes=by_das.passes)] if by_das else []
         if _is_solved(tried):
             break
     best = _first_of_the_best(tried)
@@ -224,8 +226,8 @@ def _with_shuffled_labels(finder: PairFinder, best: Candidate, split: _Split) ->
     bases = {}
     for site, search in searches(finder, list(best.bases), _shuffled(finder, training, training), further).items():
         axes, rank = search.class_axes(), len(best.bases[site])
-        trained = search.trained(axes, rank) if best.method == "DAS" else None
-        bases[site] = axes[:rank] if trained is None else trained
+        trained = search.trained(axes, rank, best.passes) if best.method == "DAS" else None
+        bases[site] = trained.basis if trained else axes[:rank]
     return _tried(_test(finder, _shuffled(finder, testing, [*training, *testing])), bases, best.method).accuracy
 
 

@@ -3,11 +3,15 @@
 A difference of means needs no gradients. Distributed alignment search (DAS; Geiger et al. 2023) trains a basis towards
 the program's counterfactual output. It stays in the span of the differences that the pairs really have, since a
 direction outside it may move the logits although the model never uses it (Makelov et al. 2023).
+
+The model's passes are dear, and steps are cheap. So a pass linearizes the model around one batch of pairs, and several
+steps then follow the latest linearizations of all the batches.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -21,13 +25,22 @@ from glassbox.experiments.programs.runs import Run
 
 _NEGLIGIBLE = 1e-4
 """A direction with less than this share of the largest singular value is rounding."""
-_STEPS = 48
+MOST_PASSES = 48
+_REACH = 4
+"""A linearization serves for this many steps of one direction. A step of several turns the subspace further."""
+_LEARNT = 0.06
+"""Training ends once the latest pass of each pair has this mean loss, in nats."""
 _BATCH = 16
 _LEARNING_RATE = 0.1
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
 
 Activations = dict[Tokens, dict[int, Array]]
 """This holds a site's vector in each prompt, at each index where it is patched."""
+
+
+class Trained(NamedTuple):
+    basis: Array
+    passes: int
 
 
 def within(test: PairTest, site: Site, basis: Array) -> Variant:
@@ -96,7 +109,7 @@ class SubspaceSearch:
         means = np.array([np.mean(vectors, 0, dtype=np.float64) for vectors in by_value.values()])
         return principal_axes(means - means.mean(0))[: len(means) - 1]
 
-    def trained(self, start: Array, rank: int) -> Array | None:
+    def trained(self, start: Array, rank: int, most_passes: int = MOST_PASSES) -> Trained | None:
         """Train a basis by DAS, from the first of some axes. None means that the pairs differ in too few directions."""
         pairs = [pair for pair in self._pairs if pair.shift is None]
         if not any(pair.changes for pair in pairs):
@@ -108,19 +121,21 @@ class SubspaceSearch:
 
         order = np.random.default_rng(0).permutation(len(pairs))
         parts = np.array_split(order, max(1, len(pairs) // _BATCH))
-        batches = [_Batch(self, [pairs[index] for index in part]) for part in parts]
-        mean, square = np.zeros_like(coordinates), np.zeros_like(coordinates)
-        for step in range(1, _STEPS + 1):
-            label = f"DAS of rank {rank}", (step - 1) / _STEPS, 1 / _STEPS
-            ascent = batches[step % len(batches)].ascent(coordinates @ span, label) @ span.T
-            ascent -= ascent @ coordinates.T @ coordinates  # Turning the basis within its own span changes nothing.
-            # This is Adam with one scale for all coordinates, so that the span's faintest directions stay faint.
-            mean = _MOMENTUM * mean + (1 - _MOMENTUM) * ascent
-            square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * np.square(ascent).sum(1, keepdims=True)
-            size = np.sqrt(square / (1 - _SQUARE_MOMENTUM**step)).clip(np.finfo(float).tiny)
-            coordinates = _orthonormal(coordinates + _LEARNING_RATE * mean / (1 - _MOMENTUM**step) / size)
-        basis: Array = coordinates @ span
-        return basis
+        batches = [_Batch(self, [pairs[index] for index in part], span) for part in parts]
+        reuses_passes = self.finder.context.protocol > 2
+        steps = max(1, round(_REACH / rank**0.5)) if reuses_passes else 1
+        latest: deque[_Batch] = deque(maxlen=len(batches) if reuses_passes else 1)
+        optimizer = _Adam()
+        for passes in range(1, most_passes + 1):
+            latest.append(batches[passes % len(batches)])
+            latest[-1].linearize(coordinates, (f"DAS of rank {rank}", (passes - 1) / most_passes, 1 / most_passes))
+            if reuses_passes and passes >= len(batches) and np.mean([batch.loss for batch in latest]) < _LEARNT:
+                break
+            for _ in range(steps):
+                ascent = np.mean([batch.ascent(coordinates) for batch in latest], axis=0)
+                ascent -= ascent @ coordinates.T @ coordinates  # Turning the basis within its own span changes nothing.
+                coordinates = _orthonormal(coordinates + optimizer.step(ascent))
+        return Trained(coordinates @ span, passes)
 
     def differences(self, pair: Pair) -> tuple[list[int], Array]:
         """Return the base's patched positions, and the source's activation less the base's at each."""
@@ -131,32 +146,63 @@ class SubspaceSearch:
 
 
 class _Batch:
-    def __init__(self, search: SubspaceSearch, pairs: Sequence[Pair]) -> None:
+    """Holds some pairs. Its vectors are `[sequence, patched position, coordinate]`, in the coordinates of a span."""
+
+    def __init__(self, search: SubspaceSearch, pairs: Sequence[Pair], span: Array) -> None:
         finder = search.finder
-        self._context, self._site = finder.context, search.site
+        self._context, self._site, self._span = finder.context, search.site, span
         self._test = PairTest(finder.context, finder.rows, pairs, [search.site.position])
         patched = [search.differences(pair) for pair in pairs]
         most = max(len(indices) for indices, _ in patched)
         row_of = self._test.prompts.row_of
-        self._positions = np.array([np.pad(indices, (0, most - len(indices)), "edge") for indices, _ in patched])[
-            row_of
-        ]
-        self._differences = np.array([np.pad(each, ((0, most - len(each)), (0, 0))) for _, each in patched])[row_of]
+        positions = [np.pad(indices, (0, most - len(indices)), "edge") for indices, _ in patched]
+        differences = [np.pad(each, ((0, most - len(each)), (0, 0))) for _, each in patched]
+        self._positions = np.array(positions)[row_of]
+        self._differences = np.array(differences)[row_of] @ span.T
         self._scores = np.zeros((1, len(self._test.metric.read.rows)))
-        """The rivals are weighed by their scores at this batch's last step, which saves a pass."""
+        """The rivals are weighed by their scores at this batch's last pass, which saves one."""
 
-    def ascent(self, basis: Array, label: tuple[str, float, float]) -> Array:
-        """Return the gradient in the basis of the log-probability that the expected output beats its rivals."""
+    def linearize(self, coordinates: Array, label: tuple[str, float, float]) -> None:
+        """Measure the expected outputs' leads over their rivals under this patch, and their gradients."""
         test = self._test
         reads = [test.metric.read, Gradients(self._site.point, self._positions)]
-        objective = test.metric.objective(self._scores)
-        plan = Plan(test.prompts.sequences, reads, [within(test, self._site, basis)], objective=objective)
-        self._scores, gradients = self._context.run(plan, *label)
-        weights = expit(-test.metric.values(self._scores)[0])[test.prompts.row_of, None, None]
-        gradient = (gradients[0] * weights).reshape(-1, basis.shape[1])
+        patch = within(test, self._site, coordinates @ self._span)
+        plan = Plan(test.prompts.sequences, reads, [patch], objective=test.metric.objective(self._scores))
+        self._scores, (gradients,) = self._context.run(plan, *label)
+        self._gradients = gradients @ self._span.T
+        (leads,) = test.metric.values(self._scores)
+        self._intercepts = leads - self._moved(coordinates)
+        self.loss = float(np.logaddexp(0, -leads).mean())
+
+    def ascent(self, coordinates: Array) -> Array:
+        """Estimate the gradient in the basis of the log-probability that the expected output beats its rivals."""
+        weights = expit(-self._intercepts - self._moved(coordinates))[self._test.prompts.row_of, None, None]
+        gradient = (self._gradients * weights).reshape(-1, coordinates.shape[1])
         difference = self._differences.reshape(gradient.shape)
-        ascent: Array = basis @ gradient.T @ difference + basis @ difference.T @ gradient
+        ascent: Array = coordinates @ gradient.T @ difference + coordinates @ difference.T @ gradient
         return ascent
+
+    def _moved(self, coordinates: Array) -> Array:
+        """Estimate how far the patch of a subspace moves each pair's lead."""
+        by_sequence = ((self._gradients @ coordinates.T) * (self._differences @ coordinates.T)).sum((1, 2))
+        moved: Array = np.add.reduceat(by_sequence, self._test.prompts.first)
+        return moved
+
+
+class _Adam:
+    """This is Adam with one scale for all of a row's coordinates, so that the span's faintest directions stay faint."""
+
+    def __init__(self) -> None:
+        self._mean, self._square = np.zeros(1), np.zeros(1)
+        self._count = 0
+
+    def step(self, ascent: Array) -> Array:
+        self._count += 1
+        self._mean = _MOMENTUM * self._mean + (1 - _MOMENTUM) * ascent
+        self._square = _SQUARE_MOMENTUM * self._square + (1 - _SQUARE_MOMENTUM) * (ascent**2).sum(1, keepdims=True)
+        size = np.sqrt(self._square / (1 - _SQUARE_MOMENTUM**self._count)).clip(np.finfo(float).tiny)
+        step: Array = _LEARNING_RATE * self._mean / (1 - _MOMENTUM**self._count) / size
+        return step
 
 
 def _orthonormal(rows: Array) -> Array:
