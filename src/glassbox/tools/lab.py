@@ -5,8 +5,6 @@ What takes long to import is imported by the tool that needs it, so a server sta
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -29,6 +27,7 @@ from glassbox.report.exports import Format, export_path, exported
 from glassbox.tools.background import BackgroundCalls
 from glassbox.tools.declare import tool, tools_of
 from glassbox.tools.models import Models
+from glassbox.tools.plots import PendingPlots
 from glassbox.tools.replies import (
     ExperimentReply,
     LoadReply,
@@ -76,7 +75,7 @@ class Lab:
         self._models = Models()
         self._model_lock = threading.Lock()
         self._background = BackgroundCalls(progress)
-        self._undrawn: list[Callable[[], object]] = []
+        self._plots = PendingPlots()
 
     def close(self) -> None:
         """Stop what is still running, free the model, and draw the plots that nobody has asked for yet.
@@ -86,19 +85,7 @@ class Lab:
         self._background.close()
         with self._model_lock:
             self._models.close()
-        while self._undrawn:
-            with suppress(GlassboxError):  # get_plot can draw it later, and says what is wrong.
-                self._undrawn.pop()()
-
-    def _to_draw(self, investigation: Investigation, entry: ResultEntry) -> Callable[[], object]:
-        anchored = Investigation(self._home.absolute(), investigation.name)  # The working folder may change.
-
-        def draw() -> None:
-            if (anchored.folder / entry.record).exists():  # A reply may outlive its investigation.
-                exported(anchored, entry, "png")
-
-        self._undrawn.append(draw)
-        return draw
+        self._plots.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,7 +217,7 @@ class Lab:
             with self._model_lock:
                 loaded = self._models.context(opened, model, progress)
                 entry, record = runner.run_experiment(loaded, declared, dataset, params)
-            return ExperimentReply(entry, record, _receipt(opened, entry), self._to_draw(opened, entry))
+            return ExperimentReply(entry, record, _receipt(opened, entry), self._plots.add(opened, entry))
 
         return self._background.run((investigation, model, primitive, dataset, params), wait, work)
 
@@ -369,7 +356,7 @@ class Lab:
             with self._model_lock:
                 alias = self._models.add(opened, backend, model, progress) if backend else model
                 entry, record = verify(self._models.context(opened, alias, progress), dataset, hypothesis)
-            return VerificationReply(entry, record, _receipt(opened, entry), self._to_draw(opened, entry))
+            return VerificationReply(entry, record, _receipt(opened, entry), self._plots.add(opened, entry))
 
         return self._background.run((investigation, model, backend, dataset, hypothesis), wait, work)
 
