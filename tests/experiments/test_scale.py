@@ -60,6 +60,20 @@ def test_pruning_by_bisection_and_by_groups_finds_a_planted_circuit(lab, plant, 
     assert {site.partition("@")[0] for site in found["circuit"]} >= {site.partition("@")[0] for site in model.circuit}
 
 
+def test_pruning_does_not_run_the_circuits_that_the_gradient_rules_out(gpt2, monkeypatch):
+    monkeypatch.setattr(pruning, "_EXACT_FLOPS", 0)
+    executor, rows, circuits, works = gpt2.lab._models._opened[0].backend._executor, pairs((6,) * 8), [], []
+    gpt2.run("ablation", rows, sites=["0.0"])  # This fills the cache.
+    monkeypatch.setattr(pruning, "NOTABLE", 10)  # Every part is faint, so most sets that are tried fail.
+    for error in (pruning._GRADIENT_ERROR, 1e9):
+        monkeypatch.setattr(pruning, "_GRADIENT_ERROR", error)
+        before = executor.work
+        circuits.append(gpt2.run("pruning", rows)["summary"])
+        works.append(executor.work - before)
+    assert all(abs(each["share"] - 1) <= 0.2 for each in circuits)
+    assert works[0] < works[1]
+
+
 def test_a_sweep_costs_no_more_for_each_row_when_the_cache_is_too_small_for_the_rows(lab, checkpoint, monkeypatch):
     monkeypatch.setattr("glassbox.experiments.running.sweeps._ROW_TOKENS", 200)
     rows, works, records = pairs((12,) * 400), [], []

@@ -6,7 +6,7 @@ each such run. A plan holds no callback and no tensor of a runtime, so it can be
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +79,13 @@ class Intervention:
         """Return the hook point at which the source runs are read."""
         return self.origin or (HookPoint("resid", self.point.layer) if self.point.kind in QKV else self.point)
 
+    @property
+    def is_a_copy(self) -> bool:
+        """Say whether the units simply get other runs' values at the same hook point, or zero."""
+        is_whole = self.weight == 1 and self.basis is None and self.features is None
+        is_plain = self.operation == "replace" and self.origin is None
+        return is_whole and is_plain and not isinstance(self.source, np.ndarray)
+
     def formula(self, architecture: Architecture) -> dict[str, Any]:
         """Return the keyword arguments of `tensors.intervene`, as plain data."""
         is_divided = self.point.kind in ("head", "neuron", "pattern")
@@ -111,6 +118,7 @@ class PathPatch:
     where: Where = None
     basis: Array | None = None
     """With orthonormal rows `[k, d_model]`, only the change within their span is sent."""
+    is_a_copy: ClassVar[bool] = False
 
 
 Variant = tuple[Intervention | PathPatch, ...]
@@ -256,6 +264,11 @@ class Plan:
     @property
     def looks_inside(self) -> bool:
         return not all(isinstance(read, Output) for read in self.reads)
+
+    @property
+    def needs_output(self) -> bool:
+        """Say whether a pass must go through all the layers."""
+        return bool(self.objective) or not all(isinstance(read, Activations) for read in self.reads)
 
     @property
     def imposes_patterns(self) -> bool:

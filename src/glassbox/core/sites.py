@@ -276,6 +276,11 @@ class SaeFeature(Site):
         return self.plural, self.sae
 
 
+def named_anchors(sites: Iterable[Site]) -> list[str]:
+    """List the names in these sites' positions, without their offsets."""
+    return list(dict.fromkeys(re.split("[+-]", site.position)[0] for site in sites if isinstance(site.position, str)))
+
+
 def position_name(position: Position) -> str:
     if position is None:
         return "all"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from glassbox.core.architecture import Architecture, Kind
@@ -60,16 +61,18 @@ class Cited:
 
     def effects_of(self, site: Site) -> dict[Site, Estimate]:
         """Return a site's effects. One that is named without a position has those at every position."""
-        if not isinstance(self.record, ExperimentRecord):
-            return {}
-        return {
-            measured: effect
-            for name, effect in self.record.effect_estimates().items()
-            for measured in self.parsed(name)
-            if _covers(site, measured)
-        }
+        return {measured: effect for measured, effect in self._effects.items() if _covers(site, measured)}
 
     def has_tested(self, site: Site) -> bool:
+        return any(_is_same_part(site, other) for other in self._tested)
+
+    @cached_property
+    def _effects(self) -> dict[Site, Estimate]:
+        by_name = self.record.effect_estimates() if isinstance(self.record, ExperimentRecord) else {}
+        return {site: effect for name, effect in by_name.items() for site in self.parsed(name)}
+
+    @cached_property
+    def _tested(self) -> list[Site]:
         record = self.record
         names = [*record.named]
         if isinstance(record, ExperimentRecord):
@@ -77,8 +80,7 @@ class Cited:
         else:
             names += [name for result in record.variables.values() for name in result.sites]
         tested = self.parsed(names)
-        tested += [edge.sender for edge in tested if isinstance(edge, Edge)]
-        return any(_is_same_part(site, other) for other in tested)
+        return tested + [edge.sender for edge in tested if isinstance(edge, Edge)]
 
 
 Check = Callable[[Cited, Site, re.Match[str], str | None], str | None]

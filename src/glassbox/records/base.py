@@ -24,7 +24,8 @@ PROTOCOL = 3
 """This numbers the way in which the lab draws pairs and controls, so that a replay can draw them as they were drawn.
 
 Under protocol 1, pairs came from the dataset alone, controls were uniform over layers, and attempts were not pooled.
-Under protocol 2, every random set and every member ran on all rows, and each attempt measured its circuit anew.
+Under protocol 2, every random set and every member ran on all rows, and each attempt measured its circuit anew. DAS
+took one step for each of 48 passes, and pruning ran every circuit that it considered.
 """
 
 Grade = Literal["full", "screening"]

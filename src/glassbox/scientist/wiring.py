@@ -20,7 +20,7 @@ def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> N
     of_heads = [stage for stage in stages if isinstance(stage.sites[0], Head) and stage.role != UNEXPLAINED]
     major = [stage for stage in of_heads if not stage.role.is_backup and stage.effect >= MAJOR / 2][:SMALL_SET]
     edges: dict[Site, tuple[int, int, Kind]] = {
-        Edge.between(sender.members[0], _input(receiver.members[0], kind)): (sender_index, receiver_index, kind)
+        _edge(sender.sites[0], receiver.sites[0], kind): (sender_index, receiver_index, kind)
         for sender_index, sender in enumerate(major)
         for receiver_index, receiver in enumerate(major)
         for kind in QKV
@@ -33,7 +33,12 @@ def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> N
     client = client.paired
     # The gradient would be quicker, but misses the queries and keys of a head whose attention is saturated.
     screen = client.try_to_run(
-        ActivationPatchingRecord, reserve=KEPT_AFTER_DETAIL, sites=list(edges), direction="noise", rows=FEWEST_ROWS
+        ActivationPatchingRecord,
+        reserve=KEPT_AFTER_DETAIL,
+        sites=list(edges),
+        direction="noise",
+        rows=FEWEST_ROWS,
+        **places.program,
     )
     effects = client.effects(screen) if screen else {}
     target_of = {}
@@ -46,6 +51,12 @@ def trace_paths(client: LabClient, stages: Sequence[Stage], places: Places) -> N
         senders_into[target].append(major[sender_index])
     for (receiver_index, kind), senders in senders_into.items():
         _confirm(client, senders, major[receiver_index], kind)
+
+
+def _edge(sender: Site, receiver: Site, kind: Kind) -> Site:
+    """A query is read where the receiver acts, and a key or a value where the sender does."""
+    position = receiver.position if kind == "q" else sender.position
+    return Edge.between(sender, _input(receiver, kind)).at(position)
 
 
 def _input(head: Site, kind: Kind) -> Site:

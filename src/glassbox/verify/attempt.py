@@ -10,13 +10,12 @@
 
 import math
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
-from glassbox.core.sites import Site
+from glassbox.core.sites import Site, named_anchors
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments.causal.replacement import circuit_heads, measure_replacement
 from glassbox.experiments.causal.selectors import require_selectors_run
@@ -173,7 +172,7 @@ def _measured_before(
     for attempt in same_circuit:
         if (attempt.program, tied) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
             return None
-    positions = {re.split("[+-]", site.position)[0] for site in circuit if isinstance(site.position, str)}
+    positions = set(named_anchors(circuit))
     for attempt in reversed(same_circuit):
         if context.protocol <= 2 or attempt.protocol != context.protocol or attempt.circuit_measured_in:
             continue

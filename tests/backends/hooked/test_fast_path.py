@@ -90,6 +90,31 @@ def test_a_late_edit_computes_only_what_it_can_change():
     assert executor.work - before == 3 * 2 + 1  # Three tokens in two layers, and the unedited run's last token.
 
 
+@pytest.mark.parametrize("left_on", ["nothing", "a head", "a token", "a token without a source"])
+def test_the_empty_circuit_computes_only_the_scored_token(left_on):
+    executor, _ = checked_executor(zoo.build("llama"), 2**28)
+    row, others = tuple(range(12)), np.arange(12) != 11
+    aligned = np.where(others | (left_on != "a token without a source"), np.arange(12), -1)
+    source = SourceRuns([(tuple(range(20, 32)),)], [0], aligned[None])
+    *earlier, last = executor.adapter.architecture.points("head")
+    units, where = (1, 2, 3) if left_on == "a head" else None, others[None] if left_on == "a token" else None
+    variant = (*(Intervention(point, source) for point in earlier), Intervention(last, source, units, where))
+    plan = Plan([row], [Top(np.array([0]), np.array([11]))], [variant])
+    same_results(executor, executors("llama")[1], plan)
+    before = executor.work
+    executor.run(plan)
+    assert executor.work - before == (1 if left_on == "nothing" else 12) * 3 + 1
+
+
+def test_a_source_runs_no_further_than_the_activations_that_are_read():
+    executor, _ = checked_executor(zoo.build("llama"), 2**28)
+    row, other, head = tuple(range(12)), tuple(range(20, 32)), HookPoint("head", 0)
+    patch = Intervention(head, SourceRuns([(other,)], [0], np.arange(12)[None]))
+    same_results(executor, executors("llama")[1], Plan([row], [Activations(HookPoint("pattern", 1))], [(patch,)]))
+    assert executor.cache.holds(other, {head}) and not executor.cache.holds(other, {HookPoint("head", 1)})
+    same_results(executor, executors("llama")[1], Plan([other], [Top(np.array([0]), np.array([11]))]))
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("name", "memory"), [("gpt2", 2**28), ("llama", 2**28), ("llama", 2**15)])
 def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(name, memory, monkeypatch):

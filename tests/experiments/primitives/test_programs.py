@@ -1,6 +1,7 @@
 """The experiments that take a program: alignment, counterexamples and replacement."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from support.hypotheses import small
 from support.oracle import Oracle
 from support.session import Session, record, refusal
 
+from glassbox.experiments.causal.pairs import PairFinder
 from glassbox.experiments.causal.selectors import real_patterns
 from glassbox.experiments.causal.spelling import spelling_rule
+from glassbox.experiments.causal.subspaces import MOST_PASSES, SubspaceSearch
 from glassbox.experiments.programs.sandbox import sandboxed
 from glassbox.experiments.programs.source import Program
+from glassbox.records.base import PROTOCOL
 
 BY_LABEL = "def predict(tokens, prompt):\n    return tokens[1 + label(tokens, prompt)]\n"
 
@@ -57,7 +61,7 @@ def test_a_saved_subspace_is_refused_once_its_file_is_damaged(tmp_path, pointer,
     assert pointer.run("ablation", model.rows(96), sites=[found["summary"]["site"]])["effects"]
 
 
-def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path):
+def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path, monkeypatch):
     """One layer brings both summands, and in these rows they mostly go together, so their means are mixed up."""
     builder = planted.Builder(0, 2, left=4, right=4)
     for space, position in (("left", 0), ("right", 2)):
@@ -68,9 +72,23 @@ def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path)
         row for at, row in enumerate(adder.rows(600)) if (row["prompt"][0] - row["prompt"][2]) % 4 == 0 or at % 6 == 0
     ]
     session = Session(lab, builder.save(tmp_path / "model"))
+    trainings, train = [], SubspaceSearch.trained
+    monkeypatch.setattr(SubspaceSearch, "trained", lambda *given: trainings.append(train(*given)) or trainings[-1])
     found = session.run("alignment", rows, predict=adder.program, step="left", sites=["resid1@end"])
     assert [found["summary"][key] for key in ("found", "method", "rank")] == [True, "DAS", 4]
     assert found["ranks"]["difference of means, rank 3"]["value"] < 0.8
+    *_, chosen, shuffled = trainings
+    assert shuffled.passes == chosen.passes < MOST_PASSES
+
+
+@pytest.mark.parametrize(("hits", "serves", "is_sampled"), [(64, 1, 1), (52, 1, 0), (51, 0, 0), (8, 0, 1)])
+def test_a_sample_decides_whether_corrupt_prompts_serve_only_where_it_is_plain(hits, serves, is_sampled):
+    shown = []
+    finder = SimpleNamespace(context=SimpleNamespace(protocol=PROTOCOL), runner=SimpleNamespace(piece=str))
+    finder._top_tokens = lambda runs: shown.extend(runs) or [1] * len(runs)
+    runs = [SimpleNamespace(output=str(int(number < hits))) for number in range(64)]
+    assert PairFinder._describes_most(finder, runs, 64) == serves
+    assert (len(shown) < 64) == is_sampled
 
 
 def test_a_subspace_is_patched_in_each_of_a_run_of_layers(lab, tmp_path):

@@ -4,6 +4,7 @@ from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -48,10 +49,13 @@ class RunCache:
         self, sequences: Iterable[Tokens], points: set[HookPoint]
     ) -> Iterator[tuple[int, ActivationCache]]:
         """For each sequence, yield the longest prefix that it shares with a cached run, and that run."""
-        known = sorted(group[0] for group, run in self._runs.items() if len(group) == 1 and points <= run.keys())
+        known = sorted(group[0] for group in self._runs if len(group) == 1)
+        serves = cache(lambda sequence: self.holds(sequence, points))
         for sequence in sequences:
             index = bisect(known, sequence)
-            neighbours = {shared_prefix(sequence, other): other for other in known[max(0, index - 1) : index + 1]}
+            before, after = range(index - 1, -1, -1), range(index, len(known))
+            nearest = [next((known[at] for at in side if serves(known[at])), None) for side in (before, after)]
+            neighbours = {shared_prefix(sequence, other): other for other in nearest if other}
             if neighbours:
                 length = max(neighbours)
                 yield length, self._runs[(neighbours[length],)]

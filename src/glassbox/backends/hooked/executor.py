@@ -150,9 +150,11 @@ class Executor:
         if resumes:
             only_outputs = not (any(plan.variants) or plan.looks_inside)
             base_points |= {self.adapter.architecture.final} if only_outputs else self._resumable
+        stops_early = bool(plan.reads) and not plan.needs_output  # So may its sources, then.
         sources = {}
         for source, points in source_points.items():
-            by_group = self._groups(source.groups, {source.group_of[row] for row in rows}, source.held, points)
+            chosen = {source.group_of[row] for row in rows}
+            by_group = self._groups(source.groups, chosen, source.held, points, is_fleeting=stops_early)
             sources[source] = {row: by_group[source.group_of[row]] for row in rows}
         base = {}
         if base_points:

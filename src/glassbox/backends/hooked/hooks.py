@@ -16,7 +16,7 @@ from glassbox.backends.hooked.cache import CachedRuns, Lookup
 from glassbox.backends.hooked.schedule import PADDING, Batch
 from glassbox.backends.tensors import intervene, projected
 from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
-from glassbox.core.plan import Activations, Array, Intervention, PathPatch, SourceRuns
+from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns
 
 
 class _Scheduled(NamedTuple):
@@ -26,14 +26,6 @@ class _Scheduled(NamedTuple):
 
     def reaches(self, head: int) -> bool:
         return self.intervention.units is None or head in self.intervention.units
-
-
-def _is_a_copy(intervention: Intervention | PathPatch) -> bool:
-    """Say whether an intervention gives its units other runs' values at the same hook point, or zero."""
-    if isinstance(intervention, PathPatch) or isinstance(intervention.source, np.ndarray):
-        return False
-    is_whole = intervention.weight == 1 and intervention.basis is None and intervention.features is None
-    return is_whole and intervention.operation == "replace" and intervention.origin is None
 
 
 class Hooks:
@@ -61,7 +53,7 @@ class Hooks:
                 for intervention in plan.variants[variant]:
                     self._schedule(intervention, variant)
         self.unfired = set(self._interventions)
-        self._needs_output = bool(plan.objective) or not all(isinstance(read, Activations) for read in plan.reads)
+        self._needs_output = plan.needs_output
 
     @property
     def is_done(self) -> bool:
@@ -80,9 +72,8 @@ class Hooks:
 
     def needed(self, point: HookPoint) -> Array:
         """Mark the slots whose computed value matters, since no intervention replaces all of it."""
-        replaced = self._replaced(point)
-        is_real: Array = self.batch.variant != PADDING
-        return is_real if replaced is None else is_real & ~replaced.all(-1)
+        units = self.needed_units(point)
+        return np.asarray(self.batch.variant != PADDING if units is None else units.any(-1))
 
     def needed_units(self, point: HookPoint) -> Array | None:
         """Mark the same by `[line, slot, unit]`, or return None if no unit is known to be replaced."""
@@ -201,7 +192,7 @@ class Hooks:
         if point not in self._replacements:
             at_point, replaced = self._interventions[point], None
             source = at_point[0].intervention.source
-            if all(_is_a_copy(each.intervention) and each.intervention.source is source for each in at_point):
+            if all(each.intervention.is_a_copy and each.intervention.source is source for each in at_point):
                 replaced = np.zeros((*self.batch.variant.shape, self.adapter.architecture.units(point)), bool)
                 for scheduled in at_point:
                     lines, slots = np.nonzero(self._marked(scheduled))

@@ -163,13 +163,26 @@ class Schedule:
                 (_first_resume_point([*gradients, *variant]), np.minimum(needed, self._start(variant)))
                 for variant in self._plan.variants
             ]
-        last_attention = HookPoint("head", self._architecture.n_layers - 1).order
         entries = []
         for variant in self._plan.variants:
             resume = _first_resume_point(variant)
             starts = self._start(variant)
-            entries.append((resume, np.maximum(starts, first_scored) if resume.order >= last_attention else starts))
+            if not self._mixes_tokens(variant, resume):
+                starts = np.maximum(starts, first_scored)
+            entries.append((resume, starts))
         return [*entries, (self._architecture.final, first_scored)]
+
+    def _mixes_tokens(self, variant: Variant, resume: HookPoint) -> bool:
+        """Say whether any head is computed after a hook point. In the empty circuit, none is."""
+        replaced = {each.point for each in variant if each.is_a_copy and each.where is None and self._covers(each)}
+        heads = (HookPoint("head", layer) for layer in range(self._architecture.n_layers))
+        return any(point.order > resume.order and point not in replaced for point in heads)
+
+    def _covers(self, intervention: Intervention | PathPatch) -> bool:
+        """Say whether an intervention has a source for all the units of its hook point, at every token."""
+        source, units = intervention.source, intervention.units
+        has_all_units = units is None or len(set(units)) == self._architecture.units(intervention.point)
+        return has_all_units and not (isinstance(source, SourceRuns) and (source.aligned[self._inside] < 0).any())
 
     def _start(self, variant: Variant) -> Array:
         starts: Array = np.min(

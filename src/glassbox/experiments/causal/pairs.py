@@ -29,6 +29,8 @@ _EDITS_TRIED = 24
 _CORRUPT_FIRST_EVERY = 4
 """One base in this many tries its own corrupt prompts before other rows."""
 _CORRUPT_AGREEMENT = 0.8
+_SAMPLED = 16
+"""This many corrupt prompts decide if the program describes all of them, or fewer than half."""
 _LEAST_SHIFT = 0.5
 """A graded program that moves a margin by fewer logits predicts no change."""
 
@@ -281,14 +283,23 @@ class PairFinder:
                     text = self.context.tokenizer.decode(dataset.key(ids))
                     examples.append(base.example.model_copy(update={"prompt": ids, "text": text, "label": None}))
             runs = self.runs(examples)
-            if not runs:
-                continue
-            said = map(self.runner.piece, self._top_tokens(runs))
-            hits = sum(token in members(run.output) for token, run in zip(said, runs, strict=True))
-            if hits >= _CORRUPT_AGREEMENT * len(examples):
+            if runs and self._describes_most(runs, len(examples)):
                 for run in runs:
                     by_row[run.example.row].append(run)
         return by_row
+
+    def _describes_most(self, runs: Sequence[Run], prompts: int) -> bool:
+        """The program fails on the prompts without a run. Most of these never serve, so a sample may decide."""
+
+        def hits(some: Sequence[Run]) -> int:
+            said = map(self.runner.piece, self._top_tokens(some))
+            return sum(token in members(run.output) for token, run in zip(said, some, strict=True))
+
+        if self.context.protocol > 2 and len(runs) == prompts > _SAMPLED:
+            sample = hits(random.Random(0).sample(runs, _SAMPLED))
+            if sample == _SAMPLED or sample < _SAMPLED / 2:
+                return sample == _SAMPLED
+        return hits(runs) >= _CORRUPT_AGREEMENT * prompts
 
     def _top_tokens(self, runs: Sequence[Run]) -> list[int]:
         tokens: list[int] = self.context.top_tokens(self.prompts(runs))[0].tolist()

@@ -4,6 +4,7 @@
 2. Measure what the circuit so far loses without each head: exactly where that is cheap, else by the gradient, and
    without gradients by groups of heads.
 3. Ablate as many of the faintest as leave the circuit faithful, and go back to 2. Among many, bisect for that number.
+   Every circuit that is kept has been run. The gradient only rules out some without a run.
 4. Add the heads that stand in for those: while the model does much of the task without them, take what it then needs.
 5. Prune the nodes of these heads, and of the MLPs, as in 2 and 3.
 
@@ -15,7 +16,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -31,7 +32,8 @@ from glassbox.experiments.running.metrics import Metric
 
 _ROUNDS = 10
 _SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
-_FIRST_ROWS = 8
+_GRADIENT_ERROR = 0.1
+"""A set of parts is tried unless the gradient's estimate is unfaithful by this share of the sum of their sizes."""
 _MANY_PARTS = 512
 """From this many faint parts on, fixed shares would take too many rounds."""
 _MARGIN = 2
@@ -80,6 +82,9 @@ class Pruner:
         self._nodes = [site.at(position) for site in components for position in self._masks]
         self._has_gradients = "gradients" in context.backend.offers and prompts.rows.metric != "accuracy"
 
+        self._shares: dict[frozenset[Node], float] = {frozenset(self._nodes): 1}
+        self._gradients: dict[frozenset[Node], dict[HookPoint, Array]] = {}
+
         model, self._empty = context.measure(prompts, [(), self._ablating(self._nodes)], label="pruning")
         self.gap: Array = model - self._empty
 
@@ -108,8 +113,15 @@ class Pruner:
         self, kept: list[Node], parts: Parts, spared: Collection[Site], tolerance: float
     ) -> tuple[list[Node], dict[Site, Array]]:
         """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
+        losses: dict[Site, Array] = {}
+        trusts_gradient = False
+        unmeasured = 0.0  # This much has been ablated since the losses were measured.
         for _ in range(_ROUNDS):
-            losses = self._losses(kept, parts)
+            if trusts_gradient and unmeasured < NOTABLE and not self._is_exact(len(parts)):
+                losses = {part: losses[part] for part in parts}
+            else:
+                losses, unmeasured = self._losses(kept, parts), 0
+            trusts_gradient = self._context.protocol > 2 and self._goes_by_gradient(len(parts))
             sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
             # An effect that differs widely from row to row may be luck, so it is notable only beyond its error.
             errors = {part: loss.std() / np.sqrt(len(loss)) / abs(self.gap.mean()) for part, loss in losses.items()}
@@ -119,20 +131,30 @@ class Pruner:
                 part: size if losses[part].mean() * self.gap.mean() > 0 else size / 4 for part, size in sizes.items()
             }
             faint = sorted((part for part in parts if part not in staying), key=order.__getitem__)
-            count = self._removable(kept, [parts[part] for part in faint], tolerance)
+            estimates = np.array([losses[part].mean() / self.gap.mean() for part in faint])
+            nodes = [parts[part] for part in faint]
+            count = self._removable(kept, nodes, estimates if trusts_gradient else None, tolerance)
             if not count:
                 break
-            kept = _without(kept, [parts[part] for part in faint[:count]])
+            unmeasured += np.abs(estimates[:count]).sum()
+            kept = _without(kept, nodes[:count])
             parts = {part: parts[part] for part in parts if part not in faint[:count]}
         return kept, losses
 
-    def _removable(self, kept: Sequence[Node], faint: Sequence[Sequence[Node]], tolerance: float) -> int:
-        """Say how many of the faintest parts can go together."""
+    def _removable(
+        self, kept: Sequence[Node], faint: Sequence[Sequence[Node]], estimates: Array | None, tolerance: float
+    ) -> int:
+        """Say how many of the faintest parts can go together. `estimates` has the share that each would take away."""
 
-        @cache
         def is_faithful(count: int) -> bool:
             fewer = _without(kept, faint[:count])
-            return bool(count and fewer) and self._is_faithful(fewer, tolerance)
+            if not (count and fewer):
+                return False
+            if estimates is not None:
+                expected = self._share(kept) - estimates[:count].sum()
+                if expected + _GRADIENT_ERROR * np.abs(estimates[:count]).sum() < 1 - tolerance:
+                    return False
+            return abs(self._share(fewer) - 1) <= tolerance
 
         counts = [int(share * len(faint)) for share in _SHARES_REMOVED]
         if len(faint) >= _MANY_PARTS:
@@ -152,63 +174,60 @@ class Pruner:
         least = max(losses.values()) / 2
         return [head for head, loss in losses.items() if loss >= least > 0]
 
-    def _is_faithful(self, kept: Sequence[Node], tolerance: float) -> bool:
-        """Most sets that are tried fall far short, which a few of the rows show."""
-        count = len(self.gap)
-        if self._context.protocol <= 2 or count < 3 * _FIRST_ROWS:
-            return abs(self._share(kept) - 1) <= tolerance
-        first, rest = np.split(np.random.default_rng(0).permutation(count), [_FIRST_ROWS])
-        around, label, lead = [self._around(kept)], f"a circuit of {len(kept)} nodes", -self._empty
-        lead[first] += self._context.measure(self._prompts, around, label=label, only=first)[0]
-        if stats.mean(self.gap[first]).excludes_zero:
-            shortfall = stats.ratio((1 - tolerance) * self.gap[first] - lead[first], self.gap[first])
-            if stats.is_well_above(shortfall, 0):
-                return False
-        lead[rest] += self._context.measure(self._prompts, around, label=label, only=rest)[0]
-        return bool(abs(lead.mean() / self.gap.mean() - 1) <= tolerance)
-
     def _share(self, kept: Sequence[Node]) -> float:
-        (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=f"a circuit of {len(kept)} nodes")
-        return stats.ratio(alone - self._empty, self.gap).value
+        if frozenset(kept) not in self._shares:
+            label = f"a circuit of {len(kept)} nodes"
+            (alone,) = self._context.measure(self._prompts, [self._around(kept)], label=label)
+            self._shares[frozenset(kept)] = stats.ratio(alone - self._empty, self.gap).value
+        return self._shares[frozenset(kept)]
+
+    def _goes_by_gradient(self, parts: int) -> bool:
+        return self._has_gradients and not self._is_exact(parts)
 
     def _is_exact(self, parts: int) -> bool:
         tokens = sum(map(len, self._prompts.sequences))
         return parts * tokens * self._context.architecture.flops_per_token <= _EXACT_FLOPS
 
     def _losses(self, kept: Sequence[Node], parts: Parts) -> dict[Site, Array]:
-        context, prompts, around = self._context, self._prompts, self._around(kept)
+        if self._goes_by_gradient(len(parts)):
+            return self._estimated_losses(kept, parts)
+        around = self._around(kept)
 
         def losses_of(groups: Sequence[Sequence[Site]], label: str) -> Array:
             variants = [self._ablating([node for part in group for node in parts[part]]) for group in groups]
-            values = context.measure(prompts, [(), *variants], around, label)
+            values = self._context.measure(self._prompts, [(), *variants], around, label)
             return values[0] - values[1:]
 
-        if self._is_exact(len(parts)) or not self._has_gradients:
-            screened = Screened(list(parts), {})
-            if not self._is_exact(len(parts)):
-                least = NOTABLE * abs(self.gap.mean())
-                screened = screen(list(parts), partial(losses_of, label="groups"), lambda _: least)
-            alone = losses_of([[part] for part in screened.survivors], "each part")
-            losses = screened.faint | dict(zip(screened.survivors, alone, strict=True))
-            return {part: losses[part] for part in parts}
+        screened = Screened(list(parts), {})
+        if not self._is_exact(len(parts)):
+            least = NOTABLE * abs(self.gap.mean())
+            screened = screen(list(parts), partial(losses_of, label="groups"), lambda _: least)
+        alone = losses_of([[part] for part in screened.survivors], "each part")
+        losses = screened.faint | dict(zip(screened.survivors, alone, strict=True))
+        return {part: losses[part] for part in parts}
 
+    def _estimated_losses(self, kept: Sequence[Node], parts: Parts) -> dict[Site, Array]:
+        if frozenset(kept) not in self._gradients:  # The last round of whole heads has the first round's nodes.
+            self._gradients = {frozenset(kept): self._attributions(kept)}
+        by_point, positions = self._gradients[frozenset(kept)], list(self._masks)
+        return {
+            part: -by_point[part.point][:, [positions.index(node.position) for node in nodes], part.units[0]].sum(1)
+            for part, nodes in parts.items()
+        }
+
+    def _attributions(self, kept: Sequence[Node]) -> dict[HookPoint, Array]:
+        """Estimate how far ablating each node of a circuit would move the metric, as `[row, position, unit]`."""
+        context, prompts, around = self._context, self._prompts, self._around(kept)
         metric = Metric(prompts.rows.metric, prompts)
         outputs = np.zeros((1, len(metric.read.rows)))
         if not metric.is_linear:
             (outputs,) = context.run(Plan(prompts.sequences, [metric.read], held=around), "linearizing")
         points = list(dict.fromkeys(node.point for node in kept))
         reads = [GradientAttribution(point, self._means, tuple(self._masks.values())) for point in points]
-        results = context.run(
-            Plan(prompts.sequences, reads, held=around, objective=metric.objective(outputs)), "gradients"
-        )
-        by_point = {
-            point: np.add.reduceat(result[0].astype(np.float64), prompts.first)
-            for point, result in zip(points, results, strict=True)
-        }
-        positions = list(self._masks)
+        plan = Plan(prompts.sequences, reads, held=around, objective=metric.objective(outputs))
         return {
-            part: -by_point[part.point][:, [positions.index(node.position) for node in nodes], part.units[0]].sum(1)
-            for part, nodes in parts.items()
+            point: np.add.reduceat(result[0].astype(np.float64), prompts.first)
+            for point, result in zip(points, context.run(plan, "gradients"), strict=True)
         }
 
     def _around(self, kept: Sequence[Node]) -> Variant:

@@ -4,12 +4,20 @@ A *variable* is a step of the program. Its parents are the steps that it calls, 
 said to carry its value. A *selector* says where some heads attend, from what its query and its key hold.
 """
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.sites import Head, Position, SaeFeature, Site, Subspace, component, positions_by_single
+from glassbox.core.sites import (
+    Head,
+    Position,
+    SaeFeature,
+    Site,
+    Subspace,
+    component,
+    named_anchors,
+    positions_by_single,
+)
 from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.programs.source import Program
 from glassbox.experiments.running.context import ExperimentContext
@@ -101,8 +109,7 @@ def compile_model(
     compiled = {name: _selector(context, program, name, heads, steps) for name, heads in (selectors or {}).items()}
 
     every_site = [*other_sites, *(site for of_step in sites.values() for site in of_step)]
-    names = dict.fromkeys(re.split("[+-]", site.position)[0] for site in every_site if isinstance(site.position, str))
-    locators = tuple(name for name in names if name in steps and name not in named_positions)
+    locators = tuple(name for name in named_anchors(every_site) if name in steps and name not in named_positions)
 
     parents = {step: tuple(program.steps_called_by(step, steps)) for step in steps}
     output_parents = tuple(program.steps_called_by("predict", steps))
