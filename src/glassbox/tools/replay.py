@@ -155,19 +155,18 @@ def _compare(
     """Compare both the record and its entry, which repeats its headline, since the report reads both."""
     now = _results(again)
     differences: list[str] = []
+    of_record, of_entry = _results(stored), _results(entry)
+    if isinstance(stored, VerificationRecord) and stored.protocol == 1:
+        of_record, of_entry = _what_was_shown(of_record), _what_was_shown(of_entry)
     if isinstance(stored, ExperimentRecord) and stored.arithmetic:
         # Another machine may take other arithmetic, and each of the two may be off by as much as was allowed.
         allowed = max(tolerance, 2 * stored.params["tolerance"])
         differences += islice(_differences("effects", stored.effects, now["effects"], allowed), _SHOWN_DIFFERENCES)
-    for source in (stored, entry):
-        results = _results(source)
-        if isinstance(stored, VerificationRecord) and stored.protocol == 1:
-            results = _what_was_shown(results)
-        if isinstance(source, ExperimentRecord) and source.arithmetic:
-            per_row = {name: column for name, column in results["per_row"].items() if name != "change"}
-            results = {"rows": source.rows, "summary": results["summary"], "per_row": per_row}
-        if isinstance(stored, ExperimentRecord) and stored.arithmetic:
+        per_row = {name: column for name, column in of_record["per_row"].items() if name != "change"}
+        of_record = {"rows": stored.rows, "summary": of_record["summary"], "per_row": per_row}
+        for results in (of_record, of_entry):
             results["summary"].pop("by", None)
+    for results in (of_record, of_entry):
         for field, value in results.items():
             differences += islice(_differences(field, value, now[field], tolerance), _SHOWN_DIFFERENCES)
     return list(dict.fromkeys(differences))[:_SHOWN_DIFFERENCES]
