@@ -127,6 +127,20 @@ def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(n
         same_results(packed, plain, RandomPlans(seed, plain.adapter.architecture).plan())
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("by_onednn", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_product_with_unpacked_weights_and_its_gradient(is_transposed, by_onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "_pays_unpacked", lambda is_contiguous: by_onednn)
+    torch.manual_seed(0)
+    weight, bias = torch.randn(40, 24).T if is_transposed else torch.randn(24, 40), torch.randn(24)
+    x, upstream = torch.randn(5, 3, 40, requires_grad=True), torch.randn(3, 5, 24)
+    found = kernels.linear(x.transpose(0, 1), weight, bias)
+    (gradient,) = torch.autograd.grad(found, x, upstream)
+    assert torch.allclose(found, torch.einsum("abi,oi->bao", x, weight) + bias, atol=1e-4)
+    assert torch.allclose(gradient, torch.einsum("bao,oi->abi", upstream, weight), atol=1e-4)
+
+
 @pytest.mark.parametrize("name", FAST)
 def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
     executor, _ = checked_executor(zoo.build(name), 2**28)

@@ -20,8 +20,8 @@ from glassbox.core.plan import Arithmetic, Array
 Product = Callable[[Tensor, Tensor], Tensor]
 """This adds the product of the differences `[token, in]` to the baseline's outputs, and may overwrite both."""
 
-_WORTH_IT = 1.4
-"""A product must be this many times quicker, since the checks and the baseline's own pass take some of that back."""
+_WORTH_IT = 2
+"""A product must be this many times quicker. Below that, the checks and the baseline take all of the gain back."""
 _TIMED_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
@@ -33,27 +33,21 @@ def _in_bfloat16(module: Any) -> Product:
 
 
 def _in_int8(module: Any) -> Product:
-    """Use oneDNN's product of bytes, with a scale for each token and for each column of the weights."""
-    weight = weight_of(module).float()
-    # Without VNNI, the processor adds pairs of products in 16 bits, which full bytes would overflow.
-    largest = 127 if torch.cpu._is_vnni_supported() else 63
-    scales = weight.abs().amax(1).clamp_min(1e-30) / largest
-    integers = (weight / scales[:, None]).round()
-    packed = torch.ops.onednn.qlinear_prepack(integers.to(torch.int8).contiguous(), None)
-    zero_points = torch.zeros(len(scales), dtype=torch.int64)
-    bias = -128 * integers.sum(1) * scales  # The differences come as unsigned bytes around 128.
-    middle = torch.tensor(128.5)
+    """Multiply bytes, with a scale for each token and for each output's weights."""
+    weights, scales = _as_bytes(weight_of(module).to(torch.float32, copy=True))
 
     def product(differences: Tensor, outputs: Tensor) -> Tensor:
-        sizes = torch.maximum(differences.amax(1, keepdim=True), -differences.amin(1, keepdim=True))
-        steps = sizes.clamp_min_(1e-30) / 127
-        unsigned = torch.addcmul(middle, differences, 1 / steps, out=differences).to(torch.uint8)
-        scaled = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 0, packed, scales, zero_points, bias, 1.0, 0, torch.float32, "none", [], ""
-        )
-        return outputs.addcmul_(scaled, steps)
+        integers, steps = _as_bytes(differences)
+        return outputs.addcmul_(torch._int_mm(integers, weights.T).float().mul_(scales.T), steps)
 
     return product
+
+
+def _as_bytes(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Round each row to multiples of its own step, and return those multiples and the steps. This overwrites it."""
+    sizes = torch.maximum(vectors.amax(1, keepdim=True), -vectors.amin(1, keepdim=True))
+    steps = sizes.clamp_min_(1e-30) / 127
+    return vectors.mul_(1 / steps).round_().to(torch.int8), steps
 
 
 PRODUCTS: dict[Arithmetic, Callable[[Any], Product]] = {"int8": _in_int8, "bfloat16": _in_bfloat16}
@@ -67,16 +61,20 @@ def quicker_kinds(module: Any, exact: Forward, kinds: Sequence[Arithmetic]) -> l
     gains = {}
     for kind in kinds:
         with suppress(AttributeError, RuntimeError):  # This build of torch, or this device, has no such product.
-            if kind == "bfloat16" and x.is_cpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            if x.is_cpu and not _has_instructions(kind):
                 continue  # Emulating it is so slow that the timing alone would take seconds.
-            cheaper = partial(_cloned, PRODUCTS[kind](module), outputs)
+            cheaper = partial(_added_to, outputs, PRODUCTS[kind](module))
             of_exact, of_cheaper = seconds_of([exact, cheaper], x)
             gains[kind] = of_exact / of_cheaper
     return sorted((kind for kind in gains if gains[kind] >= _WORTH_IT), key=lambda kind: -gains[kind])
 
 
-def _cloned(product: Product, outputs: Tensor, x: Tensor) -> Tensor:
-    return product(x.clone(), outputs.clone())
+def _has_instructions(kind: Arithmetic) -> bool:
+    return bool(torch.cpu._is_vnni_supported() if kind == "int8" else torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _added_to(outputs: Tensor, product: Product, x: Tensor) -> Tensor:
+    return product(x, outputs)
 
 
 class Baseline:

@@ -27,6 +27,9 @@ from glassbox.core.plan import Array, Plan, Variant
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokens
 
+Prefixes = Mapping[int, tuple[int, ActivationCache]]
+"""This gives, for some rows, how many tokens each shares with a cached run, and that run."""
+
 _SHORTEST_PREFIX = 2
 
 
@@ -219,7 +222,7 @@ class Executor:
             yield missing[index], run
 
     def _run_suffixes(
-        self, sequences: Sequence[Tokens], prefixes: Mapping[int, tuple[int, ActivationCache]], points: set[HookPoint]
+        self, sequences: Sequence[Tokens], prefixes: Prefixes, points: set[HookPoint]
     ) -> Iterator[tuple[int, ActivationCache]]:
         """Compute only the tokens after a prefix whose activations are cached."""
         if not prefixes:
@@ -227,9 +230,7 @@ class Executor:
         cached = CachedRuns(Plan(sequences, reads=()), {row: run for row, (_, run) in prefixes.items()})
         lines = ([Segment(0, row, length, len(sequences[row]))] for row, (length, _) in prefixes.items())
         batches = batches_of(None, lines, self.room.batch_tokens(cached.plan, points))
-        for row, suffix in self._activations(cached, batches, points):
-            length, prefix = prefixes[row]
-            yield row, {point: torch.cat([prefix[point][:length], suffix[point]]) for point in points}
+        yield from self._activations(cached, batches, points, prefixes)
 
     def _run_whole(
         self, sequences: Sequence[Tokens], chosen: Sequence[int], held: Variant, points: set[HookPoint]
@@ -238,19 +239,22 @@ class Executor:
             return
         plan = Plan(sequences, reads=(), held=held)
         batches = Schedule(plan, self.adapter.architecture).whole(chosen, self.room.batch_tokens(plan, points))
-        for row, run in self._activations(self._cached_runs(plan, chosen, resumes=False), batches, points):
-            yield row, {point: value.clone() for point, value in run.items()}
+        yield from self._activations(self._cached_runs(plan, chosen, resumes=False), batches, points, {})
 
     def _activations(
-        self, cached: CachedRuns, batches: Iterable[Batch], points: set[HookPoint]
+        self, cached: CachedRuns, batches: Iterable[Batch], points: set[HookPoint], prefixes: Prefixes
     ) -> Iterator[tuple[int, ActivationCache]]:
-        """Yield each line's activations, as views that hold the whole batch in memory."""
-        runs: dict[int, ActivationCache] = {}
+        """Yield a copy of each line's activations, behind those of its prefix if it has one."""
+        runs: dict[int, ActivationCache] = defaultdict(dict)
 
         def take(hooks: Hooks, final: Tensor) -> None:
-            lengths = (hooks.batch.variant != PADDING).sum(1)
-            for line, row in enumerate(hooks.batch.rows.tolist()):
-                runs[row] = {point: hooks.seen[point][line, : lengths[line]] for point in points}
+            lengths = (hooks.batch.variant != PADDING).sum(1).tolist()
+            for point in points:
+                # The next hook point's copies take the memory that this one's batch leaves.
+                for row, line, length in zip(hooks.batch.rows.tolist(), hooks.seen.pop(point), lengths, strict=True):
+                    shared, prefix = prefixes.get(row, (0, {}))
+                    parts = [prefix[point][:shared], line[:length]] if shared else [line[:length]]
+                    runs[row][point] = torch.cat(parts)
 
         for batch in batches:
             with torch.no_grad():

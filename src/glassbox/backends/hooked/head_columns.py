@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
-from glassbox.backends.hooked.kernels import Forward, outputs, with_forwards
+from glassbox.backends.hooked.kernels import Forward, linear, outputs, with_forwards
 from glassbox.backends.hooked.tokenwise import is_worth_picking, tokenwise
 from glassbox.core.plan import Array
 
@@ -93,7 +93,7 @@ def _of_some_blocks(module: Any, slots: Sequence[Array], blocks: Array, shape: t
         if len(chosen):
             weight, bias = _columns(module, chosen, len(marked))
             picked = tokens if len(of_group) == len(tokens) else tokens.index_select(0, of_group)
-            products = tokenwise(partial(nn.functional.linear, weight=weight, bias=bias), picked)
+            products = tokenwise(partial(linear, weight=weight, bias=bias), picked)
             output[of_group[:, None], chosen] = products.unflatten(-1, (len(chosen), -1))
     return output.view(*shape, -1)
 

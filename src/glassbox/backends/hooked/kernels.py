@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -119,16 +119,33 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matrix: Tensor) -> Tensor:
         context.matrix = matrix
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _onednn(x, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        transposed = context.matrix.T
-        if transposed.is_contiguous():
-            gradient = torch.ops.mkldnn._linear_pointwise(gradient.contiguous(), transposed, None, "none", [], "")
-        else:
-            gradient = gradient @ context.matrix
-        return gradient, None, None, None
+        return linear(gradient, context.matrix.T), None, None, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiply by weights `[out, in]` that have no packed copy, with the product that is quicker for their layout."""
+    if weight.is_cpu and weight.dtype == torch.float32 and _pays_unpacked(weight.is_contiguous()):
+        return _Product.apply(x.contiguous(), weight, bias, weight)  # type: ignore[no-untyped-call]
+    return nn.functional.linear(x, weight, bias)
+
+
+@cache
+def _pays_unpacked(is_contiguous: bool) -> bool:
+    weight = torch.ones(2048, 512) if is_contiguous else torch.ones(512, 2048).T
+    try:
+        rivals = [partial(nn.functional.linear, weight=weight), partial(_onednn, weight=weight)]
+        default, by_onednn = seconds_of(rivals, torch.ones(_MANY_TOKENS // 2, 512))
+    except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
+        return False
+    return default > by_onednn
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def onednn_pays(module: Any, packs: bool, tokens: int) -> bool:

@@ -14,6 +14,7 @@ from glassbox.core.tokenizer import Tokens
 
 def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]]:
     """Return the executor, and a note for each failed check. Where the two passes disagree, the plain one serves."""
+    _keep_freed_memory()
     adapter = ModelAdapter(model)
     executor = Executor(adapter, memory)
     executor.fast = False
@@ -46,6 +47,14 @@ def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]
         )
     executor.cache.clear()
     return executor, notes
+
+
+def _keep_freed_memory() -> None:
+    """Take one large block and free it, so that a batch's buffers are not mapped anew for every layer.
+
+    glibc keeps freed memory in proportion to the largest block that it has given back, if that was under 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _has_shortcuts(adapter: ModelAdapter) -> bool:

@@ -29,7 +29,7 @@ from glassbox.core.plan import (
     as_result,
 )
 
-_FULL_LOGITS = 128
+_FULL_LOGITS = 64
 """The whole vocabulary is held for this many positions at once."""
 
 

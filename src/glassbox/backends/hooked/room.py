@@ -14,6 +14,8 @@ from glassbox.core.plan import Divergence, GradientAttribution, Intervention, Pa
 
 _CPU_TOKENS = 1280
 """This lets matrix products reach their rate. Beyond it, activations fall out of the processor's cache."""
+_CPU_TOKENS_OF_DIFFERENCES = 512
+"""Differences hold a second copy of each product's input and output."""
 
 
 def resumable_points(architecture: Architecture) -> set[HookPoint]:
@@ -81,7 +83,9 @@ class Room:
         per_token += 4 * architecture.d_model * sum(map(architecture.units, senders))
         per_token += 24 * largest_sae
         tokens = self.memory // per_token
-        return min(tokens, _CPU_TOKENS) if self.is_on_cpu else tokens
+        if not self.is_on_cpu:
+            return tokens
+        return min(tokens, _CPU_TOKENS if plan.arithmetic in ("native", "float32") else _CPU_TOKENS_OF_DIFFERENCES)
 
     def _bytes_per_token(self, points: set[HookPoint], plan: Plan) -> int:
         architecture, longest = self.architecture, plan.longest

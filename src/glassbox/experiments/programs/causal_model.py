@@ -6,6 +6,7 @@ said to carry its value. A *selector* says where some heads attend, from what it
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.sites import (
@@ -37,7 +38,7 @@ class Variable:
     sites: tuple[Site, ...]
     """A variable without sites is not tied to the model, and cannot be tested."""
 
-    @property
+    @cached_property
     def positions(self) -> list[Position]:
         return list(dict.fromkeys(site.position for site in self.sites))
 
