@@ -42,7 +42,8 @@ def main(model: str, layer: int) -> None:
         lab.load_model(model, precision="bfloat16")
         show("All in bfloat16", *sweep(lab, layer, heads))
         for kinds in (["bfloat16"], ["int8"], []):
-            with patch.object(TolerantExecutor, "arithmetics", [*kinds, "float32"]):
+            at_any_size = patch("glassbox.experiments.methods.tolerance._FEWEST_RUNS", 0)
+            with patch.object(TolerantExecutor, "arithmetics", [*kinds, "float32"]), at_any_size:
                 show(f"Differences in {kinds[0]}" if kinds else "All in float32", *sweep(lab, layer, heads, 0.005))
 
 

@@ -3,6 +3,7 @@
 Which arithmetic is quicker depends on the machine, so these tests say which is. Its accuracy does not.
 """
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ KINDS = ["bfloat16", pytest.param("int8", marks=pytest.mark.skipif(torch.cuda.is
 
 @pytest.fixture
 def quicker(monkeypatch):
+    monkeypatch.setattr("glassbox.experiments.methods.tolerance._FEWEST_RUNS", 64)
     return lambda *kinds: monkeypatch.setattr("glassbox.backends.hooked.tolerant.quicker_kinds", lambda *_: [*kinds])
 
 
@@ -87,6 +89,7 @@ def test_where_nothing_is_gained_the_sweep_is_exact_and_says_why(gpt2, llama, qu
     )
     quicker("bfloat16")
     assert "fewer than 32 sites" in llama.run("activation_patching", ROWS, tolerance=1)["notes"][-1]
+    assert "sites times rows" in llama.run("activation_patching", ROWS[:1], **SWEEP, tolerance=1)["notes"][-1]
     assert "each" in refusal(llama.run, "ablation", ROWS, sites="0.0", tolerance=1).message
     assert refusal(llama.run, "activation_patching", ROWS, tolerance=-1).code == "bad_argument"
 
@@ -123,3 +126,21 @@ def test_a_16_bit_models_small_effects_rise_above_its_rounding(lab, tmp_path, qu
     assert of_fine.mean() < of_own.mean() / 10
     assert fine["arithmetic"]["served"] == [*kinds, "float32"][0] and "rounding_noise" not in fine
     assert own_again["effects"] == own["effects"]
+
+
+def test_a_16_bit_models_gap_is_in_float32_too_and_wide_layers_may_be_held(lab, tmp_path, quicker):
+    quicker()
+    zoo.build("llama", hidden_size=256).bfloat16().save_pretrained(tmp_path / "narrow")
+    session = Session(lab, tmp_path / "narrow", precision="bfloat16")
+    close(session.run("activation_patching", ROWS, sites="resid0", tolerance=0.001)["effects"]["resid0"], 1)
+    held = session.run("activation_patching", ROWS, sites="resid0", held=["1.0", "1.1"], held_mode="zero", tolerance=1)
+    close(held["effects"]["resid0"], 1)
+
+
+def test_each_group_is_exported_with_its_own_arithmetic(gpt2, quicker):
+    quicker("bfloat16")
+    found = gpt2.run("activation_patching", ROWS[1:], **SWEEP, tolerance=100, by="template")
+    path = gpt2.lab.get_plot(found["id"], format="csv", investigation="test")["path"]
+    lines = csv.DictReader(Path(path).read_text("utf-8-sig").splitlines())
+    served = {line["group"]: line["arithmetic"] for line in lines}
+    assert served == {"": "bfloat16", "7 tokens": "float32", "9 tokens": "bfloat16", "12 tokens": "bfloat16"}

@@ -14,7 +14,7 @@ from typing import Any
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
-from glassbox.tools.workers import Channel, private_folder
+from glassbox.tools.workers import PACKAGE, Channel, private_folder
 
 _IDLE_SECONDS = 600
 _NEED_A_MODEL = ("load_model", "run_experiment", "verify_hypothesis")
@@ -33,7 +33,7 @@ def call_through_worker(name: str, arguments: Any, progress: Progress) -> Json |
         return None
     with channel:
         with suppress(OSError):
-            channel.send(name=name, arguments=arguments)
+            channel.send(name=name, arguments=arguments, package=PACKAGE)
         if not channel.receive().get("accepted"):
             return None
         channel.connection.settimeout(None)

@@ -18,7 +18,7 @@ from typing import NoReturn
 from glassbox.core.schema import Json
 from glassbox.tools.call import call
 from glassbox.tools.lab import Lab, stop_background_calls
-from glassbox.tools.workers import Channel
+from glassbox.tools.workers import PACKAGE, Channel
 
 _POLL_SECONDS = 0.5
 _REQUEST_SECONDS = 10
@@ -54,7 +54,7 @@ class Worker:
         connection.settimeout(_REQUEST_SECONDS)
         channel = Channel(connection)
         request = channel.receive()
-        if self._serving or not request:
+        if self._serving or not request or request.get("package", PACKAGE) != PACKAGE:
             with channel:
                 channel.send(busy=True)
         elif request.get("leave"):

@@ -51,6 +51,7 @@ def run_by_group(context: ExperimentContext, primitive: Primitive, rows: Rows, p
             summary=estimates,
             effects=dict(result.effects),
             notes=[*result.rows.notes, *result.notes],
+            arithmetic=result.arithmetic,
         )
         notes += [f"With {by} {value!r}: {note}" for note in result.notes if note not in whole.notes]
         spent += result.spent or ()

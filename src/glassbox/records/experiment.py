@@ -27,6 +27,33 @@ class SiteEffect(Record):
     """If so, rounding alone could have given this effect."""
 
 
+class ArithmeticResult(Record):
+    """This says how a sweep with a tolerance was computed."""
+
+    served: str
+    """This is int8 or bfloat16 for differences from a float32 baseline, or else the precision of the whole pass."""
+    error: float
+    """This is the largest error of an effect, among the `checked` sites that were also run exactly."""
+    checked: int
+    missed: dict[str, float]
+    """These kinds of arithmetic were tried first, and had these errors."""
+    reason: str | None = omitted_if_none()
+    """This says why no cheaper arithmetic served."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.reason is not None
+
+    def __str__(self) -> str:
+        if self.is_exact:
+            return f"The sweep ran in {self.served} throughout: {self.reason}."
+        return (
+            f"The effects are approximate: the differences from a float32 baseline were computed in {self.served}. "
+            f"Against exact runs of {self.checked} sites, the strongest among them, the largest error was "
+            f"{self.error:.2g}."
+        )
+
+
 class GroupResult(Record):
     """This is an experiment's result on the rows that have one value of `by`."""
 
@@ -34,6 +61,7 @@ class GroupResult(Record):
     summary: dict[str, Estimate]
     effects: dict[str, Estimate]
     notes: list[str]
+    arithmetic: ArithmeticResult | None = omitted_if_none()
 
 
 class ExperimentHeadline(Record):
@@ -62,33 +90,6 @@ class ExperimentHeadline(Record):
     def summary_estimates(self) -> dict[str, Estimate]:
         values = dict(self.summary)
         return {name: Estimate(values[name], interval) for name, interval in self.intervals.items()}
-
-
-class ArithmeticResult(Record):
-    """This says how a sweep with a tolerance was computed."""
-
-    served: str
-    """This is int8 or bfloat16 for differences from a float32 baseline, or else the precision of the whole pass."""
-    error: float
-    """This is the largest error of an effect, among the `checked` sites that were also run exactly."""
-    checked: int
-    missed: dict[str, float]
-    """These kinds of arithmetic were tried first, and had these errors."""
-    reason: str | None = omitted_if_none()
-    """This says why no cheaper arithmetic served."""
-
-    @property
-    def is_exact(self) -> bool:
-        return self.reason is not None
-
-    def __str__(self) -> str:
-        if self.is_exact:
-            return f"The sweep ran in {self.served} throughout: {self.reason}."
-        return (
-            f"The effects are approximate: the differences from a float32 baseline were computed in {self.served}. "
-            f"Against exact runs of {self.checked} sites, the strongest among them, the largest error was "
-            f"{self.error:.2g}."
-        )
 
 
 class ExperimentRecord(ExperimentHeadline, Versioned):

@@ -9,7 +9,7 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ResultEntry
-from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.experiment import ArithmeticResult, ExperimentRecord
 from glassbox.records.primitives import CompareRecord
 from glassbox.records.verification import Check, VerificationRecord
 from glassbox.report.plots import specification
@@ -69,16 +69,26 @@ def table_of(record: ExperimentRecord | VerificationRecord) -> list[Json]:
     lines = [{"name": name, **_spread(estimate), **weights} for name, estimate in estimates.items()]
     if isinstance(record, ExperimentRecord) and record.rounding_noise and not record.groups:
         lines = [{**line, "within_noise": abs(line["value"]) <= record.rounding_noise} for line in lines]
-    if isinstance(record, ExperimentRecord) and record.arithmetic:
-        weights |= {"arithmetic": record.arithmetic.served, "error": record.arithmetic.error}
-        lines = [line | weights for line in lines]
+    if isinstance(record, ExperimentRecord):
+        lines = [line | _arithmetic(record.arithmetic) for line in lines]
     if isinstance(record, VerificationRecord) or not record.groups:
         return lines
     return [{**line, "group": None} for line in lines] + [
-        {"name": name, **_spread(estimate), **weights, "rows": group.rows, "group": value}
+        {
+            "name": name,
+            **_spread(estimate),
+            **weights,
+            "rows": group.rows,
+            **_arithmetic(group.arithmetic),
+            "group": value,
+        }
         for value, group in record.groups.items()
         for name, estimate in (group.effects or group.summary).items()
     ]
+
+
+def _arithmetic(result: ArithmeticResult | None) -> Json:
+    return {"arithmetic": result.served, "error": result.error} if result else {}
 
 
 def _spread(estimate: Estimate | Check) -> Json:

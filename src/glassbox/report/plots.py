@@ -31,8 +31,10 @@ def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     else:
         title, drawn = record.chart.title, _drawn(record.chart, _intervals(record))
     stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"
-    if isinstance(record, ExperimentRecord) and record.arithmetic and not record.arithmetic.is_exact:
-        stamp += f" · approximate, by {record.arithmetic.served}"
+    if isinstance(record, ExperimentRecord):
+        sweeps = [record.arithmetic, *(group.arithmetic for group in (record.groups or {}).values())]
+        cheaper = sorted({sweep.served for sweep in sweeps if sweep and not sweep.is_exact})
+        stamp += f" · approximate, by {' and '.join(cheaper)}" if cheaper else ""
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",
         "title": {"text": printable(title), "subtitle": stamp, "anchor": "start", "limit": _LONGEST_SIDE},

@@ -14,6 +14,8 @@ from typing import Self
 
 from glassbox.core.schema import Json
 
+PACKAGE = str(Path(__file__).resolve().parents[1])
+"""A command that runs in another checkout's folder imports that one, and its worker must not serve it."""
 _ANSWER_SECONDS = 10
 
 

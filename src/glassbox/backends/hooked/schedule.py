@@ -87,7 +87,8 @@ class Batch:
 
     def halves(self) -> Iterator["Batch"]:
         for part in (slice(None, len(self.rows) // 2), slice(len(self.rows) // 2, None)):
-            yield Batch(self.resume, self.rows[part], self.variant[part], self.position[part], self.start[part])
+            slots = part, slice((self.variant[part] != PADDING).sum(1).max())
+            yield Batch(self.resume, self.rows[part], self.variant[slots], self.position[slots], self.start[slots])
 
 
 class Schedule:

@@ -15,6 +15,7 @@ from glassbox.backends.hooked.cache import CachedRuns
 from glassbox.backends.hooked.differences import PRODUCTS, Baseline, Product, quicker_kinds
 from glassbox.backends.hooked.executor import Executor
 from glassbox.backends.hooked.fast import fast_pass
+from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.kernels import Forward, inputs, is_wrapped, outputs, weight_of, with_forwards
 from glassbox.backends.hooked.schedule import PADDING, Batch, Segment, batches_of
@@ -34,7 +35,9 @@ class TolerantExecutor(Executor):
         self._is_narrow = adapter.like.dtype != torch.float32
         super().__init__(adapter, own.room.memory // 2, like=own)
         self.room = replace(self.room, element_size=4)
-        if not self._is_narrow:
+        if self._is_narrow:
+            self._columns = HeadColumns(adapter, projections=[])  # Those would be picked from the 16-bit weights.
+        else:
             self.cache = own.cache
         self._modules: list[Any] = [module for block in adapter.blocks for module in block.module.modules()]
         self._linears = [module for module in self._modules if type(module) in _LINEAR]

@@ -7,13 +7,19 @@ from glassbox.core.sites import Site
 
 _IDLE = 0.01
 """A site may be padding if the effect moves by less than this share without it."""
+_ROUNDING = 1e-4
 _TOGETHER = 0.05
 """Backups look idle one at a time, so the effect may move by only this share without all the padding."""
 
 
 def may_be_idle_or_not(loss: Estimate) -> bool:
-    """Say whether a loss's interval reaches to both sides of the line below which a site is idle."""
-    return loss.interval is None or any(loss.interval[0] <= line <= loss.interval[1] for line in (-_IDLE, _IDLE))
+    """Say whether a loss's interval reaches to both sides of the line below which a site is idle.
+
+    An interval of no width says nothing, since the site may serve a kind of row that has not come yet.
+    """
+    if loss.interval is None or max(map(abs, loss.interval)) < _ROUNDING:
+        return True
+    return any(loss.interval[0] <= line <= loss.interval[1] for line in (-_IDLE, _IDLE))
 
 
 def find_padding(losses: Mapping[Site, float], loss_with_only: Callable[[list[Site]], float]) -> list[Site]:

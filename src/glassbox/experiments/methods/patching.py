@@ -57,6 +57,7 @@ class _Gap:
         self._values = np.zeros((2, len(sides[0][0].rows)))
         self._is_measured = np.zeros(self._values.shape, bool)
         self._rows = np.arange(self._values.shape[1])
+        self._arithmetic: Arithmetic = "native"
         # These steps are part of the sweep, whose progress they must not start anew.
         self._quiet = replace(context, model=replace(context.model, progress=silent))
 
@@ -65,8 +66,13 @@ class _Gap:
         for side, (prompts, held) in enumerate(self._sides):
             new = rows[~self._is_measured[side, rows]]
             if len(new):
-                (self._values[side, new],) = context.measure(prompts, held=held, only=new)
+                (self._values[side, new],) = context.measure(prompts, held=held, only=new, arithmetic=self._arithmetic)
                 self._is_measured[side, new] = True
+
+    def measure_in(self, arithmetic: Arithmetic) -> None:
+        """A change and the gap that divides it must be rounded alike."""
+        self._is_measured &= arithmetic == self._arithmetic
+        self._arithmetic = arithmetic
 
     def take(self, side: int, values: Array) -> None:
         self._values[side], self._is_measured[side] = values, True
@@ -143,9 +149,11 @@ class Patching:
             )
             return values[1:] - values[0]
 
+        if tolerance:
+            self._gap.measure_in(self._context.backend.arithmetics()[-1])
         self.require_gap()
         changes, self.arithmetic = swept_within(
-            self._context, sweep, len(variants), tolerance, lambda: self._gap.by_row().mean()
+            self._context, sweep, len(variants), len(self.rows), tolerance, lambda: self._gap.by_row().mean()
         )
         return changes
 

@@ -30,13 +30,19 @@ Sweep = Callable[[Array, Arithmetic], Array]
 _CHECKED = 4
 """This many random sites are checked, and as many of the strongest."""
 _FEWEST_SITES = 32
-"""In a smaller sweep, the checks would cost what is saved."""
+_FEWEST_RUNS = 1024
+"""With fewer sites, or fewer sites times rows, the checks and the copy of the weights would cost what is saved."""
 _MARGIN = 2
 """The checked sites must be this many times closer than is asked, since another site may be worse."""
 
 
 def swept_within(
-    context: ExperimentContext, sweep: Sweep, count: int, tolerance: float, unit: Callable[[], float] = lambda: 1
+    context: ExperimentContext,
+    sweep: Sweep,
+    count: int,
+    rows: int,
+    tolerance: float,
+    unit: Callable[[], float] = lambda: 1,
 ) -> tuple[Array, ArithmeticResult | None]:
     """Return the changes under all `count` variants. An effect is a mean change, in units of what `unit` gives."""
     everything = np.arange(count)
@@ -56,11 +62,14 @@ def swept_within(
     def error_of(changes: Array, variants: Array) -> float:
         return float(np.abs((changes - exactly(variants)).mean(1) / unit()).max())
 
-    for arithmetic in cheaper if count >= _FEWEST_SITES else ():
+    for arithmetic in cheaper if count >= _FEWEST_SITES and count * rows >= _FEWEST_RUNS else ():
         checked = np.random.default_rng(0).choice(count, _CHECKED, replace=False)
-        error = error_of(sweep(checked, arithmetic), checked)
+        trial = sweep(checked, arithmetic)
+        error = error_of(trial, checked)
         if _MARGIN * error <= tolerance:
-            changes = sweep(everything, arithmetic)
+            others = np.setdiff1d(everything, checked)
+            changes = np.empty((count, trial.shape[1]))
+            changes[checked], changes[others] = trial, sweep(others, arithmetic)
             checked = np.union1d(checked, np.argsort(-np.abs(changes.mean(1)))[:_CHECKED])
             error = error_of(changes[checked], checked)
             if _MARGIN * error <= tolerance:
@@ -71,7 +80,9 @@ def swept_within(
     if missed:
         reason = "cheaper arithmetic came too near to the tolerance"
     elif cheaper:
-        reason = f"a sweep of fewer than {_FEWEST_SITES} sites would gain nothing"
+        reason = (
+            f"a sweep of fewer than {_FEWEST_SITES} sites, or {_FEWEST_RUNS:,} sites times rows, would gain nothing"
+        )
     else:
         reason = "no cheaper arithmetic is quicker with this model on this machine"
     served = context.backend.stamp.precision if exact == "native" else exact

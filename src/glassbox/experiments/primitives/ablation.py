@@ -122,7 +122,7 @@ def _each_site(
         values = context.measure(clean, some, throughout + beneath, "each site", arithmetic=arithmetic)
         return values[1:] - values[0]
 
-    return swept_within(context, sweep, len(variants), tolerance)
+    return swept_within(context, sweep, len(variants), len(clean.rows), tolerance)
 
 
 PRIMITIVE = Primitive(
