@@ -7,6 +7,8 @@ from support import zoo
 from support.oracle import Oracle
 from support.session import Session, close, pairs, refusal
 
+from glassbox.core.tokenizer import joined
+
 ENCODE = zoo.tokenizer(adds_bos=False).encode
 TEMPLATES = {
     "name": "drawn",
@@ -146,3 +148,47 @@ def test_a_field_that_is_a_list_gives_a_set_of_answers(gpt2):
     }
     in_prompt = dataset | {"name": "other", "templates": ["from {year.later} to"]}
     assert "is a list" in refusal(gpt2.run, "tokens", in_prompt).message
+
+
+def test_pairing_replaces_the_whole_of_a_marked_text(gpt2):
+    subjects = ["New York", "the park", "Mary and John", "金"]
+    rows = [{"prompt": f"It is {each} or", "who": each, "answer": 5 + n} for n, each in enumerate(subjects)]
+    rows.append({"prompt": "Tom or", "who": "Tom", "answer": 20})
+    found = gpt2.run("tokens", gpt2.dataset(rows, mark={"subject": "who"}, pair="subject"))["per_row"]
+    corrupt = [tokens and joined(tokens) for tokens in found["corrupt"]]
+    assert corrupt[:2] == ["It is the park or", "It is New York or"]
+    assert all(text in found["text"][:4] and text != own for text, own in zip(corrupt[:4], found["text"], strict=False))
+    assert corrupt[4] is None  # No other subject opens its prompt.
+
+
+def test_pairing_replaces_the_whole_value_of_a_slot(gpt2):
+    slots = {"place": ["New York", "the park"], "name": ["Mary", "John"]}
+    dataset = {"name": "drawn", "templates": ["When {name} went to {place} or"], "slots": slots, "answer": " {place}"}
+    found = gpt2.run("tokens", dataset | {"pair": "place", "holdout": 0})["per_row"]
+    for text, corrupt in zip(found["text"], found["corrupt"], strict=True):
+        own, other = slots["place"] if "York" in text else slots["place"][::-1]
+        assert "".join(corrupt) == text.replace(own, other)
+
+
+def test_a_chain_of_corrupt_prompts_is_cut_in_few_places(gpt2):
+    rows = [{"prompt": [5, 10 + n], "corrupt": [5, 10 + (n + 1) % 20], "answer": 3} for n in range(20)]
+    found = gpt2.run("tokens", {"name": "chain", "rows": rows})["per_row"]
+    assert len(found["row"]) == 10 and found["corrupt"].count(None) <= 2
+
+
+def test_a_sample_is_of_rows_that_can_be_used(gpt2):
+    rows = [row | ({} if n % 3 == 0 else {"corrupt": [5]}) for n, row in enumerate(pairs([6] * 48))]
+    found = gpt2.run("activation_patching", rows, sites="0.0", rows=12)["per_row"]["row"]
+    assert len(set(found)) == 12 and all(row % 3 == 0 for row in found)
+
+
+def test_several_files_are_as_many_labels(gpt2, tmp_path):
+    (tmp_path / "cats.txt").write_text("the cat sat\nthe cat is\n")
+    (tmp_path / "parks.json").write_text('["at the park"]')
+    dataset = {"name": "both", "path": [str(tmp_path / "cats.txt"), str(tmp_path / "parks.json")], "holdout": 0}
+    assert gpt2.run("tokens", dataset)["per_row"]["label"] == ["cats", "cats", "parks"]
+
+
+def test_a_long_prompt_says_that_it_is_cut(gpt2):
+    short, long = gpt2.run("tokens", [{"prompt": [5] * 40}, {"prompt": [5] * 41}])["summary"]["examples"]
+    assert "cut" not in short and "tokens has 41" in long["cut"]

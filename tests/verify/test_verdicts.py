@@ -1,5 +1,6 @@
 """Each way in which a check can mislead, on models whose circuits are known."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,10 @@ from support import clock, planted
 from support.oracle import Oracle
 from support.session import Session, close, record
 
+from glassbox.core.estimate import Estimate
 from glassbox.core.thresholds import Thresholds
 from glassbox.experiments.methods.controls import matched_sets
+from glassbox.experiments.methods.padding import may_be_idle_or_not
 from glassbox.notebook.investigation import Investigation
 from glassbox.tools.replay import replay
 
@@ -154,6 +157,19 @@ def test_a_circuit_is_measured_again_on_more_rows_or_under_another_ablation(atte
     attempt(rows=50)
     for number, changed in enumerate([{"rows": 64}, {"ablation": "resample"}]):
         assert "circuit_measured_in" not in record(attempt(predict=f"IDLE = {number}\n{model.program}", **changed))
+
+
+def test_only_the_last_measurement_on_the_same_model_is_taken_over(attempt, model, tmp_path):
+    lab = attempt.session.lab
+    attempt()
+    lab.verify_hypothesis(repeat="v1", rows=52, investigation="test")
+    assert "circuit_measured_in" not in record(attempt(predict=f"IDLE = 1\n{model.program}"))
+    lab.load_model(str(shutil.copytree(model.folder, tmp_path / "copy")), alias="other", investigation="test")
+    assert "circuit_measured_in" not in record(attempt(predict=f"IDLE = 2\n{model.program}", model="other", rows=50))
+
+
+def test_a_member_without_any_effect_so_far_gets_more_rows():
+    assert may_be_idle_or_not(Estimate(0, (0, 0))) and not may_be_idle_or_not(Estimate(0.002, (0.001, 0.003)))
 
 
 def test_a_circuit_at_a_position_that_a_step_names_is_measured_again(attempt, model):

@@ -14,6 +14,7 @@ from glassbox.backends.registry import backend_info
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json
+from glassbox.core.trust import user_path
 from glassbox.data.spec import tasks
 from glassbox.records.primitives import BaselineRecord, behavior_rate
 from glassbox.records.verification import worded
@@ -40,7 +41,7 @@ def requests_for(
 
 
 def _is_local(model: str) -> bool:
-    return Path(model).expanduser().exists()
+    return user_path(model).exists()
 
 
 def _variant(options: Json) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from glassbox.backends.gguf.files import described
 from glassbox.core.schema import Json
+from glassbox.core.trust import user_path
 
 SUGGESTIONS = {
     "gpt2": "124M parameters; the model that most published circuits were found in",
@@ -36,7 +37,7 @@ def local_models(folder: Path) -> list[Json]:
     files = [file for depth in range(3) for file in sorted(folder.glob(f"{'[!.]*/' * depth}*.gguf"))]
     collection = os.environ.get("GLASSBOX_GGUF_DIR")
     if collection:
-        files += sorted(Path(collection).expanduser().rglob("*.gguf"))
+        files += sorted(user_path(collection).rglob("*.gguf"))
     return [*models.values(), *described([*files, *sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*/*.gguf"))])]
 
 

@@ -26,7 +26,7 @@ from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer, Tokens
 
 _DESCRIPTION = ("stamp", "architecture", "offers", "device", "epsilon", "notes", "remark")
-_TOKENIZER = ("bos", "eos", "adds_bos", "has_text")
+_TOKENIZER = ("bos", "ends", "adds_bos", "has_text")
 
 
 class Worker:
@@ -122,7 +122,7 @@ class Isolated:
 
 class _Tokenizer:
     def __init__(self, worker: Worker) -> None:
-        self.bos, self.eos, self.adds_bos, self.has_text = (worker.description[name] for name in _TOKENIZER)
+        self.bos, self.ends, self.adds_bos, self.has_text = (worker.description[name] for name in _TOKENIZER)
         self._call = lru_cache(2**16)(worker.call)
 
     def encode(self, text: str) -> Tokens:

@@ -25,6 +25,10 @@ class InMemory(Protocol):
     def state_dict(self) -> Any: ...
 
 
+HOOKED = "The model's hooks have changed since it was handed over. This result is of the model with its present hooks."
+"""A backend has this among its notes for as long as it holds."""
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """This says what to open, and how. A model in memory stays on its device and in its precision."""
@@ -80,4 +84,4 @@ class Backend(Protocol):
         """Split one prompt's logit among its nodes. This needs both gradients and weights."""
 
     def is_intact(self) -> bool:
-        """Say whether the weights are still those that were stamped."""
+        """Say whether the weights are still those that were stamped. This is asked before each call."""

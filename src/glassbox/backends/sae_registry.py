@@ -12,6 +12,7 @@ from glassbox.backends.tensors import SaeFormulas
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.sae import Sae
 from glassbox.core.sites import ERROR
+from glassbox.core.trust import user_path
 
 _PROBES = 8
 
@@ -22,7 +23,7 @@ def is_installed() -> bool:
 
 def published_sae(source: str) -> Any:
     """Return sae-lens's SAE for RELEASE/ID, or for a folder on the Hub that its registry lists. Else return None."""
-    if Path(source).expanduser().exists() or Path(source).is_absolute() or not is_installed():
+    if user_path(source).exists() or Path(source).is_absolute() or not is_installed():
         return None
     with redirect_stdout(sys.stderr):
         from sae_lens import SAE

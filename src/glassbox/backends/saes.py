@@ -22,6 +22,7 @@ from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.plan import Array
 from glassbox.core.sae import Norm, Sae, SaeFeatures
 from glassbox.core.schema import Json
+from glassbox.core.trust import user_path
 
 _NORMS: dict[object, Norm] = {
     **dict.fromkeys(("none", None, False), "none"),
@@ -57,7 +58,7 @@ def read_sae(source: str) -> tuple[Sae, str | None]:
 
 
 def _hint(source: str) -> str:
-    if sae_registry.is_installed() or Path(source).expanduser().exists():
+    if sae_registry.is_installed() or user_path(source).exists():
         return ""
     return f" For any SAE of sae-lens's registry, as RELEASE/ID, run {install_command('sae')}."
 
@@ -85,7 +86,7 @@ def _in_strips(features: SaeFeatures, x: Array, method: Callable[[SaeFormulas, t
 
 
 def _find(source: str, name: str) -> Path | None:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.exists() or path.is_absolute() or source.startswith("."):
         file = path if path.is_file() else path / name
         return file if file.is_file() and (file.name == name or file.suffix == Path(name).suffix == ".npz") else None
@@ -97,7 +98,7 @@ def _find(source: str, name: str) -> Path | None:
 
 
 def _config(weights: Path, source: str) -> Json:
-    path = weights.with_name("cfg.json") if Path(source).expanduser().exists() else _find(source, "cfg.json")
+    path = weights.with_name("cfg.json") if user_path(source).exists() else _find(source, "cfg.json")
     if not (path and path.is_file()):
         raise GlassboxError("bad_file", "has no cfg.json. Put it beside the weights.")
     return dict(json.loads(path.read_bytes()))

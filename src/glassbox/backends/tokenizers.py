@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from glassbox.core.errors import GlassboxError, NoChatTemplate
-from glassbox.core.tokenizer import Tokens
+from glassbox.core.tokenizer import STRAY_BYTE, Tokens, spelled
 
 _OURS = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
 
@@ -33,13 +33,19 @@ def rendered(
         raise GlassboxError("bad_dataset", f"The chat template refuses a row: {error!s:.200}. Mend it.") from None
 
 
+def end_ids(settings: object) -> frozenset[int]:
+    """Return the ids at which a tokenizer or a generation config stops. A chat model has several."""
+    ids = getattr(settings, "eos_token_id", None)
+    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
+
+
 class HubTokenizer:
     has_text = True
 
     def __init__(self, tokenizer: Any) -> None:
         self.inner = tokenizer
         self.bos: int | None = tokenizer.bos_token_id
-        self.eos: int | None = tokenizer.eos_token_id
+        self.ends = end_ids(tokenizer)
         self.adds_bos = self.bos is not None and tokenizer("a").input_ids[:1] == [self.bos]
         self._anchor = self.encode("a")
 
@@ -51,7 +57,18 @@ class HubTokenizer:
 
     def piece(self, token: int) -> str:
         # SentencePiece drops the space that opens a text, so decode the token behind another.
-        return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        return ("\ufffd" in text and self._with_stray_bytes(token)) or text
+
+    def _with_stray_bytes(self, token: int) -> str | None:
+        """A vocabulary has either a token for each byte, or an alphabet in which each letter stands for one."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        name = self.inner.convert_ids_to_tokens(token)
+        if STRAY_BYTE.fullmatch(name):
+            return str(name)
+        byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        return spelled(bytes(map(byte_of.__getitem__, name))) if byte_of.keys() >= set(name) else None
 
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         render = partial(self.inner.apply_chat_template, tokenize=False)
@@ -62,7 +79,7 @@ class NumberTokenizer:
     """Serves a model without a tokenizer. A token's text is its id, and a text is ids with spaces between."""
 
     bos: int | None = None
-    eos: int | None = None
+    ends: frozenset[int] = frozenset()
     adds_bos = False
     has_text = False
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -44,7 +44,7 @@ def finish(reply: Json, failed: bool = False) -> NoReturn:
 
 
 @contextmanager
-def working(as_json: bool = False) -> Iterator[tuple[Progress, Say]]:
+def working(as_json: bool = False, reworded: Callable[[str], str] = str) -> Iterator[tuple[Progress, Say]]:
     """Give a progress bar, and a way to say lines above it. An error or Ctrl-C ends the command with one line."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = TextColumn("  {task.description}", markup=False), BarColumn(), TimeRemainingColumn()
@@ -57,12 +57,14 @@ def working(as_json: bool = False) -> Iterator[tuple[Progress, Say]]:
                     bars.reset(bar)
                 bars.update(bar, description=printable(label), completed=done, visible=done < 1)
 
-            yield advance, lambda line: console.print(printable(line))
+            yield advance, lambda line: console.print(printable(reworded(line)))
     except KeyboardInterrupt:
         console.print("Stopped. What has run is kept: run the same command again to go on.")
         raise typer.Exit(130) from None
     except Exception as error:
+        reply = error_reply(error)
+        reply["error"]["message"] = reworded(reply["error"]["message"])
         if as_json:
-            finish(error_reply(error), failed=True)
-        console.print(printable(f"Error: {error_reply(error)['error']['message']}"))
+            finish(reply, failed=True)
+        console.print(printable(f"Error: {reply['error']['message']}"))
         raise typer.Exit(1) from None

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from glassbox.cli import loading
+from glassbox.cli import loading, rows
 from glassbox.cli.console import AsJson, Budget, Stored, finish, show, stored, working
 from glassbox.cli.through_worker import call_through_worker
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.notebook.folder import home_folder
+from glassbox.notebook.investigation import Investigation
 from glassbox.records.verification import headline
 from glassbox.tools.call import call
 from glassbox.tools.lab import TOOLS, Lab
@@ -45,14 +46,23 @@ def investigate(
         bool | None, typer.Option(help="Whether the prompt is a user's message. By default, if the model can chat.")
     ] = None,
     task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
-    data: Annotated[Path | None, typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx.")] = None,
-    candidates: Annotated[
-        bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")
-    ] = False,
-    split_by: Annotated[
-        list[str] | None, typer.Option(help="Hold out whole groups: template, answer, or a position's tokens.")
-    ] = None,
-    pair: Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")] = None,
+    data: rows.Data = None,
+    candidates: rows.Candidates = False,
+    split_by: rows.SplitBy = None,
+    pair: rows.Pair = None,
+    holdout: rows.Holdout = None,
+    corruption: rows.Corruption = None,
+    bos: rows.Bos = None,
+    columns: rows.Columns = None,
+    mark: rows.Mark = None,
+    system: rows.System = None,
+    prefill: rows.Prefill = None,
+    chat_option: rows.ChatOption = None,
+    numbers: rows.Numbers = None,
+    mend: rows.Mend = None,
+    encoding: rows.Encoding = None,
+    count: rows.Count = None,
+    seed: rows.Seed = None,
     backend: loading.Backend = None,
     precision: loading.Precision = None,
     device: loading.Device = None,
@@ -69,21 +79,38 @@ def investigate(
     Examples: glassbox investigate gpt2 --prompt "1, 2, 3, 4,"; glassbox investigate gpt2 --task ioi
     """
     from glassbox.scientist import builtin, claude
-    from glassbox.scientist.request import Request
+    from glassbox.scientist.request import Request, investigation_name
 
     options = loading.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
-    request = Request(model, backend, task, data, candidates, split_by or (), pair, question, name, budget)
+    request = Request(model, backend, task, data or None, candidates, split_by or (), pair, question, name, budget)
     request = replace(request, prompt=prompt, answer=answer, chat=chat, options=options)
     scientists = {"builtin": builtin.run, "claude": claude.run}
-    with working(as_json) as (progress, say):
+    with working(as_json, rows.with_flags) as (progress, say):
         if scientist not in scientists:
             raise GlassboxError("bad_argument", f"Unknown scientist '{scientist}'. {suggest(scientist, scientists)}")
-        outcome = scientists[scientist](Lab(progress=progress), request, say)
+        of_dataset = loading.given(
+            holdout=holdout,
+            corruption=corruption,
+            bos=bos,
+            columns=rows.pairs("--columns", columns),
+            mark=rows.pairs("--mark", mark),
+            system=system,
+            prefill=prefill,
+            chat=rows.pairs("--chat-option", chat_option, are_typed=True),
+            numbers=numbers,
+            mend=mend,
+            encoding=encoding,
+            count=count,
+            seed=seed,
+        )
+        request = replace(request, dataset_options=of_dataset)
+        with Investigation(home_folder(), investigation_name(request)).claimed():
+            outcome = scientists[scientist](Lab(progress=progress), request, say)
     if as_json:
         finish(outcome.dump())
     report = outcome.report
     show(headline(report.verdict, report.mechanism, report.explains, report.steps))
-    show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *report.caveats)))
+    show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *map(rows.with_flags, report.caveats))))
     show(f"Circuit: {', '.join(report.circuit) or 'none'}", f"Report: {report.report} and {report.html}")
 
 

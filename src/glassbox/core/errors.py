@@ -34,7 +34,8 @@ class GlassboxError(Exception):
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(code, message)
         self.code = code
-        self.message = " ".join(line.strip() for line in message.splitlines())
+        line = " ".join(line.strip() for line in message.splitlines())
+        self.message = line.encode(errors="backslashreplace").decode()
 
     def __str__(self) -> str:
         return self.message
@@ -42,6 +43,10 @@ class GlassboxError(Exception):
 
 class BackendLacks(GlassboxError):
     """The backend lacks something that a call needs, such as gradients. No change of arguments would help."""
+
+
+class NameTaken(GlassboxError):
+    """A dataset of this name is stored already, with other rows or options."""
 
 
 class NoChatTemplate(GlassboxError):

@@ -1,12 +1,33 @@
 """Formats users' text and the lab's numbers for a terminal, a plot or a report."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
+
+_CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that they neither drive a terminal nor break a file."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def harmless(page: str) -> str:
+    """Spell out the characters that drive a terminal or turn text around. Line ends and the joiners of scripts stay."""
+    return _CONTROL.sub(lambda match: printable(match[0]), page)
+
+
+def has_half_a_character(value: Any) -> bool:
+    """Say whether a text anywhere in a value holds a lone surrogate, which UTF-8 cannot spell."""
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str) and not item.isascii() and _SURROGATE.search(item):
+            return True
+        if isinstance(item, dict | list | tuple):
+            pending += item.items() if isinstance(item, dict) else item
+    return False
 
 
 def format_number(value: Any) -> str:

@@ -1,16 +1,23 @@
 """Declares what the lab needs of a tokenizer, whichever backend supplies it."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 Tokens = tuple[int, ...]
+
+STRAY_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")
+"""A byte that is only part of a character is spelled like this."""
+IDS_IN_DOUBT = 'Say which is meant, with numbers: "text" or numbers: "ids".'
+"""This ends a dataset's note on numbers that were read as token ids, and may be text."""
 
 
 class Tokenizer(Protocol):
     bos: int | None
     """This id opens a sequence. 0 is an id like any other."""
 
-    eos: int | None
+    ends: frozenset[int]
+    """Any of these ids ends what the model writes."""
 
     adds_bos: bool
     """If so, the tokenizer puts BOS before a text by itself."""
@@ -24,10 +31,26 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def piece(self, token: int) -> str:
-        """Return one token as it reads in the middle of a text, with its leading space."""
+        """Return one token as it reads in the middle of a text, with its leading space and any stray bytes."""
 
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         """Return a chat as the model's template writes it, up to where the model speaks."""
+
+
+def spelled(data: bytes) -> str:
+    """Return a token's bytes as text, so that no two parts of characters read alike."""
+    text = data.decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda stray: f"<0x{ord(stray[0]) - 0xDC00:02X}>", text)
+
+
+def joined(pieces: Iterable[str]) -> str:
+    """Return the text of some tokens, in which their stray bytes come together as characters."""
+    return spelled(as_bytes(pieces))
+
+
+def as_bytes(pieces: Iterable[str]) -> bytes:
+    escaped = (STRAY_BYTE.sub(lambda stray: chr(0xDC00 + int(stray[1], 16)), piece) for piece in pieces)
+    return "".join(escaped).encode(errors="surrogateescape")
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:

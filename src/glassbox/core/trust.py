@@ -11,6 +11,11 @@ def trusts_checkpoints() -> bool:
     return os.environ.get("GLASSBOX_TRUST_CODE") == "1"
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~. Unlike pathlib, this leaves a name such as ~$rows.xlsx as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def roots(by_default: bool) -> list[Path] | None:
     """Return the folders that may be read, or None for any.
 
@@ -25,7 +30,7 @@ def roots(by_default: bool) -> list[Path] | None:
         folders = [".", HF_HUB_CACHE, os.environ.get("GLASSBOX_GGUF_DIR", "")]
     else:
         return None
-    return [Path(folder).expanduser().resolve() for folder in folders if folder]
+    return [user_path(folder).resolve() for folder in folders if folder]
 
 
 def require_within(path: Path, allowed: list[Path]) -> None:

@@ -2,23 +2,20 @@
 
 from collections.abc import Container, Iterable
 from itertools import islice
-from pathlib import Path
 
 from pydantic import BaseModel
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError, suggest
-from glassbox.core.tokenizer import Tokenizer, Tokens
-from glassbox.data.columns import names_prompt, to_rows
+from glassbox.core.text import counted
+from glassbox.core.tokenizer import IDS_IN_DOUBT, Tokenizer, Tokens
 from glassbox.data.encode import Encoder, without_bos
-from glassbox.data.files import MOST_BYTES, Table, read_table
 from glassbox.data.pairing import corruption_name, paired
 from glassbox.data.rows import Example, Row, SetAside
+from glassbox.data.sources import Source, source_of
 from glassbox.data.spec import MOST_ROWS, DatasetSpec
 from glassbox.data.split import groups_of, sealed_groups, sealed_rows
 from glassbox.data.templates import Drawer
-
-INLINE = "inline rows"
 
 
 class Dataset(BaseModel):
@@ -93,7 +90,7 @@ class Dataset(BaseModel):
 
 
 def build(spec: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
-    return _of_rows(spec, *_source(spec, tokenizer), tokenizer, architecture)
+    return _of_rows(spec, source_of(spec, tokenizer, architecture), tokenizer, architecture)
 
 
 def with_options(stored: Dataset, given: DatasetSpec, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
@@ -102,59 +99,36 @@ def with_options(stored: Dataset, given: DatasetSpec, tokenizer: Tokenizer, arch
     spec = DatasetSpec.model_validate(stored.spec.model_dump(exclude_defaults=True) | options)
     if spec.templates:
         return build(spec, tokenizer, architecture)
-    if too_late := sorted(options.keys() & {"columns", "numbers", "mark"}):
+    if too_late := sorted(options.keys() & {"columns", "numbers", "mark", "encoding"}):
         raise GlassboxError(
             "bad_dataset", f"The rows of '{stored.name}' are read already. To set {too_late[0]}, give them anew."
         )
-    return _of_rows(spec, stored.rows, stored.origin, [], tokenizer, architecture)
+    return _of_rows(spec, Source(stored.rows, stored.origin), tokenizer, architecture)
 
 
-def _of_rows(
-    spec: DatasetSpec, rows: list[Row], origin: str, notes: list[str], tokenizer: Tokenizer, architecture: Architecture
-) -> Dataset:
+def _of_rows(spec: DatasetSpec, source: Source, tokenizer: Tokenizer, architecture: Architecture) -> Dataset:
     encoder = Encoder(tokenizer, architecture, spec)
-    examples = encoder.examples(rows)
+    examples = encoder.examples(source.rows)
+    set_aside = [SetAside(row=row.row, reason=source.broken.get(row.row, row.reason)) for row in encoder.set_aside]
     if not examples:
-        first = encoder.set_aside[0]
-        raise GlassboxError("bad_dataset", f"No row can be used. Row {first.row}: {first.reason}. Mend the rows.")
+        remedy = next((note for note in source.notes if note.endswith(IDS_IN_DOUBT)), "Mend the rows.")
+        first = set_aside[0]
+        raise GlassboxError("bad_dataset", f"No row can be used. Row {first.row}: {first.reason}. {remedy}")
     if spec.candidates and not all(example.wrongs for example in examples):
         raise GlassboxError("bad_dataset", "candidates needs an answer and a wrong answer in every row. Add them.")
     dataset = Dataset(
         spec=DatasetSpec.model_validate(spec.model_dump(exclude={"path", "rows"}, exclude_defaults=True)),
-        origin=origin,
-        rows=rows,
+        origin=source.origin,
+        rows=source.rows,
         bos=tokenizer.bos,
         working=[],
         sealed=[],
-        set_aside=encoder.set_aside,
-        notes=notes + encoder.notes,
+        set_aside=set_aside,
+        notes=source.notes + encoder.notes,
     )
     dataset.corruption(None)
     _seal(dataset, examples)
     return dataset
-
-
-def _source(spec: DatasetSpec, tokenizer: Tokenizer) -> tuple[list[Row], str, list[str]]:
-    if spec.templates:
-        drawer = Drawer(spec, tokenizer)
-        rows, size = [], 0
-        for row in islice(drawer.rows(str(spec.seed)), spec.count):
-            size += len(repr(row))
-            if size > MOST_BYTES:
-                raise GlassboxError(
-                    "bad_dataset", f"The templates expand to over {MOST_BYTES // 10**6} MB. Lower count."
-                )
-            rows.append(row)
-        short = [f"The templates give only {len(rows)} distinct prompts."] if len(rows) < spec.count else []
-        return rows, "templates", drawer.notes + short
-    if spec.path is None:
-        table, origin = Table(spec.rows or [], typed=True), INLINE
-    else:
-        path = Path(spec.path).expanduser()
-        table, origin = read_table(path, lambda cells: names_prompt(cells, spec.columns)), path.name
-    if len(table.records) > MOST_ROWS:
-        raise GlassboxError("bad_dataset", f"A dataset holds at most {MOST_ROWS:,} rows. Use a sample.")
-    return to_rows(table, spec.columns, spec.numbers, spec.mark), origin, table.notes
 
 
 def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:
@@ -175,7 +149,7 @@ def _seal(dataset: Dataset, examples: list[Example]) -> None:
         examples = _whole_groups(dataset, examples)
         sealed = {example.row for example in examples if dataset.is_in_sealed_groups(example)}
     else:
-        sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key)
+        sealed = sealed_rows(examples, dataset.spec.holdout, dataset.key, keeps_chains=not dataset.spec.templates)
     dataset.sealed = dataset.with_pairs([example for example in examples if example.row in sealed])
     hidden = {dataset.key(example.prompt) for example in dataset.sealed}
     stripped = 0
@@ -184,4 +158,6 @@ def _seal(dataset: Dataset, examples: list[Example]) -> None:
         stripped += len(corrupt) < len(example.corrupt)
         dataset.working.append(example.model_copy(update={"corrupt": corrupt}))
     if stripped:
-        dataset.notes.append(f"{stripped} rows lost a corrupt prompt, because it is a held-out row's prompt.")
+        dataset.notes.append(
+            f"{counted(stripped, 'row')} lost a corrupt prompt, because it is a held-out row's prompt."
+        )

@@ -10,12 +10,14 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError
 from glassbox.core.text import counted
 from glassbox.core.tokenizer import Tokenizer, Tokens
-from glassbox.data.rows import Answer, Example, Prompt, Row, SetAside
+from glassbox.data.joins import lacks_space
+from glassbox.data.rows import Answer, Example, Marked, Prompt, Row, SetAside
 from glassbox.data.spec import DatasetSpec
+from glassbox.data.templates import slot_texts
 
 MOST_CHARACTERS = 10**6
-_SPACED_SCRIPTS_END = 0x0E00
-"""From Thai on, Unicode holds the scripts that put no space between words."""
+_INVISIBLE = re.compile("[\0\x1b\xa0\xad\u200b\u202f\ufeff]")
+"""Exports and pasting leave these behind."""
 
 
 class _Unusable(Exception):
@@ -55,7 +57,9 @@ class Encoder:
         row = row.model_copy(update={"prompt": self.as_chat(row.prompt), "corrupt": corruptions})
         moved = self._trailing_spaces(row)
         text, ids = self._prompt(row.prompt, moved)
-        answers, wrongs = (self._answers(row, text, moved, answer) for answer in (row.answer, row.wrong))
+        if isinstance(row.prompt, str) and (unseen := _INVISIBLE.search(text)):
+            self._remarks.add(f"the prompt holds the invisible character {unseen[0]!a}, which changes its tokens")
+        answers, wrongs = (self._answers(text, moved, answer) for answer in (row.answer, row.wrong))
         if wrongs and not answers:
             raise _Unusable("it has a wrong answer but no answer")
         if set(answers) & set(wrongs):
@@ -64,7 +68,8 @@ class Encoder:
         longest = max(map(len, (ids, *corrupt.values()))) + max(map(len, answers + wrongs), default=1) - 1
         if longest > self._architecture.n_ctx:
             raise _Unusable(f"it is longer than the model's context of {self._architecture.n_ctx} tokens")
-        indices = {name: self.find(name, marker, ids) for name, marker in row.positions.items()}
+        found = {name: self._marked(name, marker, ids) for name, marker in row.positions.items()}
+        marked = {name: tokens for name, tokens in found.items() if tokens}
         return Example(
             row=number,
             text=text,
@@ -73,7 +78,8 @@ class Encoder:
             answers=answers,
             wrongs=wrongs,
             label=row.label,
-            positions={name: index for name, index in indices.items() if index >= 0},
+            positions={name: tokens.last for name, tokens in marked.items()},
+            marked=marked,
             template=f"{len(ids)} tokens" if row.template is None else str(row.template),
             columns=row.columns,
         )
@@ -95,29 +101,32 @@ class Encoder:
     def _trailing_spaces(self, row: Row) -> str:
         """Return the spaces that end the prompt but belong to the answer's first token."""
         answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
-        if not (isinstance(row.prompt, str) and row.prompt.endswith(" ") and row.prompt.strip()):
+        text = self._text_of(row.prompt)
+        if not (text and text.endswith(" ") and text.strip()):
             return ""
-        whole = self.tokenizer.encode(row.prompt)
-        joins = (
-            isinstance(answer, str) and self.tokenizer.encode(row.prompt + answer.lstrip(" "))[: len(whole)] != whole
-        )
+        whole = self.tokenizer.encode(text)
+        joins = isinstance(answer, str) and self.tokenizer.encode(text + answer.lstrip(" "))[: len(whole)] != whole
         if self._mend and joins:
             self._remarks.add("the prompt's trailing space was moved to the answer, whose first token holds it")
             return " "
         self._remarks.add("the prompt ends with a space, which most models rarely see as a token of its own")
         return ""
 
-    def _prompt(self, prompt: Prompt, moved: str) -> tuple[str, Tokens]:
-        bos = self.tokenizer.bos
-        wanted: bool | None
+    def _text_of(self, prompt: Prompt) -> str | None:
+        """Return a text as it is, a chat as its template writes it, and None for ids, which nothing may change."""
         if isinstance(prompt, str):
-            text = prompt.removesuffix(moved)
-            ids, wanted = self.tokenizer.encode(text), self.tokenizer.adds_bos or None
-        elif messages := [message for message in prompt if isinstance(message, dict)]:
-            if not all({"role", "content"} <= message.keys() for message in messages):
-                raise _Unusable("a chat message lacks its role or content")
-            text = self.tokenizer.render(messages, self._spec.chat)
-            ids, wanted = self.tokenizer.encode(text), None
+            return prompt
+        messages = [message for message in prompt if isinstance(message, dict)]
+        if not all({"role", "content"} <= message.keys() for message in messages):
+            raise _Unusable("a chat message lacks its role or content")
+        return self.tokenizer.render(messages, self._spec.chat) if messages else None
+
+    def _prompt(self, prompt: Prompt, moved: str) -> tuple[str, Tokens]:
+        bos, text = self.tokenizer.bos, self._text_of(prompt)
+        wanted: bool | None
+        if text is not None:
+            text = text.removesuffix(moved)
+            ids, wanted = self.tokenizer.encode(text), (isinstance(prompt, str) and self.tokenizer.adds_bos) or None
         else:
             ids, wanted = self._known(tuple(token for token in prompt if isinstance(token, int))), None
             text = self.tokenizer.decode(ids)
@@ -130,14 +139,14 @@ class Encoder:
                 ids = (bos, *ids)
         return text, self._known(ids)
 
-    def _answers(self, row: Row, text: str, moved: str, given: Answer | None) -> tuple[Tokens, ...]:
+    def _answers(self, text: str, moved: str, given: Answer | None) -> tuple[Tokens, ...]:
         encoded: list[Tokens] = []
         for answer in given if isinstance(given, list) else [] if given is None else [given]:
             if isinstance(answer, int):
                 encoded.append((answer,))
             elif not answer:
                 raise _Unusable("an answer is empty")
-            elif not self.tokenizer.has_text or (isinstance(row.prompt, list) and isinstance(row.prompt[0], int)):
+            elif not self.tokenizer.has_text:
                 encoded.append(self.tokenizer.encode(answer))
             else:
                 encoded.append(self._suffix(text, moved + answer.removeprefix(moved)))
@@ -148,7 +157,7 @@ class Encoder:
 
     def _suffix(self, text: str, answer: str) -> Tokens:
         """Return the answer's ids, which follow the prompt's when the two are tokenized together."""
-        if self._mend and _lacks_space(text, answer):
+        if self._mend and lacks_space(text, answer):
             self._remarks.add("a missing space was put before an answer (set mend to false to keep it as written)")
             answer = " " + answer
         alone, joined = self._encode_prompt(text), self.tokenizer.encode(text + answer)
@@ -168,34 +177,41 @@ class Encoder:
 
     def find(self, name: str, marker: str | int, ids: Tokens) -> int:
         """Return the index of a named position, or -1. A text stands for its last token."""
+        marked = self._marked(name, marker, ids)
+        return marked.last if marked else -1
+
+    def _marked(self, name: str, marker: str | int, ids: Tokens) -> Marked | None:
         if not name.isidentifier() or name.lower() == "end":
             raise GlassboxError(
                 "bad_dataset", f"A position cannot be called '{name}'. Use letters and digits, not 'end'."
             )
         if isinstance(marker, int):
             if -len(ids) <= marker < len(ids):
-                return marker % len(ids)
+                return Marked(marker % len(ids), marker % len(ids))
         elif marker.strip():
             text, pattern = self.tokenizer.decode(ids), re.escape(marker.strip())
             matches = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", text)) or list(re.finditer(pattern, text))
             if len(matches) > 1:
                 self._remarks.add(f"the text of position {name} occurs more than once, and the last was taken")
             if matches:
-                upto = text[: matches[-1].end()]
-                return bisect_left(
-                    range(len(ids)), True, key=lambda i: self.tokenizer.decode(ids[: i + 1]).startswith(upto)
-                )
+                start, end = matches[-1].span()
+                last = self._token_ending(text[:end], ids)
+                if name != self._spec.pair:
+                    return Marked(last, last)
+                # A template marks a position by all the text up to it, which ends with a slot's value.
+                filled = (end - len(value) for value in slot_texts(self._spec) if text.endswith(value, 0, end))
+                start = min(filled, default=start)
+                first = min(last, self._token_ending(text[:start].rstrip(" "), ids) + 1) if text[:start].strip() else 0
+                return Marked(first, last, self.tokenizer.piece(ids[first]).startswith(" "))
         self._remarks.add(f"position {name} is not in the prompt")
-        return -1
+        return None
+
+    def _token_ending(self, start_of_text: str, ids: Tokens) -> int:
+        def is_written(index: int) -> bool:
+            return self.tokenizer.decode(ids[: index + 1]).startswith(start_of_text)
+
+        return bisect_left(range(len(ids)), True, key=is_written)
 
 
 def without_bos(ids: Tokens, bos: int | None) -> Tokens:
     return ids[next((i for i, token in enumerate(ids) if token != bos), len(ids)) :]
-
-
-def _lacks_space(text: str, answer: str) -> bool:
-    """Say whether running text would have a space here. It has none in '17' + '33', or in '2+2=' + '4'."""
-    last, start = text[-1], answer[0]
-    if max(ord(last), ord(start)) >= _SPACED_SCRIPTS_END:
-        return False
-    return (last.isalpha() and start.isalnum()) or (start.isalpha() and (last.isdigit() or last in ".,:;?!"))

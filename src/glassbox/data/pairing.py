@@ -3,10 +3,11 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.tokenizer import Tokens
-from glassbox.data.rows import Example
+from glassbox.data.rows import Example, Marked
 
 ROWS = "rows"
 _TRIES = 200
@@ -17,9 +18,9 @@ def corruption_name(pair: str) -> str:
 
 
 def paired(examples: Sequence[Example], pair: str, seed: int) -> list[Example]:
-    """Pair the rows. `pair` is "rows", for another prompt as long, or a position whose token comes from another row.
+    """Pair the rows. `pair` is "rows", for another prompt as long, or a position whose text comes from another row.
 
-    The other row has another answer or label, and if possible the row's wrong answer and its template.
+    The other row has another answer or label, and if possible a text as long, the row's wrong answer and its template.
     """
     names = dict.fromkeys(name for example in examples for name in example.positions)
     if examples and pair != ROWS and pair not in names:
@@ -31,7 +32,7 @@ def paired(examples: Sequence[Example], pair: str, seed: int) -> list[Example]:
     for example in examples:
         pool = pools[len(example.prompt) if pair == ROWS else pair in example.positions]
         others = [other for other in generator.sample(pool, min(len(pool), _TRIES)) if _differs(example, other)]
-        others.sort(key=lambda other: (other.answers != example.wrongs, other.template != example.template))
+        others.sort(key=partial(_unlikeness, example, pair))
         prompts = (_corrupt(example, other, pair) for other in others)
         corrupt = next((prompt for prompt in prompts if prompt != example.prompt), None)
         more = {} if corrupt is None else {corruption_name(pair): corrupt}
@@ -45,10 +46,21 @@ def _differs(one: Example, other: Example) -> bool:
     return set(one.answers).isdisjoint(other.answers) or (bool(one.wrongs) and one.wrongs[0] in other.answers)
 
 
+def _unlikeness(example: Example, pair: str, other: Example) -> tuple[bool, ...]:
+    lengths = {each.last - each.first for each in (_marked(example, pair), _marked(other, pair)) if each}
+    return len(lengths) > 1, other.answers != example.wrongs, other.template != example.template
+
+
+def _marked(example: Example, pair: str) -> Marked | None:
+    at = example.positions.get(pair)
+    return None if pair == ROWS or at is None else example.marked.get(pair, Marked(at, at))
+
+
 def _corrupt(example: Example, other: Example, pair: str) -> Tokens:
+    """Return the row's own prompt if the other's text does not fit: one that opens a prompt has no space before it."""
     if pair == ROWS:
         return other.prompt
-    at = example.positions.get(pair)
-    if at is None:
+    own, given = _marked(example, pair), _marked(other, pair)
+    if not (own and given) or own.opens_with_space != given.opens_with_space:
         return example.prompt
-    return (*example.prompt[:at], other.prompt[other.positions[pair]], *example.prompt[at + 1 :])
+    return (*example.prompt[: own.first], *other.prompt[given.first : given.last + 1], *example.prompt[own.last + 1 :])

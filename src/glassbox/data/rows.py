@@ -1,6 +1,7 @@
 """Declares a row as its author wrote it, and as the model will see it."""
 
 import re
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
@@ -40,6 +41,14 @@ class Row(Schema):
         return {} if self.corrupt is None else {DEFAULT_CORRUPTION: self.corrupt}
 
 
+class Marked(NamedTuple):
+    """These are the tokens that spell the text of a named position."""
+
+    first: int
+    last: int
+    opens_with_space: bool = False
+
+
 class Example(BaseModel):
     """An example is a tokenized row.
 
@@ -58,6 +67,8 @@ class Example(BaseModel):
     positions: dict[str, int] = {}
     template: str
     columns: dict[str, Label] = Field({}, exclude_if=lambda columns: not columns)
+    marked: dict[str, Marked] = Field({}, exclude=True)
+    """Pairing replaces all of a position's text. This is known only while the dataset is built."""
     spans: dict[str, tuple[int, ...]] = Field({}, exclude=True)
     """A program's step may name several tokens. `positions` then has the last of them."""
 

@@ -1,20 +1,19 @@
 """Reads the formats that are not text: Parquet, and the first sheet of a workbook that has a prompt column."""
 
 import zipfile
-from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.data.cell_formats import shown
+from glassbox.data.grids import TITLE_LINES, Line, table_of
+from glassbox.data.names import Header
+from glassbox.data.table import Table, refusal
 
 _MOST_UNPACKED = 10**9
 _MOST_LINES = 10**6
-
-
-def refusal(path: Path, message: str) -> GlassboxError:
-    return GlassboxError("bad_file", f"{path.name}: {message}")
 
 
 def parquet_records(path: Path) -> list[Json]:
@@ -49,8 +48,8 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def sheet_lines(path: Path, is_header: Callable[[Sequence[str]], bool], notes: list[str]) -> list[list[str]]:
-    """Return the cells as the text that they show, from the header on."""
+def sheet_table(path: Path, header: Header) -> Table:
+    """Read the cells as the text that they show."""
     import openpyxl
 
     try:
@@ -62,41 +61,24 @@ def sheet_lines(path: Path, is_header: Callable[[Sequence[str]], bool], notes: l
             sheets = {}
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some programs state them wrongly.
-                sheets[sheet.title] = [list(map(_Cell, line)) for line in islice(sheet.iter_rows(), _MOST_LINES)]
+                sheets[sheet.title] = [list(map(shown, line)) for line in islice(sheet.iter_rows(), _MOST_LINES)]
     except GlassboxError:
         raise
     except Exception as error:  # openpyxl lets the errors of zipfile and of the XML parser through.
         raise refusal(
             path, f"it is not a whole xlsx workbook ({str(error)[:100]}). Save it again, or as CSV."
         ) from None
-    headers = {}
-    for title, lines in sheets.items():
-        candidates = [at for at, line in enumerate(lines[:30]) if is_header([cell.text for cell in line])]
-        if candidates:
-            filled = {at: sum(bool(cell.text) for cell in lines[at]) for at in candidates}
-            headers[title] = max(filled, key=filled.__getitem__)
-    name = next(iter(headers or sheets), None)
+    texts = {title: [[cell.text for cell in line] for line in lines] for title, lines in sheets.items()}
+    with_header = [title for title, lines in texts.items() if header.index_among(lines[:TITLE_LINES]) is not None]
+    name = next(iter(with_header or sheets), None)
     if not name:
         raise refusal(path, "it has no sheet of cells. Save the rows as CSV.")
+    # A sheet leaves out the empty cells that end a line.
+    width = max(map(len, texts[name]), default=0)
+    lines = [Line(number, cells + [""] * (width - len(cells))) for number, cells in enumerate(texts[name], 1)]
+    table = table_of(path, lines, header, remedy="")
     if len(sheets) > 1:
-        notes.append(f"Of {len(sheets)} sheets, only '{name}' was read.")
-    lines = sheets[name][headers.get(name, 0) :]
-    for doubt in sorted({cell.doubt for line in lines for cell in line} - {""}):
-        notes.append(f"Some cells are {doubt}, so their text may not be what was typed. Check them with tokens.")
-    return [[cell.text for cell in line] for line in lines]
-
-
-class _Cell:
-    def __init__(self, cell: Any) -> None:
-        value, self.doubt = cell.value, ""
-        if isinstance(value, bool):
-            self.text, self.doubt = str(value), "truth values"
-        elif isinstance(value, int | float):
-            # A format such as 000 shows leading zeros.
-            digits = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
-            self.text = str(int(value)).zfill(digits) if value == int(value) else str(value)
-        else:
-            self.text = "" if value is None else str(value)
-            self.doubt = (
-                "errors" if cell.data_type == "e" else "" if isinstance(value, str | None) else "dates or times"
-            )
+        table.notes.append(f"Of {len(sheets)} sheets, only '{name}' was read.")
+    for doubt in sorted({cell.doubt for line in sheets[name] for cell in line} - {""}):
+        table.notes.append(f"Some cells are {doubt}, so their text may not be what was typed. Check them with tokens.")
+    return table

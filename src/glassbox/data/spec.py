@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
-from glassbox.data.columns import Numbers
+from glassbox.data.cells import Numbers
 from glassbox.data.templates import Recipe
 
 MOST_ROWS = 200_000
@@ -17,7 +17,9 @@ MOST_ROWS = 200_000
 
 class DatasetSpec(Recipe):
     name: str = Field(min_length=1, max_length=80, description="What later calls will call it.")
-    path: str | None = Field(None, description="A JSON Lines, JSON, CSV, TSV, Parquet or xlsx file.")
+    path: str | list[str] | None = Field(
+        None, description="A JSON Lines, JSON, CSV, TSV, text, Parquet or xlsx file. Several files are as many labels."
+    )
     rows: list[Json] | None = Field(
         None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
     )
@@ -38,12 +40,13 @@ class DatasetSpec(Recipe):
         {}, description='A position\'s name to the column with its text, as {"subject": "noun"}.'
     )
     pair: str | None = Field(
-        None, description="Make corrupt prompts: rows, from another row; or a position, from another row's token there."
+        None, description="Make corrupt prompts: rows, from another row; or a position, from another row's text there."
     )
     chat: dict[str, bool | int | str] = Field({}, description="Options of the chat template, such as enable_thinking.")
     system: str | None = Field(None, description="A system prompt. It makes each text prompt a user's message.")
     prefill: str | None = Field(None, description="The start of the assistant's reply. Likewise.")
-    numbers: Numbers | None = Field(None, description="Whether a CSV's answers that are bare numbers are text or ids.")
+    numbers: Numbers | None = Field(None, description="Whether answers that are bare numbers are text or ids.")
+    encoding: str | None = Field(None, description="A text file's, such as gbk, if it is not Unicode or Windows-1252.")
     mend: bool = Field(True, description="False keeps spaces at the join of prompt and answer as they are written.")
 
     @model_validator(mode="after")

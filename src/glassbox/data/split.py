@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, depth_first_order
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.tokenizer import Tokens
@@ -14,12 +14,16 @@ from glassbox.data.rows import Example, label_text
 
 _LARGEST_FAMILY = 0.1
 """A family of linked prompts stays on one side, unless it holds more than this share of the prompts."""
+_SHORTEST_CHAIN = 5
 
 
-def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Tokens], Tokens]) -> set[int]:
+def sealed_rows(
+    examples: Sequence[Example], holdout: float, key: Callable[[Tokens], Tokens], keeps_chains: bool
+) -> set[int]:
     """Choose the held-out rows. Rows with one prompt stay together, and so do each other's corrupt halves.
 
-    Each template gives its share, so that both sides see all of them.
+    Each template gives its share, so that both sides see all of them. A family that is too large falls into single
+    prompts, or with `keeps_chains` into stretches along its links, so that few rows lose their corrupt prompt.
     """
     by_prompt: dict[Tokens, list[Example]] = defaultdict(list)
     for example in sorted(examples, key=lambda example: _hash(key(example.prompt))):
@@ -31,11 +35,17 @@ def sealed_rows(examples: Sequence[Example], holdout: float, key: Callable[[Toke
         for corrupt in (example.prompt, *example.corrupt.values())
         if key(corrupt) in number
     ]
-    _, labels = connected_components(coo_array((np.ones(len(links)), np.array(links).T)), directed=False)
-    too_large = np.bincount(labels) > max(2, _LARGEST_FAMILY * len(labels))
-    families: dict[object, list[Example]] = defaultdict(list)
-    for prompt, label in zip(by_prompt, labels.tolist(), strict=True):
-        families[prompt if too_large[label] else label] += by_prompt[prompt]
+    graph = coo_array((np.ones(len(links)), np.array(links).T)).tocsr()
+    _, labels = connected_components(graph, directed=False)
+    largest = max(2, _LARGEST_FAMILY * len(labels))
+    parts = np.zeros_like(labels)
+    for label in np.flatnonzero(np.bincount(labels) > largest):
+        chain = depth_first_order(graph, np.argmax(labels == label), directed=False, return_predecessors=False)
+        length = min(max(_SHORTEST_CHAIN, int(largest)), len(chain) // 2) if keeps_chains else 1
+        parts[chain] = np.arange(len(chain)) // length
+    families: dict[tuple[int, int], list[Example]] = defaultdict(list)
+    for prompt, label, part in zip(by_prompt, labels.tolist(), parts.tolist(), strict=True):
+        families[label, part] += by_prompt[prompt]
 
     sealed: set[int] = set()
     passed = 0

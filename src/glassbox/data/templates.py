@@ -175,6 +175,11 @@ class Drawer:
         return kept
 
 
+def slot_texts(recipe: Recipe) -> list[str]:
+    """List every text that can fill a placeholder of a prompt."""
+    return [str(text) for values in recipe.slots.values() for value in values for text in _single(value)]
+
+
 def _as_list(texts: Texts) -> list[str]:
     return [texts] if isinstance(texts, str) else texts
 

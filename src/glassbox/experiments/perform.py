@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from glassbox.backends.protocol import HOOKED
 from glassbox.backends.registry import lacking
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
@@ -34,11 +35,11 @@ def perform(
     params = primitive.parse(given)
     if not context.backend.offers.issuperset(primitive.needs):
         raise lacking(context.backend.stamp.backend, f"run {primitive.name}", primitive.needs)
-    rows = _rows(dataset, params)
+    rows = _rows(dataset, params, tops_up=context.protocol > 2)
     if params.answer_token is not None:
         rows = rows.at_answer_token(params.answer_token)
-        examples = (row.model_copy(update={"text": _text_of(context, row)}) for row in rows)
-        rows = rows.with_examples(examples).with_metric(params.metric or rows.metric)
+        examples, spare = (tuple(_with_text(context, row) for row in each) for each in (rows.examples, rows.spare))
+        rows = replace(rows, examples=examples, spare=spare, metric=params.metric or rows.metric)
     if params.locate:
         rows = located_by(context, rows, params.locate)
     result = run_by_group(context, primitive, rows, params) if params.grouping else primitive.run(context, rows, params)
@@ -48,13 +49,14 @@ def perform(
     return _record(context, primitive.name, params, result, describes_dataset), result.files
 
 
-def _text_of(context: ExperimentContext, row: Example) -> str:
-    """Return a row's text, with the tokens of its answer that were added to its prompt."""
+def _with_text(context: ExperimentContext, row: Example) -> Example:
+    """Add to a row's text the tokens of its answer that were added to its prompt."""
     end = row.positions["prompt_end"] + 1
-    return row.text + continuation(context.tokenizer, row.prompt[:end], row.prompt[end:])
+    text = row.text + continuation(context.tokenizer, row.prompt[:end], row.prompt[end:])
+    return row.model_copy(update={"text": text})
 
 
-def _rows(dataset: ResolvedDataset, params: Params) -> Rows:
+def _rows(dataset: ResolvedDataset, params: Params, tops_up: bool) -> Rows:
     """Apply the parameters that every primitive takes to the working rows."""
     rows = dataset.working_rows()
     if not rows:
@@ -63,8 +65,9 @@ def _rows(dataset: ResolvedDataset, params: Params) -> Rows:
         )
     if params.rows:
         # The shuffle is always the same, so that a larger sample holds a smaller one.
-        sample = random.Random(0).sample(rows.examples, len(rows))[: params.rows]
-        rows = rows.with_examples(sorted(sample, key=lambda row: row.row))
+        draw = random.Random(0).sample(rows.examples, len(rows))
+        rows = rows.with_examples(sorted(draw[: params.rows], key=lambda row: row.row))
+        rows = replace(rows, spare=tuple(draw[params.rows :]) if tops_up else ())
     corruption = rows.dataset.corruption(params.corruption or rows.corruption)
     return replace(rows, corruption=corruption, metric=params.metric or rows.metric)
 
@@ -73,7 +76,7 @@ def _record(
     context: ExperimentContext, name: str, params: Params, result: Result, describes_dataset: bool
 ) -> ExperimentRecord:
     rows, effects = result.rows, result.effects
-    notes = [*rows.notes, *result.notes]
+    notes = [*rows.notes, *result.notes, *(note for note in context.backend.notes if note == HOOKED)]
     if result.arithmetic:
         notes.append(str(result.arithmetic))
     set_aside = rows.set_aside

@@ -74,6 +74,7 @@ def server(lab: Lab, reporter: ContextVar[_Reporter]) -> Server[Any]:
             beside.cancel_scope.cancel()
         # Text and no structured content: given both, some clients drop the text and others the image.
         text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+        text = text.encode(errors="backslashreplace").decode()  # Half a character would end the server.
         content: list[types.ContentBlock] = [types.TextContent(text=text)]
         if params.name == "get_plot" and reply.get("path", "").endswith(".png"):
             only = confinement()

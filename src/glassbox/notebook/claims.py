@@ -13,7 +13,7 @@ from glassbox.notebook.investigation import Investigation
 _MEASURED = ("summary", "effects", "strongest", "checks", "evidence")
 """A bare number must come from these fields. Among thousands of per-row values, any number would find a match."""
 
-_REFERENCE = re.compile(r"\{([a-z]\d+)\.([^{}]+?)(:%)?\}")
+_REFERENCE = re.compile(r"\{([ev]\d+)\.([^{}]+?)(:%)?\}")
 _HEAD = r"\d+\.\d+(?:\.[qkv])?(?:@-?\w+)?"
 _SITE_NAMES = re.compile(
     rf"`{_HEAD}`|\d+\.\d+(?:\.[qkv]\b|@|(?=->))|\bheads?:?\s+{_HEAD}(?:(?:,\s*|,?\s+(?:and|or)\s+){_HEAD})*",
@@ -34,7 +34,10 @@ class Claim:
 
 def check_claim(investigation: Investigation, text: str, cites: Sequence[str], *, finding: bool) -> Claim:
     """Check that the citations exist. A finding must have some, and no number that they do not hold."""
-    cited = list(dict.fromkeys([*cites, *(match[1] for match in _REFERENCE.finditer(text))]))
+    ran = {entry.id for entry in investigation.results()}
+    # Outside a finding, {v1.shape} is code unless there is a v1.
+    referred = [match[1] for match in _REFERENCE.finditer(text) if finding or match[1] in ran]
+    cited = list(dict.fromkeys([*cites, *referred]))
     records = {id: _evidence(investigation, id) for id in cited}
     if finding and not cited:
         raise GlassboxError(
@@ -43,7 +46,9 @@ def check_claim(investigation: Investigation, text: str, cites: Sequence[str], *
     if finding:
         heads = [layer.n_heads for layer in investigation.model().architecture.layers]
         _check_bare_numbers(_REFERENCE.sub(" ", text), records, heads)
-    return Claim(_REFERENCE.sub(lambda match: _filled(match, records), text), cited)
+    return Claim(
+        _REFERENCE.sub(lambda match: _filled(match, records) if match[1] in records else match[0], text), cited
+    )
 
 
 def _evidence(investigation: Investigation, id: str) -> Json:

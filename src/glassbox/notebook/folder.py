@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from glassbox.core.errors import GlassboxError
+from glassbox.core.trust import user_path
 
 NOTEBOOK = "notebook.jsonl"
 ARCHIVE_SUFFIX = ".records.zip"
@@ -74,7 +75,8 @@ def write_whole(path: Path, data: bytes) -> Path:
             os.fsync(file.fileno())
         return draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
         raise unwritable(path.parent, error) from None
 
 
@@ -87,4 +89,4 @@ def unwritable(folder: Path, error: OSError) -> GlassboxError:
 
 def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
     """Return the folder that holds the investigations."""
-    return Path(given or os.environ.get("GLASSBOX_HOME") or "investigations").expanduser()
+    return user_path(given or os.environ.get("GLASSBOX_HOME") or "investigations")

@@ -10,9 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, overload
 
+from filelock import FileLock, Timeout
+
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
-from glassbox.notebook.folder import ARCHIVE_SUFFIX, NOTEBOOK, is_packed, read_file, unpack, write_whole
+from glassbox.notebook.folder import ARCHIVE_SUFFIX, NOTEBOOK, is_packed, read_file, unpack, unwritable, write_whole
 from glassbox.notebook.log import Log, LogWriter, parse_log
 from glassbox.records.base import FORMAT, FORMAT_WITH_ARRAYS, from_stored, require_format
 from glassbox.records.entries import (
@@ -130,6 +132,25 @@ class Investigation:
                 unpack(self.folder)
             with self.log.writing() as log:
                 yield NotebookWriter(self, log)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep a second scientist out, who would run the same experiments and spend the same held-out rows."""
+        lock = FileLock(self.folder.with_name(f".{self.name}.lock"), blocking=False)
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise GlassboxError(
+                "bad_argument",
+                f"Another command is investigating '{self.name}'. Wait until it ends, or give this one another --name.",
+            ) from None
+        except OSError as error:
+            raise unwritable(self.folder.parent, error) from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     # The files
 

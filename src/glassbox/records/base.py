@@ -25,7 +25,8 @@ PROTOCOL = 3
 
 Under protocol 1, pairs came from the dataset alone, controls were uniform over layers, and attempts were not pooled.
 Under protocol 2, every random set and every member ran on all rows, and each attempt measured its circuit anew. DAS
-took one step for each of 48 passes, and pruning ran every circuit that it considered.
+took one step for each of 48 passes, and pruning ran every circuit that it considered. A sample was not topped
+up, a probe did not weigh its classes, and parts of characters were all spelled alike.
 """
 
 Grade = Literal["full", "screening"]

@@ -20,6 +20,8 @@ class TokensSummary(DatasetOverview, Summary):
     lengths: tuple[int, int]
     """These are the shortest prompt's and the longest's."""
     templates: int
+    distinct_prompts: int | None = omitted_if_none()
+    """This counts the held-out ones too."""
 
 
 class TokensPerRow(PerRow):

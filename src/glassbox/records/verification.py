@@ -19,6 +19,8 @@ Explains = Literal["outputs", "variables", "circuit"]
 AblationMode = Literal["mean", "resample"]
 
 PASSES: tuple[Verdict, ...] = ("verified", "screening-pass", "relaxed-pass")
+UNVERIFIED = "unverified"
+"""This stands in the place of a verdict where there is none."""
 
 
 class Check(Record):

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.text import counted, format_number
 from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.core.tokenizer import IDS_IN_DOUBT
 from glassbox.notebook.investigation import Investigation
-from glassbox.records.entries import ExperimentEntry, VerificationEntry
+from glassbox.records.entries import DatasetEntry, ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import AttributionGraphRecord, BaselineRecord, behavior_rate
-from glassbox.records.verification import Explains, Status, StepCount, VerificationRecord
-
-UNVERIFIED = "unverified"
+from glassbox.records.verification import UNVERIFIED, Explains, Status, StepCount, VerificationRecord
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,15 @@ def _of_baselines(investigation: Investigation) -> Conclusion:
     if not rates:
         return Conclusion(UNVERIFIED)
     best, rows = max(rates, key=lambda rate: rate[0].value)
+    measured = {entry.dataset for entry in baselines}
+    datasets = [entry for entry in investigation.entries(DatasetEntry) if entry.name in measured]
     if best.value >= Thresholds().behavior:
-        return Conclusion(UNVERIFIED)
+        are_few = not any(entry.draws_fresh_rows or entry.sealed >= FEWEST_ROWS for entry in datasets)
+        too_few = f"The held-out rows are too few for a verdict, which needs {FEWEST_ROWS}. So this is inconclusive."
+        return Conclusion(UNVERIFIED, caveats=[too_few] if are_few else [])
+    doubt = next((note for entry in datasets for note in entry.notes if note.endswith(IDS_IN_DOUBT)), None)
+    if doubt:
+        return Conclusion(UNVERIFIED, caveats=[f"Whether the model does the task is inconclusive. {doubt}"])
     share = f"it prefers the answer on {format_number(best.value)} of"
     if rows < FEWEST_ROWS and not best.is_surely_below(Thresholds().behavior):
         caveat = f"Whether the model does the task is inconclusive: {share} only {counted(rows, 'row')}. Add rows."

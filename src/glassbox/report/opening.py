@@ -6,10 +6,10 @@ from glassbox.core.text import counted, printable
 from glassbox.core.thresholds import FEWEST_ROWS
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
-from glassbox.records.verification import VariableResult, VerificationRecord
+from glassbox.records.verification import UNVERIFIED, VariableResult, VerificationRecord
 from glassbox.report.blocks import Block, Item, Token
 from glassbox.report.case import Case
-from glassbox.report.conclusion import UNVERIFIED, Conclusion
+from glassbox.report.conclusion import Conclusion
 from glassbox.report.words import kinds_of, percent, place_of
 
 SHOWN, FAILED, UNDECIDED, UNTESTED = "shown", "failed", "not shown", "not tested"

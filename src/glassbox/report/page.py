@@ -13,6 +13,7 @@ from pygments.token import Comment, Keyword, String
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
+from glassbox.core.text import harmless
 from glassbox.notebook.folder import write_whole
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AttentionRecord, AttributionGraphRecord
@@ -40,7 +41,7 @@ def to_html(
         if isinstance(record, AttentionRecord) and record.patterns
     }
     graphs = {id: _explorable(record) for id, record in records.items() if isinstance(record, AttributionGraphRecord)}
-    return template("glassbox.report", "report.html").render(
+    page = template("glassbox.report", "report.html").render(
         blocks=blocks,
         charts=charts,
         patterns=patterns,
@@ -49,6 +50,7 @@ def to_html(
         vega=_vega() if charts else "",
         highlighted=_highlighted,
     )
+    return harmless(page)
 
 
 @cache

@@ -18,6 +18,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.sites import Site
 from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL, Thresholds
+from glassbox.core.tokenizer import IDS_IN_DOUBT
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
 from glassbox.scientist.account import Stage, account_of
@@ -29,7 +30,7 @@ from glassbox.scientist.duration import expected_duration
 from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.one_prompt import explain_alone, grow_family
-from glassbox.scientist.request import Outcome, Request, close_case, open_case
+from glassbox.scientist.request import Outcome, Request, close_on_own_attempt, open_case
 from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
 from glassbox.scientist.roles import find_stages, operand_stages, read_attention
 from glassbox.scientist.selectors import with_selectors
@@ -41,27 +42,30 @@ from glassbox.tools.lab import Lab
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
     """Run a whole investigation, and write its report."""
     case = open_case(lab, request, say, needs_rows=True)
-    assert case.dataset
-    client = LabClient(lab, case.investigation, case.dataset, say)
-    tokens = client.tokens(OBSERVED_ROWS, timed=True)
+    assert case.opened
+    client, tokens = case.opened
     say(expected_duration(client, tokens))
+    if request.data and _held_out_prompts(tokens) < FEWEST_ROWS:
+        say(
+            f"The rows are too few: a verdict needs {FEWEST_ROWS} distinct held-out prompts, and they give at most "
+            f"{_held_out_prompts(tokens)}. Whatever is found on them alone is inconclusive."
+        )
     if request.prompt is not None or _is_a_handful(request, tokens):
         _investigate_around(client, request, tokens)
     else:
         _investigate(client, tokens)
     say("Writing the report")
-    return close_case(lab, case)
+    return close_on_own_attempt(lab, case, client)
+
+
+def _held_out_prompts(tokens: TokensRecord) -> int:
+    return min(tokens.summary.sealed, tokens.summary.distinct_prompts or 0)
 
 
 def _is_a_handful(request: Request, tokens: TokensRecord) -> bool:
-    has_options = request.candidates or request.split_by or request.pair
+    has_options = request.of_dataset.keys() & {"candidates", "split_by", "pair", "holdout"}
     has_text = not all(token.isdecimal() for row in tokens.per_row.tokens for token in row)
-    return (
-        bool(request.data)
-        and has_text
-        and not has_options
-        and tokens.summary.working + tokens.summary.sealed <= HANDFUL
-    )
+    return bool(request.data) and has_text and not has_options and (tokens.summary.distinct_prompts or 0) <= HANDFUL
 
 
 def _investigate_around(client: LabClient, request: Request, tokens: TokensRecord) -> None:
@@ -86,7 +90,7 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
         return
     if _may_be_wrongly_mended(tokens, baseline):
         client, tokens, baseline = _as_written(client, tokens, baseline)
-    if not _does_the_task(client, baseline):
+    if not _does_the_task(client, tokens, baseline):
         return
     if _is_a_choice(tokens, baseline):
         text = "Its top token is often no answer, so the behavior is taken as its choice between answer and wrong."
@@ -172,10 +176,13 @@ def _rate(baseline: BaselineRecord) -> float:
     return measured.value if measured else 0
 
 
-def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
+def _does_the_task(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> bool:
     top1 = f"{{{baseline.id}.summary.top1:%}}"
     rate = top1 if baseline.summary.prefers is None else f"{{{baseline.id}.summary.prefers:%}}"
     measured, least = behavior_rate(baseline), Thresholds().behavior
+    if _rate(baseline) < least and any(note.endswith(IDS_IN_DOUBT) for note in tokens.notes):
+        client.say("  The model seldom gives these answers, but they may have been misread. So nothing is concluded.")
+        return False
     if measured and measured.value < least and baseline.rows < FEWEST_ROWS and not measured.is_surely_below(least):
         client.write("finding", f"The rows are too few to say whether the model does the task: it does on {rate}.")
         return False

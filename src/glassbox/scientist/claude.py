@@ -18,8 +18,6 @@ from pathlib import Path
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
-from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import OBSERVED_ROWS
 from glassbox.scientist.duration import expected_duration
 from glassbox.scientist.protocol import SERVER, investigate_text
 from glassbox.scientist.request import Case, Outcome, Request, close_case, open_case
@@ -65,9 +63,8 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
             "Claude Code is not on the PATH. Install it and run claude once to sign in, or use --scientist builtin.",
         )
     case = open_case(lab, request, say, needs_rows=False)
-    if case.dataset:
-        client = LabClient(lab, case.investigation, case.dataset, say)
-        say(f"{expected_duration(client, client.tokens(OBSERVED_ROWS, timed=True))} Claude's own time comes on top.")
+    if case.opened:
+        say(f"{expected_duration(*case.opened)} Claude's own time comes on top.")
     lab.close()  # The server loads the model for itself.
     home = Path(close_case(lab, case).report.report).resolve().parents[1]
     with tempfile.TemporaryDirectory() as empty:

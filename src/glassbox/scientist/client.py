@@ -54,6 +54,8 @@ class LabClient:
         """The last is the present one. Clients for other options share this list, as they do the entries."""
         self._checked: set[str] = set()
         """The lab has these datasets, and was asked whether they are these rows. It need not build them again."""
+        self._used: set[str] = set()
+        """This run has worked on these datasets. The investigation may have others."""
         self.longest = 1
         self.is_brief = False
         """A brief investigation takes fewer rows, places sites only at the last token, and tries no selector."""
@@ -147,11 +149,11 @@ class LabClient:
             return None
 
     def recalled(self, kind: type[R], params: Json | None = None) -> R | None:
-        """Return the first such experiment that has run on this dataset. Without `params`, any will do."""
+        """Return the first such experiment on this dataset and model. Without `params`, any will do."""
         for entry in self._entries:
             if not isinstance(entry, ExperimentEntry) or entry.dataset != self._dataset["name"]:
                 continue
-            if entry.primitive == kind.PRIMITIVE and params in (None, entry.params):
+            if entry.model is None and entry.primitive == kind.PRIMITIVE and params in (None, entry.params):
                 return self._read(entry.id, kind)
         return None
 
@@ -178,6 +180,7 @@ class LabClient:
         reply = typed(self._lab.run_experiment(kind.PRIMITIVE, dataset, params, investigation=self._investigation))
         assert isinstance(reply, ExperimentReply) and isinstance(reply.record, kind)
         self._checked.add(name)
+        self._used.add(name)
         self.folder = Path(reply.receipt.record).parents[1]
         self._entries.append(reply.entry)
         self._budgets.append(reply.receipt.budget)
@@ -190,15 +193,20 @@ class LabClient:
 
     # Verification and the notebook
 
+    @property
+    def has_any_attempt(self) -> bool:
+        return any(isinstance(entry, VerificationEntry) for entry in self._entries)
+
     def attempts(self) -> list[VerificationRecord]:
-        """List the attempts so far, on any dataset."""
-        entries = [entry for entry in self._entries if isinstance(entry, VerificationEntry)]
-        return [self._read(entry.id, VerificationRecord) for entry in entries]
+        """List this model's attempts so far, on the datasets that this run has used."""
+        entries = [entry for entry in self._entries if isinstance(entry, VerificationEntry) and entry.model is None]
+        return [self._read(entry.id, VerificationRecord) for entry in entries if entry.dataset in self._used]
 
     def verify(
         self, predict: str, circuit: Sequence[Site], variables: Alignments, selectors: Alignments
     ) -> VerificationRecord | None:
         """Return the attempt at this hypothesis, or None if there was none and the budget or the rows are spent."""
+        self._used.add(self._dataset["name"])
         for attempt in self.attempts():
             tested = {step: result.sites for step, result in attempt.variables.items()}
             is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), variables)

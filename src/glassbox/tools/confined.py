@@ -5,7 +5,7 @@ from pathlib import Path
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
-from glassbox.core.trust import require_within, roots
+from glassbox.core.trust import require_within, roots, user_path
 from glassbox.tools.declare import decoded
 from glassbox.tools.lab import Lab
 
@@ -20,7 +20,7 @@ def require_allowed(arguments: Json, is_served: bool) -> None:
     weights = _texts(arguments.get("model"), _inside(arguments, "params", "source"))
     if any("\0" in name for name in files + weights):
         raise GlassboxError("bad_file", "A path holds a null character. Remove it.")
-    paths = [Path(name).expanduser() for name in files]
+    paths = [user_path(name) for name in files]
     paths += filter(None, map(_path_of_weights, weights))
     allowed = roots(is_served) if paths else None
     if allowed is not None:
@@ -29,13 +29,14 @@ def require_allowed(arguments: Json, is_served: bool) -> None:
 
 
 def _texts(*values: object) -> list[str]:
-    return [value for value in values if isinstance(value, str)]
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return [item for item in items if isinstance(item, str)]
 
 
 def _path_of_weights(name: str) -> Path | None:
     """Return the path that the name of a model or an SAE means, or None if it is a name on the Hub."""
-    path = Path(name).expanduser()
-    for candidate in (path, Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / name):
+    path = user_path(name)
+    for candidate in (path, user_path(os.environ.get("GLASSBOX_GGUF_DIR", "")) / name):
         if os.path.lexists(candidate):
             return candidate
     return path if path.is_absolute() or ".." in path.parts else None

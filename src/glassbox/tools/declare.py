@@ -13,6 +13,7 @@ from pydantic import create_model
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json, Schema, parse
+from glassbox.core.text import has_half_a_character
 from glassbox.tools.reply_dict import Reply, TypedReply, as_reply
 
 P = ParamSpec("P")
@@ -52,6 +53,7 @@ def tool(method: Callable[P, R]) -> Callable[P, Reply[R]]:
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         given = {key: decoded(value) if key in structured else value for key, value in given.items()}
         _require_shallow(given, name)
+        _require_whole_characters(given, name)
         return as_reply(method(lab, **dict(parse(arguments, given, name))))
 
     checked.tool = Tool(name, inspect.cleandoc(method.__doc__ or ""), arguments)  # type: ignore[attr-defined]
@@ -69,6 +71,17 @@ def _require_shallow(given: Json, name: str) -> None:
         containers = [child for child in children if isinstance(child, dict | list)]
     if containers:
         raise GlassboxError("bad_argument", f"{name}: the arguments are nested over {_DEEPEST} deep. Flatten them.")
+
+
+def _require_whole_characters(given: Json, name: str) -> None:
+    """A dataset's rows are passed over, since such a row is only set aside."""
+    for key, value in given.items():
+        if key == "dataset" and isinstance(value, dict):
+            value = value | {"rows": None}
+        if has_half_a_character(value):
+            raise GlassboxError(
+                "bad_argument", f"{name}: {key} holds half of a character, such as an emoji that was cut. Remove it."
+            )
 
 
 def decoded(value: Any) -> Any:

@@ -5,7 +5,6 @@ What takes long to import is imported by the tool that needs it, so a server sta
 
 import os
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, InstanceOf, NonNegativeFloat
@@ -16,6 +15,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
+from glassbox.core.trust import user_path
 from glassbox.notebook.claims import check_claim
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation
@@ -106,7 +106,7 @@ class Lab:
 
         service = Service.configured()
         return ModelsReply(
-            models=local_models(Path(folder).expanduser()),
+            models=local_models(user_path(folder)),
             suggestions=[{"model": name, "about": about} for name, about in SUGGESTIONS.items()],
             ndif=service.overview() if service else None,
         )

@@ -3,8 +3,10 @@
 An investigation has its first model, and may have others of the same shape, each under an alias.
 """
 
+import json
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -16,6 +18,7 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
+from glassbox.core.trust import user_path
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
 from glassbox.records.entries import DatasetEntry, ModelEntry
 from glassbox.tools.workers import dismiss_idle_workers
@@ -155,7 +158,7 @@ class Models:
             self._release(investigation.folder, beside)
             return open_backend(backend_name, source, progress)
         # A model on the disk may have been written again.
-        key = backend_name, replace(source, precision="auto"), _modified_times(Path(source.model))
+        key = backend_name, replace(source, precision="auto"), _file_states(Path(source.model))
         matching = [each.backend for each in self._opened if each.key == key and source.precision in each.precisions]
         if matching:
             return matching[0]
@@ -219,9 +222,9 @@ def _origin(source: ModelSource, backend_name: str, folder: Path) -> _Origin:
     if backend_name == "ndif":
         return _Origin(model, "ndif", f"{model}, as NDIF serves it")
 
-    paths = [Path(model).expanduser()]
+    paths = [user_path(model)]
     if backend_name == "local-gguf":
-        paths.append(Path(os.environ.get("GLASSBOX_GGUF_DIR", "")).expanduser() / model)
+        paths.append(user_path(os.environ.get("GLASSBOX_GGUF_DIR", "")) / model)
     for path in paths:
         if path.exists():
             provenance = f"the local {'folder' if path.is_dir() else 'file'} {path.resolve().name}, of unknown origin"
@@ -248,9 +251,13 @@ def _require_intact(backend: Backend | None, entry: ModelEntry) -> Backend:
     return backend
 
 
-def _modified_times(path: Path) -> list[tuple[str, int]]:
-    files = path.iterdir() if path.is_dir() else [path]
-    return sorted((file.name, file.stat().st_mtime_ns) for file in files if file.is_file())
+def _file_states(path: Path) -> list[tuple[str, int, int, int]]:
+    """Describe a model's files, and those of the folder to which an adapter belongs."""
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        files += Path(json.loads((path / "adapter_config.json").read_bytes())["base_model_name_or_path"]).iterdir()
+    stats = {str(file): file.stat() for file in files if file.is_file()}
+    return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
 def _require_same_weights(investigation: Investigation, entry: ModelEntry, backend: Backend) -> None:

@@ -32,8 +32,13 @@ class Reply(dict[str, Any], Generic[R_co]):
 
     def _reading(self, key: object = "plot") -> None:
         if self._draw and key == "plot":
-            self._draw()
-            self._draw = None
+            draw, self._draw = self._draw, None
+            try:
+                draw()
+            except GlassboxError as error:  # The result is recorded and paid for, so this is no failure of the call.
+                self["plot"] = None
+                remarks = super().get("notes", super().get("caveats", []))
+                remarks.append(f"The plot was not drawn; get_plot tries again. {error.message}")
 
     def __getitem__(self, key: str) -> Any:
         self._reading(key)

@@ -13,6 +13,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
+from glassbox.backends.protocol import HOOKED
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site, named_anchors
@@ -164,7 +165,7 @@ def _measured_before(
     circuit: Sequence[Site],
     same_circuit: Sequence[VerificationRecord],
 ) -> CircuitEvidence | None:
-    """Return what an earlier attempt measured of this circuit, if only the program or its steps' sites are new.
+    """Return what was last measured of this circuit, if only the program or its steps' sites are new.
 
     A hypothesis that comes again as it was asks for more rows, and a position that a step names may have moved.
     """
@@ -172,16 +173,18 @@ def _measured_before(
     for attempt in same_circuit:
         if (attempt.program, tied) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
             return None
-    positions = set(named_anchors(circuit))
-    for attempt in reversed(same_circuit):
-        if context.protocol <= 2 or attempt.protocol != context.protocol or attempt.circuit_measured_in:
-            continue
-        steps = {*model.variables, *(attempt.causal_model.steps if attempt.causal_model else ())}
-        is_spelled_alike = set(attempt.circuit) == {site.name for site in circuit}
-        evidence = CircuitEvidence.of_attempt(attempt)
-        if is_spelled_alike and positions.isdisjoint(steps) and evidence.metric.shape[1] >= len(rows):
-            return evidence
-    return None
+    last = next((attempt for attempt in reversed(same_circuit) if not attempt.circuit_measured_in), None)
+    if last is None or context.protocol <= 2 or last.protocol != context.protocol:
+        return None
+    if HOOKED in (*context.backend.notes, *last.caveats):
+        return None
+    # The same weights may compute something else under another configuration.
+    is_same_model = (last.model, last.backend) == (context.model.alias, context.backend.stamp.backend)
+    is_spelled_alike = set(last.circuit) == {site.name for site in circuit}
+    steps = {*model.variables, *(last.causal_model.steps if last.causal_model else ())}
+    evidence = CircuitEvidence.of_attempt(last)
+    stays = steps.isdisjoint(named_anchors(circuit))
+    return evidence if is_same_model and is_spelled_alike and stays and evidence.metric.shape[1] >= len(rows) else None
 
 
 def _with_walkthrough(

@@ -7,7 +7,8 @@ from glassbox.core.errors import listed
 from glassbox.core.sites import COMPONENT_CLASSES, Edge, SaeFeature, Site, Subspace, component
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
-from glassbox.data.dataset import INLINE, Dataset
+from glassbox.data.dataset import Dataset
+from glassbox.data.sources import INLINE
 from glassbox.experiments.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.experiments.programs.source import Program
 from glassbox.notebook.investigation import Investigation

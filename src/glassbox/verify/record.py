@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from glassbox.backends.protocol import HOOKED
 from glassbox.core.sites import Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.programs.causal_model import CausalModel
@@ -54,6 +55,7 @@ def record_of(
         mechanism=overall_status(evidence.steps, thresholds.mechanism),
         checks=checks(evidence, thresholds),
         caveats=[
+            *(note for note in model.backend.notes if note == HOOKED),
             *caveats.of_mechanism(evidence, thresholds),
             *caveats.of_shifted_rows(evidence),
             *caveats.of_replacement(evidence),

@@ -79,7 +79,10 @@ def test_after_an_error_or_a_cancellation_the_next_baseline_is_bit_identical(tmp
         assert session.run("baseline", ROWS)["per_row"] == expected
 
 
-def test_a_batch_that_does_not_fit_is_halved(lab):
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_a_batch_that_does_not_fit_is_halved(lab, monkeypatch, is_fast):
+    if is_fast:  # A new hook would bring in the plain pass.
+        monkeypatch.setattr("glassbox.backends.local.backend._hooks", lambda model: set())
     model = zoo.build("gpt2")
     session = Session(lab, model)
     expected, refused = session.run("activation_patching", ROWS)["effects"], []

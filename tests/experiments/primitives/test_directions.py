@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
+from sklearn.model_selection import LeaveOneGroupOut
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import zoo
@@ -177,7 +177,12 @@ def test_a_probe_equals_scikit_learns_on_the_oracles_activations(session, oracle
     for site, name, at in (("resid1", "resid1", -1), ("mlp1@1", "mlp1", 1)):
         values = np.array([oracle.run(row["prompt"])[1][name][at].numpy() for row in rows], float)
         model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-        shares = cross_val_predict(model, values, labels, groups=groups, cv=LeaveOneGroupOut(), method="predict_proba")
+        shares, classes = np.zeros((len(rows), 3)), np.array(labels)
+        for train, test in LeaveOneGroupOut().split(values, groups=groups):
+            # Each class weighs as much in training as it does among all the rows.
+            weights = {each: np.mean(classes == each) / np.mean(classes[train] == each) for each in range(3)}
+            model.set_params(logisticregression__class_weight=weights).fit(values[train], classes[train])
+            shares[test] = model.predict_proba(values[test])
         is_a_tie = np.diff(np.sort(shares))[:, -1] < 1e-3  # The solver stops at about this precision.
         close(found["effects"][site], np.mean(shares.argmax(1) == labels), 1e-4 + is_a_tie.mean())
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from glassbox.backends.registry import install_command
 from glassbox.core.errors import GlassboxError
+from glassbox.core.trust import user_path
 
 _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll")
 _COMPANIONS = ("libggml.so", "libggml-base.so", "libggml.dylib", "libggml-base.dylib", "ggml.dll", "ggml-base.dll")
@@ -74,6 +75,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_tokenize": (_I, _P, _TEXT, _I, _P, _I, c.c_bool, c.c_bool),
     "llama_token_to_piece": (_I, _P, _I, _TEXT, _I, _I, c.c_bool),
     "llama_vocab_get_add_bos": (c.c_bool, _P),
+    "llama_vocab_is_eog": (c.c_bool, _P, _I),
     **dict.fromkeys(("llama_vocab_type", "llama_vocab_n_tokens", "llama_vocab_bos", "llama_vocab_eos"), (_I, _P)),
     **{f"llama_model_n_{name}": (_I, _P) for name in ("embd", "head", "head_kv", "layer", "ctx_train")},
     "ggml_backend_load_all_from_path": (None, _TEXT),
@@ -182,7 +184,7 @@ class Library:
 def library_path() -> Path:
     folder = os.environ.get("GLASSBOX_LLAMA_DIR")
     if folder:
-        places = (Path(folder).expanduser() / inner for inner in (".", "lib", "bin", "build/bin", "../lib"))
+        places = (user_path(folder) / inner for inner in (".", "lib", "bin", "build/bin", "../lib"))
         libraries = [place / name for place in places for name in _LIBRARIES if (place / name).exists()]
         if libraries:
             return libraries[0].resolve().with_name(libraries[0].name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from glassbox.backends.gguf.library import Library
 from glassbox.backends.tokenizers import NumberTokenizer, rendered
-from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.core.tokenizer import Tokenizer, Tokens, spelled
 
 
 def tokenizer_of(library: Library, model: int) -> Tokenizer:
@@ -27,6 +27,8 @@ class GgufTokenizer:
         self.eos: int | None
         ends = library.llama_vocab_bos(self._vocabulary), library.llama_vocab_eos(self._vocabulary)
         self.bos, self.eos = (None if token < 0 else token for token in ends)
+        every_token = range(library.llama_vocab_n_tokens(self._vocabulary))
+        self.ends = frozenset(token for token in every_token if library.llama_vocab_is_eog(self._vocabulary, token))
         self.adds_bos = self.bos is not None and library.llama_vocab_get_add_bos(self._vocabulary)
         self._opens_with_space = b"".join(map(self._bytes, self.encode("a"))) == b" a"
 
@@ -41,7 +43,7 @@ class GgufTokenizer:
         return text.removeprefix(" ") if self._opens_with_space else text
 
     def piece(self, token: int) -> str:
-        return self._bytes(token).decode(errors="replace")
+        return spelled(self._bytes(token))
 
     def render(self, messages: Sequence[Mapping[str, str]], options: Mapping[str, object]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template

@@ -16,8 +16,9 @@ from glassbox.backends.hooked.tolerant import TolerantExecutor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.local.checkpoints import Loaded, open_checkpoint
 from glassbox.backends.local.in_memory import from_memory
-from glassbox.backends.protocol import ModelSource, Stamp
+from glassbox.backends.protocol import HOOKED, ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
+from glassbox.backends.tokenizers import end_ids
 from glassbox.core.errors import GlassboxError
 from glassbox.core.graph import Attributions, GraphRequest
 from glassbox.core.plan import Arithmetic, Array, Plan, Weights
@@ -28,7 +29,10 @@ class Local:
     def __init__(self, name: str, loaded: Loaded, source: ModelSource, progress: Progress) -> None:
         self._model = model = loaded.model
         self._sums = None if isinstance(source.model, str) else _sums(model)
+        self._hooks = _hooks(model)
         self.offers, self.tokenizer, self.remark = BACKENDS[name].offers, loaded.tokenizer, loaded.remark
+        if self.tokenizer.has_text:
+            self.tokenizer.ends |= end_ids(getattr(model, "generation_config", None))
         for module in model.modules():
             if type(module).__name__ == "Linear4bit":
                 # Otherwise some processors repack the weights in the first pass, and later gradients are wrong.
@@ -43,13 +47,18 @@ class Local:
         weights = sum(parameter.nbytes for parameter in model.parameters())
         memory = max(1, int(source.memory * 1e9 / 2)) if source.memory else working_memory(devices, weights)
         self._executor, notes = checked_executor(model, memory)
+        self._is_fast = self._executor.fast
         self.architecture = self._executor.adapter.architecture
         self.notes = [*loaded.notes, *notes, *filter(None, [unused_gpu(devices)])]
         progress("checking the model's sites", 1)
 
+    @torch.inference_mode(False)
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
+        if plan.objective:
+            self._require_gradients()
         return (self._executor if plan.arithmetic == "native" else self._tolerant).run(plan, progress)
 
+    @torch.inference_mode(False)
     def arithmetics(self) -> list[Arithmetic]:
         return self._tolerant.arithmetics
 
@@ -57,16 +66,38 @@ class Local:
     def _tolerant(self) -> TolerantExecutor:
         return TolerantExecutor(self._executor)
 
+    @torch.inference_mode(False)
     def weights(self, wanted: Weights) -> Array:
         return read_weights(self._executor.adapter, wanted)
 
+    @torch.inference_mode(False)
     def attribute(self, request: GraphRequest) -> Attributions:
+        self._require_gradients()
         return attribute(self._executor.adapter, request)
 
     def is_intact(self) -> bool:
-        return self._sums is None or _sums(self._model) == self._sums
+        if self._sums is None:
+            return True
+        self._follow_hooks()
+        return _sums(self._model) == self._sums
+
+    def _follow_hooks(self) -> None:
+        """The shortcuts were checked under the hooks of that time, and no cached run outlasts any others."""
+        have_changed = _hooks(self._model) != self._hooks
+        if have_changed or HOOKED in self.notes:
+            self._executor.cache.clear()
+            self._executor.fast = self._is_fast and not have_changed
+            vars(self).pop("_tolerant", None)
+            self.notes = [note for note in self.notes if note != HOOKED] + ([HOOKED] if have_changed else [])
+
+    def _require_gradients(self) -> None:
+        if any(weight.is_inference() for weight in self._model.parameters()):
+            raise GlassboxError(
+                "unsupported", "This model was made under inference_mode, so it has no gradients. Make it outside."
+            )
 
 
+@torch.inference_mode(False)
 def open_local(source: ModelSource, name: str, progress: Progress) -> Local:
     if isinstance(source.model, str):
         return Local(name, open_checkpoint(source, name == "local-4bit", progress), source, progress)
@@ -94,6 +125,17 @@ def _sums(model: nn.Module) -> bytes:
     """Sum the weights. That is far quicker than a hash, and enough to notice that their owner has changed them."""
     sums = [weight.detach().sum(-1).float().cpu().reshape(-1) for weight in model.parameters() if not weight.is_meta]
     return hashlib.sha256(torch.cat([torch.empty(0), *sums]).numpy().data).digest()
+
+
+def _hooks(model: nn.Module) -> set[int]:
+    """Identify the owner's hooks. transformers adds some of its own when it is first asked for hidden states."""
+    return {
+        number
+        for module in model.modules()
+        for hooks in (module._forward_hooks, module._forward_pre_hooks)
+        for number, hook in hooks.items()
+        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    }
 
 
 def _hashed(model: nn.Module, progress: Progress) -> str:

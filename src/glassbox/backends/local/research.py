@@ -118,6 +118,13 @@ class _Attention(nn.Module):
             weights.linear(weights.take(f"{prefix}.W_{x}").transpose(0, 1).flatten(1), f"{prefix}.b_{x}") for x in "QKV"
         )
         out = weights.take(f"{prefix}.W_O")
+        if out.ndim != 3:
+            raise GlassboxError(
+                "bad_model",
+                f"{prefix}.W_O has the shape {list(out.shape)}, which does not tell the heads' side from the residual "
+                "stream's. Save it as [n_heads, d_head, d_model]. For [d_model, n_heads * d_head], that is "
+                "W_O.T.reshape(n_heads, d_head, d_model).",
+            )
         self.o_proj = weights.linear(out.flatten(0, 1), f"{prefix}.b_O")
         self.heads, width, _ = out.shape
         scale = settings.attn_scale if settings.attn_scale > 0 else width**0.5

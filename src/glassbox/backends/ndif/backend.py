@@ -5,6 +5,7 @@ nnsight stays there, since importing it disturbs anyio.
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from glassbox.backends.ndif.service import MAIN, Service, key_settings, revision
 from glassbox.backends.portable.backend import PortableBackend
 from glassbox.backends.portable.kernel import Data
 from glassbox.backends.protocol import ModelSource, Stamp
-from glassbox.backends.tokenizers import HubTokenizer
+from glassbox.backends.tokenizers import HubTokenizer, end_ids
 from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Plan
@@ -89,6 +90,10 @@ class Ndif(PortableBackend):
         try:
             self.tokenizer = open_tokenizer(name, revision=revision)
             assert isinstance(self.tokenizer, HubTokenizer)
+            with suppress(OSError):  # Not every repository has one.
+                self.tokenizer.ends |= end_ids(
+                    transformers.GenerationConfig.from_pretrained(name, revision=revision or MAIN)
+                )
             options = {"tokenizer": self.tokenizer.inner, "task": "text-generation"}
             if settings.get("task") == "image-text-to-text":
                 # nnsight would load the processor for images too, which text has no use for.

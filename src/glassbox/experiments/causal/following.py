@@ -109,9 +109,15 @@ class PairTest:
         elif self._answers:
             firsts, ends = prompts.first.repeat(len(answers)), prompts.ends.repeat(len(answers))
             further = [Scores(firsts, ends, np.tile(answers, len(self.pairs)), normalized=False)]
-        result, *others = self._context.run(
-            Plan(prompts.sequences, [self.metric.read, *further], [(), *variants]), label
-        )
+        # An output of several tokens that has no rival is held against greedy decoding, token by token.
+        is_long = [
+            by_top and isinstance(pair.expected, str) and len(row.answers[0]) > 1
+            for pair, row, by_top in zip(self.pairs, prompts.rows, self._goes_by_top_token, strict=True)
+        ]
+        greedy = Metric("accuracy", prompts) if any(is_long) else None
+        reads = [self.metric.read, *further, *([greedy.read] if greedy else [])]
+        result, *others = self._context.run(Plan(prompts.sequences, reads, [(), *variants]), label)
+        is_written = greedy.values(others[-1]) > 0 if greedy else None
 
         follows = np.zeros((len(variants), len(self.pairs)), bool)
         prefers, leaves = np.zeros_like(follows), np.zeros_like(follows)
@@ -123,6 +129,8 @@ class PairTest:
             moved[:, index] = lead[1:] - lead[0]
             if pair.shift is not None:
                 follows[:, index] = moved[:, index] / pair.shift >= _LEAST_MOVE
+            elif is_written is not None and is_long[index]:
+                follows[:, index] = is_written[1:, index]
             elif self._goes_by_top_token[index]:
                 said = map(self._context.tokenizer.piece, others[0]["token"][1:, index, 0].tolist())
                 follows[:, index] = [token in members(pair.expected) for token in said]

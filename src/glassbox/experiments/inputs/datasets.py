@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from glassbox.backends.protocol import Backend
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.errors import GlassboxError, NameTaken, suggest
 from glassbox.core.schema import Json, parse
 from glassbox.data.dataset import Dataset, build, with_options
 from glassbox.data.rows import Row
@@ -148,6 +148,6 @@ def _same(a: Dataset, b: Dataset) -> bool:
 
 
 def _name_taken(name: str) -> GlassboxError:
-    return GlassboxError(
+    return NameTaken(
         "bad_dataset", f"A dataset '{name}' is already stored, with other rows or options. Give this one another name."
     )

@@ -40,6 +40,8 @@ class Rows:
     corruption: str | None
     metric: MetricName
     dropped: tuple[Dropped, ...] = ()
+    spare: tuple[Example, ...] = ()
+    """If these rows are a sample, the next of its draw take the place of those that are dropped."""
 
     @classmethod
     def working(cls, dataset: Dataset, corruption: str | None) -> "Rows":
@@ -64,13 +66,16 @@ class Rows:
 
         `lack` says what is wrong with a row that fails, as in "there is no answer", and `remedy` is a sentence.
         """
-        kept = tuple(row for row in self if test(row))
-        if not kept:
+        kept, spare = (tuple(filter(test, examples)) for examples in (self.examples, self.spare))
+        if not (kept or spare):
             raise GlassboxError("bad_dataset", f"In every row of '{self.dataset.name}', {lack}. {remedy}")
-        if len(kept) == len(self):
-            return self
-        dropped = Dropped(tuple(row.row for row in self if not test(row)), len(self), lack)
-        return replace(self, examples=kept, dropped=(*self.dropped, dropped))
+        missing = len(self) - len(kept)
+        if not missing:
+            return replace(self, spare=spare) if self.spare else self
+        if spare:
+            kept = tuple(sorted((*kept, *spare[:missing]), key=lambda row: row.row))
+        dropped = Dropped(tuple(row.row for row in self if not test(row)), len(kept) + missing, lack)
+        return replace(self, examples=kept, dropped=(*self.dropped, dropped), spare=spare[missing:])
 
     def scorable(self) -> "Rows":
         """Return the rows that have the answers which the metric needs."""
@@ -128,13 +133,13 @@ class Rows:
             "Count from 0; tokens shows the answers' tokens.",
         )
         examples = tuple(_continued(row, index % len(row.answers[0])) for row in rows)
-        return replace(
-            rows, examples=examples, metric=rows.metric if any(row.wrongs for row in examples) else "logprob"
-        )
+        spare = tuple(_continued(row, index % len(row.answers[0])) for row in rows.spare)
+        metric = rows.metric if any(row.wrongs for row in examples) else "logprob"
+        return replace(rows, examples=examples, metric=metric, spare=spare)
 
     def with_examples(self, examples: Iterable[Example]) -> "Rows":
         """Return these examples instead, such as a sample or a half. Nothing counts as dropped by that."""
-        return replace(self, examples=tuple(examples))
+        return replace(self, examples=tuple(examples), spare=())
 
     def with_metric(self, metric: MetricName) -> "Rows":
         return replace(self, metric=metric)

@@ -3,13 +3,14 @@
 That is its top token or, in a dataset of candidates, its choice among the row's answers and wrong answers.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from glassbox.core.plan import Array, Plan, Top
-from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.core.tokenizer import STRAY_BYTE, Tokenizer, Tokens, joined
 from glassbox.data.rows import Example
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
@@ -76,6 +77,9 @@ def tokens_of(output: object, context: ExperimentContext) -> Tokens:
         return ()
     if not (tokenizer.has_text or (output.isascii() and output.isdecimal() and len(output) < 10)):
         return ()
+    if STRAY_BYTE.search(output):
+        architecture = context.architecture
+        return _partial_tokens(tokenizer.piece, min(architecture.d_vocab, architecture.d_vocab_out)).get(output, ())
     whole, unspaced = tokenizer.encode(output), tokenizer.encode(output.lstrip(" "))
     # SentencePiece puts a space before a text, so the right spelling may lack the first token or the space.
     spellings = (whole[-1:], unspaced[-1:], whole, unspaced, whole[1:])
@@ -84,7 +88,14 @@ def tokens_of(output: object, context: ExperimentContext) -> Tokens:
 
 
 def text_of(tokens: Tokens, tokenizer: Tokenizer) -> str:
-    return "".join(map(tokenizer.piece, tokens))
+    return joined(map(tokenizer.piece, tokens))
+
+
+@lru_cache(1)
+def _partial_tokens(piece_of: Callable[[int], str], size: int) -> dict[str, Tokens]:
+    """Return the tokens that hold part of a character, by their spelling. No text is tokenized to one of them alone."""
+    pieces = {piece_of(token): (token,) for token in range(size)}
+    return {piece: tokens for piece, tokens in pieces.items() if STRAY_BYTE.search(piece)}
 
 
 def member_scores(prompts: Prompts, metric: Metric, result: Array) -> list[Array]:

@@ -19,7 +19,7 @@ VariantAt = Callable[[int], Variant]
 
 
 def generate(context: ExperimentContext, prompts: Sequence[Tokens], variant_at: VariantAt, count: int) -> list[Tokens]:
-    """Return up to `count` tokens that follow each prompt. An end-of-text token stops its row."""
+    """Return up to `count` tokens that follow each prompt. Any end token stops its row."""
     sequences = list(prompts)
     running = set(range(len(prompts)))
     room = context.architecture.n_ctx + 1 - max(map(len, prompts))
@@ -28,7 +28,7 @@ def generate(context: ExperimentContext, prompts: Sequence[Tokens], variant_at: 
         read = Top(np.arange(len(sequences)), lengths - 1)
         (top,) = context.run(Plan(sequences, [read], held=variant_at(int(lengths.max()))), "generating")
         for row, token in enumerate(top["token"][0, :, 0].tolist()):
-            if token == context.tokenizer.eos or token >= context.architecture.d_vocab:
+            if token in context.tokenizer.ends or token >= context.architecture.d_vocab:
                 running.discard(row)
             elif row in running:
                 sequences[row] += (token,)

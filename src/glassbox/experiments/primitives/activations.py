@@ -36,6 +36,8 @@ def activations(context: ExperimentContext, rows: Rows, params: ActivationParams
     sites are largest. For features among those, summary.tokens has the tokens that they promote and suppress."""
     sites = at_positions(resolve_sites(context, params.sites), params.positions, rows)
     rows = rows.having(site.position for site in sites)
+    if any(site.position in (None, -1) for site in sites) and any(len(row.prompt) > 1 for row in rows):
+        rows = rows.where(lambda row: len(row.prompt) > 1, "the only token is the first, which is outsized", "")
     clean = Prompts.clean(rows)
     one_site_at = {site.position: site for site in sites}
     mask_at = {position: typical_tokens(clean, site) for position, site in one_site_at.items()}

@@ -54,7 +54,7 @@ def causal_tracing(context: ExperimentContext, rows: Rows, params: TracingParams
     if isinstance(params.subject, tuple) and 0 <= params.subject[1] < params.subject[0]:
         raise GlassboxError("bad_argument", "The subject's last index is before its first. Give the first first.")
     rows = rows.with_metric("logprob").scorable()
-    subject_of = {row.row: _subject(context, rows, row, params.subject) for row in rows}
+    subject_of = {row.row: _subject(context, rows, row, params.subject) for row in (*rows, *rows.spare)}
     rows = rows.where(
         lambda row: subject_of[row.row],
         "the subject was not found",

@@ -11,6 +11,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL
+from glassbox.core.tokenizer import joined
 from glassbox.data.rows import Example, Row
 from glassbox.data.spec import tasks
 from glassbox.experiments import charts
@@ -128,7 +129,7 @@ def _seed(asker: Asker, rows: Rows, row: Example, token: int | None) -> _Seed:
     top = asker.likeliest(whole.prompt)[0]
     answer = next((member for member in answers if member[0] == top), answers[0])
     index = deciding_token(asker, wording, answer) if token is None else token % len(answer)
-    return _Seed(wording.continued("".join(map(asker.piece, answer[:index]))), answer[index], index, len(answer))
+    return _Seed(wording.continued(joined(map(asker.piece, answer[:index]))), answer[index], index, len(answer))
 
 
 def _slots(grown: Family) -> list[FamilySlot]:

@@ -9,7 +9,7 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.architecture import EMBEDDING, Architecture, HookPoint, Kind
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Array, DirectLogitAttribution, Plan, Scores
+from glassbox.core.plan import Array, DirectLogitAttribution, Plan, Scores, Top
 from glassbox.core.sites import Component, Site, every_component
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
@@ -22,6 +22,7 @@ from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.metrics import Metric
 
 _BIASES = {"head": "attention_biases", "neuron": "mlp_biases"}
+_NO_WRONG_ANSWERS = "The rows have no wrong answers, so each answer is held against the model's likeliest other token."
 
 
 class LogitAttributionParams(Params):
@@ -43,7 +44,8 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
     if params.metric not in (None, "logit_diff"):
         raise GlassboxError("bad_argument", "Only logit_diff is a sum over components. Leave out metric.")
     sites = _sites(context, params)
-    rows = rows.with_metric("logit_diff").scorable()
+    has_wrongs = any(row.wrongs for row in (*rows, *rows.spare))
+    rows = rows.with_metric("logit_diff" if has_wrongs else "logprob").scorable()
     rows = rows.where(
         lambda row: all(len(member) == 1 for member in row.answers + row.wrongs),
         "an answer has several tokens",
@@ -52,6 +54,7 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
     held = held_sites(context, params.held)
     if held:
         rows = ablatable(rows, params.held_mode, [site.position for site in held])
+    rows = rows if has_wrongs else _against_the_runner_up(context, rows)
     clean = Prompts.clean(rows)
     throughout = Ablation(context, clean, params.held_mode).of(held) if held else ()
 
@@ -96,7 +99,20 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
         chart=charts.by_site("Direct logit attribution", "logits", sites, of_sites),
         effects=effects,
         per_row=per_row,
+        notes=[] if has_wrongs else [_NO_WRONG_ANSWERS],
     )
+
+
+def _against_the_runner_up(context: ExperimentContext, rows: Rows) -> Rows:
+    """Give each row a wrong answer. A logit alone would not do, since adding to all logits alike changes nothing."""
+    prompts = Prompts.clean(rows, tails=False)
+    count = min(context.architecture.d_vocab_out, 1 + max(len(row.answers) for row in rows))
+    (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends, count)]), "top tokens")
+    examples = []
+    for row, tokens in zip(rows, top["token"][0].tolist(), strict=True):
+        others = [(token,) for token in tokens if (token,) not in row.answers]
+        examples.append(row.model_copy(update={"wrongs": tuple(others[:1])}))
+    return rows.with_examples(examples).with_metric("logit_diff").scorable()
 
 
 def _sites(context: ExperimentContext, params: LogitAttributionParams) -> list[Site]:

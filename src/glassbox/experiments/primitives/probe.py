@@ -51,7 +51,7 @@ def probe(context: ExperimentContext, rows: Rows, params: ProbeParams) -> Result
     data = labelled(context, rows, params.target, sites)
     group = params.group or _default_group(data)
     groups = column(data.rows, group, context.tokenizer) * len(data.sides)
-    linear_probe = _LinearProbe(data, folds(groups, params.folds))
+    linear_probe = _LinearProbe(data, folds(groups, params.folds), keeps_prior=context.protocol > 2)
 
     embeddings = {site.position: component(EMBEDDING).at(site.position) for site in sites}
     vectors = data.vectors(context, [*sites, *embeddings.values()])
@@ -107,7 +107,8 @@ def _has_fractions(labels: list[Any]) -> bool:
 class _LinearProbe:
     """Scores activations by cross-validation, on fixed labels and folds."""
 
-    def __init__(self, data: LabelledPrompts, splits: list[tuple[Array, Array]]) -> None:
+    def __init__(self, data: LabelledPrompts, splits: list[tuple[Array, Array]], keeps_prior: bool) -> None:
+        self._keeps_prior = keeps_prior
         self.splits = splits
         self.regresses = _has_fractions(data.labels)
         self._data = data
@@ -137,7 +138,18 @@ class _LinearProbe:
         # The weights lie in the span of the training rows, which are often far fewer than the dimensions.
         span = np.linalg.qr(train.T).Q if len(train) < train.shape[1] else np.eye(train.shape[1])
         model = Ridge() if self.regresses else LogisticRegression(max_iter=2000)
-        return model.fit(train @ span, labels).predict(test @ span)
+        return model.fit(train @ span, labels, self._weights(labels)).predict(test @ span)
+
+    def _weights(self, labels: Array) -> Array | None:
+        """Weigh a fold's classes as they are in all the rows.
+
+        Otherwise a class is rare in training just when it is common in the test, and a probe that reads nothing
+        scores far below chance.
+        """
+        if self.regresses or not self._keeps_prior:
+            return None
+        weights = np.bincount(self._labels)[labels] / np.bincount(labels)[labels]
+        return weights / weights.mean()
 
 
 PRIMITIVE = Primitive(probe, ProbeParams, needs=("activations",), example={"sites": "resid", "target": "answer"})

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from pydantic import Field, field_serializer
@@ -14,6 +13,7 @@ from glassbox.core.sae import Sae
 from glassbox.core.schema import Json
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import ERROR, Site, component
+from glassbox.core.trust import user_path
 from glassbox.experiments import charts
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
@@ -43,8 +43,8 @@ class SaeParams(Params):
     @field_serializer("source")
     def _without_folders(self, source: str | None) -> str | None:
         """Store only a local folder's name, so that a record holds no path of the user's machine."""
-        if source and Path(source).expanduser().exists():
-            return Path(source).expanduser().resolve().name
+        if source and user_path(source).exists():
+            return user_path(source).resolve().name
         return source
 
 

@@ -158,6 +158,12 @@ def _conditions(params: SteeringParams, sites: list[Site]) -> list[_Condition]:
     return conditions
 
 
+def _typical_size(sizes: Array, marked: Array) -> float:
+    """Leave out first tokens unless there are no others. In a prompt of one token, the end is such a one."""
+    later = sizes[:, 1:][marked[:, 1:]]
+    return float((later if later.size else sizes[marked]).mean(dtype=np.float64))
+
+
 class _Steerer:
     """Turns a condition into interventions."""
 
@@ -183,7 +189,7 @@ class _Steerer:
         # A sublayer's output joins the residual stream that entered its block, so that norm is its scale.
         entering = [component(HookPoint("resid", site.layer)).at(site.position) for site in sites]
         self.norms = {
-            site: float(sizes[typical_tokens(prompts, site)].mean(dtype=np.float64))
+            site: _typical_size(sizes, typical_tokens(prompts, site))
             for site, sizes in zip(sites, site_sizes(context, prompts, entering), strict=True)
         }
 

@@ -47,13 +47,16 @@ def tokens(context: ExperimentContext, rows: Rows, params: TokensParams) -> Resu
     for index, row in enumerate(rows.examples[:_SHOWN_ROWS]):
         columns = {name: per_row[name][index] for name in ("tokens", "corrupt", "answer", "wrong")}
         shortened = {name: value[-_MOST_TOKENS:] for name, value in columns.items() if value}
-        examples.append({"row": row.row, "positions": row.positions, **shortened})
+        cut = [f"{name} has {len(value):,}" for name, value in columns.items() if len(value or ()) > _MOST_TOKENS]
+        told = f"Only the last {_MOST_TOKENS} items are shown, and {' and '.join(cut)}. per_row has them all."
+        examples.append({"row": row.row, "positions": row.positions, **shortened, **({"cut": told} if cut else {})})
 
     lengths = [len(row.prompt) for row in rows]
     unequal = [row.row for row in rows if rows.has_corrupt(row) and len(rows.corrupt_prompt(row)) != len(row.prompt)]
     summary = {
         **overview(rows.dataset).model_dump(),
         "lengths": [min(lengths), max(lengths)],
+        "distinct_prompts": len({row.prompt for row in (*rows.dataset.working, *rows.dataset.sealed)}),
         "templates": len({row.template for row in rows}),
         "pairs_of_unequal_length": len(unequal),
         "first_set_aside": rows.dataset.set_aside[:_SHOWN_SET_ASIDE],
@@ -63,7 +66,9 @@ def tokens(context: ExperimentContext, rows: Rows, params: TokensParams) -> Resu
         TokenStrip(row=row.row, tokens=pieces(row.prompt[:_MOST_TOKENS]), positions=row.positions)
         for row in rows.examples[:_PLOTTED_ROWS]
     ]
-    chart = TokenChart(title=f"Tokens of {rows.dataset.name}", strips=strips)
+    is_cut = any(len(row.prompt) > _MOST_TOKENS for row in rows.examples[:_PLOTTED_ROWS])
+    title = f"The first {_MOST_TOKENS} tokens" if is_cut else "Tokens"
+    chart = TokenChart(title=f"{title} of {rows.dataset.name}", strips=strips)
     details = {"unequal_pairs": unequal, "tokens_per_second": _speed(context, max(lengths)) if params.timed else None}
     return Result(rows, summary, chart, per_row=per_row, details=details)
 

@@ -23,6 +23,11 @@ _STRING_CONSTANTS = ("ascii_letters", "ascii_lowercase", "ascii_uppercase", "dig
 _MOST_OVERRUNS = 3
 _MOST_SCORES = 2**16
 """One call scores about this many pairs of a query and a key, so that a long prompt stays within the limits."""
+_LONGEST_TOKEN = 1000
+_LARGEST_OUTPUT = 100_000
+_LARGEST_STEP = 10**6
+"""These count the characters of all texts, and one for each other value."""
+_DEEPEST = 16
 _PROGRAM_FEED = "<python-input-1>"
 
 _LABEL = """
@@ -213,6 +218,10 @@ def sandboxed(program: Program) -> Iterator[Sandbox]:
 def _trace_of(result: Any, steps: Sequence[str]) -> Trace | Failure:
     returned, attempts = result
     values = {step: attempt[0] for step, attempt in zip(steps, attempts, strict=True) if attempt}
+    excess = {step: _excess(value, _LARGEST_STEP, _LARGEST_STEP) for step, value in values.items()}
+    for name, what in (excess | {"predict": _excess(returned, _LARGEST_OUTPUT, _LONGEST_TOKEN)}).items():
+        if what:
+            return Failure(f"{name} returned {what}")
     if isinstance(returned, str):
         return Trace(returned, None, values)
     if isinstance(returned, list | tuple | set) and all(isinstance(token, str) for token in returned):
@@ -220,6 +229,27 @@ def _trace_of(result: Any, steps: Sequence[str]) -> Trace | Failure:
     if _is_logits(returned):
         return Trace(max(returned, key=returned.__getitem__), returned, values)
     return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, or their logits")
+
+
+def _excess(value: Any, largest: int, longest_text: int) -> str | None:
+    """Say in what way a value is too much to be stored and shown."""
+    level, size = [value], 0
+    for _ in range(_DEEPEST):
+        inner: list[Any] = []
+        for item in level:
+            size += len(item) if isinstance(item, str | bytes) else 1
+            if isinstance(item, str) and len(item) > longest_text:
+                return f"a text of over {longest_text:,} characters"
+            if isinstance(item, int) and not is_number(item):
+                return "a number of over 308 digits"
+            if isinstance(item, list | tuple | set | frozenset | dict):
+                inner += [*item, *item.values()] if isinstance(item, dict) else item
+        if size > largest:
+            return f"over {largest:,} characters or items"
+        if not inner:
+            return None
+        level = inner
+    return f"a value that is nested over {_DEEPEST} deep"
 
 
 def _is_logits(returned: Any) -> bool:

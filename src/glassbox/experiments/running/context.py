@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from glassbox.backends.protocol import Backend
 from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.plan import Activations, Arithmetic, Array, Plan, Top, Variant
 from glassbox.core.progress import Progress
-from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.core.tokenizer import Tokenizer, Tokens, as_bytes
 from glassbox.data.dataset import Dataset
 from glassbox.experiments.inputs.datasets import require_same_tokens
 from glassbox.experiments.inputs.prompts import Prompts
@@ -57,7 +58,7 @@ class ExperimentContext:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.backend.tokenizer
+        return self.backend.tokenizer if self.protocol > 2 else cast(Tokenizer, _WithoutBytes(self.backend.tokenizer))
 
     def on_model(self, name: str, dataset: Dataset) -> "ExperimentContext":
         """Return the context of another of the investigation's models, which must tokenize the dataset alike."""
@@ -136,3 +137,16 @@ class ExperimentContext:
             reads = [Activations(point, None if positions is None else positions[chunk]) for point in points]
             values = self.run(Plan(sequences[chunk], reads), "activations")
             yield chunk, {point: value[0] for point, value in zip(points, values, strict=True)}
+
+
+@dataclass(frozen=True)
+class _WithoutBytes:
+    """Spells parts of characters as U+FFFD, for the replay of a result that was stored so."""
+
+    tokenizer: Tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tokenizer, name)
+
+    def piece(self, token: int) -> str:
+        return as_bytes([self.tokenizer.piece(token)]).decode(errors="replace")

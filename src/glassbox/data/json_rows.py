@@ -1,0 +1,84 @@
+"""Finds the rows in a JSON file, whichever way its author or pandas laid them out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from glassbox.core.errors import listed
+from glassbox.core.schema import Json
+from glassbox.data.names import Header
+from glassbox.data.table import numbered, refusal
+
+
+def json_records(path: Path, text: str, header: Header) -> list[Json]:
+    """Read JSON Lines, or one value that holds all the rows, whatever the file is called."""
+    values = _values(path, text)
+    if len(values) == 1 and isinstance(values[0], dict):
+        values = _rows_in(path, values[0], header)
+    elif len(values) == 1 and isinstance(values[0], list) and not _is_one_prompt(values[0]):
+        values = values[0]
+    return [_record(path, number, value) for number, value in enumerate(values)]
+
+
+def _values(path: Path, text: str) -> list[Any]:
+    values = []
+    decoder, at = json.JSONDecoder(), 0
+    try:
+        while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise refusal(path, f"line {error.lineno} is not JSON ({error.msg}). Mend or remove it.") from None
+    except (RecursionError, ValueError):
+        raise refusal(path, "it is nested too deeply or holds an endless number. Give one flat object a row.") from None
+    return values
+
+
+def _record(path: Path, number: int, value: Any) -> Json:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str) or _is_one_prompt(value):
+        return {"prompt": value}
+    if isinstance(value, list):
+        return numbered(value)
+    raise refusal(path, f'row {number} is no object, list or text. Write each row as {{"prompt": ...}}.')
+
+
+def _is_one_prompt(value: Any) -> bool:
+    """Say whether a value is a list of token ids, or a chat."""
+    if not (isinstance(value, list) and value):
+        return False
+    are_messages = all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value)
+    return are_messages or all(type(item) is int for item in value)
+
+
+def _rows_in(path: Path, whole: Json, header: Header) -> list[Any]:
+    """Return the rows that a file's only object holds. If it holds none, it is one itself."""
+    names, data = whole.get("columns"), whole.get("data")
+    if isinstance(names, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
+        return [dict(zip(map(str, names), row, strict=False)) for row in data]  # This is pandas's "split".
+
+    prompts = next((value for name, value in whole.items() if header.index_among([[name]]) == 0), None)
+    if isinstance(prompts, dict) and all(isinstance(column, dict) for column in whole.values()):
+        return [{name: column.get(key) for name, column in whole.items()} for key in prompts]
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], dict | int):
+        return _by_columns(path, whole, len(prompts))
+    if isinstance(prompts, str) or _is_one_prompt(prompts):
+        return [whole]
+
+    lists = [name for name, child in whole.items() if isinstance(child, list) and child and isinstance(child[0], dict)]
+    if len(lists) > 1:
+        raise refusal(path, f"it holds several lists of rows: {listed(lists)}. Save the one that you mean alone.")
+    if lists:
+        return list(whole[lists[0]])
+    are_rows = all(isinstance(row, dict) and header.index_among([list(row)]) == 0 for row in whole.values())
+    return list(whole.values()) if are_rows else [whole]
+
+
+def _by_columns(path: Path, whole: Json, count: int) -> list[Json]:
+    columns = {name: column for name, column in whole.items() if isinstance(column, list)}
+    for name, column in columns.items():
+        if len(column) != count:
+            raise refusal(path, f"'{name}' has {len(column)} items for {count} prompts. Give it one for each.")
+    shared = {name: value for name, value in whole.items() if name not in columns}
+    return [shared | {name: column[row] for name, column in columns.items()} for row in range(count)]

@@ -1,0 +1,83 @@
+"""Knows what people call the fields of a row, and so tells a header from other lines."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+USUAL = {
+    "prompt": "prompt clean clean_prompt clean_prefix one_prefix_prefix prefix messages input_ids text input sentence",
+    "corrupt": "corrupt corrupted corrupt_prompt corrupted_prompt patch_prefix counterfactual",
+    "answer": "answer answers correct correct_answer clean_answer one_prefix_word_good target correct_idx answer_id",
+    "wrong": "wrong wrongs incorrect wrong_answer incorrect_answer patch_answer one_prefix_word_bad "
+    "incorrect_idx wrong_id",
+    "label": "label class",
+    "positions": "positions",
+    "template": "template",
+}
+"""Two of a field's names in one file are a doubt."""
+FURTHER = {
+    "prompt": "prompts clean_prompts clean_text clean_input question questions instruction statement query context "
+    "conversation",
+    "corrupt": "corrupt_prompts corrupted_prompts corrupt_text corrupted_text corrupt_input corrupted_input",
+    "answer": "target_true correct_answers answer_matching_behavior clean_answer_idx clean_answer_id correct_id "
+    "answer_idx answer_ids attribute output completion continuation targets response",
+    "wrong": "wrong_answers incorrect_answers target_false target_new answer_not_matching_behavior corrupted_answer "
+    "corrupt_answer corrupted_answer_idx corrupt_answer_idx corrupted_answer_id incorrect_id wrong_idx wrong_ids",
+    "label": "labels",
+}
+"""These serve where a field has none of its usual names, the earliest first."""
+WHOLE_LINE = "#line"
+"""As the prompt's column, this takes each line of a text file whole."""
+
+_FIELD_OF = {name: field for tier in (USUAL, FURTHER) for field, names in tier.items() for name in names.split()}
+_LONGEST_NAME = 4
+"""A column's name has at most this many words."""
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+@dataclass(frozen=True)
+class Header:
+    """Recognizes the line that names a file's columns."""
+
+    chosen: Mapping[str, str]
+    """These are the user's `columns`."""
+
+    @property
+    def is_absent(self) -> bool:
+        """The user says so by naming a column by its number."""
+        return bool(re.fullmatch(rf"#\d+|{WHOLE_LINE}", self.chosen.get("prompt", "")))
+
+    def index_among(self, lines: Sequence[Sequence[str]]) -> int | None:
+        """Return the first line that names a prompt column. Those above it are titles."""
+        filled = [[cell for cell in line if cell.strip()] for line in lines]
+        for index, cells in enumerate(filled):
+            fields = list(map(self._field_of, cells))
+            if self.is_absent or "prompt" not in fields:
+                continue
+            following = next((line for line in filled[index + 1 :] if line), [])
+            is_a_title = len(cells) == 1 < len(following) and "prompt" in map(self._field_of, following)
+            # In a file without a header, some answer may be the word "text".
+            names_only_that = fields[0] is None and len(set(fields)) == 2
+            is_a_row = names_only_that and any(len(line) >= len(cells) for line in filled[:index])
+            if not (is_a_title or is_a_row):
+                return index
+        return None
+
+    def may_be(self, cells: Sequence[str]) -> bool:
+        """Say whether a first line that names no prompt column looks like names all the same."""
+        words = [re.split("[_ ]+", cell.strip().lower()) for cell in cells if cell.strip()]
+        if self.is_absent or "prompt" in self.chosen:
+            return not self.is_absent
+        are_short = all(len(of_cell) <= _LONGEST_NAME for of_cell in words)
+        has_known_word = any(word in _FIELD_OF for of_cell in words for word in of_cell)
+        return all(len(cell.split()) <= 2 for cell in cells) or (are_short and has_known_word)
+
+    def _field_of(self, cell: str) -> str | None:
+        for field, name in self.chosen.items():
+            if plain(cell) in (plain(name), plain(name.partition(".")[0])):
+                return field
+        known = _FIELD_OF.get(plain(cell))
+        return None if known in self.chosen else known
