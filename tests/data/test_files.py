@@ -82,9 +82,18 @@ def test_ways_of_saving(tmp_path, name, data):
     [
         ("a.csv", "prompt,answer\nOne, two, three\n", "line 2 has 3 cells"),
         ("a.csv", "prompt,answer\n1+1=,2\n", "text or token ids"),
-        ("a.csv", "q,answer\na,b\n", 'Name it with columns: {"prompt": "q"}'),
-        ("a.csv", "Sentence to complete,Expected word\nThe sky is,blue\n", "Name it with columns"),
-        ("a.csv", "instruction,input,output\nSay hi,,hi\nSort,b a,a b\n", "Choose with columns"),
+        ("a.csv", "q,answer\na,b\n", 'columns: {"prompt": "q"}'),
+        ("a.csv", "Sentence to complete,Expected word\nThe sky is,blue\n", "No column holds the prompt"),
+        (
+            "a.tsv",
+            "中国的首都是\t北京\n法国的首都是\t巴黎\n",
+            'first row, number its columns, as in columns: {"prompt": "#1"',
+        ),
+        ("a.csv", "hot,cold\ndirty,clean\nquestion,answer\nwet,dry\n", "first row"),
+        ("a.csv", "context,question\nAnn is in Rome.,Where?\n", "context+question"),
+        ("a.txt", "I went to the shop, and\nShe came in, but\n", "#line"),
+        ("a.json", '[["法国的首都是", "中国的首都是"]]', "may be prompts or answers"),
+        ("a.csv", "instruction,input,output\nSay hi,,hi\nSort,b a,a b\n", "instruction+input"),
         ("a.csv", "The sky is,blue\nWell, the sea is,wet\n", "line 2 has 3 cells, not 2"),
         ("a.json", '[["The sky is very", "The sea is very"]]', "may be prompts or answers"),
         ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "several lists"),
@@ -148,6 +157,19 @@ def test_numbers_are_what_the_user_or_the_column_says(tmp_path):
         ("a.csv", "clean,answers\nOther,['birds' 'bats']\n", [("Other", ["birds", "bats"])]),
         ("a.csv", "messages\n\"[{'role': 'user', 'content': 'Hi'}]\"\n", [([{"role": "user", "content": "Hi"}], None)]),
         ("a.csv", 'prompt\n"[\'b\', \'a\']"\n"{""a"": 1}"\n', [("['b', 'a']", None), ('{"a": 1}', None)]),
+        ("a.csv", "prompt,response,label\na,b,c\n", [("a", None)]),
+        ("a.json", '[{"text": "a", "output": 0.9, "labels": [1, 4], "target_new": "b"}]', [("a", None)]),
+        ("a.json", '{"question": "Why?", "rows": [{"prompt": "a"}, {"prompt": "b"}]}', [("a", None), ("b", None)]),
+        ("a.json", '{"0": "a", "1": "b"}', [("a", None), ("b", None)]),
+        ("a.txt", "apple\nquestion\nhouse", [("apple", None), ("question", None), ("house", None)]),
+        ("a.txt", "[1] The cat\n1, 2, 3", [("[1] The cat", None), ("1, 2, 3", None)]),
+        ("a.txt", "1, 2, 3\n4, 5, 6", [("1, 2, 3", None), ("4, 5, 6", None)]),
+        ("a.csv", "Context,Capitals,\nprompt,answer,wrong\na,b,c\n", [("a", "b")]),
+        ("a.csv", "prompt,subject\nPut it in \\boxed{},algebra\n", [("Put it in \\boxed{}", None)]),
+        ("a.csv", "prompt,subject\nd = {},code\nb,law\n", [("d = {}", None), ("b", None)]),
+        ("a.csv", "prompt,target_true\na,\"{'str': 'Lima', 'id': 'Q2'}\"\n", [("a", "Lima")]),
+        ("a.csv", "input_ids,answer_id\n[ 464 3139],7.0\n", [([464, 3139], 7)]),
+        ("a.csv", "prompt,answer\na,\"('b', 'c')\"\nd,[np.str_('e')]\n", [("a", ["b", "c"]), ("d", ["e"])]),
         ("a.csv", "text,question,target,output\na,b,c,d\n", [("a", "c")]),
         ("a.csv", "instruction,input,output\nSay hi,,hi\n", [("Say hi", "hi")]),
     ],
@@ -163,6 +185,11 @@ def test_the_remedies_work(tmp_path):
     assert "line 2 is not utf-8" in refusal(read, tmp_path / "a.csv", b"prompt\nIt\x92s", encoding="utf-8").message
     assert "no encoding" in refusal(read, tmp_path / "a.csv", "prompt\na", encoding="hex").message
     assert read(tmp_path / "a.csv", "cat,chat\ndog,chien\n", {"prompt": "#2", "answer": "#1"})[0] == ("chat", "cat")
+    parts = "instruction,input,output\nSay hi,,hi\nSort,b a,a b\n"
+    joined = read(tmp_path / "a.csv", parts, {"prompt": "instruction+input", "answer": ""})
+    assert joined == [("Say hi", None), ("Sort\nb a", None)]
+    assert read(tmp_path / "a.csv", "prompt,subject\nd = {},code\n", {"subject": ""}) == [("d = {}", None)]
+    assert read(tmp_path / "a.csv", "prompt,who\n{0} is,Ann\n", {"subject": "who"}) == [("Ann is", None)]
     assert read(tmp_path / "a.csv", "Well, I\nSo, so, so\n", {"prompt": "#line"})[1] == ("So, so, so", None)
 
 
@@ -179,6 +206,10 @@ def test_counterfact_and_nested_columns(tmp_path):
     assert row.positions == {"subject": "Peru"}
     columns = {"prompt": "others.0", "answer": "requested_rewrite.target_new.str"}
     assert read(tmp_path / "a.json", json.dumps([record]), columns) == [("Peru has", "Oslo")]
+    (edited,) = rows_of(tmp_path / "a.json", json.dumps([record]), {"answer": "requested_rewrite.target_new.str"})
+    assert (edited.answer, edited.wrong) == ("Oslo", None)
+    (pair,) = rows_of(tmp_path / "a.csv", "prompt,corrupt,subject,corrupt_subject\n{} is,{} is,Peru,Chile\n")
+    assert (pair.prompt, pair.corrupt) == ("Peru is", "Chile is")
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,12 @@ SPACED = [
     ("Well done 👍🏽", "and"),
     ("2 + 2 =", "4"),
     ("Answer:", "4"),
+    ("Answer:", "(A)"),
+    ("1, 2, 3,", "4"),
+    ("2 - 5 =", "-3"),
+    ("The price is", "$5"),
+    ("hot ->", "cold"),
+    ("Столица Франции —", "Париж"),
 ]
 UNSPACED = [
     ("中国的首都是", "北京"),
@@ -42,6 +48,10 @@ UNSPACED = [
     ("2+2=", "4"),
     ("It is 20 °", "C"),
     ("the end", "."),
+    ("COVID", "-19"),
+    ('printf("%', "d"),
+    ("arr[i:", "2"),
+    ("about 1,", "000"),
 ]
 
 
@@ -58,6 +68,11 @@ def test_a_prefill_is_joined_as_a_text_is(gpt2, end, answer):
     for dataset in (in_row, as_option):
         found = gpt2.run("tokens", dataset)["per_row"]
         assert (found["ids"], found["answer"]) == ([ENCODE("<s>user: hi\nassistant: a drink to")], [[[" Mary"]]])
+
+
+def test_a_trailing_space_moves_if_either_answer_would_hold_it(gpt2):
+    found = gpt2.run("tokens", [{"prompt": "It is ", "answer": "#", "wrong": "Mary"}])["per_row"]
+    assert (found["text"], found["answer"], found["wrong"]) == (["It is"], [[[" ", "#"]]], [[[" Mary"]]])
 
 
 def test_an_invisible_character_stays_and_is_named(gpt2):

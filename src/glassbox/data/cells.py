@@ -19,6 +19,7 @@ Numbers = Literal["text", "ids"]
 _ID_COLUMN = re.compile(r"(_|^)(idx|ids?)$")
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
+_TUPLE = re.compile(rf"\((?:(?:{_STRING.pattern}), ?)+(?:{_STRING.pattern})?\)")
 _SHOWN_IDS = 8
 
 
@@ -28,10 +29,14 @@ def type_cells(records: Sequence[Json], columns: Mapping[str, str], numbers: Num
         for field, cell in record.items():
             value = structured(cell) if isinstance(cell, str) else cell
             is_prompt = field in ("prompt", "corrupt")
+            if isinstance(value, str) and _is_named_for_ids(columns[field]):
+                value = value.removesuffix(".0")  # pandas writes a column that has a gap as floats.
+            elif isinstance(value, str) and not is_prompt and _TUPLE.fullmatch(value):
+                value = structured(f"[{value[1:-1]}]")
             is_text = (
                 (numbers == "text" and _are_ids(value) and not (is_prompt and _is_named_for_ids(columns[field])))
                 or (is_prompt and isinstance(value, list) and not all(isinstance(item, int | dict) for item in value))
-                or (isinstance(value, dict) and field not in ("corrupt", "positions"))
+                or (isinstance(value, dict) and field not in ("corrupt", "positions") and "str" not in value)
             )
             record[field] = cell if is_text else None if cell == "" else value
         record["prompt"] = record["prompt"] or ""
@@ -86,10 +91,14 @@ def structured(cell: str) -> Any:
         return json.loads(cell) or cell
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python warns of a backslash that escapes nothing.
-        if re.fullmatch(r"\[[\s,]*\]", _STRING.sub("", cell)):  # NumPy writes no commas, and Python would join those.
+        # NumPy writes no commas between items, and Python would join texts that have none.
+        if re.fullmatch(r"\[(?:[\s,]|np\.str_\(\))*\]", _STRING.sub("", cell)):
             return list(map(ast.literal_eval, _STRING.findall(cell))) or cell
-        value = ast.literal_eval(cell)
-        if repr(value) == cell and isinstance(value, list | dict):
+        if re.fullmatch(r"\[\s*[0-9]+(?:\s+[0-9]+)+\]", cell):
+            return list(map(int, cell[1:-1].split()))
+        with_commas = re.sub(r"\}\s*\n \{", "}, {", cell)
+        value = ast.literal_eval(with_commas)
+        if repr(value) == with_commas and isinstance(value, list | dict):
             return json.loads(json.dumps(value))
     return cell
 

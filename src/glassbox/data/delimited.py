@@ -33,6 +33,8 @@ def delimited_table(path: Path, text: str, header: Header) -> Table:
         remedy = f"Put a text that holds {separator!r} in double quotes."
         parsed = lines_of(path, text, header_line.number, delimiter=separator, skipinitialspace=is_padded)
     table = table_of(path, parsed, header, remedy if header_line.cells else f"{remedy} {_WHOLE_LINES}")
+    if not (header_line.cells or header.chosen) and path.suffix.lower() == ".txt":
+        table.notes.append(f"Each line was split at {separator!r}. {_WHOLE_LINES}")
     if is_padded:
         table.notes.append("The header has spaces after its separators, so such spaces were dropped from every row.")
     return table
@@ -80,12 +82,24 @@ def _separator_without_header(path: Path, text: str, header: Header) -> str | No
     is_a_table = path.suffix.lower() in (".csv", ".tsv") or bool(header.chosen)
     for separator in _separators(path):
         lines = [line.cells for line in _parsed(text, delimiter=separator) if not line.is_blank]
-        if len({len(cells) for cells in lines}) == 1 and len(lines[0]) > 1:
-            # Prompts that all have a comma are no table, unless single words follow it.
-            has_words = all(len(cell.split()) == 1 for cells in lines for cell in cells[1:])
-            if is_a_table or separator == _TAB or (has_words and len(lines) > 1):
-                return separator
+        is_even = len({len(cells) for cells in lines}) == 1 and len(lines[0]) > 1
+        if is_even and (is_a_table or separator == _TAB or _has_answers(path, lines, separator)):
+            return separator
     return _separators(path)[0] if is_a_table else None
+
+
+def _has_answers(path: Path, lines: list[list[str]], separator: str) -> bool:
+    """Prompts that all have a comma are no table, unless single words follow it. Even those may go on with a clause."""
+    later = [cell for cells in lines for cell in cells[1:]]
+    if len(lines) == 1 or any(len(cell.split()) != 1 for cell in later) or " " not in lines[0][0].strip():
+        return False
+    if any(cell.startswith(" ") and cell.islower() for cell in later):
+        raise refusal(
+            path,
+            f"the word behind each line's {separator!r} may be its answer, or the end of its prompt. {_WHOLE_LINES} "
+            'For answers, use columns: {"prompt": "#1", "answer": "#2"}.',
+        )
+    return True
 
 
 def _quoted(path: Path, text: str, start: int, **dialect: Any) -> list[Line]:

@@ -100,12 +100,18 @@ class Encoder:
 
     def _trailing_spaces(self, row: Row) -> str:
         """Return the spaces that end the prompt but belong to the answer's first token."""
-        answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
         text = self._text_of(row.prompt)
         if not (text and text.endswith(" ") and text.strip()):
             return ""
         whole = self.tokenizer.encode(text)
-        joins = isinstance(answer, str) and self.tokenizer.encode(text + answer.lstrip(" "))[: len(whole)] != whole
+        answers = (
+            answer for side in (row.answer, row.wrong) for answer in (side if isinstance(side, list) else [side])
+        )
+        joins = any(
+            self.tokenizer.encode(text + answer.lstrip(" "))[: len(whole)] != whole
+            for answer in answers
+            if isinstance(answer, str)
+        )
         if self._mend and joins:
             self._remarks.add("the prompt's trailing space was moved to the answer, whose first token holds it")
             return " "

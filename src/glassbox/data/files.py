@@ -8,7 +8,7 @@ from bs4.dammit import UnicodeDammit
 from glassbox.core.errors import GlassboxError
 from glassbox.data.delimited import delimited_table
 from glassbox.data.json_rows import json_records
-from glassbox.data.names import Header
+from glassbox.data.names import WHOLE_LINE, Header
 from glassbox.data.sheets import parquet_records, sheet_table
 from glassbox.data.table import Table, refusal
 
@@ -19,7 +19,7 @@ _GARBLED = re.compile(r"[ÂÃ][^\0-\x7f]|â€|([^\0-\x7f])(?!\1)[^\0-\x7f]{3}")
 """Other encodings look like this when they are read as Windows-1252, whose own text has few accents in a row."""
 _NAME_IT = 'Save it as UTF-8, or name its encoding, as in encoding: "gbk".'
 _FENCE = re.compile(r"\A\s*```\w*(\r?\n.*)```\s*\Z", re.DOTALL)
-_OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{"\d])')
+_OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{"]|\[[\d,\s]+\]\s*$)', re.MULTILINE)
 
 
 def read_table(path: Path, header: Header, encoding: str | None = None) -> Table:
@@ -30,7 +30,8 @@ def read_table(path: Path, header: Header, encoding: str | None = None) -> Table
         return sheet_table(path, header)
     text, notes = (_decoded_as(encoding, path, data), []) if encoding else _decoded(path, data)
     text = _FENCE.sub(r"\1", text)
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".csv" and _OPENS_AS_JSON.match(text)):
+    may_be_json = suffix != ".csv" and header.chosen.get("prompt") != WHOLE_LINE
+    if suffix in (".json", ".jsonl", ".ndjson") or (may_be_json and _OPENS_AS_JSON.match(text)):
         table = Table(json_records(path, text, header), typed=True)
     else:
         table = delimited_table(path, text, header)

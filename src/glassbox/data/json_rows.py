@@ -58,21 +58,26 @@ def _rows_in(path: Path, whole: Json, header: Header) -> list[Any]:
     if isinstance(names, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, names), row, strict=False)) for row in data]  # This is pandas's "split".
 
-    prompts = next((value for name, value in whole.items() if header.index_among([[name]]) == 0), None)
+    if whole and all(key.isdecimal() for key in whole):  # pandas writes its index as the keys.
+        return list(whole.values())
+
+    def is_a_row(value: Any) -> bool:
+        return isinstance(value, dict) and header.index_among([list(value)]) == 0
+
+    lists = [name for name, child in whole.items() if isinstance(child, list) and child and isinstance(child[0], dict)]
+    of_rows = [name for name in lists if is_a_row(whole[name][0])]
+    prompts = None if of_rows else next((value for name, value in whole.items() if is_a_row({name: value})), None)
     if isinstance(prompts, dict) and all(isinstance(column, dict) for column in whole.values()):
         return [{name: column.get(key) for name, column in whole.items()} for key in prompts]
     if isinstance(prompts, list) and prompts and not isinstance(prompts[0], dict | int):
         return _by_columns(path, whole, len(prompts))
     if isinstance(prompts, str) or _is_one_prompt(prompts):
         return [whole]
-
-    lists = [name for name, child in whole.items() if isinstance(child, list) and child and isinstance(child[0], dict)]
-    if len(lists) > 1:
+    if len(lists := of_rows or lists) > 1:
         raise refusal(path, f"it holds several lists of rows: {listed(lists)}. Save the one that you mean alone.")
     if lists:
         return list(whole[lists[0]])
-    are_rows = all(isinstance(row, dict) and header.index_among([list(row)]) == 0 for row in whole.values())
-    return list(whole.values()) if are_rows else [whole]
+    return list(whole.values()) if all(map(is_a_row, whole.values())) else [whole]
 
 
 def _by_columns(path: Path, whole: Json, count: int) -> list[Json]:

@@ -19,8 +19,8 @@ FURTHER = {
     "prompt": "prompts clean_prompts clean_text clean_input question questions instruction statement query context "
     "conversation",
     "corrupt": "corrupt_prompts corrupted_prompts corrupt_text corrupted_text corrupt_input corrupted_input",
-    "answer": "target_true correct_answers answer_matching_behavior clean_answer_idx clean_answer_id correct_id "
-    "answer_idx answer_ids attribute output completion continuation targets response",
+    "answer": "target_true ground_truth correct_answers answer_matching_behavior clean_answer_idx "
+    "clean_answer_id correct_id answer_idx answer_ids attribute output completion continuation targets response",
     "wrong": "wrong_answers incorrect_answers target_false target_new answer_not_matching_behavior corrupted_answer "
     "corrupt_answer corrupted_answer_idx corrupt_answer_idx corrupted_answer_id incorrect_id wrong_idx wrong_ids",
     "label": "labels",
@@ -32,6 +32,10 @@ WHOLE_LINE = "#line"
 _FIELD_OF = {name: field for tier in (USUAL, FURTHER) for field, names in tier.items() for name in names.split()}
 _LONGEST_NAME = 4
 """A column's name has at most this many words."""
+
+
+def is_known(name: str) -> bool:
+    return plain(name) in _FIELD_OF
 
 
 def plain(name: str) -> str:
@@ -54,14 +58,14 @@ class Header:
         """Return the first line that names a prompt column. Those above it are titles."""
         filled = [[cell for cell in line if cell.strip()] for line in lines]
         for index, cells in enumerate(filled):
-            fields = list(map(self._field_of, cells))
-            if self.is_absent or "prompt" not in fields:
+            known = self._fields_in(cells)
+            if self.is_absent or "prompt" not in known:
                 continue
-            following = next((line for line in filled[index + 1 :] if line), [])
-            is_a_title = len(cells) == 1 < len(following) and "prompt" in map(self._field_of, following)
-            # In a file without a header, some answer may be the word "text".
-            names_only_that = fields[0] is None and len(set(fields)) == 2
-            is_a_row = names_only_that and any(len(line) >= len(cells) for line in filled[:index])
+            is_sure = any(plain(cell) == "prompt" or self._chosen_field(cell) == "prompt" for cell in cells)
+            following = self._fields_in(next((line for line in filled[index + 1 :] if line), []))
+            is_a_title = "prompt" in following and len(following) > len(known) and (len(cells) == 1 or not is_sure)
+            # In a file without a header, some cell may be the word "text" or "clean".
+            is_a_row = not is_sure and any(len(line) >= len(cells) for line in filled[:index])
             if not (is_a_title or is_a_row):
                 return index
         return None
@@ -75,9 +79,13 @@ class Header:
         has_known_word = any(word in _FIELD_OF for of_cell in words for word in of_cell)
         return all(len(cell.split()) <= 2 for cell in cells) or (are_short and has_known_word)
 
-    def _field_of(self, cell: str) -> str | None:
+    def _fields_in(self, cells: Sequence[str]) -> set[str]:
+        by_name = {_FIELD_OF.get(plain(cell)) for cell in cells} - self.chosen.keys()
+        return {field for field in (*by_name, *map(self._chosen_field, cells)) if field}
+
+    def _chosen_field(self, cell: str) -> str | None:
+        """A chosen name may join several columns, or reach into one."""
         for field, name in self.chosen.items():
-            if plain(cell) in (plain(name), plain(name.partition(".")[0])):
+            if name and plain(cell) in map(plain, (name, *re.split("[.+]", name)[:1])):
                 return field
-        known = _FIELD_OF.get(plain(cell))
-        return None if known in self.chosen else known
+        return None
