@@ -1,4 +1,4 @@
-"""The head sweep on a GPU, exactly and with a tolerance, against a loop of hooks in plain transformers.
+"""The head sweep on a GPU against a loop of hooks in plain transformers.
 
     python run.py python benchmarks/on_gpu.py [SHAPE ...]
 
@@ -88,7 +88,7 @@ def compare(shape: str, device: str) -> None:
         effects = by_hooks(model, rows)
         seconds, expected = time.perf_counter() - started, effects if expected is None else expected
         print(f"{shape} in {precision}: the loop takes {seconds:.2f} s, off by {np.abs(effects - expected).max():.0e}")
-        for tolerance in (0, 0.005):
+        for tolerance in (0,) if precision == torch.float32 else (0, 0.005):  # With one, it computes in float32.
             own, effects, arithmetic = by_glassbox(model, warm, rows, tolerance)
             error, served = np.abs(effects - expected).max(), arithmetic.get("served", "its own precision")
             print(f"  tolerance {tolerance}, by {served}: {own:.2f} s, {seconds / own:.1f} times, off by {error:.0e}")

@@ -2,19 +2,16 @@
 
     python run.py python benchmarks/sixteen_bits.py [MODEL] [--layer N]
 
-The sites are one layer's heads at the last token of 8 IOI prompts. Each kind of arithmetic is tried, whether or not it
-is quicker on this machine.
+The sites are one layer's heads at the last token of 8 IOI prompts.
 """
 
 import argparse
 import tempfile
-from unittest.mock import patch
 
 import numpy as np
 from timings import record, timed
 
 from glassbox import Lab
-from glassbox.backends.hooked.tolerant import TolerantExecutor
 
 ROWS = 8
 
@@ -36,15 +33,12 @@ def main(model: str, layer: int) -> None:
         shown = f"{(errors < np.abs(expected) / 10).sum()} of {heads} are right within a tenth"
         noise = f", and its rounding_noise is {stored['rounding_noise']:.1e}" if "rounding_noise" in stored else ""
         print(f"{name}: {seconds:.0f} s. The median error is {np.median(errors):.1e}, the largest {errors.max():.1e}.")
-        print(f"  {shown}{noise}. {stored.get('arithmetic', '')}", flush=True)
+        print(f"  {shown}{noise}.", flush=True)
 
     with tempfile.TemporaryDirectory() as home, Lab(home) as lab:
         lab.load_model(model, precision="bfloat16")
         show("All in bfloat16", *sweep(lab, layer, heads))
-        for kinds in (["bfloat16"], ["int8"], []):
-            at_any_size = patch("glassbox.experiments.methods.tolerance._FEWEST_RUNS", 0)
-            with patch.object(TolerantExecutor, "arithmetics", [*kinds, "float32"]), at_any_size:
-                show(f"Differences in {kinds[0]}" if kinds else "All in float32", *sweep(lab, layer, heads, 0.005))
+        show("With a tolerance", *sweep(lab, layer, heads, 0.005))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,6 @@ WORK = {  # The peers, and how far their results may be from glassbox's
     "verify": (("release",), 1e-3),
     "again": (("release",), None),
     "heads": (("TransformerLens", "Nnsight", "release"), 1e-4),
-    "tolerance": (("TransformerLens",), timings.TOLERANCE),
     "early": (("TransformerLens",), 1e-4),
     "smollm2": (("TransformerLens", "release"), 1e-4),
     "stream": (("TransformerLens",), 1e-4),
@@ -45,7 +44,7 @@ WORK = {  # The peers, and how far their results may be from glassbox's
     "das-ioi": (("pyvene",), None),
     "command": (("Python",), 1e-6),
 }
-ONE_SWEEP = {"whole": "heads", "tolerance": "heads"}
+ONE_SWEEP = {"whole": "heads"}
 """These are held against the peer's head sweep, which is measured once."""
 ENOUGH = 4
 """Seconds. A shorter measurement is repeated, and the median taken."""

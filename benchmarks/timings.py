@@ -24,11 +24,9 @@ from support import ioi
 
 PROMPTS = Path(__file__).parents[1] / "tests" / "reference" / "ioi-16.jsonl"
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOLERANCE = 0.005
 STREAMS = {"sites": [f"resid{layer}" for layer in range(12)], "positions": "each"}
 SWEEPS = {  # The model, the peers' method, and the primitive with its parameters
     "heads": (GPT2, "heads", "activation_patching", {}),
-    "tolerance": (GPT2, "heads", "activation_patching", {"tolerance": TOLERANCE}),
     "early": (GPT2, "heads", "activation_patching", {}),
     "smollm2": (SMOL, "heads", "activation_patching", {}),
     "stream": (GPT2, "stream", "activation_patching", STREAMS),

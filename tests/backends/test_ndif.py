@@ -67,7 +67,7 @@ def test_a_busy_server_is_asked_again_for_its_status(monkeypatch):
             self.end_headers()
             self.wfile.write(json.dumps({"deployments": [hosted(None, "RUNNING")]}).encode())
 
-    monkeypatch.setattr("glassbox.backends.ndif.service._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("glassbox.backends.ndif.service._PAUSES", (0, 0))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Busy) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

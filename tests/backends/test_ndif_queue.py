@@ -48,7 +48,7 @@ def server(monkeypatch):
 @pytest.fixture
 def backend(monkeypatch):
     opened = Ndif(ModelSource(GPT2, withdrawn={}))
-    monkeypatch.setattr("glassbox.backends.ndif.queue._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("glassbox.backends.ndif.service._PAUSES", (0, 0))
     return opened
 
 

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing.connection import Client
 from pathlib import Path
 
 import psutil
 import pytest
 
 from glassbox.cli.through_worker import call_through_worker
-from glassbox.tools.workers import Channel, dismiss_idle_workers, private_folder
+from glassbox.tools.workers import dismiss_idle_workers, private_folder, receive, send
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="there is no worker on Windows")
 
@@ -108,10 +109,10 @@ def test_it_keeps_the_model_cancels_with_its_command_and_may_be_killed(plant, tm
     assert workers() == [worker] and Path(first["plot"]).read_bytes().startswith(b"\x89PNG")
 
     def is_busy():
-        (address,) = private_folder().glob("*.socket")
-        with Channel.to(address) as channel:
-            channel.send(name="load_model", arguments={})
-            return channel.receive().get("busy")
+        (address,) = private_folder().glob("*.sock")
+        with Client(str(address)) as connection:
+            send(connection, name="load_model", arguments={})
+            return receive(connection).get("busy")
 
     def long_call():
         params = {"sites": "heads", "positions": "each", "method": "integrated_gradients", "steps": 256}

@@ -10,6 +10,7 @@ import pytest
 from support.session import close, record
 
 from glassbox import Lab
+from glassbox.records.migrations import migrate
 
 VERDICTS = {"scientist": "verified", "planted": "verified", "by-hand": "failed"}
 
@@ -74,10 +75,32 @@ def test_it_reports(glassbox, name, verdict):
 
 
 @pytest.mark.parametrize("name", [*VERDICTS, "ladder/runs/first"])
-def test_it_replays(glassbox, name):
+def test_it_replays_by_the_current_method_and_says_so(glassbox, name):
     outcome = json.loads(glassbox("replay", name, "--json").stdout)
-    assert outcome["replayed"] >= 2
-    assert (outcome["differing"], outcome["problems"]) == ({}, [])
+    assert len(outcome["older_method"]) == outcome["replayed"] >= 2 and outcome["problems"] == []
+    assert "older version of the method" in glassbox("replay", name).stdout
+    # The method now draws other pairs, weighs a probe's classes and spells out parts of characters. Nothing else moved.
+    for id, differences in outcome["differing"].items():
+        if id.startswith("v"):
+            assert not any(difference.startswith("verdict") for difference in differences)
+        elif Lab().notebook_read(id, investigation=name)["primitive"] not in ("interchange", "probe"):
+            assert all("\ufffd" in difference for difference in differences)
+
+
+def test_the_migration_completes_an_attempt_and_leaves_a_current_one_unchanged():
+    lab = Lab()
+    old = stored_record("scientist", next(entry for entry in stored_entries("scientist") if entry["id"] == "v1"))
+    assert not old.keys() & {"protocol", "explains", "steps", "causal_model"}
+    opened = lab.notebook_read("v1", investigation="scientist")
+    assert (opened["protocol"], opened["explains"]) == (1, "outputs")
+    assert opened["steps"] == {"confirmed": len(old["variables"]), "total": len(old["variables"])}
+    for name, step in old["variables"].items():
+        assert opened["causal_model"]["steps"][name]["sites"] == step["sites"]
+        changed = opened["variables"][name]["counts"]["changed"]
+        assert (changed["hits"] / changed["count"], changed["count"]) == (step["changed"]["value"], step["pairs"][0])
+
+    current = record(lab.verify_hypothesis(repeat="v1", investigation="scientist"))
+    assert migrate(current) == current
 
 
 def test_a_verified_investigation_goes_on_with_rows_that_it_has_not_spent(glassbox):

@@ -2,10 +2,8 @@
 
 import copy
 import json
-import os
 import pickle
 import shutil
-from functools import partial
 from operator import itemgetter, methodcaller
 
 import pytest
@@ -13,7 +11,6 @@ from support import zoo
 from support.session import Session, close, pairs, refusal
 
 from glassbox import Lab
-from glassbox.tools import plots
 
 ROWS = {"name": "rows", "rows": pairs(), "holdout": 0}
 
@@ -131,34 +128,12 @@ def test_a_stored_dataset_takes_other_options_under_another_name_and_keeps_its_s
     assert "give them anew" in late.message
 
 
-def test_a_plot_is_drawn_however_its_path_is_read_or_else_when_the_lab_closes(gpt2, tmp_path):
+def test_a_plot_is_drawn_however_its_path_is_read(gpt2, tmp_path):
     readers = [dict, repr, json.dumps, pickle.dumps, copy.copy, dict.copy, lambda reply: {**reply}]
     readers += [lambda reply: reply | {}, methodcaller("get", "plot"), methodcaller("pop", "plot"), itemgetter("plot")]
-    for read in [*readers, methodcaller("values"), lambda _: gpt2.lab.close()]:
+    for read in [*readers, methodcaller("values")]:
         reply = gpt2.lab.run_experiment("tokens", gpt2.dataset(pairs()), investigation="test")
         plot = tmp_path / f"home/test/plots/{reply['id']}.png"
         assert not plot.exists()
         read(reply)
         assert plot.exists()
-
-
-@pytest.mark.skipif(os.name != "posix", reason="there is no helper")
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_helper_draws_the_plots_of_a_long_investigation_and_is_not_needed(gpt2, tmp_path, monkeypatch, is_killed):
-    monkeypatch.setattr(plots, "_LONG_SECONDS", 0)
-    monkeypatch.setattr(plots, "_MANY_PLOTS", 2)
-    monkeypatch.setattr(plots, "_LOWEST_PRIORITY", 0)  # The other tests would starve it.
-    run = partial(gpt2.lab.run_experiment, "tokens", gpt2.dataset(pairs()), investigation="test")
-    run()
-    assert gpt2.lab._plots._helper is None
-    run()
-    helper = gpt2.lab._plots._helper
-    if is_killed:
-        helper.kill()
-        helper.wait()
-    last = tmp_path / f"home/test/plots/{run()['id']}.png"
-    if not is_killed:
-        helper.communicate()
-        assert last.read_bytes().startswith(b"\x89PNG")  # This process draws empty ones.
-    gpt2.lab.close()
-    assert len(list(last.parent.iterdir())) == 3

@@ -13,7 +13,8 @@ from glassbox.core.schema import Schema, parse
 from glassbox.core.site_names import without_input
 from glassbox.notebook.folder import write_whole
 from glassbox.records.base import require_format
-from glassbox.records.verification import Check, Explains, StepCount, with_explains
+from glassbox.records.migrations import migrate_verdict
+from glassbox.records.verification import Check, Explains, StepCount
 from glassbox.tools.confined import confinement
 
 FORMAT = 1
@@ -43,7 +44,7 @@ class AtlasEntry(BaseModel):
     checks: dict[str, SerializeAsAny[Check]] = {}
     predict: str | None = None
 
-    _with_explains = model_validator(mode="before")(with_explains)
+    _migrate = model_validator(mode="before")(migrate_verdict)
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -199,7 +199,7 @@ class Variable(_Prediction):
         measured = f"{tested.summary.status} at {listed(search.summary.carriers)}; {', '.join(shares)}"
         if tested.summary.status == "untested":
             return Outcome(None, measured, [search.id, tested.id], is_undecided=True)
-        return Outcome(tested.summary.is_confirmed, measured, [search.id, tested.id])
+        return Outcome(tested.summary.status == "confirmed", measured, [search.id, tested.id])
 
 
 Prediction = Annotated[Bound | HandOff | FewHeads | Variable, Field(discriminator="kind")]

@@ -22,7 +22,7 @@ from glassbox.backends.protocol import ModelSource
 from glassbox.backends.registry import lacking
 from glassbox.core.errors import GlassboxError
 from glassbox.core.graph import Attributions, GraphRequest
-from glassbox.core.plan import Arithmetic, Array, Plan, Weights
+from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokenizer, Tokens
 
@@ -117,8 +117,8 @@ class Isolated:
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
         return self._worker.call("run", plan, progress=progress)
 
-    def arithmetics(self) -> list[Arithmetic]:
-        return ["native"]
+    def can_upcast(self) -> bool:
+        return False
 
     def weights(self, wanted: Weights) -> Array:
         return self._worker.call("weights", wanted)

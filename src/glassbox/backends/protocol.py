@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from glassbox.backends.identity import Identity
 from glassbox.core.architecture import Architecture, Kind
+from glassbox.core.notes import Note
 from glassbox.core.progress import PlanProgress
 from glassbox.core.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # numpy would slow the server's start.
     from glassbox.core.graph import Attributions, GraphRequest
-    from glassbox.core.plan import Arithmetic, Array, Plan, Weights
+    from glassbox.core.plan import Array, Plan, Weights
 
 FloatType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["auto", FloatType]
@@ -26,8 +27,10 @@ class InMemory(Protocol):
     def state_dict(self) -> Any: ...
 
 
-HOOKED = "The model's hooks have changed since it was handed over. This result is of the model with its present hooks."
-"""A backend has this among its notes for as long as it holds."""
+HOOKS_CHANGED = Note(
+    "hooks_changed",
+    "The model's hooks have changed since it was loaded. This result is of the model with its present hooks.",
+)
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,8 @@ class Backend(Protocol):
     def run(self, plan: "Plan", progress: PlanProgress = ...) -> list["Array"]:
         """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""
 
-    def arithmetics(self) -> list["Arithmetic"]:
-        """List the kinds of arithmetic that a sweep may ask for here, the quickest first. The last is exact."""
+    def can_upcast(self) -> bool:
+        """Return whether the model is in 16 bits, and can run a plan in float32 on the same weights."""
 
     def weights(self, wanted: "Weights") -> "Array": ...
 

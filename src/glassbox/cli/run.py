@@ -11,7 +11,7 @@ import typer
 from glassbox.cli import loading, rows
 from glassbox.cli.console import AsJson, Budget, Stored, finish, show, stored, working
 from glassbox.cli.through_worker import call_through_worker
-from glassbox.core.errors import GlassboxError, suggest
+from glassbox.core.errors import GlassboxError, listed, suggest
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.verification import headline
@@ -159,6 +159,11 @@ def replay(
     show(*outcome.problems)
     for id, differences in outcome.differing.items():
         show(*(f"{id}: {difference}" for difference in differences))
+    if outcome.older_method:
+        show(
+            f"An older version of the method recorded {listed(outcome.older_method)}. Replay runs the current one, so "
+            "their numbers may differ. To reproduce them exactly, use the release that recorded them."
+        )
     show(f"{outcome.replayed} experiments and attempts were run again, and {len(outcome.differing)} differ.")
     raise typer.Exit(int(differs))
 

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
-from glassbox.tools.workers import PACKAGE, Channel, private_folder
+from glassbox.tools.workers import PACKAGE, REPLY_SECONDS, private_folder, receive, send
 
 _IDLE_SECONDS = 600
 _NEED_A_MODEL = ("load_model", "run_experiment", "verify_hypothesis")
@@ -28,16 +29,15 @@ def call_through_worker(name: str, arguments: Any, progress: Progress) -> Json |
     if folder is None:
         return None
     try:
-        channel = _connected(folder / f"{_surroundings()}.socket", idle_seconds)
+        connection = _connected(folder / f"{_surroundings()}.sock", idle_seconds)
     except OSError:
         return None
-    with channel:
+    with connection:
         with suppress(OSError):
-            channel.send(name=name, arguments=arguments, package=PACKAGE)
-        if not channel.receive().get("accepted"):
+            send(connection, name=name, arguments=arguments, package=PACKAGE)
+        if not receive(connection, REPLY_SECONDS).get("accepted"):
             return None
-        channel.connection.settimeout(None)
-        while message := channel.receive():
+        while message := receive(connection):
             sys.stderr.write(message["errors"])
             if "reply" in message:
                 return message["reply"]
@@ -72,9 +72,9 @@ def _surroundings() -> str:
     return hashlib.sha256(ascii(surroundings).encode()).hexdigest()[:16]
 
 
-def _connected(address: Path, idle_seconds: float) -> Channel:
+def _connected(address: Path, idle_seconds: float) -> Connection:
     with suppress(FileNotFoundError, ConnectionRefusedError):
-        return Channel.to(address)
+        return Client(str(address))
     address.unlink(missing_ok=True)
     # The socket listens before the worker has started, so nothing need wait for that.
     with socket.socket(socket.AF_UNIX) as listener:
@@ -85,4 +85,4 @@ def _connected(address: Path, idle_seconds: float) -> Channel:
         subprocess.Popen(
             command, stdin=nothing, stdout=nothing, stderr=nothing, pass_fds=[listener.fileno()], start_new_session=True
         )
-    return Channel.to(address)
+    return Client(str(address))

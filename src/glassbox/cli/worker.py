@@ -12,16 +12,16 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
 from glassbox.core.schema import Json
 from glassbox.tools.call import call
 from glassbox.tools.lab import Lab, stop_background_calls
-from glassbox.tools.workers import PACKAGE, Channel
+from glassbox.tools.workers import PACKAGE, REPLY_SECONDS, receive, send
 
 _POLL_SECONDS = 0.5
-_REQUEST_SECONDS = 10
 
 
 class _CommandGone(BaseException):
@@ -35,7 +35,7 @@ class Worker:
         self._address = Path(listener.getsockname())
         self._idle_seconds = idle_seconds
         self._lab = Lab(progress=self._progress)
-        self._serving: Channel | None = None
+        self._serving: Connection | None = None
         self._idle_since = time.monotonic()
         self._errors_sent = 0
         with tempfile.TemporaryFile() as errors:
@@ -50,35 +50,32 @@ class Worker:
                 self._leave()
 
     def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        connection.settimeout(_REQUEST_SECONDS)
-        channel = Channel(connection)
-        request = channel.receive()
+        connection = Connection(self._listener.accept()[0].detach())
+        request = receive(connection, REPLY_SECONDS)
         if self._serving or not request or request.get("package", PACKAGE) != PACKAGE:
-            with channel:
-                channel.send(busy=True)
+            with connection:
+                send(connection, busy=True)
         elif request.get("leave"):
             self._leave()
         else:
-            connection.settimeout(None)
-            self._serving = channel
-            threading.Thread(target=self._serve, args=(channel, request)).start()
+            self._serving = connection
+            threading.Thread(target=self._serve, args=(connection, request)).start()
 
-    def _serve(self, channel: Channel, request: Json) -> None:
-        with channel, suppress(_CommandGone, OSError):
+    def _serve(self, connection: Connection, request: Json) -> None:
+        with connection, suppress(_CommandGone, OSError):
             try:
-                channel.send(accepted=True)
+                send(connection, accepted=True)
                 reply = call(self._lab, request["name"], request["arguments"])
             finally:
                 stop_background_calls(self._lab)
                 errors = self._new_errors()
                 self._idle_since, self._serving = time.monotonic(), None
-            channel.send(reply=reply, errors=errors)
+            send(connection, reply=reply, errors=errors)
 
     def _progress(self, label: str, done: float) -> None:
         assert self._serving
         try:
-            self._serving.send(label=label, done=done, errors=self._new_errors())
+            send(self._serving, label=label, done=done, errors=self._new_errors())
         except OSError:
             raise _CommandGone from None
 

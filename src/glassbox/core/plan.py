@@ -21,10 +21,6 @@ Where = Array | None
 """Booleans `[row, pos]` mark some positions, and None means all of them."""
 
 
-Arithmetic = Literal["native", "float32", "bfloat16", "int8"]
-"""A plan runs as the model was loaded; or all in float32; or with only its differences from that in fewer bits."""
-
-
 # What a plan changes
 
 
@@ -248,8 +244,8 @@ class Plan:
     objective: Objective | None = None
     is_fleeting: bool = False
     """If so, nothing will intervene on these rows later, so a backend need keep only their outputs."""
-    arithmetic: Arithmetic = "native"
-    """Any other kind must be one that the backend lists, and serves only plans that read the output."""
+    upcast: bool = False
+    """Compute in float32. This needs `Backend.can_upcast`, and a plan that reads only the output."""
 
     @property
     def longest(self) -> int:

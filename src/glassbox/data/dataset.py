@@ -4,16 +4,15 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import GlassboxError, UnclearJoin, suggest
-from glassbox.core.schema import Json
 from glassbox.core.text import counted
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.chats import as_chat
 from glassbox.data.encode import Encoder, without_bos
-from glassbox.data.joins import ANY_KIND, Scorer, unclear
+from glassbox.data.joins import Scorer, unclear
 from glassbox.data.layouts import Layout
 from glassbox.data.pairing import corruption_name, paired
 from glassbox.data.rows import Example, Prompt, Row, SetAside
@@ -49,12 +48,6 @@ class Dataset(BaseModel):
     """Says for each kind of join between a prompt and an answer whether the model expected a space."""
     fingerprint: str | None = None
     """Identifies the model that tokenized the rows."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, stored: Json) -> Json:
-        """A dataset that was stored without `spaces` has a note if its answers got one."""
-        return {"spaces": {ANY_KIND: any("a missing space was put" in note for note in stored["notes"])}} | stored
 
     @property
     def name(self) -> str:

@@ -120,8 +120,6 @@ def _repeat(
     primitive = SINGLE_EXPERIMENTS[entry.primitive]
     dataset = ResolvedDataset(rows.dataset, entry.corruption, is_new=False)
     params = primitive.on_other_model(entry.params)
-    if context.model.investigation.record(entry).arithmetic:
-        params = params | {"tolerance": 0}  # A difference between two models may be smaller than the error allowed.
     records, notes = {}, []
     for alias in aliases:
         try:

@@ -44,7 +44,6 @@ def run_by_group(context: ExperimentContext, primitive: Primitive, rows: Rows, p
                 raise
             notes.append(f"The rows with {by} {value!r} give no result: {error.message}")
             continue
-        result = replace(result, notes=[*result.notes, *([str(result.arithmetic)] if result.arithmetic else [])])
         estimates = {name: each for name, each in result.summary.items() if isinstance(each, Estimate)}
         groups[value] = GroupResult(
             rows=len(result.rows),

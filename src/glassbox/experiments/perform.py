@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from glassbox.backends.protocol import HOOKED
 from glassbox.backends.registry import lacking
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
+from glassbox.core.notes import coded, codes_of
 from glassbox.core.schema import Json
 from glassbox.data.rows import Example
 from glassbox.experiments import charts
@@ -19,7 +19,7 @@ from glassbox.experiments.methods.generation import continuation
 from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.programs.runs import located_by
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.base import plain
+from glassbox.records.base import PROTOCOL, plain
 from glassbox.records.experiment import ExperimentRecord, SiteEffect
 from glassbox.records.primitives import record_type
 
@@ -35,7 +35,7 @@ def perform(
     params = primitive.parse(given)
     if not context.backend.offers.issuperset(primitive.needs):
         raise lacking(context.backend.stamp.backend, f"run {primitive.name}", primitive.needs)
-    rows = _rows(dataset, params, tops_up=context.protocol > 2)
+    rows = _rows(dataset, params)
     if params.answer_token is not None:
         rows = rows.at_answer_token(params.answer_token)
         examples, spare = (tuple(_with_text(context, row) for row in each) for each in (rows.examples, rows.spare))
@@ -56,7 +56,7 @@ def _with_text(context: ExperimentContext, row: Example) -> Example:
     return row.model_copy(update={"text": text})
 
 
-def _rows(dataset: ResolvedDataset, params: Params, tops_up: bool) -> Rows:
+def _rows(dataset: ResolvedDataset, params: Params) -> Rows:
     """Apply the parameters that every primitive takes to the working rows."""
     rows = dataset.working_rows()
     if not rows:
@@ -67,7 +67,7 @@ def _rows(dataset: ResolvedDataset, params: Params, tops_up: bool) -> Rows:
         # The shuffle is always the same, so that a larger sample holds a smaller one.
         draw = random.Random(0).sample(rows.examples, len(rows))
         rows = rows.with_examples(sorted(draw[: params.rows], key=lambda row: row.row))
-        rows = replace(rows, spare=tuple(draw[params.rows :]) if tops_up else ())
+        rows = replace(rows, spare=tuple(draw[params.rows :]))
     corruption = rows.dataset.corruption(params.corruption or rows.corruption)
     return replace(rows, corruption=corruption, metric=params.metric or rows.metric)
 
@@ -76,11 +76,9 @@ def _record(
     context: ExperimentContext, name: str, params: Params, result: Result, describes_dataset: bool
 ) -> ExperimentRecord:
     rows, effects = result.rows, result.effects
-    notes = [*rows.notes, *result.notes, *(note for note in context.backend.notes if note == HOOKED)]
+    notes = [*rows.notes, *result.notes, *coded(context.backend.notes)]
     if context.model.alias:
         notes += chat_template_notes(rows.dataset, context.backend)
-    if result.arithmetic:
-        notes.append(str(result.arithmetic))
     set_aside = rows.set_aside
     if describes_dataset:
         unusable = rows.dataset.set_aside
@@ -125,12 +123,13 @@ def _record(
         "effect_intervals": {site: estimate.interval for site, estimate in effects.items()},
         "named": list(dict.fromkeys(named)),
         "notes": notes,
+        "note_codes": codes_of(notes),
         "set_aside": set_aside,
         "per_row": {"row": [row.row for row in rows], **result.per_row},
         "chart": result.chart,
         "spent": result.spent,
         "arithmetic": result.arithmetic,
-        "protocol": context.protocol,
+        "protocol": PROTOCOL,
         **result.details,
     }
     return record_type(fields).model_validate(plain(fields))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from glassbox.backends.protocol import HOOKED, Backend
+from glassbox.backends.protocol import Backend
 from glassbox.core.plan import Plan
 from glassbox.experiments.inputs.datasets import resolve_dataset
 from glassbox.experiments.inputs.prompts import Prompts
@@ -23,7 +23,7 @@ def reference_experiment(investigation: Investigation, alias: str | None) -> Exp
     usable = (
         entry
         for entry in investigation.entries(ExperimentEntry)
-        if (entry.model == alias and entry.primitive in _WITH_CLEAN_METRIC and HOOKED not in entry.notes)
+        if (entry.model == alias and entry.primitive in _WITH_CLEAN_METRIC and "hooks_changed" not in entry.note_codes)
         and entry.metric not in ("kl", "accuracy")
         and all(entry.params.get(name) in (None, []) for name in ("held", "answer_token", "donor"))
     )

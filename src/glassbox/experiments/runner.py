@@ -85,7 +85,7 @@ def checkpoints_for(model: ModelContext, dataset: ResolvedDataset, *call: object
 
 
 def _entry(record: ExperimentRecord, files: list[str], cost: int) -> ExperimentEntry:
-    headline = record.model_dump(include=set(ExperimentHeadline.model_fields))
+    headline = record.model_dump(include={"note_codes", *ExperimentHeadline.model_fields})
     hidden = len(record.effects) - len(record.strongest)
     more = f"notebook_read with this id and the field effects has {hidden:,} more." if hidden else None
     return ExperimentEntry(**headline, files=files or None, more=more, cost=cost)

@@ -195,7 +195,7 @@ def _carries(cited: Cited, site: Site, words: re.Match[str], step: str | None) -
     if isinstance(record, VerificationRecord):
         confirmed = {name: each for name, each in record.variables.items() if each.status == "confirmed"}
         carriers = {name: [at for at in each.sites if at not in (each.idle or ())] for name, each in confirmed.items()}
-    elif isinstance(record, InterchangeRecord) and record.summary.is_confirmed:
+    elif isinstance(record, InterchangeRecord) and record.summary.status == "confirmed":
         carriers = {
             record.step: [
                 at.name for at in cited.parsed(record.params["sites"]) if at.name not in (record.summary.idle or ())

@@ -8,25 +8,23 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
+from glassbox.core.notes import NoteCode
 from glassbox.core.schema import Json, parse
+from glassbox.records.migrations import migrate
 
 FORMAT = 1
-"""This is the version of notebook entries, records and stored datasets.
+"""The version of notebook entries, records and stored datasets.
 
-A field may be added without raising it, if the field has a default that suits what was stored before. Any other change
-needs a new format, and `from_stored` must then migrate the old one.
+Adding a field needs no new format, but `migrations.py` must fill it in for older files unless its default suits them.
 """
 
 FORMAT_WITH_ARRAYS = 2
 """Only a record whose large blocks of numbers lie in a file beside it has this format."""
 
-PROTOCOL = 3
-"""This numbers the way in which the lab draws pairs and controls, so that a replay can draw them as they were drawn.
+PROTOCOL = 4
+"""The version of the experimental method. Raise it when a change moves any stored number, such as how pairs are drawn.
 
-Under protocol 1, pairs came from the dataset alone, controls were uniform over layers, and attempts were not pooled.
-Under protocol 2, every random set and every member ran on all rows, and each attempt measured its circuit anew. DAS
-took one step for each of 48 passes, and pruning ran every circuit that it considered. A sample was not topped
-up, a probe did not weigh its classes, and parts of characters were all spelled alike.
+Replay always runs the current method, and uses this to tell the user which records were made by an older one.
 """
 
 Grade = Literal["full", "screening"]
@@ -45,6 +43,8 @@ class Versioned(Record):
     """This is the outermost object of a file or of a notebook's line."""
 
     format: int = FORMAT
+    note_codes: list[NoteCode] = []
+    """The codes of those of its notes that code must recognize."""
     id: str = ""
     """The notebook gives the id, so it is empty until this is stored."""
 
@@ -60,7 +60,7 @@ V = TypeVar("V", bound=Versioned)
 def from_stored(kind: type[V], stored: Json, origin: str) -> V:
     """Give stored JSON its type. `origin` opens the message if it is too new, or has the wrong shape."""
     require_format(stored, origin)
-    return parse(kind, stored, origin, "damaged")
+    return parse(kind, migrate(stored), origin, "damaged")
 
 
 def require_format(stored: Json, origin: str, newest: int = FORMAT_WITH_ARRAYS) -> None:

@@ -22,7 +22,8 @@ class Entry(Versioned):
 
     def body(self) -> Json:
         """Dump the fields that are this kind's own."""
-        return {name: value for name, value in self.dump().items() if name not in Entry.model_fields}
+        set_by_log = Entry.model_fields.keys() - {"note_codes"}
+        return {name: value for name, value in self.dump().items() if name not in set_by_log}
 
 
 class FiledEntry(Entry):

@@ -30,30 +30,13 @@ class SiteEffect(Record):
 
 
 class ArithmeticResult(Record):
-    """This says how a sweep with a tolerance was computed."""
+    """How a sweep with a `tolerance` was computed. Only sweeps that an earlier release stored can be approximate."""
 
     served: str
-    """This is int8 or bfloat16 for differences from a float32 baseline, or else the precision of the whole pass."""
-    error: float
-    """This is the largest error of an effect, among the `checked` sites that were also run exactly."""
-    checked: int
-    missed: dict[str, float]
-    """These kinds of arithmetic were tried first, and had these errors."""
-    reason: str | None = omitted_if_none()
-    """This says why no cheaper arithmetic served."""
-
-    @property
-    def is_exact(self) -> bool:
-        return self.reason is not None
-
-    def __str__(self) -> str:
-        if self.is_exact:
-            return f"The sweep ran in {self.served} throughout: {self.reason}."
-        return (
-            f"The effects are approximate: the differences from a float32 baseline were computed in {self.served}. "
-            f"Against exact runs of {self.checked} sites, the strongest among them, the largest error was "
-            f"{self.error:.2g}."
-        )
+    """The precision of the computation."""
+    error: float = 0
+    """The largest error among the `checked` sites, which were also run exactly."""
+    checked: int = 0
 
 
 class GroupResult(Record):
@@ -115,7 +98,7 @@ class ExperimentRecord(ExperimentHeadline, Versioned):
     arithmetic: ArithmeticResult | None = omitted_if_none()
     """Only a sweep with a tolerance has this."""
     seconds: float | None = omitted_if_none()
-    protocol: int = 1
+    protocol: int
 
     @property
     def held(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
-from glassbox.core.thresholds import NOTABLE, Thresholds
+from glassbox.core.thresholds import NOTABLE
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
@@ -150,18 +150,12 @@ class InterchangeSummary(Summary):
     unchanged: float | None
     control: float | None
     pairs: tuple[int, int]
-    status: Status | None = omitted_if_none()
-    """This is what verification would say on these rows. The earliest records lack it."""
+    status: Status
+    """What verification would say on these rows."""
     idle: list[str] | None = omitted_if_none()
     holds: bool | None = omitted_if_none()
     """The model follows the step, whether or not that is informative."""
     size: float | None = omitted_if_none()
-
-    @property
-    def is_confirmed(self) -> bool:
-        if self.status:
-            return self.status == "confirmed"
-        return min(self.changed or 0, self.unchanged or 0) >= Thresholds().mechanism > (self.control or 0)
 
 
 class InterchangeRecord(ExperimentRecord):

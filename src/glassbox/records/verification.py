@@ -1,9 +1,7 @@
 """Declares the record of one attempt at verification."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
-
-from pydantic import model_validator
+from typing import Literal
 
 from glassbox.core.estimate import Estimate, Interval
 from glassbox.core.text import counted
@@ -55,8 +53,7 @@ class ControlCheck(Check):
 
 
 class MechanismCheck(Check):
-    status: Status | None = omitted_if_none()
-    """The earliest records lack this."""
+    status: Status
 
 
 class ReplacementResult(Record):
@@ -135,8 +132,8 @@ class VariableResult(Record):
     """This identifies the step of this program at these sites of these weights, across attempts."""
     informative: bool | None = None
     """This is None unless the model's output follows the step."""
-    counts: dict[str, Count] | None = omitted_if_none()
-    """These count this attempt's pairs of each kind, with those on which the model follows."""
+    counts: dict[str, Count]
+    """For each kind of pair in this attempt, how many there were and on how many the model followed."""
     pooled_with: list[str] | None = omitted_if_none()
     """The status also rests on the pairs of these earlier attempts."""
     size: Estimate | None = omitted_if_none()
@@ -248,13 +245,6 @@ class VerificationPerRow(PerRow):
     ablated: list[float | None]
 
 
-def with_explains(stored: Any) -> Any:
-    """Complete what was stored before there was `explains`. Such a pass has shown the outputs, and no more."""
-    if isinstance(stored, dict) and "explains" not in stored and stored.get("verdict") in PASSES:
-        return {**stored, "explains": "outputs"}
-    return stored
-
-
 class VerificationHeadline(Record):
     """An attempt's entry in the notebook repeats these fields of its record."""
 
@@ -278,10 +268,8 @@ class VerificationHeadline(Record):
     explains: Explains | None = None
     """This says how much a pass has shown."""
     steps: StepCount | None = None
-    """The earliest entries lack this. Their records work it out."""
-    protocol: int = 1
-
-    _with_explains = model_validator(mode="before")(with_explains)
+    """None in a notebook entry of the first release. Its record has the count."""
+    protocol: int
 
     @property
     def worded(self) -> str:
@@ -315,7 +303,7 @@ class VerificationRecord(VerificationHeadline, Versioned):
     examples: list[Example]
     spent: list[list[int]]
     """These prompts can no longer be held out."""
-    causal_model: CausalModelRecord | None = omitted_if_none()
+    causal_model: CausalModelRecord
     shifted: ShiftedResult | None = omitted_if_none()
     """This is measured only if the program passes `agreement`."""
     replacement: ReplacementResult | None = omitted_if_none()
@@ -328,15 +316,6 @@ class VerificationRecord(VerificationHeadline, Versioned):
     circuit_measured_in: str | None = omitted_if_none()
     """The circuit was not measured again, and all that is said of it is taken from this earlier attempt."""
     walkthrough: Walkthrough | None = omitted_if_none()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_steps(cls, stored: Any) -> Any:
-        """Count the steps of a record that was stored without them. It knows only those that were tied to sites."""
-        if not isinstance(stored, dict) or "steps" in stored or not isinstance(stored.get("variables"), dict):
-            return stored
-        statuses = [isinstance(step, dict) and step.get("status") for step in stored["variables"].values()]
-        return {**stored, "steps": {"confirmed": statuses.count("confirmed"), "total": len(statuses)}}
 
 
 def worded(verdict: str, explains: Explains | None, steps: StepCount | None) -> str:

@@ -50,7 +50,7 @@ def with_problems(text: str, problems: Sequence[str]) -> str:
 
 def steps(case: Case) -> Iterator[Block]:
     attempt = case.attempt
-    compiled = attempt.causal_model.steps if attempt.causal_model else {}
+    compiled = attempt.causal_model.steps
     rows: list[list[str | Item]] = []
     for name, step in attempt.variables.items():
         parents, key = compiled[name].parents if name in compiled else [], case.step_key(name)
@@ -106,7 +106,7 @@ def _shifted_rows(attempt: VerificationRecord) -> Iterator[Block]:
 
 def _selectors(attempt: VerificationRecord) -> Iterator[Block]:
     result, compiled = attempt.replacement, attempt.causal_model
-    if not result or not compiled:
+    if not result:
         return
     rows = []
     for name, selector in compiled.selectors.items():

@@ -30,8 +30,7 @@ class Case:
     @cached_property
     def steps(self) -> list[str]:
         """List the steps, with those that were tied to sites first."""
-        compiled = self.attempt.causal_model.steps if self.attempt.causal_model else {}
-        return list(dict.fromkeys([*self.attempt.variables, *compiled]))
+        return list(dict.fromkeys([*self.attempt.variables, *self.attempt.causal_model.steps]))
 
     def step_key(self, step: str) -> str:
         """Return a step's anchor, which is also the key that lights it up."""
@@ -41,9 +40,9 @@ class Case:
     def helpers(self) -> list[str]:
         """List the steps that have no sites and do not lead to the output. Most only say where a site stands."""
         model = self.attempt.causal_model
-        used = list(model.output_parents) if model else self.steps
+        used = list(model.output_parents)
         for step in used:
-            parents = model.steps[step].parents if model and step in model.steps else []
+            parents = model.steps[step].parents if step in model.steps else []
             used += [parent for parent in parents if parent not in used]
         return [step for step in self.steps if step not in used and step not in self.attempt.variables]
 

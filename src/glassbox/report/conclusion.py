@@ -10,9 +10,6 @@ from glassbox.records.entries import DatasetEntry, ExperimentEntry, Verification
 from glassbox.records.primitives import AttributionGraphRecord, BaselineRecord, behavior_rate
 from glassbox.records.verification import UNVERIFIED, Explains, Status, StepCount, VerificationRecord
 
-_IDS_IN_DOUBT = "Numbers were read as token ids"
-"""A dataset of an earlier release has this note where its answers may have been meant as text."""
-
 
 @dataclass(frozen=True)
 class Conclusion:
@@ -67,8 +64,8 @@ def _of_baselines(investigation: Investigation) -> Conclusion:
         are_few = not any(entry.draws_fresh_rows or entry.sealed >= FEWEST_ROWS for entry in datasets)
         too_few = f"The held-out rows are too few for a verdict, which needs {FEWEST_ROWS}. So this is inconclusive."
         return Conclusion(UNVERIFIED, caveats=[too_few] if are_few else [])
-    doubt = next((note for entry in datasets for note in entry.notes if note.startswith(_IDS_IN_DOUBT)), None)
-    if doubt:
+    if any("ambiguous_ids" in entry.note_codes for entry in datasets):
+        doubt = "Numbers were read as token ids, and may have been meant as text. Give the rows under a new name."
         return Conclusion(UNVERIFIED, caveats=[f"Whether the model does the task is inconclusive. {doubt}"])
     share = f"it prefers the answer on {format_number(best.value)} of"
     if rows < FEWEST_ROWS and not best.is_surely_below(Thresholds().behavior):

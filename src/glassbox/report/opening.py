@@ -150,7 +150,7 @@ def _of_outputs(case: Case) -> Iterator[Item]:
 
 def _of_step(case: Case, step: str) -> Item:
     result, compiled = case.attempt.variables.get(step), case.attempt.causal_model
-    status = compiled.steps[step].status if compiled and step in compiled.steps else result and result.status
+    status = compiled.steps[step].status
     about = case.docstring(step).removeprefix("This is ").rstrip(".")
     label = f"Step {step}" + (f" ({about})" if about and len(about) <= 100 else "")
     if result:

@@ -33,7 +33,7 @@ def specification(record: ExperimentRecord | VerificationRecord) -> Json:
     stamp = f"{record.id} · {record.backend} · {record.precision} · {record.grade} · {record.rows} rows"
     if isinstance(record, ExperimentRecord):
         sweeps = [record.arithmetic, *(group.arithmetic for group in (record.groups or {}).values())]
-        cheaper = sorted({sweep.served for sweep in sweeps if sweep and not sweep.is_exact})
+        cheaper = sorted({sweep.served for sweep in sweeps if sweep and sweep.checked})
         stamp += f" · approximate, by {' and '.join(cheaper)}" if cheaper else ""
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v6.json",

@@ -166,7 +166,7 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
     if record.summary.status == "refuted":
         client.write("finding", f"The step {name} is not at {sites}. {record.notes[0]}", [id])
         return theory.untied(name)
-    if record.summary.is_confirmed and record.summary.changed is not None:
+    if record.summary.status == "confirmed" and record.summary.changed is not None:
         kept = _listed([site for site in tie.sites if site.name not in (record.summary.idle or ())])
         client.write(
             "finding",
@@ -175,7 +175,7 @@ def tested(client: LabClient, theory: Theory, name: str) -> Theory:
         )
     else:
         client.say(f"  {name} at {sites}: {record.notes[0] if record.notes else record.summary.status}")
-    if not record.summary.is_confirmed:
+    if record.summary.status != "confirmed":
         return theory
     needed = [site for site in tie.sites if site.name not in (record.summary.idle or ())]
     return theory.tied(name, replace(tie, evidence=id, is_confirmed=True, needed=needed))

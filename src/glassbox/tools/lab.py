@@ -5,6 +5,7 @@ What takes long to import is imported by the tool that needs it, so a server sta
 
 import os
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, InstanceOf, NonNegativeFloat
@@ -27,7 +28,6 @@ from glassbox.report.exports import Format, export_path, exported
 from glassbox.tools.background import BackgroundCalls
 from glassbox.tools.declare import tool, tools_of
 from glassbox.tools.models import Models
-from glassbox.tools.plots import PendingPlots
 from glassbox.tools.replies import (
     ExperimentReply,
     LoadReply,
@@ -75,17 +75,12 @@ class Lab:
         self._models = Models()
         self._model_lock = threading.Lock()
         self._background = BackgroundCalls(progress)
-        self._plots = PendingPlots()
 
     def close(self) -> None:
-        """Stop what is still running, free the model, and draw the plots that nobody has asked for yet.
-
-        A later call loads the model again.
-        """
+        """Stop any calls that are still running, and free the model. A later call loads it again."""
         self._background.close()
         with self._model_lock:
             self._models.close()
-        self._plots.close()
 
     def __enter__(self) -> Self:
         return self
@@ -217,7 +212,7 @@ class Lab:
             with self._model_lock:
                 loaded = self._models.context(opened, model, progress)
                 entry, record = runner.run_experiment(loaded, declared, dataset, params)
-            return ExperimentReply(entry, record, _receipt(opened, entry), self._plots.add(opened, entry))
+            return ExperimentReply(entry, record, _receipt(opened, entry), partial(exported, opened, entry, "png"))
 
         return self._background.run((investigation, model, primitive, dataset, params), wait, work)
 
@@ -356,7 +351,7 @@ class Lab:
             with self._model_lock:
                 alias = self._models.add(opened, backend, model, progress) if backend else model
                 entry, record = verify(self._models.context(opened, alias, progress), dataset, hypothesis)
-            return VerificationReply(entry, record, _receipt(opened, entry), self._plots.add(opened, entry))
+            return VerificationReply(entry, record, _receipt(opened, entry), partial(exported, opened, entry, "png"))
 
         return self._background.run((investigation, model, backend, dataset, hypothesis), wait, work)
 

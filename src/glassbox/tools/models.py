@@ -28,9 +28,6 @@ from glassbox.tools.workers import dismiss_idle_workers
 if TYPE_CHECKING:
     from glassbox.experiments.running.context import ModelContext
 
-_ASSUMED_SETTINGS = "with no config.json, and assumed to have"
-"""An earlier release loaded a state dict without its settings, and wrote this in the provenance."""
-
 
 @dataclass(frozen=True)
 class _Origin:
@@ -177,7 +174,7 @@ class Models:
             raise _other_model(
                 investigation, entry, f"a model that gave other results in {reference.id}, with the same weights"
             )
-        if results and not reference and _ASSUMED_SETTINGS in entry.provenance:
+        if results and not reference and "guessed_settings" in entry.note_codes:
             raise _other_model(investigation, entry, "these weights with guessed settings")
         self._checked[backend].add(entry.hash)
 
@@ -232,7 +229,7 @@ def _options(backend_name: str, source: ModelSource) -> Json:
     given = {
         field.name: getattr(source, field.name) for field in options if getattr(source, field.name) != field.default
     }
-    if source.precision == "float32":  # It was the default once, so every backend accepts it.
+    if source.precision == "float32":  # An entry that names no precision means this one.
         del given["precision"]
     offered = backend_info(backend_name).options
     if isinstance(source.model, str):

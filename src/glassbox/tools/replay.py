@@ -17,17 +17,18 @@ from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import primitive_named, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
-from glassbox.records.base import Record, omitted_if_none, plain
+from glassbox.records.base import PROTOCOL, Record, omitted_if_none, plain
 from glassbox.records.entries import ExperimentEntry, ResultEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.verification import PASSES, VerificationRecord
+from glassbox.records.verification import VerificationRecord
 from glassbox.tools.lab import Lab
 from glassbox.tools.models import Models, load_options
 from glassbox.verify.attempt import compiled, judge
 from glassbox.verify.hypothesis import Hypothesis
 
 _SHOWN_DIFFERENCES = 5
-_DECISIONS = ("verdict", "mechanism", "status", "passed")
+_WORDING = ("reason", "faults", "served", "effect", "claim", "donor_fingerprint")
+"""Fields that are prose or identifiers, which may change between releases while the results stay the same."""
 
 
 class Replay(Record):
@@ -36,6 +37,8 @@ class Replay(Record):
     differing: dict[str, list[str]]
     """This gives the first differences of each entry that has any."""
     problems: list[str]
+    older_method: list[str] | None = omitted_if_none()
+    """The entries that an older version of the method recorded. Their differences may come from that."""
 
 
 class Comparison(Record):
@@ -58,19 +61,26 @@ def replay(investigation: Investigation, tolerance: float, progress: Progress) -
     problems = investigation.require().notebook().problems
     entries = investigation.results()
     models = Models()
-    differing = {}
+    differing, older = {}, []
     for number, entry in enumerate(entries):
         progress(f"replaying {entry.id}", number / len(entries))
         model = models.context(investigation, entry.model, progress)
         earlier = [attempt for attempt in entries[:number] if isinstance(attempt, VerificationEntry)]
         try:
             stored = investigation.record(entry)
+            older += [entry.id] if stored.protocol < PROTOCOL else []
             differences = _compare(entry, stored, _run_again(model, stored, earlier), tolerance)
         except GlassboxError as error:
             differences = [error.message]
         if differences:
             differing[entry.id] = differences
-    return Replay(investigation=investigation.name, replayed=len(entries), differing=differing, problems=problems)
+    return Replay(
+        investigation=investigation.name,
+        replayed=len(entries),
+        differing=differing,
+        problems=problems,
+        older_method=older or None,
+    )
 
 
 def replay_on(investigation: Investigation, checkpoints: Sequence[str], progress: Progress) -> Comparisons:
@@ -112,7 +122,7 @@ def _run_again(
 ) -> ExperimentRecord | VerificationRecord:
     investigation = model.investigation
     dataset = resolve_dataset(investigation, model.backend, {"name": stored.dataset, "corruption": stored.corruption})
-    context = ExperimentContext(model, saved_artifacts(investigation, before=stored.id), protocol=stored.protocol)
+    context = ExperimentContext(model, saved_artifacts(investigation, before=stored.id))
     if isinstance(stored, ExperimentRecord):
         record, _ = perform(context, primitive_named(stored.primitive), dataset, stored.params)
         return record
@@ -126,16 +136,15 @@ def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dic
     """Return the fields that a replay must reproduce."""
     results: dict[str, Any] = {"rows": source.rows}
     if isinstance(source, ExperimentEntry | ExperimentRecord):
-        # A fingerprint is no result, and older ones cover less. Opening each model has compared them.
-        results["summary"] = {key: value for key, value in source.summary.dump().items() if key != "donor_fingerprint"}
+        results["summary"] = source.summary
     else:
         results |= {"verdict": source.verdict, "mechanism": source.mechanism, "checks": source.checks}
-        if source.protocol > 1:
-            results |= {"explains": source.explains, "steps": source.steps}
+        results["explains"] = source.explains
     if isinstance(source, ExperimentRecord):
         results |= {"effects": source.effects, "per_row": source.per_row, "groups": source.groups}
     if isinstance(source, VerificationRecord):
         results |= {
+            "steps": source.steps,
             "variables": source.variables,
             "evidence": source.evidence,
             "members": source.members,
@@ -155,48 +164,21 @@ def _compare(
 ) -> list[str]:
     """Compare both the record and its entry, which repeats its headline, since the report reads both."""
     now = _results(again)
-    differences: list[str] = []
-    of_record, of_entry = _results(stored), _results(entry)
-    if isinstance(stored, VerificationRecord) and stored.protocol == 1:
-        of_record, of_entry = _what_was_shown(of_record), _what_was_shown(of_entry)
-    if isinstance(stored, ExperimentRecord) and stored.arithmetic:
-        # Another machine may take other arithmetic, and each of the two may be off by as much as was allowed.
-        allowed = max(tolerance, 2 * stored.params["tolerance"])
-        differences += islice(_differences("effects", stored.effects, now["effects"], allowed), _SHOWN_DIFFERENCES)
-        per_row = {name: column for name, column in of_record["per_row"].items() if name != "change"}
-        of_record = {"rows": stored.rows, "summary": of_record["summary"], "per_row": per_row}
-        for results in (of_record, of_entry):
-            results["summary"].pop("by", None)
-    for results in (of_record, of_entry):
-        for field, value in results.items():
-            differences += islice(_differences(field, value, now[field], tolerance), _SHOWN_DIFFERENCES)
+    differences = (
+        difference
+        for results in (_results(stored), _results(entry))
+        for field, value in results.items()
+        for difference in islice(_differences(field, value, now[field], tolerance), _SHOWN_DIFFERENCES)
+    )
     return list(dict.fromkeys(differences))[:_SHOWN_DIFFERENCES]
-
-
-def _what_was_shown(stored: Any) -> Any:
-    """Keep the measurements and the passes of an attempt under the first protocol.
-
-    Its failures may be judged otherwise now, and what it left unmeasured may be measured.
-    """
-    if not isinstance(stored, dict):
-        return stored
-    dropped = {"reason", "pairs"} if stored.get("pairs") == [0, 0] else {"reason"}
-    return {
-        key: _what_was_shown(value)
-        for key, value in stored.items()
-        if key not in dropped and value is not None and not _is_failure(key, value)
-    }
-
-
-def _is_failure(key: str, value: Any) -> bool:
-    return key in _DECISIONS and not isinstance(value, dict) and value not in (True, "confirmed", *PASSES)
 
 
 def _differences(path: str, stored: Any, again: Any, tolerance: float) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(again, dict):
         # A later version may add a field, but never drops one.
-        for key in stored:
-            yield from _differences(f"{path}[{key}]", stored[key], again.get(key), tolerance)
+        for key, value in stored.items():
+            if key not in _WORDING or isinstance(value, float | dict):
+                yield from _differences(f"{path}[{key}]", value, again.get(key), tolerance)
     elif isinstance(stored, list) and isinstance(again, list) and len(stored) == len(again):
         for index, (before, now) in enumerate(zip(stored, again, strict=True)):
             yield from _differences(f"{path}[{index}]", before, now, tolerance)

@@ -25,7 +25,7 @@ from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.verification import Explains, Status, StepCount, VerificationRecord
 from glassbox.tools.paging import folded, paged, rounded
 
-_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time", "protocol")
+_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time", "protocol", "note_codes")
 _TORN = "The last line is incomplete. It was never acknowledged, and the next entry moves it to notebook.torn."
 _OF_VERDICT = {"id", "verdict", "explains", "steps", "mechanism"}
 _SHOWN_MISSES = 3

@@ -1,22 +1,21 @@
-"""Finds the workers that keep a model between commands, and speaks to them.
+"""Finds the worker processes that keep a model in memory between commands, and exchanges messages with them.
 
-A worker listens on a Unix socket, in a folder that only its user can enter. Messages are lines of JSON.
+A worker listens on a Unix socket, in a folder that only its user can enter. A message is a JSON object.
 """
 
 import json
 import os
-import socket
 import stat
 import tempfile
 from contextlib import suppress
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
-from typing import Self
 
 from glassbox.core.schema import Json
 
 PACKAGE = str(Path(__file__).resolve().parents[1])
 """A command that runs in another checkout's folder imports that one, and its worker must not serve it."""
-_ANSWER_SECONDS = 10
+REPLY_SECONDS = 10
 
 
 def private_folder(makes: bool = False) -> Path | None:
@@ -33,49 +32,26 @@ def private_folder(makes: bool = False) -> Path | None:
     return None
 
 
-class Channel:
-    """This is one end of a connection between a command and a worker."""
+def send(connection: Connection, **message: object) -> None:
+    connection.send_bytes(json.dumps(message).encode())
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self._lines = connection.makefile("rb")
 
-    @classmethod
-    def to(cls, address: Path) -> Self:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.settimeout(_ANSWER_SECONDS)
-            connection.connect(str(address))
-        except OSError:
-            connection.close()
-            raise
-        return cls(connection)
-
-    def send(self, **message: object) -> None:
-        self.connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> Json:
-        """Return the next message, which is empty if the other end has gone."""
-        with suppress(OSError, ValueError):
-            return json.loads(self._lines.readline())
-        return {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lines.close()
-        self.connection.close()
+def receive(connection: Connection, timeout: float | None = None) -> Json:
+    """Return the next message, or an empty one if the other end has closed or the timeout has passed."""
+    with suppress(OSError, EOFError, ValueError):
+        if connection.poll(timeout):
+            return json.loads(connection.recv_bytes())
+    return {}
 
 
 def dismiss_idle_workers() -> None:
     """End the workers that have nothing to do, so that the next model finds the memory that it would without them."""
     folder = private_folder()
-    for address in folder.glob("*.socket") if folder else ():
+    for address in folder.glob("*.sock") if folder else ():
         with suppress(OSError):
             try:
-                with Channel.to(address) as channel:
-                    channel.send(leave=True)
-                    channel.receive()  # One that leaves says nothing, and its end closes with its process.
+                with Client(str(address)) as connection:
+                    send(connection, leave=True)
+                    receive(connection, REPLY_SECONDS)  # The connection closes once the worker has freed its memory.
             except ConnectionRefusedError:
                 address.unlink()

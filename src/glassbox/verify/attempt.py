@@ -13,8 +13,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from glassbox.backends.protocol import HOOKED
 from glassbox.core.errors import GlassboxError
+from glassbox.core.notes import codes_of
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site, named_anchors
 from glassbox.core.thresholds import Thresholds
@@ -33,6 +33,7 @@ from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
 from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.experiments.running.sweeps import SweepCheckpoints
+from glassbox.records.base import PROTOCOL
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.primitives import SavedTable
 from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
@@ -82,7 +83,7 @@ def verify(
             raise GlassboxError("no_sealed_rows", "Another call used these held-out rows in the meantime. Try again.")
         if resolved.is_new:
             store_dataset(investigation, writer, dataset)
-        headline = record.model_dump(include=set(VerificationHeadline.model_fields))
+        headline = record.model_dump(include={"note_codes", *VerificationHeadline.model_fields})
         entry = writer.commit(VerificationEntry(**headline, cost=1), record.dump())
     return entry, record.model_copy(update={"id": entry.id})
 
@@ -174,14 +175,14 @@ def _measured_before(
         if (attempt.program, tied) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
             return None
     last = next((attempt for attempt in reversed(same_circuit) if not attempt.circuit_measured_in), None)
-    if last is None or context.protocol <= 2 or last.protocol != context.protocol:
+    if last is None or last.protocol != PROTOCOL:
         return None
-    if HOOKED in (*context.backend.notes, *last.caveats):
+    if "hooks_changed" in (*codes_of(context.backend.notes), *last.note_codes):
         return None
     # The same weights may compute something else under another configuration.
     is_same_model = (last.model, last.backend) == (context.model.alias, context.backend.stamp.backend)
     is_spelled_alike = set(last.circuit) == {site.name for site in circuit}
-    steps = {*model.variables, *(last.causal_model.steps if last.causal_model else ())}
+    steps = {*model.variables, *last.causal_model.steps}
     evidence = CircuitEvidence.of_attempt(last)
     stays = steps.isdisjoint(named_anchors(circuit))
     return evidence if is_same_model and is_spelled_alike and stays and evidence.metric.shape[1] >= len(rows) else None
@@ -214,10 +215,7 @@ def _usable_rows(
     prompt is the dataset's fault, and is set aside.
     """
     rows = runner.located(held_out.scorable())
-    with_variables = rows.having(position for variable in runner.model.tied for position in variable.positions)
-    if context.protocol == 1:
-        rows = ablatable(with_variables, hypothesis.ablation, ablated_positions(circuit))
-        return rows, rows
+    rows.having(position for variable in runner.model.tied for position in variable.positions)  # Raises if none has.
     addressed = rows.with_examples(rows.having(ablated_positions(circuit)))
     circuit_rows = ablatable(addressed, hypothesis.ablation, ablated_positions(circuit))
     set_aside = {row.row for row in circuit_rows.set_aside}

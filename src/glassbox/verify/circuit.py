@@ -105,11 +105,11 @@ def measure_circuit(
     if gap.mean() <= least_gap(context, rows):
         return evidence
 
-    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=context.protocol > 1)
+    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=True)
     order = generator.sample(range(len(rows)), len(rows))
     controls = measure_controls(context, clean, ablate, circuit, random_sets, metric, order)
     sample = order[: max(_SAMPLED_ROWS, len(rows) // 2)]
-    losses = member_losses(context, clean, ablate, circuit, mode, gap, sample)
+    losses = member_losses(context, clean, ablate, circuit, gap, sample)
 
     def loss_with_only(kept: list[Site]) -> float:
         (values,) = context.measure(clean, [ablate.keeping(circuit, kept)], label="padding")
@@ -117,7 +117,7 @@ def measure_circuit(
 
     padding = find_padding({site: loss.value for site, loss in losses.items()}, loss_with_only) if losses else None
     by_template = _by_template(rows, behavior, gap)
-    if mode == "mean" and context.protocol > 2:  # Only resampling gets fewer rows, since those would change a mean.
+    if mode == "mean":  # Only resampling gets fewer rows, since those would change a mean.
         rows = rows.with_examples(rows[index] for index in sorted(sample))
     other_ablation = _other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean")
     return replace(

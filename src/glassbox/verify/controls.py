@@ -59,7 +59,7 @@ def measure_controls(
         return np.concatenate([own, kept_by(others, rows)]) if others else own
 
     has_subspaces = any(isinstance(site, Subspace) for site in circuit)
-    first_round = len(order) if has_subspaces or context.protocol <= 2 else _FIRST_CONTROL_ROWS
+    first_round = len(order) if has_subspaces else _FIRST_CONTROL_ROWS
     standings = race(of_contestants, 1 + len(alone), gap, rounds(order, first_round))
     is_ahead = standings.ahead_of(0)[1:]
     left = np.zeros(0)

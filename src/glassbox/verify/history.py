@@ -30,7 +30,7 @@ class History:
     def __init__(self, context: ExperimentContext, rows: Rows, earlier: Sequence[VerificationEntry]) -> None:
         self._context = context
         self._rows = rows
-        records = map(context.model.investigation.record, earlier if context.protocol > 1 else ())
+        records = map(context.model.investigation.record, earlier)
         self._attempts = [record for record in records if context.backend.identity.matches(record.fingerprint)]
         self._behavior = cache(self._read_behavior)
 

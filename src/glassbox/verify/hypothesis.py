@@ -24,6 +24,6 @@ class Hypothesis:
     def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int) -> "Hypothesis":
         """Return the hypothesis of an earlier attempt."""
         variables: dict[str, list[str] | str] = {name: result.sites for name, result in record.variables.items()}
-        compiled = record.causal_model.selectors if record.causal_model else {}
+        compiled = record.causal_model.selectors
         selectors: dict[str, list[str] | str] = {name: selector.heads for name, selector in compiled.items()}
         return cls(record.predict, record.circuit, variables, selectors, record.ablation, thresholds, rows)

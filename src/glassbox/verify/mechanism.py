@@ -103,12 +103,8 @@ def overall_status(steps: Sequence[Step], threshold: float) -> Status:
 
 
 def _with_result(evidence: StepEvidence, result: VariableResult) -> StepEvidence:
-    """Add an earlier attempt's pairs. The earliest records give their counts as shares."""
-    if result.counts is None:
-        shares = zip(("changed", "unchanged"), (result.changed, result.unchanged), result.pairs, strict=True)
-        earlier = {kind: Tally(round(share.value * pairs), pairs) for kind, share, pairs in shares if share}
-    else:
-        earlier = {kind: Tally(count.hits, count.count) for kind, count in result.counts.items()}
+    """Add an earlier attempt's pairs."""
+    earlier = {kind: Tally(count.hits, count.count) for kind, count in result.counts.items()}
     tallies = {kind: tally + earlier.get(kind, Tally()) for kind, tally in evidence.tallies.items()}
 
     finer, before = evidence.finer, result.finer_rival

@@ -13,7 +13,6 @@ from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.methods.ablation import Ablation
 from glassbox.experiments.methods.padding import may_be_idle_or_not
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.verification import AblationMode
 from glassbox.verify.race import Round, rounds
 
 _FIRST_MEMBER_ROWS = 16
@@ -35,7 +34,6 @@ def member_losses(
     clean: Prompts,
     ablate: Ablation,
     circuit: Sequence[Site],
-    mode: AblationMode,
     gap: Array,
     sample: Sequence[int],
 ) -> dict[Site, Estimate] | None:
@@ -44,16 +42,11 @@ def member_losses(
         return None
     rows = clean.rows
     count = _rows_for_members(context, rows, len(circuit))
-    if context.protocol > 2:
-        return _losses(context, clean, ablate, circuit, gap, rounds(sample[:count], _FIRST_MEMBER_ROWS))
-    few, first = Prompts.clean(rows.with_examples(rows.examples[:count])), np.arange(count)
-    return _losses(context, few, Ablation(context, few, mode), circuit, gap, [(first, first)])
+    return _losses(context, clean, ablate, circuit, gap, rounds(sample[:count], _FIRST_MEMBER_ROWS))
 
 
 def _rows_for_members(context: ExperimentContext, rows: Rows, members: int) -> int:
     count = len(rows) if members <= MOST_MEMBERS else _SCREENED_PASSES // members
-    if context.protocol == 1:
-        return count
     longest = max(len(row.prompt) for row in rows)
     if context.architecture.is_large:
         affordable = _MEMBER_FLOPS // context.architecture.flops_per_token // (members * longest)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from glassbox.backends.protocol import HOOKED
+from glassbox.core.notes import coded, codes_of
 from glassbox.core.sites import Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.programs.causal_model import CausalModel
 from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.base import PROTOCOL
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.verification import (
     CausalModelRecord,
@@ -48,14 +49,15 @@ def record_of(
     controls = evidence.circuit.controls
     return VerificationRecord(
         attempt=len(earlier) + 1,
-        protocol=context.protocol,
+        protocol=PROTOCOL,
+        note_codes=codes_of(model.backend.notes),
         verdict=outcome,
         explains=explains(evidence, outcome),
         steps=StepCount(confirmed=confirmed, total=len(compiled.steps)),
         mechanism=overall_status(evidence.steps, thresholds.mechanism),
         checks=checks(evidence, thresholds),
         caveats=[
-            *(note for note in model.backend.notes if note == HOOKED),
+            *coded(model.backend.notes),
             *caveats.of_mechanism(evidence, thresholds),
             *caveats.of_shifted_rows(evidence),
             *caveats.of_replacement(evidence),

@@ -8,8 +8,9 @@ import torch
 from support import zoo
 from support.plans import RandomPlans, same_results
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.pytorch_utils import Conv1D
 
-from glassbox.backends.hooked import head_columns, kernels, tokenwise
+from glassbox.backends.hooked import kernels
 from glassbox.backends.hooked.load import checked_executor
 from glassbox.core.architecture import HookPoint
 from glassbox.core.plan import Activations, Intervention, Plan, Scores, SourceRuns, Top
@@ -27,17 +28,10 @@ def executors(family):
     return fast, plain
 
 
-@pytest.fixture
-def as_if_wide(monkeypatch):
-    """A tiny model picks out its tokens and heads, as a real one does."""
-    monkeypatch.setattr(tokenwise, "_WIDE", 0)
-    monkeypatch.setattr(head_columns, "_FEWEST_TOKENS", 4)
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in zoo.FURTHER)) for name in FAST]
 )
-def test_random_plans(name, as_if_wide):
+def test_random_plans(name):
     fast, plain = executors(name)
     for seed in range(25):
         plans = RandomPlans([seed, *name.encode()], fast.adapter.architecture)
@@ -51,7 +45,7 @@ def operations(executor, plan):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox-parallel"])
-def test_what_an_intervention_replaces_is_not_computed_and_equal_tokens_are_computed_once(name, as_if_wide):
+def test_what_an_intervention_replaces_is_not_computed(name):
     executor, _ = checked_executor(zoo.build(name), 2**28)
     points = executor.adapter.architecture.points
 
@@ -60,17 +54,16 @@ def test_what_an_intervention_replaces_is_not_computed_and_equal_tokens_are_comp
         return operations(executor, Plan([tuple(range(12))], [read], [(nudge, *each) for each in variants]))
 
     nudge = Intervention(HookPoint("resid", 0), None, weight=0.1)
-    cost(no_heads := [Intervention(point, None, (1, 2, 3)) for point in points("head")])  # This fills the caches.
+    cost(no_heads := [Intervention(point, None) for point in points("head")])  # This fills the caches.
     whole, no_mlps = cost([]), [Intervention(point, None) for point in points("mlp")]
     assert cost(no_heads + no_mlps) < min(cost(no_heads), cost(no_mlps)) <= max(cost(no_heads), cost(no_mlps)) < whole
-    assert cost([], [], [], []) < 1.5 * whole
 
 
-def test_a_cached_run_gives_its_activations_and_its_likeliest_tokens_with_no_pass():
+def test_a_cached_run_gives_its_activations_with_no_pass():
     executor, _ = checked_executor(zoo.build("llama"), 2**28)
     top = Plan([tuple(range(12))], [Top(np.array([0]), np.array([11]))])
     inside = Plan(top.rows, [Activations(HookPoint(kind, 2)) for kind in ("resid", "head", "mlp")])
-    assert operations(executor, top) > operations(executor, top) == operations(executor, inside) == 0
+    assert operations(executor, top) > operations(executor, top) > operations(executor, inside) == 0
     for plan in (top, inside, Plan(top.rows, [Activations(HookPoint(kind, 1)) for kind in ("pattern", "neuron")])):
         same_results(executor, executors("llama")[1], plan)
 
@@ -128,17 +121,13 @@ def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(n
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("by_onednn", [False, True])
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_product_with_unpacked_weights_and_its_gradient(is_transposed, by_onednn, monkeypatch):
-    monkeypatch.setattr(kernels, "_pays_unpacked", lambda is_contiguous: by_onednn)
+@pytest.mark.parametrize("module", [torch.nn.Linear(40, 24), Conv1D(24, 40)])
+def test_onednns_product_has_the_gradient_of_the_module_that_it_replaces(module):
     torch.manual_seed(0)
-    weight, bias = torch.randn(40, 24).T if is_transposed else torch.randn(24, 40), torch.randn(24)
-    x, upstream = torch.randn(5, 3, 40, requires_grad=True), torch.randn(3, 5, 24)
-    found = kernels.linear(x.transpose(0, 1), weight, bias)
-    (gradient,) = torch.autograd.grad(found, x, upstream)
-    assert torch.allclose(found, torch.einsum("abi,oi->bao", x, weight) + bias, atol=1e-4)
-    assert torch.allclose(gradient, torch.einsum("bao,oi->abi", upstream, weight), atol=1e-4)
+    x, upstream = torch.randn(3, 5, 40, requires_grad=True), torch.randn(5, 3, 24).transpose(0, 1)
+    found, expected = kernels._by_onednn(module, packs=True)(x), module(x)
+    assert torch.allclose(found, expected, atol=1e-4)
+    assert torch.allclose(*(torch.autograd.grad(each, x, upstream)[0] for each in (found, expected)), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", FAST)

@@ -38,7 +38,8 @@ def test_a_window_that_only_the_mask_has(lab, kind, settings):
         logits = [model(torch.tensor([row["prompt"]])).logits[0, -1] for row in rows]
     expected = [each[row["answer"]] - each[row["wrong"]] for each, row in zip(logits, rows, strict=True)]
     close(session.run("baseline", rows)["per_row"]["clean"], expected)
-    assert (session.loaded["notes"], model.config.sliding_window) == ([], 12)
+    assert [note for note in session.loaded["notes"] if "GPU" not in note] == []
+    assert model.config.sliding_window == 12
 
 
 def test_longrope_gives_each_row_the_angles_of_its_own_length(lab, tmp_path):

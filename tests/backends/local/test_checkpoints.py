@@ -133,7 +133,10 @@ def test_weights_that_are_expanded_at_load_are_screening_all_the_same(lab, tmp_p
     found = Session(lab, folder).run("baseline", ROWS)
     assert (found["grade"], found["precision"]) == ("screening", f"{settings['quant_method']} in float32")
     close(found["per_row"]["clean"], [Oracle(twin).logit_diff(row["prompt"], row) for row in ROWS])
-    in_memory = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    kind = transformers.FineGrainedFP8Config if settings["quant_method"] == "fp8" else transformers.Mxfp4Config
+    in_memory = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=kind(dequantize=True)
+    ).float()
     assert Session(lab, in_memory, "handed").loaded["grade"] == "screening"
 
 

@@ -1,13 +1,13 @@
 """Caches the activations of one sequence, or their mean over a group. It knows nothing of how they are computed."""
 
 from bisect import bisect
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from glassbox.core.architecture import HookPoint
@@ -19,28 +19,51 @@ ActivationCache = dict[HookPoint, Tensor]
 
 Group = tuple[Tokens, ...]
 
-_FOR_FINALS = 10
-"""One part in this many of the cache is for final residual streams."""
+_OUTPUTS_SHARE = 0.1
+"""The share of the cache that is reserved for final residual streams."""
+
+
+class _Runs(LRUCache[Group, ActivationCache]):
+    """An LRU cache of runs, limited in bytes."""
+
+    def __init__(self, budget: float, on_eviction: Callable[[Group, ActivationCache], None] = lambda *_: None) -> None:
+        super().__init__(budget, getsizeof=_bytes)
+        self._on_eviction = on_eviction
+
+    def popitem(self) -> tuple[Group, ActivationCache]:
+        evicted = super().popitem()
+        self._on_eviction(*evicted)
+        return evicted
+
+    def having(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
+        run = self.get(group)
+        return run if run and points <= run.keys() else None
+
+    def merge(self, group: Group, activations: ActivationCache) -> None:
+        run = self.pop(group, {}) | activations
+        if _bytes(run) <= self.maxsize:
+            self[group] = run
+        else:
+            self._on_eviction(group, run)
 
 
 class RunCache:
     """Keeps the most recently used runs that fit in a number of bytes.
 
-    A run that must go leaves its final residual stream behind, which is a hundredth of it and gives all its outputs.
+    An evicted run leaves its final residual stream behind, which is a hundredth of its size and gives all its outputs.
     """
 
     def __init__(self, budget: int, final: HookPoint) -> None:
         self._final = final
-        self._finals = _Recent(budget // _FOR_FINALS)
-        self._whole = _Recent(budget - budget // _FOR_FINALS)
-        self._runs = self._whole.runs
+        self._outputs = _Runs(budget * _OUTPUTS_SHARE)
+        self._runs = _Runs(budget * (1 - _OUTPUTS_SHARE), self._keep_output)
 
     @property
     def size(self) -> int:
-        return self._whole.size + self._finals.size
+        return int(self._runs.currsize + self._outputs.currsize)
 
     def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
-        return self._whole.get(group, points) or self._finals.get(group, points)
+        return self._runs.having(group, points) or self._outputs.having(group, points)
 
     def holds(self, sequence: Tokens, points: set[HookPoint]) -> bool:
         return points <= self._runs.get((sequence,), {}).keys()
@@ -63,44 +86,15 @@ class RunCache:
                 yield 0, {}
 
     def put(self, group: Group, activations: ActivationCache) -> None:
-        if activations.keys() == {self._final}:
-            self._finals.put(group, activations)
-            return
-        for dropped, run in self._whole.put(group, activations):
-            if self._final in run:
-                self._finals.put(dropped, {self._final: run[self._final]})
+        (self._outputs if activations.keys() == {self._final} else self._runs).merge(group, activations)
+
+    def _keep_output(self, group: Group, run: ActivationCache) -> None:
+        if self._final in run:
+            self._outputs.merge(group, {self._final: run[self._final]})
 
     def clear(self) -> None:
-        self._whole.clear()
-        self._finals.clear()
-
-
-class _Recent:
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self.runs: OrderedDict[Group, ActivationCache] = OrderedDict()
-        self.size = 0
-
-    def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
-        if group not in self.runs or not points <= self.runs[group].keys():
-            return None
-        self.runs.move_to_end(group)
-        return self.runs[group]
-
-    def put(self, group: Group, activations: ActivationCache) -> list[tuple[Group, ActivationCache]]:
-        """Return the runs that had to go."""
-        old = self.runs.pop(group, {})
-        self.runs[group] = activations = {**old, **activations}
-        self.size += _bytes(activations) - _bytes(old)
-        dropped = []
-        while self.size > self._budget:
-            dropped.append(self.runs.popitem(last=False))
-            self.size -= _bytes(dropped[-1][1])
-        return dropped
-
-    def clear(self) -> None:
-        self.runs.clear()
-        self.size = 0
+        self._runs.clear()
+        self._outputs.clear()
 
 
 def _bytes(activations: ActivationCache) -> int:

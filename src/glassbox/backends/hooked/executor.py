@@ -13,14 +13,12 @@ from glassbox.backends.devices import is_out_of_memory
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.cache import ActivationCache, CachedRuns, Group, RunCache
 from glassbox.backends.hooked.fast import fast_pass
-from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.kernels import Kernels, with_forwards
 from glassbox.backends.hooked.plain import plain_pass
 from glassbox.backends.hooked.readout import Readout, watched
 from glassbox.backends.hooked.room import Room, needed_points, resumable_points
 from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment, batches_of
-from glassbox.backends.hooked.vocabulary import Answers
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Plan, Variant
@@ -43,8 +41,6 @@ class Executor:
         self.cache = RunCache(memory, adapter.architecture.final)
         self.work = 0
         """This counts the tokens times layers held so far, a measure of cost that no clock disturbs."""
-        self._columns = HeadColumns(adapter, self.kernels.projections)
-        self._answers: Answers = {}
         self._pulse: Callable[[], None] = lambda: None
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
@@ -54,15 +50,14 @@ class Executor:
             alone.fast, alone.room = False, replace(alone.room, runs_rows_alone=True)
             return alone.run(plan, progress)
         schedule = Schedule(plan, self.adapter.architecture)
-        readout = Readout(plan, self._answers if self.fast else None)
+        readout = Readout(plan)
         scored = None if plan.looks_inside else schedule.scored
         tokens = self.room.batch_tokens(plan, watched(plan))
         done = 0.0
         self._pulse = lambda: progress(done)
         with self.adapter.prepared(), self._swapped_in():
-            for rows in self.room.chunks(plan, self._further_bytes(plan)):
+            for rows in self.room.chunks(plan):
                 cached, batches = self._batches(plan, schedule, rows, tokens)
-                self._prepare(cached, batches)
                 total = sum(map(self._cost, batches))
                 for batch in batches:
                     with torch.set_grad_enabled(plan.objective is not None):
@@ -82,16 +77,6 @@ class Executor:
 
     def _swapped_in(self) -> AbstractContextManager[None]:
         return self.kernels.swapped_in() if self.fast else with_forwards(self.kernels.products)
-
-    def _further_bytes(self, plan: Plan) -> int:
-        """Say how much `_prepare` keeps for each token."""
-        return 0
-
-    def _prepare(self, cached: CachedRuns, batches: Sequence[Batch]) -> None:
-        """Other arithmetic computes here what these batches need beside the cached runs."""
-
-    def _forward(self, hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tensor:
-        return fast_pass(hooks, scored, watch, self._columns) if self.fast else plain_pass(hooks, hooks.ids())
 
     def _batches(self, plan: Plan, schedule: Schedule, rows: list[int], tokens: int) -> tuple[CachedRuns, list[Batch]]:
         """Return the batches of some rows, with the cached runs that they draw on."""
@@ -135,7 +120,7 @@ class Executor:
         self._pulse()
         try:
             hooks = Hooks(self.adapter, cached, batch, watch)
-            final = self._forward(hooks, scored, watch)
+            final = fast_pass(hooks, scored, watch) if self.fast else plain_pass(hooks, hooks.ids())
             missed = hooks.unfired | (watch - hooks.seen.keys())
             if missed:
                 kind, layer = min(missed)

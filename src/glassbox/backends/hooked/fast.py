@@ -2,7 +2,7 @@
 
 1. Start at the batch's resume point, from the row's cached run. What is read before that point comes from there too.
 2. Hold only the tokens from the first changed position on. They attend to the cached keys and values of the prefix.
-3. Compute no output that an intervention replaces whole, and no input of a replaced head. Compute equal tokens once.
+3. Compute no output that an intervention replaces whole.
 4. After the last attention, go on with the scored tokens alone.
 5. Where only activations are wanted, stop at the layer that gives the last of them.
 """
@@ -11,31 +11,27 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.block import Sublayer
-from glassbox.backends.hooked.head_columns import HeadColumns
 from glassbox.backends.hooked.hooks import Hooks
-from glassbox.backends.hooked.kernels import Forward, with_forwards
 from glassbox.backends.hooked.schedule import Batch
-from glassbox.backends.hooked.tokenwise import tokenwise
 from glassbox.core.architecture import QKV, HookPoint, Kind
 from glassbox.core.plan import Array
 
 CACHED_KINDS: tuple[Kind, ...] = ("resid", "keys", "values", "head", "attn", "mlp")
 """A cached run holds these, so that a pass can resume anywhere."""
+_DENSE = 0.95
+"""If more than this share of the tokens is needed, computing all is faster than selecting them."""
 _IN_ATTENTION: tuple[Kind, ...] = (*QKV, "keys", "values", "pattern")
 
 
-def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint], columns: HeadColumns | None) -> Tensor:
-    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots.
-
-    Without `columns`, a sublayer that runs at all computes every slot and every head.
-    """
+def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tensor:
+    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots."""
     adapter, resume = hooks.adapter, hooks.batch.resume
     architecture = adapter.architecture
-    attention = _Attention(hooks, columns)
+    attention = _Attention(hooks)
 
     def is_cached(point: HookPoint) -> bool:
         return resume is not None and point.order <= resume.order
@@ -43,9 +39,13 @@ def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint], columns
     def where_needed(point: HookPoint, write: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Return a sublayer's output at the slots where no intervention will replace it, and anything at the others."""
         needed = hooks.needed(point)
-        if not needed.any():
-            return inputs.new_zeros(*needed.shape, architecture.d_model)
-        return tokenwise(write, inputs, needed) if columns else write(inputs)
+        if needed.mean() > _DENSE:
+            return write(inputs)
+        output = inputs.new_zeros(*needed.shape, architecture.d_model)
+        if needed.any():
+            slots = needed.nonzero()
+            output[slots] = write(inputs[slots][None])[0].to(output)
+        return output
 
     def of_mlp(layer: int, mlp: Sublayer, resid: Tensor) -> Tensor:
         resid, neuron = hooks(HookPoint("mlp_in", layer), resid), HookPoint("neuron", layer)
@@ -107,9 +107,8 @@ def _recall(hooks: Hooks, attention: "_Attention", points: list[HookPoint]) -> N
 class _Attention:
     """Runs attention so that a slot sees the cached prefix before its segment, and its segment's slots up to itself."""
 
-    def __init__(self, hooks: Hooks, columns: HeadColumns | None) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
-        self._columns = columns
         self._prefix = int(hooks.batch.start.max())
         if self._prefix:
             self._of_prefix = hooks.cached.lookup(None, hooks.batch.rows, np.arange(self._prefix)[None])
@@ -134,16 +133,7 @@ class _Attention:
             call.mask = self._masks[window] = self._masks[window].to(call.q.device)
             hooks.pattern(layer, call)
 
-        with with_forwards(self._projections(layer)):
-            return sublayer.units(resid, listener=listener, **arguments)
-
-    def _projections(self, layer: int) -> dict[nn.Module, Forward]:
-        """A base run may lack the keys of heads that its held interventions replace, since its variants do too."""
-        needed = self._hooks.needed_units(HookPoint("head", layer))
-        is_read = any(self._hooks.touches(HookPoint(kind, layer)) for kind in (*QKV, "pattern"))
-        if needed is None or is_read or not self._columns:
-            return {}
-        return self._columns.forwards(layer, needed, self._hooks.batch.variant)
+        return sublayer.units(resid, listener=listener, **arguments)
 
     def _is_needed(self, layer: int) -> bool:
         is_touched = any(self._hooks.touches(HookPoint(kind, layer)) for kind in _IN_ATTENTION)

@@ -60,9 +60,6 @@ class Hooks:
         """Say whether the rest of the pass would give nothing that the plan reads."""
         return not (self._needs_output or self.unfired) and self._watch <= self.seen.keys()
 
-    def current_batch(self) -> Batch:
-        return self.batch
-
     def ids(self) -> Tensor:
         """Return the tokens of each line's whole row."""
         return pad_sequence([torch.tensor(self.cached.plan.rows[row]) for row in self.batch.rows], batch_first=True)
@@ -72,13 +69,8 @@ class Hooks:
 
     def needed(self, point: HookPoint) -> Array:
         """Mark the slots whose computed value matters, since no intervention replaces all of it."""
-        units = self.needed_units(point)
-        return np.asarray(self.batch.variant != PADDING if units is None else units.any(-1))
-
-    def needed_units(self, point: HookPoint) -> Array | None:
-        """Mark the same by `[line, slot, unit]`, or return None if no unit is known to be replaced."""
-        replaced = self._replaced(point)
-        return None if replaced is None else ~replaced & (self.batch.variant != PADDING)[..., None]
+        replaced, is_token = self._replaced(point), self.batch.variant != PADDING
+        return np.asarray(is_token if replaced is None else is_token & ~replaced.all(-1))
 
     def __call__(self, point: HookPoint, value: Tensor) -> Tensor:
         """Return the value with this hook point's interventions made."""

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,13 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.routes import replaced
-from glassbox.backends.hooked.tokenwise import tokenwise
 from glassbox.backends.memory import available_memory
 
 Forward = Callable[[Tensor], Tensor]
 
 _GELU = 2 * math.sqrt(2 / math.pi)
-_IN_CACHE = 2**17
+_CHUNK_IN_CPU_CACHE = 2**17
 _FEW_TOKENS = 16
 _MANY_TOKENS = 512
 _SMALLEST = 2**18
@@ -44,14 +42,6 @@ class Kernels:
         self.products = _quicker_products(list(filter(_can_be_packed, linears)), memory)
         self._forwards |= self.products
 
-        # The fast pass sees to the other projections, which it calls itself.
-        attentions = [block.attention for block in adapter.blocks]
-        of_attention = {module for each in attentions for module in each.module.children() if module is not each.out}
-        self.projections = [module for module in linears if module in of_attention]
-        """These make the attention layers' queries, keys and values."""
-        for module in self.projections:
-            self._forwards[module] = partial(tokenwise, self._forwards.get(module, module.forward))
-
     def swapped_in(self) -> AbstractContextManager[None]:
         return with_forwards(self._forwards)
 
@@ -73,7 +63,7 @@ def _gelu(x: Tensor) -> Tensor:
     if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32 and x.is_contiguous()):
         return nn.functional.gelu(x, approximate="tanh")
     constant = x.new_tensor(_GELU)
-    for part in x.view(-1).split(_IN_CACHE):  # In place: nothing else holds an MLP's first product.
+    for part in x.view(-1).split(_CHUNK_IN_CPU_CACHE):  # In place: nothing else holds an MLP's first product.
         part.mul_(torch.addcmul(constant, part, part, value=0.044715 * _GELU).mul_(part).sigmoid_())
     return x
 
@@ -123,25 +113,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return linear(gradient, context.matrix.T), None, None, None
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply by weights `[out, in]` that have no packed copy, with the product that is quicker for their layout."""
-    if weight.is_cpu and weight.dtype == torch.float32 and _pays_unpacked(weight.is_contiguous()):
-        return _Product.apply(x.contiguous(), weight, bias, weight)  # type: ignore[no-untyped-call]
-    return nn.functional.linear(x, weight, bias)
-
-
-@cache
-def _pays_unpacked(is_contiguous: bool) -> bool:
-    weight = torch.ones(2048, 512) if is_contiguous else torch.ones(512, 2048).T
-    try:
-        rivals = [partial(nn.functional.linear, weight=weight), partial(_onednn, weight=weight)]
-        default, by_onednn = seconds_of(rivals, torch.ones(_MANY_TOKENS // 2, 512))
-    except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
-        return False
-    return default > by_onednn
+        transposed = context.matrix.T
+        product = _onednn if transposed.is_contiguous() else nn.functional.linear
+        return product(gradient.contiguous(), transposed), None, None, None
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -158,7 +132,9 @@ def onednn_pays(module: Any, packs: bool, tokens: int) -> bool:
 
 def _onednn_is_quicker(module: Any, packs: bool, tokens: int) -> bool:
     try:
-        default, by_onednn = seconds_of([module.forward, _by_onednn(module, packs)], torch.ones(tokens, inputs(module)))
+        default, by_onednn = seconds_of(
+            [module.forward, _by_onednn(module, packs)], torch.ones(tokens, weight_of(module).shape[1])
+        )
     except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
         return False
     return default > _WORTH_IT * by_onednn
@@ -169,23 +145,13 @@ def weight_of(module: Any) -> Tensor:
     return module.weight.detach().T if type(module) is Conv1D else module.weight.detach()
 
 
-def inputs(module: Any) -> int:
-    """Count a linear module's inputs."""
-    return int(module.nx if type(module) is Conv1D else module.in_features)
-
-
-def outputs(module: Any) -> int:
-    """Count a linear module's outputs."""
-    return len(weight_of(module))
-
-
 @torch.no_grad()
 def seconds_of(rivals: Sequence[Forward], x: Tensor) -> list[float]:
     """Return the best of a few times for each function. They take turns, so that a busy machine slows all alike."""
 
     def seconds(forward: Forward) -> float:
         started = time.perf_counter()
-        forward(x).flatten()[0].item()  # This waits for a GPU.
+        forward(x)
         return time.perf_counter() - started
 
     return list(map(min, zip(*([seconds(forward) for forward in rivals] for _ in range(4)), strict=True)))

@@ -1,6 +1,6 @@
 """Takes a plan's reads from each batch that has run, and gathers them into the arrays that the plan returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,7 @@ from torch import Tensor
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.schedule import PADDING
 from glassbox.backends.hooked.scores import score_terms
-from glassbox.backends.hooked.tokenwise import tokenwise
-from glassbox.backends.hooked.vocabulary import Answers, Distributions
-from glassbox.backends.tensors import attribution_terms, kl_divergence
+from glassbox.backends.tensors import attribution_terms, kl_divergence, top_tokens
 from glassbox.core.architecture import QKV, HookPoint
 from glassbox.core.plan import (
     Activations,
@@ -44,11 +42,22 @@ def is_its_own_base(plan: Plan, read: GradientAttribution) -> bool:
     return not (any(plan.variants) or read.senders)
 
 
+class _Logits:
+    """Unembeds slots of one batch. It keeps the last result, since a plan's reads mostly want the same slots."""
+
+    def __init__(self, unembed: Callable[[Tensor], Tensor], final: Tensor) -> None:
+        self._unembed, self._final = unembed, final
+        self._last: tuple[tuple[Array, Array], Tensor] | None = None
+
+    def at(self, slots: tuple[Array, Array]) -> Tensor:
+        if not (self._last and np.array_equal(self._last[0], slots)):
+            self._last = slots, self._unembed(self._final[slots])
+        return self._last[1]
+
+
 class Readout:
-    def __init__(self, plan: Plan, answers: Answers | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan, self._longest = plan, plan.longest
-        # Only runs without interventions are read again and again.
-        self._answers = None if any(plan.variants) or plan.held or plan.objective else answers
         self._results: dict[int, Array] = {}
         self._written = {
             index: np.zeros((len(plan.variants) + 1, len(read.rows)), bool)
@@ -66,7 +75,7 @@ class Readout:
     def take(self, hooks: Hooks, final: Tensor) -> None:
         gradients = self._gradients(hooks, final) if self._plan.objective else {}
         attributions = _GradientTerms(hooks, gradients)
-        vocabulary = Distributions(hooks.adapter.logits, final, self._answers)
+        vocabulary = _Logits(hooks.adapter.logits, final)
         with torch.no_grad():
             for index, read in enumerate(self._plan.reads):
                 if isinstance(read, Output):
@@ -104,7 +113,7 @@ class Readout:
         self._results[index][where] = values
 
     def _outputs(
-        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: Distributions
+        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: _Logits
     ) -> Iterator[tuple[Array, Array, Tensor]]:
         """Yield the read's entries that this batch holds: their variants, their indices and their values."""
         batch, logits = hooks.batch, hooks.adapter.logits
@@ -124,18 +133,18 @@ class Readout:
                 columns, column = np.unique(read.tokens[entries], return_inverse=True)
                 values = logits(final[at], torch.from_numpy(columns))[token, column]
             elif isinstance(read, Scores):
-                values = vocabulary.logprobs(at, token, read.tokens[entries])
+                values = vocabulary.at(at).log_softmax(-1)[token, read.tokens[entries]]
             elif isinstance(read, Top):
-                values = vocabulary.top(at, token, read.k)
+                values = top_tokens(vocabulary.at(at), read.k)[token]
             else:
                 reference = hooks.from_cache(hooks.adapter.architecture.final, read.reference)[at]
-                values = kl_divergence(tokenwise(logits, reference), vocabulary.logits(at))[token]
+                values = kl_divergence(logits(reference), vocabulary.at(at))[token]
             yield batch.variant[at][token], entries, values
 
     def _gradients(self, hooks: Hooks, final: Tensor) -> dict[HookPoint, Tensor]:
         objective = self._plan.objective
         assert objective
-        vocabulary = Distributions(hooks.adapter.logits, final)
+        vocabulary = _Logits(hooks.adapter.logits, final)
         total = sum(
             (values * torch.from_numpy(objective.weights[variants, entries]).to(values)).sum()
             for variants, entries, values in self._outputs(objective.read, hooks, final, vocabulary)

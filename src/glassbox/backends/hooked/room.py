@@ -14,8 +14,6 @@ from glassbox.core.plan import Divergence, GradientAttribution, Intervention, Pa
 
 _CPU_TOKENS = 1280
 """This lets matrix products reach their rate. Beyond it, activations fall out of the processor's cache."""
-_CPU_TOKENS_OF_DIFFERENCES = 512
-"""Differences hold a second copy of each product's input and output."""
 
 
 def resumable_points(architecture: Architecture) -> set[HookPoint]:
@@ -50,10 +48,10 @@ class Room:
     is_on_cpu: bool
     runs_rows_alone: bool = False
 
-    def chunks(self, plan: Plan, further: int = 0) -> Iterator[list[int]]:
-        """Yield rows of like length, as many as have room for their cached runs and `further` bytes a token."""
+    def chunks(self, plan: Plan) -> Iterator[list[int]]:
+        """Yield rows of like length, as many as have room for their cached runs."""
         rows = np.argsort([len(row) for row in plan.rows], kind="stable")
-        chunks = math.ceil(sum(map(len, plan.rows)) * (self._kept_per_token(plan) + further) / self.memory)
+        chunks = math.ceil(sum(map(len, plan.rows)) * self._kept_per_token(plan) / self.memory)
         return (chunk.tolist() for chunk in np.array_split(rows, min(len(rows), chunks)))
 
     def _kept_per_token(self, plan: Plan) -> int:
@@ -86,9 +84,7 @@ class Room:
         per_token += 4 * architecture.d_model * sum(map(architecture.units, senders))
         per_token += 24 * largest_sae
         tokens = self.memory // per_token
-        if not self.is_on_cpu:
-            return tokens
-        return min(tokens, _CPU_TOKENS if plan.arithmetic in ("native", "float32") else _CPU_TOKENS_OF_DIFFERENCES)
+        return min(tokens, _CPU_TOKENS) if self.is_on_cpu else tokens
 
     def _bytes_per_token(self, points: set[HookPoint], plan: Plan) -> int:
         architecture, longest = self.architecture, plan.longest

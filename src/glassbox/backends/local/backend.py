@@ -7,21 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from glassbox.backends.devices import unused_gpu, working_memory
+from glassbox.backends.hooked.float32 import Float32Executor
 from glassbox.backends.hooked.linear import attribute
 from glassbox.backends.hooked.load import checked_executor
-from glassbox.backends.hooked.tolerant import TolerantExecutor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.identity import Identity
 from glassbox.backends.local.checkpoints import Loaded, open_checkpoint
 from glassbox.backends.local.digests import settings_digests, weight_sums, weights_digest
 from glassbox.backends.local.in_memory import from_memory
 from glassbox.backends.numerics import exact_numerics
-from glassbox.backends.protocol import HOOKED, ModelSource, Stamp
+from glassbox.backends.protocol import HOOKS_CHANGED, ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
 from glassbox.backends.tokenizers import end_ids, tokenizer_digest
 from glassbox.core.errors import GlassboxError
 from glassbox.core.graph import Attributions, GraphRequest
-from glassbox.core.plan import Arithmetic, Array, Plan, Weights
+from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, Progress, unwatched
 
 _PROBE_TOKENS = 8
@@ -61,15 +61,14 @@ class Local:
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
         if plan.objective:
             self._require_gradients()
-        return (self._executor if plan.arithmetic == "native" else self._tolerant).run(plan, progress)
+        return (self._float32 if plan.upcast else self._executor).run(plan, progress)
 
-    @exact_numerics()
-    def arithmetics(self) -> list[Arithmetic]:
-        return self._tolerant.arithmetics
+    def can_upcast(self) -> bool:
+        return self._float32.is_applicable
 
     @cached_property
-    def _tolerant(self) -> TolerantExecutor:
-        return TolerantExecutor(self._executor)
+    def _float32(self) -> Float32Executor:
+        return Float32Executor(self._executor)
 
     @exact_numerics()
     def weights(self, wanted: Weights) -> Array:
@@ -109,11 +108,13 @@ class Local:
 
     def _follow_hooks(self, have_changed: bool) -> None:
         """The shortcuts were checked under the hooks of that time. A hook may have state, so no cached run is kept."""
-        if have_changed or self._hooks or HOOKED in self.notes:
+        if have_changed or self._hooks or HOOKS_CHANGED in self.notes:
             self._executor.cache.clear()
             self._executor.fast = self._is_fast and not have_changed
-            vars(self).pop("_tolerant", None)
-            self.notes = [note for note in self.notes if note != HOOKED] + ([HOOKED] if have_changed else [])
+            vars(self).pop("_float32", None)
+            self.notes = [note for note in self.notes if note != HOOKS_CHANGED] + (
+                [HOOKS_CHANGED] if have_changed else []
+            )
 
     def _require_gradients(self) -> None:
         if any(weight.is_inference() for weight in self._model.parameters()):

@@ -17,15 +17,14 @@ from torch import Tensor
 
 from glassbox.backends import tensors
 from glassbox.backends.ndif import host
-from glassbox.backends.ndif.service import PATIENCE, Service, is_passing_status
+from glassbox.backends.ndif.service import REQUEST_TIMEOUT, Service, is_transient, with_retries
 from glassbox.backends.portable import kernel
 from glassbox.core.errors import Code, GlassboxError
 from glassbox.core.progress import PlanProgress
 
-_PAUSES = (0, 2, 10, 30)
-"""A job is sent once after each of these pauses, in seconds, until it gets an answer. It changes nothing on NDIF."""
+_FAILURES = (RemoteError, httpx.HTTPError, websocket.WebSocketException, OSError)
 _PROGRESS_SECONDS = 2
-_PASSING = ("try again", "runner socket", "runner process exited", "preempted", "ray.exceptions", "cuda error")
+_TRANSIENT = ("try again", "runner socket", "runner process exited", "preempted", "ray.exceptions", "cuda error")
 """NDIF uses these words where a replica or a sandbox failed, and the job itself did not."""
 _MOST_BYTES = 500 * 10**6
 """The server keeps a request as one Redis value, which holds 512 MB."""
@@ -70,26 +69,29 @@ class Queue:
             nnsight.register(module)
 
     def submit(self, job: kernel.Data, progress: PlanProgress) -> list[Tensor]:
-        """Run a job. It is sent again only where the server was not reached, or failed in passing."""
+        """Run a job, and send it again after a transient failure."""
         deadline = time.monotonic() + self._timeout
-        for pause in _PAUSES:
-            for _ in range(pause):
-                progress(0, "NDIF: waiting to send it again")
+
+        def sleep(seconds: float) -> None:
+            for _ in range(round(seconds)):
+                progress(0, "NDIF: waiting to send it again")  # The caller cancels by raising here.
                 time.sleep(1)
-            try:
-                return self._run(job, progress, deadline)
-            except (RemoteError, httpx.HTTPError, websocket.WebSocketException, OSError) as error:
-                if not _is_passing(error):
-                    raise self._refusal(str(error)) from None
-                failure = self._service.unreachable(self._last_line(str(error) or repr(error)))
-        raise failure
+
+        try:
+            return with_retries(lambda: self._run(job, progress, deadline), _should_retry, sleep)
+        except _FAILURES as error:
+            if _should_retry(error):
+                raise self._service.unreachable(self._last_line(str(error) or repr(error))) from None
+            raise self._refusal(str(error)) from None
 
     def _run(self, job: kernel.Data, progress: PlanProgress, deadline: float) -> list[Tensor]:
         model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
         sender = _Sender(self._key, host=self._service.host, api_key=self._service.key, env=model._remoteable_get_env())
         address = f"{sender.ws_host}/subscribe"
         # A redirect would carry the key to another host.
-        connection = websocket.create_connection(address, PATIENCE, header=self._service.headers, redirect_limit=0)
+        connection = websocket.create_connection(
+            address, REQUEST_TIMEOUT, header=self._service.headers, redirect_limit=0
+        )
         with closing(connection):
             sender.session_id = json.loads(_receive(connection))["session_id"]
             with model.session(backend=sender):
@@ -146,12 +148,10 @@ def _has_run(failure: str) -> bool:
     return "Traceback" in failure
 
 
-def _is_passing(error: Exception) -> bool:
+def _should_retry(error: BaseException) -> bool:
     """Say whether a failure lies with the network or the service, so that the same job may yet succeed."""
     cause = error.__cause__ if isinstance(error, RemoteError) else error
     if cause is None:
         text = str(error).lower()
-        return any(sign in text for sign in _PASSING) and not any(sign in text for sign, _, _ in _REFUSALS)
-    if isinstance(cause, httpx.HTTPStatusError):
-        return is_passing_status(cause.response.status_code)
-    return True
+        return any(sign in text for sign in _TRANSIENT) and not any(sign in text for sign, _, _ in _REFUSALS)
+    return is_transient(cause) if isinstance(cause, httpx.HTTPError) else isinstance(error, _FAILURES)

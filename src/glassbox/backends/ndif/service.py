@@ -6,28 +6,27 @@ The host and the key come from the environment alone. Results are unpickled, so 
 import json
 import os
 import time
-import urllib.error
-import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from http import HTTPStatus
-from typing import Any
+from typing import TypeVar
 from urllib.parse import urlsplit
+
+import httpx
+import tenacity
 
 from glassbox.core.errors import GlassboxError, listed, suggest
 from glassbox.core.schema import Json
 
 PUBLIC_HOST = "https://api.ndif.us"
-PATIENCE = 20
+REQUEST_TIMEOUT = 20
 """The server has this many seconds to answer a request."""
-_STATUS_PATIENCE = 90
+_STATUS_TIMEOUT = 90
 """The server may take a minute to gather its status."""
-_PAUSES = (0, 2, 10)
+_PAUSES = (2, 10, 30)
+"""The seconds to wait before each retry. Neither a query nor a job changes anything on NDIF, so a retry is safe."""
+_NO_SERVER = (httpx.ConnectError, httpx.ConnectTimeout)
 MAIN = "main"
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        """Refuse a redirect, which would carry the key to another host."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -120,27 +119,40 @@ class Service:
         )
 
     def _get(self, path: str) -> Json:
-        """Ask again where the server is there, but busy."""
-        request = urllib.request.Request(f"{self.host}/{path}", headers=self.headers)
-        patience = _STATUS_PATIENCE if path == "status" else PATIENCE
-        for pause in _PAUSES:
-            time.sleep(pause)
-            try:
-                with urllib.request.build_opener(_NoRedirects).open(request, timeout=patience) as response:
-                    return dict(json.load(response))
-            except urllib.error.HTTPError as error:
-                if path == "whoami" and error.code in (400, 401, 403, 404):
-                    return {}
-                cause, passes = f"HTTP {error.code}", is_passing_status(error.code)
-            except (OSError, ValueError, TypeError) as error:
-                cause, passes = str(getattr(error, "reason", error)), isinstance(error, TimeoutError | ConnectionError)
-            if not passes:
-                break
-        raise self.unreachable(cause)
+        """httpx follows no redirect, which could carry the key to another host."""
+        timeout = _STATUS_TIMEOUT if path == "status" else REQUEST_TIMEOUT
+
+        def request() -> Json:
+            response = httpx.get(f"{self.host}/{path}", headers=self.headers, timeout=timeout)
+            if path == "whoami" and response.status_code in (400, 401, 403, 404):
+                return {}
+            return dict(response.raise_for_status().json())
+
+        try:
+            return with_retries(request, lambda error: is_transient(error) and not isinstance(error, _NO_SERVER))
+        except httpx.HTTPStatusError as error:
+            raise self.unreachable(f"HTTP {error.response.status_code}") from None
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, TypeError) as error:
+            raise self.unreachable(error) from None
 
 
-def is_passing_status(code: int) -> bool:
-    return code >= HTTPStatus.INTERNAL_SERVER_ERROR or code == HTTPStatus.TOO_MANY_REQUESTS
+def with_retries(
+    call: Callable[[], T], should_retry: Callable[[BaseException], bool], sleep: Callable[[float], None] = time.sleep
+) -> T:
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(should_retry),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
+        stop=tenacity.stop_after_attempt(1 + len(_PAUSES)),
+        sleep=sleep,
+        reraise=True,
+    )(call)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Return whether an HTTP request failed because of the network or a busy server."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.is_server_error or error.response.status_code == httpx.codes.TOO_MANY_REQUESTS
+    return isinstance(error, httpx.TransportError)
 
 
 def key_settings(deployment: Json) -> Json:

@@ -13,7 +13,7 @@ from glassbox.backends.protocol import ModelSource, Need, Stamp
 from glassbox.backends.registry import BACKENDS, lacking
 from glassbox.core.architecture import QKV, Architecture
 from glassbox.core.graph import Attributions, GraphRequest
-from glassbox.core.plan import Arithmetic, Array, Plan, Weights
+from glassbox.core.plan import Array, Plan, Weights
 from glassbox.core.progress import PlanProgress, unwatched
 from glassbox.core.tokenizer import Tokens
 
@@ -58,8 +58,8 @@ class PortableBackend:
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
         return self.executor.run(plan, progress)
 
-    def arithmetics(self) -> list[Arithmetic]:
-        return ["native"]
+    def can_upcast(self) -> bool:
+        return False
 
     def weights(self, wanted: Weights) -> Array:
         raise lacking(self.stamp.backend, "read weights", ["weights"])

@@ -87,7 +87,7 @@ class PairTest:
             pair.base.example.model_copy(update={"answers": expected or _NO_RIVAL, "wrongs": rivals or _NO_RIVAL})
             for pair, (expected, rivals) in zip(pairs, contests, strict=True)
         )
-        is_strict = context.protocol > 1 and not rows.dataset.spec.candidates
+        is_strict = not rows.dataset.spec.candidates
         self._answers = {tokens[0] for tokens in task_outputs(rows)} if is_strict else set()
         self.prompts = Prompts.clean(rows.with_examples(examples))
         self.metric = Metric("logit_diff", self.prompts)

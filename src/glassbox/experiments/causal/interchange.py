@@ -129,7 +129,7 @@ def measure_step(
     outcomes = PairTest(context, rows, pairs, variable.positions).at([variable.sites])
     follows = outcomes.follows[0]
     kinds = np.array([pair.kind for pair in pairs])
-    unaddressed = Tally(0, len(rows) - len(finder.bases) if context.protocol > 1 else 0)
+    unaddressed = Tally(0, len(rows) - len(finder.bases))
     tallies: dict[PairKind, Tally] = {
         "changed": Tally.of(follows[kinds != "stays"]) + unaddressed,
         "unchanged": Tally.of(follows[kinds == "stays"]),
@@ -171,7 +171,7 @@ def _control(
     context: ExperimentContext, rows: Rows, test: PairTest, variable: Variable, generator: random.Random
 ) -> Estimate | None:
     """Patch matched other sites. The residual stream has none, since it hands on all that it holds."""
-    if context.protocol > 1 and any(isinstance(site, ResidualStream) for site in variable.sites):
+    if any(isinstance(site, ResidualStream) for site in variable.sites):
         return None
     controls = matched_sets(context, rows, variable.sites, _CONTROLS, generator, disjoint=True)
     return stats.proportion(test.at(controls).follows.mean(0)) if controls else None

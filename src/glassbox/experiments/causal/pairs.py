@@ -120,8 +120,7 @@ class PairFinder:
         self.made: set[Tokens] = set()
         """These edited prompts were shown to the model."""
         self._generator = generator
-        self._is_first_protocol = context.protocol == 1
-        self._companions = [] if self._is_first_protocol else runner.model.sharing_sites(variable)
+        self._companions = runner.model.sharing_sites(variable)
         self.bases = self.runs(rows.examples)
 
     def among(self, bases: list[Run]) -> "PairFinder":
@@ -132,7 +131,7 @@ class PairFinder:
 
     def pairs(self) -> list[Pair]:
         said = self._top_tokens(self.bases)
-        wanted: set[Kind] = {"changes", "stays"} if self._is_first_protocol else {"changes", "apart", "stays"}
+        wanted: set[Kind] = {"changes", "apart", "stays"}
         corrupt_runs = self._corrupt_runs()
         found = []
         for number, base in enumerate(self.bases):
@@ -140,8 +139,7 @@ class PairFinder:
             corrupt = corrupt_runs[base.example.row]
             sources = corrupt + nearest if number % _CORRUPT_FIRST_EVERY == 0 else nearest + corrupt
             found.append(self._one_of_each_kind(base, said[number], sources + further, wanted))
-        if not self._is_first_protocol:
-            found = self._with_edits(found, said)
+        found = self._with_edits(found, said)
         return [pair for of_base in found for pair in of_base]
 
     def changing_pair(self, base: Run) -> Pair | None:
@@ -209,8 +207,7 @@ class PairFinder:
     def _other_rows(self, base: Run) -> tuple[list[Run], list[Run]]:
         """Draw sources from the rows most like the base. Also draw some of other templates, as one may fix the step."""
         others = [other for other in self.bases if other.example.prompt != base.example.prompt]
-        if not self._is_first_protocol:
-            others = [other for other in others if self.can_be_source(base, other)]
+        others = [other for other in others if self.can_be_source(base, other)]
         same_length = [other for other in others if len(other.example.prompt) == len(base.example.prompt)]
         same_template = [other for other in same_length if other.example.template == base.example.template]
         pool = same_template or same_length
@@ -220,7 +217,7 @@ class PairFinder:
         # If the step has many values, a sample would seldom hold the base's own.
         nearest += [other for other in pool if has_same_value(self.variable, base, other)][:1]
         further = self._sample(same_length) if same_template else []
-        if not self._is_first_protocol and len(others) > len(same_length):
+        if len(others) > len(same_length):
             further += self._sample(others)
         return nearest, further
 
@@ -295,7 +292,7 @@ class PairFinder:
             said = map(self.runner.piece, self._top_tokens(some))
             return sum(token in members(run.output) for token, run in zip(said, some, strict=True))
 
-        if self.context.protocol > 2 and len(runs) == prompts > _SAMPLED:
+        if len(runs) == prompts > _SAMPLED:
             sample = hits(random.Random(0).sample(runs, _SAMPLED))
             if sample == _SAMPLED or sample < _SAMPLED / 2:
                 return sample == _SAMPLED

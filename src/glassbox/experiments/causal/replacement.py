@@ -115,7 +115,7 @@ def measure_replacement(
         return prompts, [_imposing(context, prompts, heads, kind) for kind in (of_program, *kinds)]
 
     # The heads' own patterns only check the backend, and the tables decide nothing, so a sample serves for both.
-    count = min(len(rows), _TABLE_SAMPLE if tables else _CHECKED_ROWS) if context.protocol > 2 else len(rows)
+    count = min(len(rows), _TABLE_SAMPLE if tables else _CHECKED_ROWS)
     sample = random.Random(0).sample(rows.examples, count)
     sampled = {row.prompt for row in sample}
     kl_of: dict[Tokens, Array] = {}

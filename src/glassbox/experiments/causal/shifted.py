@@ -261,7 +261,6 @@ class Shifter:
         tried = 0
         while tried < len(waiting) and len(kept) < count:
             step = max(_FEWEST_TRIED, (count - len(kept)) * (tried + 1) // (len(kept) + 1))
-            step = step if self._context.protocol > 2 else len(waiting)
             kept += self._passing(shift, waiting[tried : tried + step], suits)
             tried += step
         return kept[:count]

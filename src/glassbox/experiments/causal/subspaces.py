@@ -122,14 +122,13 @@ class SubspaceSearch:
         order = np.random.default_rng(0).permutation(len(pairs))
         parts = np.array_split(order, max(1, len(pairs) // _BATCH))
         batches = [_Batch(self, [pairs[index] for index in part], span) for part in parts]
-        reuses_passes = self.finder.context.protocol > 2
-        steps = max(1, round(_REACH / rank**0.5)) if reuses_passes else 1
-        latest: deque[_Batch] = deque(maxlen=len(batches) if reuses_passes else 1)
+        steps = max(1, round(_REACH / rank**0.5))
+        latest: deque[_Batch] = deque(maxlen=len(batches))
         optimizer = _Adam()
         for passes in range(1, most_passes + 1):
             latest.append(batches[passes % len(batches)])
             latest[-1].linearize(coordinates, (f"DAS of rank {rank}", (passes - 1) / most_passes, 1 / most_passes))
-            if reuses_passes and passes >= len(batches) and np.mean([batch.loss for batch in latest]) < _LEARNT:
+            if passes >= len(batches) and np.mean([batch.loss for batch in latest]) < _LEARNT:
                 break
             for _ in range(steps):
                 ascent = np.mean([batch.ascent(coordinates) for batch in latest], axis=0)

@@ -20,6 +20,7 @@ from glassbox.data.spec import DatasetSpec, bare_name, tasks, with_task
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
 from glassbox.records.entries import DatasetEntry, DatasetOverview, ExperimentEntry
+from glassbox.records.migrations import migrate_dataset
 
 _COMPARED_ROWS = 32
 _COMPARED_ROWS_OF_ANOTHER_MODEL = 512
@@ -147,7 +148,7 @@ def store_dataset(investigation: Investigation, writer: NotebookWriter, dataset:
 
 
 def load_dataset(investigation: Investigation, entry: DatasetEntry) -> Dataset:
-    return Dataset.model_validate(investigation.stored_json(entry))
+    return Dataset.model_validate(migrate_dataset(investigation.stored_json(entry)))
 
 
 def overview(dataset: Dataset) -> DatasetOverview:

@@ -55,7 +55,7 @@ def model_choices(
 def is_word_class(output: object, row: Example, rows: Rows, context: ExperimentContext) -> bool:
     """Among candidates, a list that is longer than the row's set is a class of words, such as all plural nouns."""
     is_long = isinstance(output, tuple) and len(output) > len(row.answers)
-    return is_long and rows.dataset.spec.candidates and context.protocol > 1
+    return is_long and rows.dataset.spec.candidates
 
 
 def chosen_by(words: Collection[str], row: Example, tokenizer: Tokenizer) -> Tokens | None:

@@ -1,6 +1,9 @@
 """Tells a real difference in the metric from rounding. Effects are shares of such a gap, so it must be real."""
 
+from typing import Annotated
+
 import numpy as np
+from pydantic import Field
 
 from glassbox.core import stats
 from glassbox.core.architecture import EMBEDDING
@@ -9,12 +12,29 @@ from glassbox.core.plan import Array, Intervention
 from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.running.context import ExperimentContext
+from glassbox.records.experiment import ArithmeticResult
 
 _NOISE_ROWS = 16
 _NOISE_MARGIN = 3
 """A mean of independent rounding errors seldom exceeds this many floors over the root of the rows."""
 _LEAST_GAP = 1e-4
 """Float32 rounding moves a metric by about a tenth of this."""
+
+
+Tolerance = Annotated[
+    float,
+    Field(
+        ge=0,
+        description="Sweeps are always exact. Above 0, a 16-bit model computes in float32, which shows finer effects.",
+    ),
+]
+
+
+def arithmetic_for(context: ExperimentContext, tolerance: float) -> ArithmeticResult | None:
+    """Return the precision in which a sweep with this tolerance runs, or None if it has no tolerance."""
+    if not tolerance:
+        return None
+    return ArithmeticResult(served="float32" if context.backend.can_upcast() else context.backend.stamp.precision)
 
 
 def noise_floor(context: ExperimentContext, rows: Rows) -> float:

@@ -10,7 +10,7 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Arithmetic, Array, Variant
+from glassbox.core.plan import Array, Variant
 from glassbox.core.progress import silent
 from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site
@@ -19,12 +19,10 @@ from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.ablation import Ablation, Mode, held_sites
-from glassbox.experiments.methods.gaps import check_gap, least_gap, rounding_noise
+from glassbox.experiments.methods.gaps import arithmetic_for, check_gap, least_gap, rounding_noise
 from glassbox.experiments.methods.patcher import Patcher
-from glassbox.experiments.methods.tolerance import is_in_float32, swept_within
 from glassbox.experiments.primitive import Params, Positions, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.experiment import ArithmeticResult
 
 _MOST_CHANGES = 2**20
 """A record keeps each site's change on each row, up to this many numbers."""
@@ -55,13 +53,13 @@ class SweepParams(PatchingParams):
 class _Gap:
     """Measures the clean and corrupt prompts a few rows at a time, while a sweep has their runs in the cache."""
 
-    def __init__(self, context: ExperimentContext, sides: Sequence[tuple[Prompts, Variant]]) -> None:
+    def __init__(self, context: ExperimentContext, sides: Sequence[tuple[Prompts, Variant]], upcast: bool) -> None:
         self._context = context
         self._sides = sides
         self._values = np.zeros((2, len(sides[0][0].rows)))
         self._is_measured = np.zeros(self._values.shape, bool)
         self._rows = np.arange(self._values.shape[1])
-        self._arithmetic: Arithmetic = "native"
+        self._upcast = upcast
         # These steps are part of the sweep, whose progress they must not start anew.
         self._quiet = replace(context, model=replace(context.model, progress=silent))
 
@@ -70,13 +68,8 @@ class _Gap:
         for side, (prompts, held) in enumerate(self._sides):
             new = rows[~self._is_measured[side, rows]]
             if len(new):
-                (self._values[side, new],) = context.measure(prompts, held=held, only=new, arithmetic=self._arithmetic)
+                (self._values[side, new],) = context.measure(prompts, held=held, only=new, upcast=self._upcast)
                 self._is_measured[side, new] = True
-
-    def measure_in(self, arithmetic: Arithmetic) -> None:
-        """A change and the gap that divides it must be rounded alike."""
-        self._is_measured &= arithmetic == self._arithmetic
-        self._arithmetic = arithmetic
 
     def take(self, side: int, values: Array) -> None:
         self._values[side], self._is_measured[side] = values, True
@@ -114,7 +107,12 @@ class Patching:
     """
 
     def __init__(
-        self, context: ExperimentContext, rows: Rows, params: PatchingParams, positions: Sequence[Position]
+        self,
+        context: ExperimentContext,
+        rows: Rows,
+        params: PatchingParams,
+        positions: Sequence[Position],
+        tolerance: float = 0,
     ) -> None:
         held = held_sites(context, params.held)
         self.rows = rows.scorable().paired([*positions, *(site.position for site in held)])
@@ -127,9 +125,9 @@ class Patching:
 
         clean, corrupt = Prompts.clean(self.rows), Prompts.corrupt(self.rows)
         held_on_clean, held_on_corrupt = held_on(clean), held_on(corrupt)
-        self._gap = _Gap(context, [(clean, held_on_clean), (corrupt, held_on_corrupt)])
-        self.arithmetic: ArithmeticResult | None = None
-
+        self._arithmetic = arithmetic_for(context, tolerance)
+        self._upcast = bool(tolerance) and context.backend.can_upcast()
+        self._gap = _Gap(context, [(clean, held_on_clean), (corrupt, held_on_corrupt)], self._upcast)
         if self._denoises:
             self.base, self.held = corrupt, held_on_corrupt
             self.source = corrupt.sources_from(clean, held_on_clean)
@@ -170,23 +168,13 @@ class Patching:
     def _is_reversed(self) -> bool:
         return bool(_favouring_clean(self.rows) * self._gap.by_row().mean() < 0)
 
-    def changes(self, variants: Sequence[Variant], label: str, tolerance: float = 0) -> Array:
-        """Return how far each variant moves the metric, as `[variant, row]`."""
-
-        def sweep(chosen: Array, arithmetic: Arithmetic) -> Array:
-            some = [(), *(variants[index] for index in chosen)]
-            values = self._context.measure(
-                self.base, some, self.held, label, arithmetic=arithmetic, after_rows=self._gap.measure
-            )
-            return values[1:] - values[0]
-
-        if tolerance:
-            self._gap.measure_in(self._context.backend.arithmetics()[-1])
+    def changes(self, variants: Sequence[Variant], label: str) -> Array:
+        """Return the change in the metric under each variant, as `[variant, row]`."""
         self.require_gap()
-        changes, self.arithmetic = swept_within(
-            self._context, sweep, len(variants), len(self.rows), tolerance, lambda: self._unit().mean()
+        values = self._context.measure(
+            self.base, [(), *variants], self.held, label, upcast=self._upcast, after_rows=self._gap.measure
         )
-        return changes
+        return values[1:] - values[0]
 
     def _unit(self) -> Array:
         """Return what divides each row's change."""
@@ -215,7 +203,7 @@ class Patching:
         effects = dict(zip((site.name for site in sites), self.shares(changes), strict=True))
         clean, corrupt = self._gap.sides()
         base = corrupt if self._denoises else clean
-        is_noisy = is_exact and not is_in_float32(self.arithmetic)
+        is_noisy = is_exact and not self._upcast
         per_row: Json = {"clean": clean, "corrupt": corrupt}
         if changes.size <= _MOST_CHANGES:
             per_row["change"] = dict(zip(effects, changes, strict=True))
@@ -228,5 +216,5 @@ class Patching:
             per_row=per_row,
             notes=[*notes, *self.notes()],
             noise=rounding_noise(self._context, self.rows, self._unit()) if is_noisy else None,
-            arithmetic=self.arithmetic,
+            arithmetic=self._arithmetic,
         )

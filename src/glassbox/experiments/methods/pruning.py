@@ -121,7 +121,7 @@ class Pruner:
                 losses = {part: losses[part] for part in parts}
             else:
                 losses, unmeasured = self._losses(kept, parts), 0
-            trusts_gradient = self._context.protocol > 2 and self._goes_by_gradient(len(parts))
+            trusts_gradient = self._goes_by_gradient(len(parts))
             sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
             # An effect that differs widely from row to row may be luck, so it is notable only beyond its error.
             errors = {part: loss.std() / np.sqrt(len(loss)) / abs(self.gap.mean()) for part, loss in losses.items()}

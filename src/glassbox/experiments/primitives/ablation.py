@@ -5,7 +5,7 @@ from pydantic import Field
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
-from glassbox.core.plan import Arithmetic, Array, Variant
+from glassbox.core.plan import Array, Variant
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
 from glassbox.experiments import charts
@@ -15,13 +15,11 @@ from glassbox.experiments.kinds import at_positions, resolve_sites
 from glassbox.experiments.methods.ablation import Ablation, Mode, ablatable, held_sites
 from glassbox.experiments.methods.behavior import measure_behavior
 from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
-from glassbox.experiments.methods.gaps import check_gap, rounding_noise
-from glassbox.experiments.methods.tolerance import Tolerance, is_in_float32, swept_within
+from glassbox.experiments.methods.gaps import Tolerance, arithmetic_for, check_gap, rounding_noise
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
 from glassbox.records.charts import Chart
-from glassbox.records.experiment import ArithmeticResult
 
 
 class AblationParams(Params):
@@ -73,17 +71,26 @@ def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> 
     summary["served"] = ablate.served
 
     chart: Chart
-    arithmetic = None
+    upcast = bool(params.tolerance) and context.backend.can_upcast()
     if params.each:
         alone = ablated if params.keep else None
-        changes, arithmetic = _each_site(context, clean, ablate, sites, throughout, alone, params.tolerance)
+        changes = _each_site(context, clean, ablate, sites, throughout, alone, upcast)
         effects = dict(zip((site.name for site in sites), stats.means(changes), strict=True))
         chart = charts.by_site(f"Ablation of each site ({params.mode})", f"change in {rows.metric}", sites, effects)
     else:
         effects = {sites[0].name: change} if len(sites) == 1 and not params.keep else {}
         chart = charts.bars(f"Ablation ({params.mode})", rows.metric, means)
-    noise = rounding_noise(context, rows) if effects and not is_in_float32(arithmetic) else None
-    return Result(rows, summary, chart, effects, per_row=values, notes=notes, noise=noise, arithmetic=arithmetic)
+    noise = rounding_noise(context, rows) if effects and not upcast else None
+    return Result(
+        rows,
+        summary,
+        chart,
+        effects,
+        per_row=values,
+        notes=notes,
+        noise=noise,
+        arithmetic=arithmetic_for(context, params.tolerance),
+    )
 
 
 def _measure(
@@ -106,8 +113,8 @@ def _each_site(
     sites: list[Site],
     throughout: Variant,
     alone: Variant | None,
-    tolerance: float,
-) -> tuple[Array, ArithmeticResult | None]:
+    upcast: bool,
+) -> Array:
     """Ablate each site in the whole model or, given the interventions that leave it `alone`, in the circuit."""
     reference: Variant = ()
     beneath: Variant = ()
@@ -117,12 +124,8 @@ def _each_site(
         variants, beneath = ablate.leave_one_out(sites, alone)
         reference = () if beneath else alone
 
-    def sweep(chosen: Array, arithmetic: Arithmetic) -> Array:
-        some = [reference, *(variants[index] for index in chosen)]
-        values = context.measure(clean, some, throughout + beneath, "each site", arithmetic=arithmetic)
-        return values[1:] - values[0]
-
-    return swept_within(context, sweep, len(variants), len(clean.rows), tolerance)
+    values = context.measure(clean, [reference, *variants], throughout + beneath, "each site", upcast=upcast)
+    return values[1:] - values[0]
 
 
 PRIMITIVE = Primitive(

@@ -15,9 +15,8 @@ from glassbox.experiments.inputs.prompts import Prompts
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import kind_of
 from glassbox.experiments.methods.activations import require_readable
-from glassbox.experiments.methods.gaps import check_gap, rounding_noise
+from glassbox.experiments.methods.gaps import Tolerance, check_gap, rounding_noise
 from glassbox.experiments.methods.patching import Patching, SweepParams
-from glassbox.experiments.methods.tolerance import Tolerance
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -41,13 +40,13 @@ def activation_patching(context: ExperimentContext, rows: Rows, params: Activati
     require_sweep_size(len(sites), rows)
     if params.donor:
         return _between_models(context, rows, params, params.donor, sites)
-    patching = Patching(context, rows, params, [site.position for site in sites])
+    patching = Patching(context, rows, params, [site.position for site in sites], params.tolerance)
     if params.together:
         variants = [patching.patcher.of(sites)]
         sites = [replace(sites[0], name="together")]
     else:
         variants = [patching.patcher.of([site]) for site in sites]
-    return patching.result("Activation patching", sites, patching.changes(variants, "patching", params.tolerance))
+    return patching.result("Activation patching", sites, patching.changes(variants, "patching"))
 
 
 def _between_models(

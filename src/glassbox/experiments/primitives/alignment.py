@@ -102,7 +102,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         test = PairTest(context, rows, swept, variable.positions)
         offered = len(sites)
         if params.screen:
-            few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions) if context.protocol > 2 else test
+            few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions)
             sites = screen(sites, lambda groups: few.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
         outcomes = test.at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}

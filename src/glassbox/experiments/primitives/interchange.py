@@ -27,8 +27,7 @@ def interchange(context: ExperimentContext, rows: Rows, params: InterchangeParam
     say on these rows, after trying finer rivals and whether the step is informative."""
     with program_on(context, rows, params, {params.step: params.sites}) as (runner, rows):
         variable = runner.model.variables[params.step]
-        with_positions = rows.having(variable.positions)
-        rows = with_positions if context.protocol == 1 else rows
+        rows.having(variable.positions)  # Raises if no row has them. A row that lacks one counts as a miss.
         evidence = evidence_on(context, rows, runner, variable, seed=runner.model.program.identity())
     if evidence.untestable:
         raise GlassboxError(

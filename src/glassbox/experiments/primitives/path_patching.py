@@ -8,8 +8,8 @@ from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.sites import Edge, Site
 from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.kinds import resolve_sites
+from glassbox.experiments.methods.gaps import Tolerance
 from glassbox.experiments.methods.patching import Patching, PatchingParams
-from glassbox.experiments.methods.tolerance import Tolerance
 from glassbox.experiments.primitive import Primitive, Result, Sites
 from glassbox.experiments.running.context import ExperimentContext
 from glassbox.experiments.running.sweeps import require_sweep_size
@@ -48,8 +48,8 @@ def path_patching(context: ExperimentContext, rows: Rows, params: PathParams) ->
         senders = [replace(senders[0], name="together")]
         edges_by_sender = [all_edges]
 
-    patching = Patching(context, rows, params, [edge.position for edge in all_edges])
-    changes = patching.changes([patching.patcher.of(edges) for edges in edges_by_sender], "paths", params.tolerance)
+    patching = Patching(context, rows, params, [edge.position for edge in all_edges], params.tolerance)
+    changes = patching.changes([patching.patcher.of(edges) for edges in edges_by_sender], "paths")
     title = f"Path patching into {listed((site.name for site in receivers), 6)}"
     return patching.result(title, senders, changes, notes)
 

@@ -70,7 +70,7 @@ def probe(context: ExperimentContext, rows: Rows, params: ProbeParams) -> Result
     data = replace(data, labels=label_texts(data.labels) if None in parsed else parsed)
     group = params.group or _default_group(data, is_continuous=regresses)
     groups = column(data.rows, group, context.tokenizer) * len(data.sides)
-    linear_probe = _LinearProbe(data, folds(groups, params.folds), regresses, keeps_prior=context.protocol > 2)
+    linear_probe = _LinearProbe(data, folds(groups, params.folds), regresses)
 
     embeddings = {site.position: component(EMBEDDING).at(site.position) for site in sites}
     vectors = data.vectors(context, [*sites, *embeddings.values()])
@@ -139,10 +139,7 @@ def _default_group(data: LabelledPrompts, is_continuous: bool) -> str:
 class _LinearProbe:
     """Scores activations by cross-validation, on fixed labels and folds."""
 
-    def __init__(
-        self, data: LabelledPrompts, splits: list[tuple[Array, Array]], regresses: bool, keeps_prior: bool
-    ) -> None:
-        self._keeps_prior = keeps_prior
+    def __init__(self, data: LabelledPrompts, splits: list[tuple[Array, Array]], regresses: bool) -> None:
         self.splits = splits
         self.regresses = regresses
         self._data = data
@@ -188,7 +185,7 @@ class _LinearProbe:
         Otherwise a class is rare in training just when it is common in the test, and a probe that reads nothing
         scores far below chance.
         """
-        if self.regresses or not self._keeps_prior:
+        if self.regresses:
             return None
         weights = np.bincount(self._labels)[labels] / np.bincount(labels)[labels]
         return weights / weights.mean()

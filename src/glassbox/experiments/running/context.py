@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
 
 import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.architecture import Architecture, HookPoint
-from glassbox.core.plan import Activations, Arithmetic, Array, Plan, Top, Variant
+from glassbox.core.plan import Activations, Array, Plan, Top, Variant
 from glassbox.core.progress import Progress
-from glassbox.core.tokenizer import Tokenizer, Tokens, as_bytes
+from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.dataset import Dataset
 from glassbox.experiments.inputs.datasets import require_same_tokens
 from glassbox.experiments.inputs.prompts import Prompts
@@ -19,7 +18,6 @@ from glassbox.experiments.running.artifacts import ArtifactStore
 from glassbox.experiments.running.metrics import Metric
 from glassbox.experiments.running.sweeps import SweepCheckpoints, parts_of
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
-from glassbox.records.base import PROTOCOL
 
 _MOST_ACTIVATIONS = 2**25
 """This many numbers are brought back from the model at a time."""
@@ -45,8 +43,6 @@ class ExperimentContext:
     model: ModelContext
     artifacts: ArtifactStore
     checkpoints: SweepCheckpoints = field(default_factory=SweepCheckpoints)
-    protocol: int = PROTOCOL
-    """A replay sets this to that of the stored record."""
 
     @property
     def backend(self) -> Backend:
@@ -58,7 +54,7 @@ class ExperimentContext:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.backend.tokenizer if self.protocol > 2 else cast(Tokenizer, _WithoutBytes(self.backend.tokenizer))
+        return self.backend.tokenizer
 
     def on_model(self, name: str, dataset: Dataset) -> "ExperimentContext":
         """Return the context of another of the investigation's models, which must tokenize the dataset alike."""
@@ -83,7 +79,7 @@ class ExperimentContext:
         label: str = "baseline",
         *,
         only: Array | None = None,
-        arithmetic: Arithmetic = "native",
+        upcast: bool = False,
         after_rows: Callable[[Array], None] = lambda rows: None,
     ) -> Array:
         """Return the metric under each variant as `[variant, row]`, of all the rows or `only` of these.
@@ -91,7 +87,7 @@ class ExperimentContext:
         A large sweep runs in parts, and each part is checkpointed. `after_rows` hears of each few rows that are done.
         """
         metric = Metric(prompts.rows.metric, prompts)
-        plan = Plan(prompts.sequences, [metric.read], variants, held, arithmetic=arithmetic)
+        plan = Plan(prompts.sequences, [metric.read], variants, held, upcast=upcast)
         rows = np.arange(len(prompts.rows)) if only is None else only
         sequences = np.flatnonzero(np.isin(prompts.row_of, rows))
         if len(variants) > 2:
@@ -137,16 +133,3 @@ class ExperimentContext:
             reads = [Activations(point, None if positions is None else positions[chunk]) for point in points]
             values = self.run(Plan(sequences[chunk], reads), "activations")
             yield chunk, {point: value[0] for point, value in zip(points, values, strict=True)}
-
-
-@dataclass(frozen=True)
-class _WithoutBytes:
-    """Spells parts of characters as U+FFFD, for the replay of a result that was stored so."""
-
-    tokenizer: Tokenizer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.tokenizer, name)
-
-    def piece(self, token: int) -> str:
-        return as_bytes([self.tokenizer.piece(token)]).decode(errors="replace")

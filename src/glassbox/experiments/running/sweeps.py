@@ -51,20 +51,15 @@ class SweepCheckpoints:
     def __init__(self, investigation: Investigation | None = None, *call: object) -> None:
         self._investigation = investigation
         self._count = 0
-        self._branch = ""
         digest = hashlib.sha256(json.dumps([_SOURCE, call], sort_keys=True).encode()).hexdigest()
         self._folder = f".unfinished/{digest[:24]}"
-
-    def branch(self, *choices: str) -> None:
-        """Note what the order of the later parts depends on, and may be otherwise in another process."""
-        self._branch = "-".join(choices)
 
     def next(self, run: Callable[[], list[Array]], about: str = "") -> Array:
         """Return the next part's one result, from its checkpoint if there is one that is `about` the same."""
         self._count += 1
         if self._investigation is None:
             return run()[0]
-        path = f"{self._folder}/{self._count}{self._branch}{about}.npy"
+        path = f"{self._folder}/{self._count}{about}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(self._investigation.folder / path)
         started = time.monotonic()
@@ -148,4 +143,4 @@ def on_rows(plan: Plan, rows: Array) -> Plan:
         read = replace(read, reference=cut_source(read.reference))
     variants = [tuple(map(cut, variant)) for variant in plan.variants]
     held = tuple(map(cut, plan.held))
-    return Plan([plan.rows[row] for row in rows], [read], variants, held, arithmetic=plan.arithmetic)
+    return Plan([plan.rows[row] for row in rows], [read], variants, held, upcast=plan.upcast)
