@@ -12,7 +12,7 @@ from torch import Tensor
 
 BATCH = 16
 LEARNING_RATES = (0.1, 0.02, 0.005)
-MOST_STEPS = 96
+MAX_STEPS = 96
 CHECK_EVERY = 4
 
 
@@ -77,7 +77,7 @@ class Pyvene:
         """Yield the model after every few steps."""
         patched, draw = self.fresh(), random.Random(0)
         optimizer = torch.optim.Adam(patched.get_trainable_parameters(), lr=rate)
-        for step in range(1, MOST_STEPS + 1):
+        for step in range(1, MAX_STEPS + 1):
             with torch.enable_grad():
                 torch.nn.functional.softplus(-self.leads(patched, draw.sample(pairs.items, BATCH))).mean().backward()
             optimizer.step()

@@ -102,7 +102,7 @@ def their_das(case: Case, device: str, home: Path) -> Timing:
     target = peer.accuracy(peer.with_direction(direction_by_glassbox(case, device, home)[1]), judged_on)
     tried: list[_Trial] = []
     for rate in rivals_das.LEARNING_RATES:
-        most = min((trial.steps for trial in tried if trial.accuracy >= target), default=rivals_das.MOST_STEPS)
+        most = min((trial.steps for trial in tried if trial.accuracy >= target), default=rivals_das.MAX_STEPS)
         training, seconds, steps, accuracy = peer.training(pairs, rate), 0.0, 0, 0.0
         while steps < most and accuracy < target:
             taken, (steps, patched) = timed(partial(next, training))

@@ -24,7 +24,7 @@ from support.hypotheses.trials import Outcome, Subject, outcomes
 
 from glassbox import Lab
 
-MOST_WRONG, LEAST_TRUE = 0.01, 0.9
+MAX_WRONG, MIN_TRUE = 0.01, 0.9
 GROUPS = ("planted", "trained", "gpt2")
 
 
@@ -102,8 +102,8 @@ def main() -> None:
     print(
         f"\n{sum(wrong)} of {len(wrong)} wrong ones got too much, and {sum(right)} of {len(right)} true ones their due."
     )
-    if sum(wrong) > MOST_WRONG * len(wrong) or sum(right) < LEAST_TRUE * len(right):
-        sys.exit(f"At most {MOST_WRONG:.0%} may get too much, and {LEAST_TRUE:.0%} of the true ones must get theirs.")
+    if sum(wrong) > MAX_WRONG * len(wrong) or sum(right) < MIN_TRUE * len(right):
+        sys.exit(f"At most {MAX_WRONG:.0%} may get too much, and {MIN_TRUE:.0%} of the true ones must get theirs.")
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ with atheris.instrument_imports(include=["glassbox.core", "glassbox.data", "glas
     from glassbox.core.site_names import parse_sites
     from glassbox.data.dataset import Model, build
     from glassbox.data.spec import DatasetSpec
-    from glassbox.notebook.claims import check_claim
     from glassbox.notebook.investigation import Investigation
+    from glassbox.notebook.references import check_references
     from glassbox.notebook.sentences import SentenceChecker
 
 SUFFIXES = ["csv", "tsv", "txt", "json"]
@@ -71,7 +71,7 @@ class Parsers:
     def claims(self, choice: int, data: bytes) -> None:
         text, cites = data.decode(errors="ignore"), [f"e{choice % 4 + 1}"]
         self.checker.problems(text, cites)
-        check_claim(self.investigation, text, cites, finding=choice < 128)
+        check_references(self.investigation, text, cites, finding=choice < 128)
 
     def templates(self, choice: int, data: bytes) -> None:
         prompt, answer, wrong, name, variable, other = [*data.decode(errors="ignore").split("|"), *[""] * 5][:6]

@@ -156,7 +156,7 @@ def test_the_shipped_code_equals_local_full_on_every_family(family, monkeypatch)
     from glassbox.backends.hooked.load import checked_executor
     from glassbox.backends.ndif.backend import weightless_adapter, wiring_of
     from glassbox.backends.ndif.host import RemoteHost
-    from glassbox.backends.portable.executor import PortableExecutor
+    from glassbox.backends.portable.backend import PortableExecutor
     from glassbox.backends.portable.kernel import run_job
 
     if family.startswith(("gemma4", "falcon")):

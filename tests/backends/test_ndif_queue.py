@@ -90,7 +90,7 @@ def test_a_failure_of_the_service_is_not_blamed_on_the_model(backend, faults, fa
 
 
 def test_a_job_too_large_for_the_server_is_never_sent(backend, monkeypatch):
-    monkeypatch.setattr("glassbox.backends.ndif.queue._MOST_BYTES", 100)
+    monkeypatch.setattr("glassbox.backends.ndif.queue._MAX_BYTES", 100)
     assert "smaller SAE" in refusal(backend._untouched, ROW, TOKENS).message
 
 

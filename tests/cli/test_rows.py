@@ -89,7 +89,7 @@ def test_too_few_distinct_rows_are_named_at_the_start(glassbox, plant):
     model = plant("pointer")
     Path("rows.json").write_text(json.dumps(model.rows(1) * 128))
     result = glassbox("investigate", str(model.folder), "--data=rows.json", "--budget=2")
-    assert result.stderr.index("The rows are too few") < result.stderr.index("Running the baseline")
+    assert result.stderr.index("Too few rows") < result.stderr.index("Running the baseline")
     assert "inconclusive" in result.stdout
 
 
@@ -111,6 +111,6 @@ def test_an_unclear_join_names_flags_that_work_for_a_file_and_for_one_prompt(gla
     Path("rows.csv").write_text("prompt,answer\nthe cat,a\n")
     for rows in (["--data=rows.csv", "--holdout=0"], ["--prompt=the cat", "--answer=a", "--no-chat"]):
         command = "investigate", "model", *rows, "--budget=0"
-        flags = re.findall(r"add (--[\w-]+)", glassbox(*command).output)
+        flags = re.findall(r"use (--[\w-]+)", glassbox(*command).output)
         assert flags == ["--space", "--no-mend"]
         assert [glassbox(*command, flag).exit_code for flag in flags] == [0, 0]

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from glassbox.cli.through_worker import call_through_worker
-from glassbox.tools.workers import dismiss_idle_workers, private_folder, receive, send
+from glassbox.cli.worker_client import call_through_worker
+from glassbox.tools.workers import private_folder, receive, send, stop_idle_workers
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="there is no worker on Windows")
 
@@ -94,7 +94,7 @@ def test_it_serves_only_commands_of_its_own_folder_and_environment_and_makes_way
     assert refused() and len(workers()) == 2
     monkeypatch.chdir(tmp_path.parent)
     assert refused() and len(workers()) == 3
-    dismiss_idle_workers()
+    stop_idle_workers()
     until(lambda: not workers())
 
 

@@ -58,7 +58,7 @@ def test_a_system_prompt_stays_although_the_template_drops_it_before_a_reply(lab
 def test_without_mending_an_answer_follows_the_generation_prompt(lab):
     session = with_template(lab, TEMPLATES["an empty thought"][0])
     rows = [{"prompt": HI, "answer": "Mary"}]
-    assert "set mend to false" in session.run("tokens", rows)["notes"][0]
+    assert "mend: false" in session.run("tokens", rows)["notes"][0]
     found = session.run("baseline", session.dataset(rows, mend=False))
     close(found["per_row"]["clean"], [logprob(zoo.build("gpt2"), TOKENIZER, "[Q] hi\nA\n", "Mary")])
 
@@ -113,13 +113,13 @@ def test_a_model_without_a_preference_is_no_ground_for_a_guess(lab):
     model.transformer.wte.weight.zero_()
     session, rows = Session(lab, model, tokenizer=TOKENIZER), [{"prompt": "the cat", "answer": "a"}]
     message = refusal(session.run, "tokens", rows).message
-    assert "set space to true" in message and "set mend to false" in message
+    assert "space: true" in message and "mend: false" in message
     for options, spelled in (({"space": True}, " a"), ({"mend": False}, "a")):
         ((answer,),) = session.run("tokens", session.dataset(rows, **options))["per_row"]["answer"]
         assert "".join(answer) == spelled
     # Whoever changes a stored dataset's options is shown none of its rows.
     hidden = refusal(session.run, "tokens", {"name": "again", "task": "rows1", "space": None}).message
-    assert "the cat" in message and "the cat" not in hidden and "set space to true" in hidden
+    assert "the cat" in message and "the cat" not in hidden and "space: true" in hidden
 
 
 def test_decomposed_accents_are_scored_as_written_and_named(gpt2):

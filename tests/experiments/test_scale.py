@@ -13,8 +13,8 @@ from support.session import Session, close, pairs, record, refusal
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.sites import component
-from glassbox.experiments.methods import pruning
-from glassbox.experiments.methods.screening import screen
+from glassbox.methods import pruning
+from glassbox.methods.screening import screen
 from glassbox.notebook import arrays
 from glassbox.notebook.investigation import Investigation
 from glassbox.tools.replay import replay
@@ -32,7 +32,7 @@ def test_a_screen_finds_a_few_heads_among_a_thousand_in_few_interventions():
     screened = screen(heads, effects_of, lambda strongest: 0.05 * strongest)
     assert screened.survivors == [heads[index] for index in (4, 5, 700, 701)]
     assert len(tried) == 32 + 2 * (4 + 4)
-    close(sum(screened.faint.values()), effects[heads[1000]], 1e-9)
+    close(sum(screened.weak.values()), effects[heads[1000]], 1e-9)
 
 
 def test_a_screened_alignment_finds_the_same_carriers(lab, plant):
@@ -64,7 +64,7 @@ def test_pruning_does_not_run_the_circuits_that_the_gradient_rules_out(gpt2, mon
     monkeypatch.setattr(pruning, "_EXACT_FLOPS", 0)
     executor, rows, circuits, works = gpt2.lab._models._opened[0].backend._executor, pairs((6,) * 8), [], []
     gpt2.run("ablation", rows, sites=["0.0"])  # This fills the cache.
-    monkeypatch.setattr(pruning, "NOTABLE", 10)  # Every part is faint, so most sets that are tried fail.
+    monkeypatch.setattr(pruning, "MIN_EFFECT", 10)  # Every part is weak, so most sets that are tried fail.
     for error in (pruning._GRADIENT_ERROR, 1e9):
         monkeypatch.setattr(pruning, "_GRADIENT_ERROR", error)
         before = executor.work
@@ -75,7 +75,7 @@ def test_pruning_does_not_run_the_circuits_that_the_gradient_rules_out(gpt2, mon
 
 
 def test_a_sweep_costs_no_more_for_each_row_when_the_cache_is_too_small_for_the_rows(lab, checkpoint, monkeypatch):
-    monkeypatch.setattr("glassbox.experiments.running.sweeps._ROW_TOKENS", 200)
+    monkeypatch.setattr("glassbox.execution.sweeps._ROW_TOKENS", 200)
     rows, works, records = pairs((12,) * 400), [], []
     for memory in (1, 0.005):  # The second holds the runs of about 80 prompts, and the outputs of 160.
         session = Session(lab, checkpoint("gpt2"), f"memory{memory}", memory=memory)
@@ -104,7 +104,7 @@ def test_a_model_of_1024_heads_has_edges_and_rows_for_every_head(lab):
     shape = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 2}
     session, rows = Session(lab, zoo.build("llama", **shape)), pairs((3, 3))
     found = session.run("edge_circuit", rows, sizes=[0.1], steps=1, heads=32)
-    assert "992 faintest heads" in str(found["notes"])
+    assert "992 weakest heads" in str(found["notes"])
     assert len(session.run("attribution_patching", rows)["per_row"]["change"]) == 1024
 
 

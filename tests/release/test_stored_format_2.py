@@ -41,7 +41,7 @@ def test_it_opens_and_reports(name, verdict):
 def test_it_replays(glassbox, name):
     outcome = json.loads(glassbox("replay", name, "--json").stdout)
     assert (outcome["differing"], outcome["problems"]) == ({}, [])
-    assert outcome["replayed"] >= 1
+    assert len(outcome["older_method"]) == outcome["replayed"] >= 1
 
 
 def test_a_subspace_and_its_lookup_continue():

@@ -10,6 +10,7 @@ from support.session import Session
 from glassbox import Lab
 from glassbox.notebook.investigation import Investigation
 from glassbox.notebook.sentences import Passage, SentenceChecker
+from glassbox.records.claims import Claim, Statement
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +82,9 @@ def test_a_sentence_is_checked_only_if_its_experiments_show_all_of_it(studied, t
     _, checker, names = studied
     ((*_, sentence),) = checker.check([Passage(text.format(**names))])
     if outcome in ("checked", "unchecked"):
-        assert (sentence.standing, sentence.problems) == (outcome, [])
+        assert (sentence.status, sentence.problems) == (outcome, [])
     else:
-        assert (sentence.standing, outcome.format(**names) in " ".join(sentence.problems)) == ("unsupported", True)
+        assert (sentence.status, outcome.format(**names) in " ".join(sentence.problems)) == ("unsupported", True)
 
 
 def test_the_report_prints_no_claim_without_its_standing(studied, plant):
@@ -110,3 +111,29 @@ def test_the_report_prints_no_claim_without_its_standing(studied, plant):
     assert (unsupported.count("Not supported"), "slot: Carried by" in unsupported) == (2, True)
     assert "It is élan." in unchecked
     assert "Not supported" in report.split("Findings")[1].split("##")[0]
+
+
+def test_a_statement_is_checked_from_its_data_and_its_wording_parses_to_the_same_result(studied):
+    session, by_parsing, names = studied
+    attends = Claim(kind="attends", position="end", keys=["0"], cites=["e1"])
+    feeds = Claim(kind="feeds", receiver="q", receiver_role="mover heads", cites=["e2"])
+    expected = [
+        ([attends, feeds], "checked"),
+        ([Claim(kind="matters", position="end", cites=["e5"])], "checked"),
+        ([attends.model_copy(update={"keys": ["0", "3"]})], "unsupported"),
+        ([feeds.model_copy(update={"receiver": "k"})], "unsupported"),
+        ([Claim(kind="writes", cites=["e3"])], "unsupported"),
+        ([Claim(kind="prose", prose="store the capital of France", cites=["e1"])], "unchecked"),
+    ]
+    statements = [Statement(role="finding heads", sites=[names["finder"]], claims=claims) for claims, _ in expected]
+    session.lab.notebook_append("An account.", statements=statements, investigation=session.name)
+    by_data = SentenceChecker(by_parsing._investigation)
+    passages = [Passage(statement.text) for statement in statements]
+    for checker in (by_parsing, by_data):
+        assert [sentence.status for (sentence,) in checker.check(passages)] == [status for _, status in expected]
+
+    # The parser knows no such role, so only the data can show that the sentence holds.
+    odd = Statement(role="pointer readers", sites=[names["finder"]], claims=[attends])
+    session.lab.notebook_append("Another.", statements=[odd], investigation=session.name)
+    checkers = by_parsing, SentenceChecker(by_parsing._investigation)
+    assert [checker.check([Passage(odd.text)])[0][0].status for checker in checkers] == ["unchecked", "checked"]

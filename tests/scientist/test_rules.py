@@ -10,12 +10,11 @@ from glassbox.records.primitives import PatchedOutput
 from glassbox.scientist.lexicon import Classes
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.places import Places
-from glassbox.scientist.rules.enumeration import Enumerator
 from glassbox.scientist.rules.fits import Scorer
 from glassbox.scientist.rules.kinds import kinds
 from glassbox.scientist.rules.language import operations
 from glassbox.scientist.rules.printing import Names, body, definitions, function
-from glassbox.scientist.rules.search import search
+from glassbox.scientist.rules.search import Enumerator, search
 from glassbox.scientist.rules.terms import Batch
 from glassbox.scientist.sequences import Sequences
 from glassbox.scientist.theory import Theory

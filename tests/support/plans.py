@@ -42,7 +42,7 @@ class RandomPlans:
     def tokens(self, count):
         return tuple(self.draw.integers(zoo.VOCABULARY, size=count).tolist())
 
-    def random_donors(self, held=()):
+    def random_donors(self, background=()):
         """Twins that share an opening with the row, means of several, and others of another length."""
         groups, aligned = [], np.full(self.shape, -1)
         for number, row in enumerate(self.rows):
@@ -50,7 +50,9 @@ class RandomPlans:
             groups.append(tuple(row[:shared] + self.tokens(length - shared) for _ in range(self.pick([1, 1, 3]))))
             aligned[number, : len(row)] = np.arange(len(row)) + (length - len(row)) * (np.arange(len(row)) >= shared)
         aligned[self.draw.random(self.shape) < self.pick([0, 0, 0.2])] = -1
-        return SourceRuns([group[:1] for group in groups] if held else groups, range(len(groups)), aligned, held)
+        return SourceRuns(
+            [group[:1] for group in groups] if background else groups, range(len(groups)), aligned, background
+        )
 
     def where(self):
         last = np.arange(self.shape[1]) == self.lengths[:, None] - 1
@@ -110,19 +112,19 @@ class RandomPlans:
                 yield from [Intervention(point, source, others)] if others else []
                 yield from [Intervention(point, source, kept, ~where[twice])] if kept and where is not None else []
 
-        held, variants = (), [(), tuple(around()), tuple(around())]
+        background, variants = (), [(), tuple(around()), tuple(around())]
         if self.draw.random() < 0.5:
-            held, variants = variants[1], [(), *((each,) for each in variants[2][:3])]
+            background, variants = variants[1], [(), *((each,) for each in variants[2][:3])]
         rows = [self.rows[row] for row in twice]
         scores = Scores(np.arange(len(rows)), self.lengths[twice] - 1, np.array(self.tokens(len(rows))))
         if not source or self.draw.random() < 0.6:
-            return Plan(rows, [scores], variants, held)
+            return Plan(rows, [scores], variants, background)
         reads = [GradientAttribution(point, source) for point in self.architecture.points("head", "mlp")]
-        return Plan(rows, [scores, *reads], held=held, objective=Objective(scores, np.ones((1, len(rows)))))
+        return Plan(rows, [scores, *reads], background=background, objective=Objective(scores, np.ones((1, len(rows)))))
 
     def plan(self):
-        held = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
-        if held:
+        background = tuple(self.edit() for _ in range(self.pick([0, 0, 1, 2])))
+        if background:
             self.donors.append(self.random_donors((Intervention(HookPoint("head", 0), None, (1,)),)))
         variants = [tuple(self.edit() for _ in range(self.draw.integers(4))) for _ in range(self.draw.integers(1, 6))]
         rows = np.arange(len(self.rows)).repeat(2)
@@ -142,7 +144,7 @@ class RandomPlans:
             case "gradients":
                 read = Gradients(self.pick(self.architecture.points("resid", "attn", "mlp")), positions.reshape(-1, 2))
                 objective = Objective(scores, self.draw.normal(size=(len(variants), len(rows))))
-                return Plan(self.rows, [scores, read], variants, held, objective)
+                return Plan(self.rows, [scores, read], variants, background, objective)
             case "direct":
                 along = Scores(rows, self.lengths[rows] - 1, scores.tokens)
                 point = self.pick(self.architecture.points("resid", "head", "neuron", "mlp"))
@@ -154,7 +156,7 @@ class RandomPlans:
                     self.rows,
                     [GradientAttribution(point, self.donors[0], (None, self.where()))],
                     variants,
-                    held,
+                    background,
                     objective,
                 )
-        return Plan(self.rows, [*reads, Top(rows, positions)], variants, held)
+        return Plan(self.rows, [*reads, Top(rows, positions)], variants, background)

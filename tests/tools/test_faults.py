@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support.session import Session, close, pairs, record, refusal
 
 from glassbox import Lab
-from glassbox.experiments.running import sweeps
+from glassbox.execution import sweeps
 from glassbox.notebook.investigation import Investigation
 from glassbox.notebook.log import Log
 from glassbox.records.entries import FiledEntry
@@ -122,7 +122,7 @@ def test_calls_at_once_give_what_they_give_in_turn(gpt2):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    for name, value in {"_PART_TOKENS": 1, "_FEWEST_ROWS": 2, "_FEWEST_VARIANTS": 5, "_WORTH_KEEPING": -1}.items():
+    for name, value in {"_PART_TOKENS": 1, "_MIN_ROWS": 2, "_MIN_VARIANTS": 5, "_MIN_CHECKPOINT_SECONDS": -1}.items():
         monkeypatch.setattr(sweeps, name, value)
 
 
@@ -158,7 +158,7 @@ def test_a_stopped_sweeps_parts_do_not_serve_changed_code(checkpoint, tmp_path, 
         if label.startswith("patching") and done > 0.6:
             raise KeyboardInterrupt
 
-    package = shutil.copytree(Path(sweeps.__file__).parents[2], tmp_path / "package")
+    package = shutil.copytree(Path(sweeps.__file__).parents[1], tmp_path / "package")
     assert sweeps.source_digest(package) == sweeps._SOURCE
     with pytest.raises(KeyboardInterrupt):
         Session(Lab(tmp_path, progress=stop), checkpoint("gpt2")).run("activation_patching", pairs())

@@ -79,7 +79,7 @@ def test_a_selector_may_read_only_what_is_confirmed_upstream(attempt, truth):
     target = "def target(tokens, prompt):\n    return 1 + slot(tokens, prompt)\n"
     source = truth.predict.replace("1 + query.slot", "query.target") + target
     untied = attempt(predict=source)
-    assert (untied["explains"], "tied to no sites" in faults(untied)) == ("variables", True)
+    assert (untied["explains"], "aligned with no sites" in faults(untied)) == ("variables", True)
     assert untied["checks"]["replacement"]["value"] > 0.99
 
 

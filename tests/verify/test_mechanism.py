@@ -7,8 +7,8 @@ from support import planted
 from support.session import Session, close, record
 
 from glassbox.core.stats import Tally
-from glassbox.experiments.causal.interchange import StepEvidence
-from glassbox.experiments.causal.standing import standing
+from glassbox.programs.interchange import StepEvidence
+from glassbox.programs.step_status import step_status
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_a_graded_program_must_have_the_size_of_the_effect_right(lab, model, log
 
 def test_a_near_miss_is_inconclusive_and_only_a_whole_interval_refutes():
     def status(hits, count):
-        return standing(StepEvidence({"changed": Tally(hits, count), "unchanged": Tally(64, 64)}), 0.8).status
+        return step_status(StepEvidence({"changed": Tally(hits, count), "unchanged": Tally(64, 64)}), 0.8).status
 
     assert [status(13, 16), status(12, 16), status(9, 16), status(300, 400)] == [
         "confirmed",

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import chisquare
 
-from glassbox.verify.race import race, rounds
+from glassbox.verify.controls import race, rounds
 
 
 def standings_of(kept, gap):

@@ -1,7 +1,9 @@
 """Hits on the model's default answer do not hide that a program's other cases fail."""
 
 from glassbox.data.rows import Example
-from glassbox.experiments.causal.shifted import ShiftedRow
+from glassbox.methods.model_output import ModelOutput
+from glassbox.programs.outputs import TextOutput
+from glassbox.programs.shifted import ShiftedRow
 from glassbox.records.verification import Count
 from glassbox.verify.explains import shifted_result
 
@@ -9,7 +11,8 @@ from glassbox.verify.explains import shifted_result
 def rows(output, hits, misses, shift="unseen values"):
     example, slot = Example(row=0, text="", prompt=(0,), template=""), "1" if shift == "unseen values" else None
     answers = [output] * hits + ["other"] * misses
-    return [ShiftedRow(shift, slot, example, said, frozenset({said}), 1, output) for said in answers]
+    outputs = [ModelOutput((0,), text, 0, frozenset({text}), frozenset(), 1, None) for text in answers]
+    return [ShiftedRow(shift, slot, example, said, TextOutput(output)) for said in outputs]
 
 
 def test_an_output_that_is_wrong_for_unseen_values_fails_though_the_whole_agrees():

@@ -10,8 +10,7 @@ from support.session import Session, close, record
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.thresholds import Thresholds
-from glassbox.experiments.methods.controls import matched_sets
-from glassbox.experiments.methods.padding import may_be_idle_or_not
+from glassbox.methods.circuits import is_undecided, matched_sets
 from glassbox.notebook.investigation import Investigation
 from glassbox.tools.replay import replay
 
@@ -169,7 +168,7 @@ def test_only_the_last_measurement_on_the_same_model_is_taken_over(attempt, mode
 
 
 def test_a_member_without_any_effect_so_far_gets_more_rows():
-    assert may_be_idle_or_not(Estimate(0, (0, 0))) and not may_be_idle_or_not(Estimate(0.002, (0.001, 0.003)))
+    assert is_undecided(Estimate(0, (0, 0))) and not is_undecided(Estimate(0.002, (0.001, 0.003)))
 
 
 def test_a_circuit_at_a_position_that_a_step_names_is_measured_again(attempt, model):

@@ -15,7 +15,7 @@ from glassbox.notebook.folder import write_whole
 from glassbox.records.base import require_format
 from glassbox.records.migrations import migrate_verdict
 from glassbox.records.verification import Check, Explains, StepCount
-from glassbox.tools.confined import confinement
+from glassbox.tools.confinement import confinement
 
 FORMAT = 1
 INDEX = "atlas.json"

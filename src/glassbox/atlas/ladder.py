@@ -1,7 +1,7 @@
-"""A ladder tries predictions that are fixed beforehand on one model after another.
+"""A *ladder* tests preregistered predictions on a series of models, its *rungs*.
 
-Each rung is an investigation in `runs/`, beside the ladder's file. The predictions enter its notebook before any
-experiment, so they cannot be changed to fit. Further ones may be added behind them, and are entered in the same way.
+Each rung is an investigation in `runs/`, beside the ladder's file. The predictions are entered in its notebook before
+any experiment runs, so they cannot be changed to fit. More may be appended later, and are entered in the same way.
 """
 
 import hashlib
@@ -107,7 +107,7 @@ def read_ladder(path: Path) -> Ladder:
     try:
         stored = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise GlassboxError("bad_file", f"Cannot read '{path}' as TOML: {error}. Mend it.") from None
+        raise GlassboxError("bad_file", f"Cannot read '{path}' as TOML: {error}. Fix it.") from None
     if isinstance(stored.get("format"), int):
         require_format(stored, f"'{path}'", FORMAT)
     return parse(Ladder, stored, f"'{path}'", "bad_file")
@@ -142,7 +142,7 @@ def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome]:
 
 
 def registered(ladder: Ladder, rung: Rung, folder: Path) -> list[int]:
-    """Say how many predictions the notebook held, each time that some were entered. Refuse any that have changed."""
+    """Return how many predictions the notebook held, each time that some were entered. Refuse any that have changed."""
     run = _RungRun(ladder, rung, folder)
     count_of = {run.registration(count): count for count in range(1, len(ladder.predictions) + 1)}
     notes = [note.text for note in run.investigation.entries(NoteEntry) if note.kind == "hypothesis"]

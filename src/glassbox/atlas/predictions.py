@@ -1,4 +1,4 @@
-"""Declares what a ladder can predict of a model, and how each prediction is measured."""
+"""The kinds of prediction that a ladder can make about a model, and how each is measured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,35 +13,35 @@ from glassbox.core.schema import Json, Schema
 from glassbox.core.sites import every_component
 from glassbox.core.text import with_interval
 from glassbox.core.thresholds import Thresholds
-from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import primitive_named
+from glassbox.programs.source import Program
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AlignmentRecord, InterchangeRecord
 
 Run = Callable[[str, Json], ExperimentRecord]
-"""This gives the record of a primitive with some parameters."""
+"""The record of a primitive with some parameters."""
 _SEARCH_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Subject:
-    """This is the model that a prediction is judged on."""
+    """The model that a prediction is judged on."""
 
     run: Run
     architecture: Architecture
     outcomes: dict[str, "Outcome"]
-    """These are the outcomes of the earlier predictions."""
+    """The outcomes of the earlier predictions."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     holds: bool | None
-    """This is None where it could not be measured."""
+    """None where it could not be measured."""
     measured: str
     cites: list[str]
     sites: list[str] = field(default_factory=list)
     is_undecided: bool = False
-    """If so, it was measured, and neither shown nor refuted."""
+    """Whether it was measured, and neither shown nor refuted."""
 
     def __str__(self) -> str:
         result = {True: "holds", False: "FAILS", None: "undecided" if self.is_undecided else "not measured"}[self.holds]

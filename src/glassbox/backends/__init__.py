@@ -1,4 +1,1 @@
-"""Holds everything that runs a model.
-
-No other layer imports a model runtime, and this one does only once one is opened.
-"""
+"""Everything that runs a model. No other package imports torch, and this one does only when a model is opened."""

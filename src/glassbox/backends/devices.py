@@ -1,11 +1,12 @@
-"""Chooses which device a model runs on, and how much memory there is to work in."""
+"""Chooses a model's device and working memory, and keeps torch's global settings from lowering its precision."""
 
 import re
 import shutil
 import subprocess
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -49,7 +50,7 @@ def free_memory(devices: Collection[str] | None = None) -> dict[str, int]:
 
 
 def empty_caches() -> None:
-    """Hand back the GPU memory that torch keeps for later tensors."""
+    """Release the GPU memory that torch has cached."""
     torch.cuda.empty_cache()
     if _has_mps():
         torch.mps.empty_cache()
@@ -68,7 +69,7 @@ def _has_mps() -> bool:
 
 
 def unused_gpu(used: Sequence[torch.device]) -> str | None:
-    """Return a line for a user whose GPU stands idle."""
+    """Return a note if a GPU is available but unused."""
     if any(device.type != "cpu" for device in used):
         return None
     if torch.cuda.is_available() or _has_mps():
@@ -106,7 +107,7 @@ def working_memory(devices: Sequence[torch.device], weights: int) -> int:
 
 
 def is_device_failure(error: Exception) -> bool:
-    """Say whether a GPU or its libraries failed, whatever the model."""
+    """Return whether a GPU or its libraries failed, whatever the model."""
     return isinstance(error, torch.AcceleratorError) or bool(
         re.search(r"CUDA error|CUBLAS_|CUDNN_|HIP error", str(error))
     )
@@ -117,3 +118,28 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         sign in text for sign in ("out of memory", "can't allocate memory", "not enough memory")
     )
+
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
+
+
+@contextmanager
+def exact_numerics() -> Iterator[None]:
+    """Turn off autocast, TF32 and inference mode, and use torch's default dtype. Restore the caller's afterwards."""
+    backends: Any = torch.backends
+    with ExitStack() as undo, torch.inference_mode(False):
+        for device in _AUTOCAST_DEVICES:
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            torch.set_autocast_enabled(device, False)
+        operations = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.mkldnn.conv
+        for operation in operations:
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        # torch has an older switch too, which must agree. It cannot be read once the newer ones have been set.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield

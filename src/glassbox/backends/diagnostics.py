@@ -1,4 +1,4 @@
-"""Tries each backend and the devices. Each trial returns what it found, or raises with the remedy."""
+"""Checks each backend and device for `glassbox doctor`. Each check returns what it found, or raises with the remedy."""
 
 import subprocess
 import sys

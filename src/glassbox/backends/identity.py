@@ -22,7 +22,7 @@ class Identity:
         return digest(self.parts) if self.settings else self.weights
 
     def matches(self, fingerprint: str) -> bool:
-        """Say whether a stored fingerprint is this model's. In older investigations it covers the weights alone."""
+        """Return whether a stored fingerprint is this model's. In older investigations it covers the weights alone."""
         return fingerprint in (self.fingerprint, self.weights)
 
 

@@ -1,4 +1,4 @@
-"""Runs a backend in a process of its own, so that a library that crashes, hangs or prints cannot harm the lab.
+"""Runs a backend in a separate process, so that a library that crashes, hangs or prints cannot harm the lab.
 
 Run as a module, this is that process. The two ends exchange pickles over its standard streams.
 """
@@ -32,7 +32,10 @@ _TOKENIZER = ("bos", "ends", "adds_bos", "has_text")
 
 class Worker:
     def __init__(self, opener: str, source: ModelSource, what: str, secret: str = "") -> None:
-        """`opener` names a function from a source to a backend, as module:name. `secret` is cut from every message."""
+        """`opener` is a function from a source to a backend, as module:name.
+
+        `secret` is redacted from every message.
+        """
         self._first_message, self._what, self._secret = (opener, source), what, secret
         self._process: subprocess.Popen[bytes] | None = None
         self._log: deque[bytes] = deque(maxlen=200)
@@ -98,7 +101,7 @@ class Worker:
 
 
 class Isolated:
-    """This is the lab's end, a backend that hands every call to the worker."""
+    """A backend that forwards every call to the worker process."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker

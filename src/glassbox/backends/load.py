@@ -14,8 +14,8 @@ def open_backend(name: str, source: ModelSource, progress: Progress = silent) ->
     return _OPENERS[name](source, progress)
 
 
-def hand_back_memory() -> None:
-    """Free what closed backends held. torch would otherwise keep it on the GPU, where no other load can have it."""
+def free_memory() -> None:
+    """Free the memory of closed backends, which torch would otherwise keep on the GPU."""
     gc.collect()
     if "glassbox.backends.devices" in sys.modules:
         from glassbox.backends.devices import empty_caches
@@ -25,7 +25,7 @@ def hand_back_memory() -> None:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Importing torch and transformers makes a million objects. Searching them for garbage takes a quarter of it."""
+    """Pause garbage collection, which otherwise takes a quarter of the time to import torch and transformers."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

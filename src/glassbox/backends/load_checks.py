@@ -1,6 +1,6 @@
-"""Checks a model at load. Right logits do not prove right labels, so each kind of site must prove its own.
+"""The self-check at load. Correct logits do not prove that hook points are labelled correctly, so each kind is tested.
 
-A kind that fails is withdrawn, with the reason.
+A kind of site that fails is *withdrawn*: it cannot be used with this model, and the reason is recorded.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -25,20 +25,17 @@ from glassbox.core.plan import (
 )
 from glassbox.core.tokenizer import Tokens
 
-Run = Callable[[Plan], list[Array]]
+RunPlan = Callable[[Plan], list[Array]]
 
 _TOKENS = 10
 _COLUMNS = 256
 _WHOLES: dict[Kind, Kind] = {"head": "attn", "neuron": "mlp"}
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 2e-3, torch.float16: 5e-2, torch.bfloat16: 1e-1}
-"""This is the relative error allowed. Rounding stays far below it, and a missing term far above."""
+"""The relative error allowed. Rounding stays far below it, and a missing term far above."""
 
 
 def holds(test: Callable[[], bool]) -> bool:
-    """Run a test.
-
-    An unknown family may fail in any way. A failure of the machine or the service says nothing of the model.
-    """
+    """Run a test, treating any exception as a failure unless it comes from the machine or the service."""
     try:
         return test()
     except GlassboxError as error:
@@ -65,7 +62,7 @@ def unreproducible() -> GlassboxError:
 
 class LoadCheck:
     def __init__(
-        self, run: Run, architecture: Architecture, dtype: torch.dtype, layers: Container[int] | None = None
+        self, run: RunPlan, architecture: Architecture, dtype: torch.dtype, layers: Container[int] | None = None
     ) -> None:
         """`layers` are those to look at, if not all."""
         self._execute, self._architecture, self._dtype = run, architecture, dtype
@@ -165,7 +162,9 @@ class LoadCheck:
         return [point for kind in kinds for point in self._architecture.points(kind)[-1:]]
 
     def _interventions(self) -> bool:
-        """Check that each intervention reads back, and that one on an output moves the residual stream by as much."""
+        """Check that each intervention can be read back, and that one on an output moves the
+        residual stream equally.
+        """
         final = self._architecture.final
         points = self._samples()
         reads = [Activations(point) for point in (final, *points)]
@@ -181,7 +180,7 @@ class LoadCheck:
                 return False
         return True
 
-    def same_as(self, other: Run) -> bool:
+    def same_as(self, other: RunPlan) -> bool:
         early = self._architecture.points("head", "mlp")[:2]
         variants = [(), *((Intervention(point, self._other),) for point in early + self._samples())]
         # Around a circuit, the fast pass leaves heads out. It does that only in a batch of such variants.

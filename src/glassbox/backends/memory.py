@@ -1,4 +1,4 @@
-"""Measures the processor's free memory, within the limit that Slurm or Docker may have set."""
+"""Measures the free CPU memory, within any cgroup limit that Slurm or Docker has set."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 class _Names(NamedTuple):
-    """One version of cgroups has these names for its files and counters."""
+    """The names of the files and counters in one version of cgroups."""
 
     mount: str
     limit: str
@@ -32,7 +32,7 @@ def available_memory() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Yield the room under each limit, from this process's group up. Cached files give way, so they count as room."""
+    """Yield the free bytes under each limit, from this process's cgroup up. The page cache counts as free."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controller, group = line.split(":", 2)
         names = _BY_CONTROLLER.get(controller)

@@ -1,4 +1,4 @@
-"""Declares what a backend is: something that describes its weights and carries out plans."""
+"""The interface of a backend, which describes a model and runs plans on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ if TYPE_CHECKING:  # numpy would slow the server's start.
 FloatType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["auto", FloatType]
 Need = Literal["activations", "interventions", "gradients", "patterns", "weights", "head inputs"]
-"""A plan can ask these things of a backend."""
+"""The capabilities that a plan can require of a backend."""
 
 
 @runtime_checkable
 class InMemory(Protocol):
-    """A Python caller may hand over such a model."""
+    """A model that a Python caller passes in directly."""
 
     def state_dict(self) -> Any: ...
 
@@ -35,7 +35,7 @@ HOOKS_CHANGED = Note(
 
 @dataclass(frozen=True)
 class ModelSource:
-    """This says what to open, and how. A model in memory stays on its device and in its precision."""
+    """What to open, and how. A model in memory stays on its device and in its precision."""
 
     model: str | InMemory
     device: str = "auto"
@@ -48,14 +48,14 @@ class ModelSource:
     timeout: float = 900
     memory: float | None = None
     withdrawn: dict[Kind, str] | None = field(default=None, compare=False)
-    """The check at load withdrew these kinds when these weights were opened before."""
+    """The kinds of hook point that failed the self-check when these weights were last opened."""
     is_settled: bool = field(default=False, compare=False)
-    """An investigation has results from these weights, so no remedy may offer others."""
+    """Whether the investigation already has results from these weights, so that no remedy may suggest others."""
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """A stamp says which model gave a number, and how exactly. Every record carries one."""
+    """Identifies the model and the precision that produced a number. Every record has one."""
 
     backend: str
     precision: str
@@ -71,14 +71,14 @@ class Backend(Protocol):
     offers: frozenset[Need]
     device: str
     epsilon: float
-    """This is the relative rounding error of an activation."""
+    """The relative rounding error of an activation."""
     notes: list[str]
-    """The user should hear these at load."""
+    """Notes to show the user at load."""
     remark: str
-    """This belongs beside the weights' name in their provenance, as the revision that a server runs does."""
+    """Text to append to the provenance, such as the revision that a server runs."""
 
     def run(self, plan: "Plan", progress: PlanProgress = ...) -> list["Array"]:
-        """Return one array for each of the plan's reads. `progress` hears the share done, and may raise to cancel."""
+        """Return one array for each of the plan's reads. `progress` gets the share done, and may raise to cancel."""
 
     def can_upcast(self) -> bool:
         """Return whether the model is in 16 bits, and can run a plan in float32 on the same weights."""
@@ -89,4 +89,7 @@ class Backend(Protocol):
         """Split one prompt's logit among its nodes. This needs both gradients and weights."""
 
     def changed_parts(self) -> list[str]:
-        """Name what the owner of a model in memory has changed since it was stamped. This is asked before each call."""
+        """List the parts of a model in memory that the user has changed since loading it.
+
+        It is called before each tool call.
+        """

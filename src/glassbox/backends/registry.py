@@ -14,12 +14,12 @@ from glassbox.core.errors import BackendLacks, GlassboxError, suggest
 
 @dataclass(frozen=True)
 class BackendInfo:
-    """This is what is known of a backend before it is opened."""
+    """What is known of a backend before it is opened."""
 
     about: str
     offers: frozenset[Need]
     options: tuple[str, ...]
-    """These arguments of load_model apply to it."""
+    """The arguments of load_model that apply to it."""
 
 
 _EVERYTHING = frozenset(get_args(Need))

@@ -45,7 +45,7 @@ def published_sae(source: str) -> Any:
 
 @torch.no_grad()
 def require_same_function(ours: Sae, theirs: Any) -> None:
-    """Refuse a kind of SAE that our formulas do not cover. The probes are centred, and of sizes far apart."""
+    """Raise unless our SAE formulas reproduce sae-lens's output, on centred inputs of widely different norms."""
     probes = torch.randn(_PROBES, len(ours.offset), generator=torch.Generator().manual_seed(0))
     probes = (probes - probes.mean(1, keepdim=True)) * torch.logspace(-1, 2, _PROBES)[:, None]
     error = SaeFormulas(ours.select([ERROR]).data(), "cpu").written(probes)

@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from glassbox.backends import sae_registry
-from glassbox.backends.numerics import exact_numerics
+from glassbox.backends.devices import exact_numerics
 from glassbox.backends.registry import install_command
 from glassbox.backends.tensors import SaeFormulas
 from glassbox.core.architecture import EMBEDDING
@@ -189,7 +189,7 @@ _READERS = {"sae_weights.safetensors": _sae_lens, "sae.safetensors": _sparsify, 
 def _k(config: Json) -> int:
     k = config["k"]
     if type(k) is not int or k < 1:
-        raise GlassboxError("bad_file", f"has k = {k!r:.20}. Mend cfg.json.")
+        raise GlassboxError("bad_file", f"has k = {k!r:.20}. Fix cfg.json.")
     return k
 
 
@@ -203,7 +203,7 @@ def _checked(sae: Sae) -> Sae:
     if [tensor.shape for tensor in arrays] != [(size, width), (size, width), (size,), (size,), (width,)]:
         raise GlassboxError("bad_file", "has weights whose shapes do not fit each other. Fetch it again.")
     if sae.k > size or (sae.grouped and size % sae.k):
-        raise GlassboxError("bad_file", f"has k = {sae.k}, which does not fit its {size} features. Mend cfg.json.")
+        raise GlassboxError("bad_file", f"has k = {sae.k}, which does not fit its {size} features. Fix cfg.json.")
     if not (size and all(np.isfinite(tensor).all() for tensor in arrays)):
         raise GlassboxError("bad_file", "is empty, or holds NaN or infinity. Fetch it again.")
     return sae

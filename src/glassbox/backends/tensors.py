@@ -1,4 +1,7 @@
-"""Holds the arithmetic that every executor shares. It imports torch alone, because it is shipped to remote servers."""
+"""The tensor arithmetic that all executors share: interventions, SAEs, frozen norms and output projections.
+
+It imports only torch, because it is sent to remote servers as source.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,11 +26,10 @@ def intervene(
     outside: bool,
     features: dict[str, Any] | None,
 ) -> None:
-    """Make a `core.plan.Intervention` in place, at some tokens of a contiguous `[line, slot, width]`.
+    """Apply a `core.plan.Intervention` in place, at some tokens of a contiguous `[line, cell, width]`.
 
-    A line is one sequence of the batch, and a slot is one of its tokens.
-
-    `source` is `[token, width]`, a constant `[width]`, or None for zero. Every backend's interventions end here.
+    A line is one sequence of the batch, and a cell is one of its tokens. `source` is `[token, width]`, a constant
+    `[width]`, or None for zero. Every backend's interventions end here.
     """
     by_unit = activation.view(*activation.shape[:2], n_units, -1)
     chosen = torch.arange(n_units) if units is None else torch.tensor(units)
@@ -142,9 +144,9 @@ class SaeFormulas:
 
 
 def probed(module: Function, inputs: int, like: Tensor, columns: Any = None) -> tuple[Tensor, Tensor]:
-    """Find a linear module's weights `[in, out]` and bias, in float32, by calling it on one-hot vectors.
+    """Recover a linear module's weights `[in, out]` and bias in float32, by calling it on scaled one-hot vectors.
 
-    That serves for packed, adapted and remote weights. The probes are large, so that the bias costs no precision.
+    This works for quantized, adapted and remote weights. The probes are large, so that the bias costs no precision.
     """
 
     def answer(probes: Tensor) -> Tensor:
@@ -157,7 +159,7 @@ def probed(module: Function, inputs: int, like: Tensor, columns: Any = None) -> 
 
 
 class FrozenNorm:
-    """Holds a norm at the scale that it takes on a given input: `scale * gain * centre(x) + bias`.
+    """A norm with its scale frozen at its value on a given input: `scale * gain * centre(x) + bias`.
 
     The gain, the bias and the centring are measured from the function, so LayerNorm, RMSNorm, norms that scale by 1 +
     weight and the absence of a norm are one case.
@@ -190,7 +192,7 @@ class FrozenNorm:
         return self._scale(at).unsqueeze(-2) * self.fold(parts)
 
     def linear(self, x: Tensor) -> Tensor:
-        """Apply the norm, so that a gradient takes its scale for a constant."""
+        """Apply the norm, treating its scale as a constant for the gradient."""
         return (self._scale(x.detach()) * self.fold(x) + self.bias).to(x.dtype)
 
     def pull(self, direction: Tensor, at: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Implements the tokenizer protocol, over a transformers tokenizer or over none."""
+"""Implements the tokenizer protocol for transformers' tokenizers, and for models that have none."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def rendered(
     try:
         return str(render(list(map(dict, messages)), **options, **modes))
     except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise GlassboxError("bad_dataset", f"The chat template refuses a row: {error!s:.200}. Mend it.") from None
+        raise GlassboxError("bad_dataset", f"The chat template refuses a row: {error!s:.200}. Fix it.") from None
 
 
 @cache
@@ -119,7 +119,7 @@ class HubTokenizer:
 
 
 class NumberTokenizer:
-    """Serves a model without a tokenizer. A token's text is its id, and a text is ids with spaces between."""
+    """The tokenizer of a model that has none. A token's text is its id, and a text is ids separated by spaces."""
 
     bos: int | None = None
     ends: frozenset[int] = frozenset()

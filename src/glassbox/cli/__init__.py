@@ -13,7 +13,10 @@ atexit.register(gc.freeze)  # Otherwise the last collection walks through all of
 
 
 class _Literal(TyperGroup):
-    """Takes arguments as they are. On Windows, typer would expand $NAME, %NAME% and wildcards inside a prompt."""
+    """Passes arguments through unchanged.
+
+    On Windows, typer would expand $NAME, %NAME% and wildcards inside a prompt.
+    """
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         kwargs["windows_expand_args"] = False

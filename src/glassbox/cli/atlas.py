@@ -1,4 +1,4 @@
-"""Declares the commands over many investigations: the atlas, and ladders."""
+"""The commands over many investigations: the atlas, and ladders."""
 
 import webbrowser
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from glassbox.atlas import index
-from glassbox.cli import loading
+from glassbox.cli import flags
 from glassbox.cli.console import AsJson, Budget, finish, show, working
 from glassbox.core.errors import GlassboxError
 from glassbox.notebook.folder import home_folder
@@ -20,12 +20,12 @@ Index = Annotated[Path | None, typer.Option("--index", help="Another atlas.json 
 def build_atlas(
     models: Annotated[list[str], typer.Argument(help="Names on the Hugging Face Hub, folders or GGUF files.")],
     task: Annotated[list[str] | None, typer.Option(help="Only this built-in task. It can be repeated.")] = None,
-    backend: loading.Backend = None,
-    precision: loading.Precision = None,
-    device: loading.Device = None,
-    memory: loading.Memory = None,
-    layout: loading.Layout = None,
-    revision: loading.Revision = None,
+    backend: flags.Backend = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    memory: flags.Memory = None,
+    layout: flags.Layout = None,
+    revision: flags.Revision = None,
     budget: Budget = 40,
     ray: Ray = None,
     as_json: AsJson = False,
@@ -36,7 +36,7 @@ def build_atlas(
     """
     from glassbox.atlas.build import build, requests_for
 
-    options = loading.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
+    options = flags.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
     with working(as_json) as (progress, say):
         requests = requests_for(models, task or (), backend or "local-full", budget, options)
         entries = build(home_folder(), requests, ray, progress, say)

@@ -1,4 +1,4 @@
-"""Declares the commands that need no model: finding investigations, reading them, and setting up Claude Code."""
+"""The commands that need no model: finding investigations, reading them, and setting up Claude Code."""
 
 import webbrowser
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Holds what the commands share. Standard output carries the result alone, and progress goes to standard error."""
+"""Console output for the commands. Standard output has only the result, and progress goes to standard error."""
 
 import json
 import sys
@@ -45,7 +45,7 @@ def finish(reply: Json, failed: bool = False) -> NoReturn:
 
 @contextmanager
 def working(as_json: bool = False, reworded: Callable[[str], str] = str) -> Iterator[tuple[Progress, Say]]:
-    """Give a progress bar, and a way to say lines above it. An error or Ctrl-C ends the command with one line."""
+    """Yield a progress callback and a function that prints above the bar. An error or Ctrl-C exits with one line."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = TextColumn("  {task.description}", markup=False), BarColumn(), TimeRemainingColumn()
     try:

@@ -1,4 +1,4 @@
-"""Declares the commands that run a model."""
+"""The commands that run a model."""
 
 import json
 import sys
@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from glassbox.cli import loading, rows
+from glassbox.cli import flags
 from glassbox.cli.console import AsJson, Budget, Stored, finish, show, stored, working
-from glassbox.cli.through_worker import call_through_worker
+from glassbox.cli.worker_client import call_through_worker
 from glassbox.core.errors import GlassboxError, listed, suggest
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation
@@ -46,35 +46,35 @@ def investigate(
         bool | None, typer.Option(help="Whether the prompt is a user's message. By default, if the model can chat.")
     ] = None,
     task: Annotated[str | None, typer.Option(help="A built-in task, such as ioi.")] = None,
-    data: rows.Data = None,
-    candidates: rows.Candidates = False,
-    split_by: rows.SplitBy = None,
-    pair: rows.Pair = None,
-    holdout: rows.Holdout = None,
-    corruption: rows.Corruption = None,
-    bos: rows.Bos = None,
-    columns: rows.Columns = None,
-    mark: rows.Mark = None,
-    system: rows.System = None,
-    prefill: rows.Prefill = None,
-    chat_option: rows.ChatOption = None,
-    numbers: rows.Numbers = None,
-    mend: rows.Mend = None,
-    space: rows.Space = None,
-    encoding: rows.Encoding = None,
-    prompt_template: rows.PromptTemplate = None,
-    blank: rows.Blank = None,
-    choices: rows.Choices = None,
-    choice_key: rows.ChoiceKey = None,
-    separator: rows.Separator = None,
-    count: rows.Count = None,
-    seed: rows.Seed = None,
-    backend: loading.Backend = None,
-    precision: loading.Precision = None,
-    device: loading.Device = None,
-    memory: loading.Memory = None,
-    layout: loading.Layout = None,
-    revision: loading.Revision = None,
+    data: flags.Data = None,
+    candidates: flags.Candidates = False,
+    split_by: flags.SplitBy = None,
+    pair: flags.Pair = None,
+    holdout: flags.Holdout = None,
+    corruption: flags.Corruption = None,
+    bos: flags.Bos = None,
+    columns: flags.Columns = None,
+    mark: flags.Mark = None,
+    system: flags.System = None,
+    prefill: flags.Prefill = None,
+    chat_option: flags.ChatOption = None,
+    numbers: flags.Numbers = None,
+    mend: flags.Mend = None,
+    space: flags.Space = None,
+    encoding: flags.Encoding = None,
+    prompt_template: flags.PromptTemplate = None,
+    blank: flags.Blank = None,
+    choices: flags.Choices = None,
+    choice_key: flags.ChoiceKey = None,
+    separator: flags.Separator = None,
+    count: flags.Count = None,
+    seed: flags.Seed = None,
+    backend: flags.Backend = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    memory: flags.Memory = None,
+    layout: flags.Layout = None,
+    revision: flags.Revision = None,
     name: Annotated[str | None, typer.Option(help="The investigation. An existing one is continued.")] = None,
     budget: Budget = 40,
     scientist: Annotated[str, typer.Option(help="builtin needs no account; claude runs Claude Code.")] = "builtin",
@@ -87,22 +87,22 @@ def investigate(
     from glassbox.scientist import builtin, claude
     from glassbox.scientist.request import Request, investigation_name
 
-    options = loading.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
+    options = flags.given(precision=precision, device=device, memory=memory, layout=layout, revision=revision)
     request = Request(model, backend, task, data or None, candidates, split_by or (), pair, question, name, budget)
     request = replace(request, prompt=prompt, answer=answer, chat=chat, options=options)
     scientists = {"builtin": builtin.run, "claude": claude.run}
-    with working(as_json, rows.with_flags) as (progress, say):
+    with working(as_json, flags.with_flags) as (progress, say):
         if scientist not in scientists:
             raise GlassboxError("bad_argument", f"Unknown scientist '{scientist}'. {suggest(scientist, scientists)}")
-        of_dataset = loading.given(
+        of_dataset = flags.given(
             holdout=holdout,
             corruption=corruption,
             bos=bos,
-            columns=rows.pairs("--columns", columns),
-            mark=rows.pairs("--mark", mark),
+            columns=flags.pairs("--columns", columns),
+            mark=flags.pairs("--mark", mark),
             system=system,
             prefill=prefill,
-            chat=rows.pairs("--chat-option", chat_option, are_typed=True),
+            chat=flags.pairs("--chat-option", chat_option, are_typed=True),
             numbers=numbers,
             mend=mend,
             space=space,
@@ -122,7 +122,7 @@ def investigate(
         finish(outcome.dump())
     report = outcome.report
     show(headline(report.verdict, report.mechanism, report.explains, report.steps))
-    show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *map(rows.with_flags, report.caveats))))
+    show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *map(flags.with_flags, report.caveats))))
     show(f"Circuit: {', '.join(report.circuit) or 'none'}", f"Report: {report.report} and {report.html}")
 
 
@@ -169,7 +169,7 @@ def replay(
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Try each backend and device, and say how to mend what does not work. Exits with 1 if a needed part fails.
+    """Try each backend and device, and say how to fix what does not work. Exits with 1 if a needed part fails.
 
     Example: glassbox doctor
     """

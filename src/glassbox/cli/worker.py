@@ -1,7 +1,7 @@
-"""This is the worker: a process that keeps one lab, and so its model, between calls of `glassbox tool`.
+"""The worker: a process that keeps a lab and its model in memory between calls of `glassbox tool`.
 
-It takes one call at a time, cancels it if its command goes away, and ends after some idle seconds. All state is in the
-investigation's folder, so it may also be killed.
+It serves one call at a time, cancels the call if its command exits, and ends after some idle seconds. All state is in
+the investigation's folder, so it is safe to kill.
 """
 
 import os
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.5
 
 
 class _CommandGone(BaseException):
-    """This cancels a call, as Ctrl-C would."""
+    """Raised to cancel a call whose command has exited."""
 
 
 class Worker:

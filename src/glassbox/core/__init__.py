@@ -1,1 +1,1 @@
-"""Holds the vocabulary that every other layer shares. Nothing here imports a model runtime."""
+"""The types that every other package shares: sites, plans, statistics and errors. Nothing here imports torch."""

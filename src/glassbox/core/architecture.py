@@ -1,4 +1,4 @@
-"""Names the hook points of a forward pass, and says which of them a model has. It knows no family of models."""
+"""Hook points, and the architecture that says which of them a model has. Nothing here is specific to a model family."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ the projections, and `head` is what TransformerLens calls z.
 
 _ORDER: tuple[Kind, ...] = get_args(Kind)
 QKV: tuple[Kind, ...] = ("q", "k", "v")
-_DEAR_TOKEN = 10**9
+_EXPENSIVE_TOKEN_FLOPS = 10**9
 
 
 class HookPoint(NamedTuple):
@@ -35,40 +35,42 @@ EMBEDDING = HookPoint("resid", 0)
 
 @dataclass(frozen=True)
 class Layer:
-    """This is the shape of one block. The aliases are the keys under which a notebook stores it."""
+    """The shape of one block. The aliases are the keys under which a notebook stores it."""
 
     n_heads: Annotated[int, Field(alias="heads")]
     n_kv_heads: Annotated[int, Field(alias="kv_heads")]
     d_head: Annotated[int, Field(alias="head_width")]
     has_mlp: bool
     d_mlp: Annotated[int, Field(alias="neurons")]
-    """This is 0 where the MLP has no single layer of neurons, as in a mixture of experts."""
+    """0 if the MLP has no single layer of neurons, as in a mixture of experts."""
     recurrent: bool = False
-    """The heads of linear attention carry a state along the prompt, and have no pattern."""
+    """Whether it uses linear attention, whose heads carry a state and have no pattern."""
     carry: float = 1
     """The block multiplies the whole residual stream by this at its end, as Gemma 4's do."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """This is the shape of a model. The aliases are the keys under which a notebook stores it."""
+    """The shape of a model. The aliases are the keys under which a notebook stores it."""
 
     layers: tuple[Layer, ...]
     d_model: Annotated[int, Field(alias="width")]
     d_vocab: Annotated[int, Field(alias="vocabulary")]
     d_vocab_out: Annotated[int, Field(alias="outputs")]
-    """The model can say this many tokens. A research model may read more, such as an equals sign."""
+    """The size of the output vocabulary. A research model may have more input tokens, such as an equals sign."""
     n_ctx: Annotated[int, Field(alias="context")]
     parallel: bool
     """In a parallel block, the MLP reads the residual stream beside attention instead of after it."""
     soft_cap: float | None = None
-    """The logits are squashed under this bound, if there is one."""
+    """The soft cap on the logits, if there is one."""
     withdrawn: dict[Kind, str] = field(default_factory=dict)
-    """These kinds of hook point failed the check at load, each for the reason given."""
+    """The kinds of hook point that failed the self-check at load, each with the reason."""
     has_sinks: bool = False
-    """If so, a head can give some of its attention to no token, and its pattern sums to less than 1."""
+    """Whether heads have attention sinks, so that a pattern can sum to less than 1."""
     short_context: int | None = None
-    """LongRoPE rotates all tokens of a longer sequence by other angles, so it shares no pass with a shorter one."""
+    """With LongRoPE, the length above which all tokens get other angles, so that longer and shorter
+    rows cannot be batched.
+    """
 
     @property
     def n_layers(self) -> int:
@@ -88,8 +90,8 @@ class Architecture:
 
     @property
     def is_large(self) -> bool:
-        """Say whether a pass is so dear that searches should take their cheaper ways. gpt2-large's is."""
-        return self.flops_per_token >= _DEAR_TOKEN
+        """Return whether a pass is expensive enough for searches to economize, as from gpt2-large on."""
+        return self.flops_per_token >= _EXPENSIVE_TOKEN_FLOPS
 
     def carried(self, sender: HookPoint, receiver: HookPoint) -> float:
         """Return the factor by which the blocks have scaled what `sender` wrote, when `receiver` reads it."""
@@ -130,7 +132,7 @@ class Architecture:
         return [point for point in possible if self.units(point)]
 
     def feeds(self, sender: HookPoint, receiver: HookPoint) -> bool:
-        """Say whether the residual stream holds what `sender` writes by the time that `receiver` reads it."""
+        """Return whether the residual stream holds what `sender` writes by the time that `receiver` reads it."""
         if sender.kind == "resid":
             return sender.layer <= receiver.layer and sender != receiver
         if sender.layer == receiver.layer:

@@ -1,4 +1,4 @@
-"""Defines the one error that glassbox raises on purpose, and helps to word its remedy."""
+"""The one exception type that glassbox raises on purpose, and helpers for writing its message."""
 
 import difflib
 from collections.abc import Iterable

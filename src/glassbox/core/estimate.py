@@ -1,9 +1,9 @@
-"""Holds a measured number with its interval. `stats.py` computes these, and takes longer to import."""
+"""A measured value with its confidence interval. It is separate from `stats.py`, which is slow to import."""
 
 from dataclasses import dataclass
 
 Interval = tuple[float, float] | None
-"""An interval is 95%. It is None where nothing is known of the spread, as for a single row."""
+"""A 95% confidence interval, or None if the spread is unknown, as with a single row."""
 
 
 @dataclass(frozen=True)

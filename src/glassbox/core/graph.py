@@ -1,4 +1,4 @@
-"""Declares what a backend is asked for an attribution graph, and what it gives back."""
+"""The request for an attribution graph, and the attributions that a backend returns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from glassbox.core.tokenizer import Tokens
 
 
 class NodeSet(NamedTuple):
-    """These are all the units of one hook point, or an SAE's features there, or its error term."""
+    """All the units of one hook point, or an SAE's features there, or its error term."""
 
     point: HookPoint
     sae: str | None = None
@@ -34,26 +34,26 @@ ByNode = Mapping[NodeSet, Array]
 class GraphRequest:
     prompt: Tokens
     weights: Array
-    """The logit that is explained is the sum of the last token's logits with these weights, before any soft cap."""
+    """The explained logit is the sum of the last token's logits with these weights, before any soft cap."""
     saes: Mapping[str, Sae]
     choose: Callable[[ByNode, ByNode], list[NodeAt]]
-    """This picks the nodes to keep, from the scores and the influences."""
+    """Chooses the nodes to keep, given the scores and the influences."""
 
 
 @dataclass(frozen=True, eq=False)
 class Attributions:
     logit: float
     scores: ByNode
-    """This is what each node writes straight to the logit."""
+    """Each node's direct effect on the logit."""
     influences: ByNode
-    """This is what the logit would lose without each node, if the model were linear around the prompt."""
+    """Each node's total effect on the logit, in the linearized model."""
     kept: list[NodeAt]
     edges: Array
     """`[sender, receiver]` is the part of the receiver's influence that the sender writes straight into it."""
     writes: Array
     """`[node, d_model]` is what each kept node adds to the residual stream."""
     sources: list[HookPoint]
-    """These could not be made linear, so no edge leads into them."""
+    """The hook points that could not be linearized, so no edge leads into them."""
 
     def of_kept(self, values: ByNode) -> Array:
         """Return the kept nodes' scores, or their influences."""

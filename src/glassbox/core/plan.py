@@ -35,11 +35,11 @@ class SourceRuns:
     groups: Sequence[tuple[Tokens, ...]]
     """The sequences of one group are equally long."""
     group_of: Sequence[int]
-    """This gives the index of each row's group."""
+    """The index of each row's group."""
     aligned: Array
-    """`[row, pos]` gives the source's position that answers to each of the row's, or -1 to leave that one alone."""
-    held: "Variant" = ()
-    """The sources themselves run under these interventions. Each group must then hold one sequence."""
+    """For each `[row, pos]`, the source position to patch from, or -1 to leave it unchanged."""
+    background: "Variant" = ()
+    """Interventions under which the sources themselves run. Each group must then have one sequence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +58,14 @@ class Intervention:
     source: SourceRuns | Array | None
     """The source is other runs; a constant `[d]` or `[row, pos, d]`; or None for zero."""
     units: tuple[int, ...] | None = None
-    """Only these heads or neurons change, and None means all."""
+    """The heads or neurons to change, or None for all."""
     where: Where = None
     operation: Literal["replace", "add"] = "replace"
     weight: float = 1.0
     basis: Array | None = None
-    """Its rows `[k, d]` are orthonormal."""
+    """Orthonormal rows `[k, d]`."""
     outside: bool = False
-    """If so, P projects on the orthogonal complement of the basis."""
+    """Whether P projects on the orthogonal complement of the basis."""
     origin: HookPoint | None = None
     """The source runs are read here, if not at `point`."""
     features: SaeFeatures | None = None
@@ -77,7 +77,7 @@ class Intervention:
 
     @property
     def is_a_copy(self) -> bool:
-        """Say whether the units simply get other runs' values at the same hook point, or zero."""
+        """Return whether the units simply get other runs' values at the same hook point, or zero."""
         is_whole = self.weight == 1 and self.basis is None and self.features is None
         is_plain = self.operation == "replace" and self.origin is None
         return is_whole and is_plain and not isinstance(self.source, np.ndarray)
@@ -199,7 +199,7 @@ class Gradients:
 
     point: HookPoint
     positions: Array
-    """This is `[row, n]`."""
+    """Shaped `[row, n]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,17 +211,17 @@ class ScoreAttribution:
     """
 
     point: HookPoint
-    """This is the residual stream that the head reads."""
+    """The residual stream that the head reads."""
     head: int
     queries: Array
-    """This gives each row's query."""
+    """Each row's query."""
     weights: Array
     """`[row, pos]` weighs the keys."""
     senders: tuple[HookPoint, ...]
 
 
-Output = Scores | Top | Divergence
-Read = Output | Activations | DirectLogitAttribution | GradientAttribution | Gradients | ScoreAttribution
+OutputRead = Scores | Top | Divergence
+Read = OutputRead | Activations | DirectLogitAttribution | GradientAttribution | Gradients | ScoreAttribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,16 +234,16 @@ class Objective:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Run every variant on every row, and return one array for each read."""
+    """Runs every variant on every row, and returns one array for each read."""
 
     rows: Sequence[Tokens]
     reads: Sequence[Read]
     variants: Sequence[Variant] = ((),)
-    held: Variant = ()
-    """These interventions stand in every variant, and are made before the variant's."""
+    background: Variant = ()
+    """Interventions that apply in every variant, before the variant's own."""
     objective: Objective | None = None
-    is_fleeting: bool = False
-    """If so, nothing will intervene on these rows later, so a backend need keep only their outputs."""
+    is_temporary: bool = False
+    """Whether nothing will intervene on these rows later, so that a backend needs to cache only their outputs."""
     upcast: bool = False
     """Compute in float32. This needs `Backend.can_upcast`, and a plan that reads only the output."""
 
@@ -252,18 +252,18 @@ class Plan:
         return max(map(len, self.rows))
 
     @property
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[OutputRead]:
         """List the reads of the model's output, the objective's included."""
         reads = [*self.reads, self.objective.read] if self.objective else self.reads
-        return [read for read in reads if isinstance(read, Output)]
+        return [read for read in reads if isinstance(read, OutputRead)]
 
     @property
     def looks_inside(self) -> bool:
-        return not all(isinstance(read, Output) for read in self.reads)
+        return not all(isinstance(read, OutputRead) for read in self.reads)
 
     @property
     def needs_output(self) -> bool:
-        """Say whether a pass must go through all the layers."""
+        """Return whether a pass must go through all the layers."""
         return bool(self.objective) or not all(isinstance(read, Activations) for read in self.reads)
 
     @property
@@ -271,7 +271,7 @@ class Plan:
         return any(intervention.point.kind == "pattern" for intervention in self.interventions())
 
     def interventions(self) -> Iterator[Intervention | PathPatch]:
-        yield from self.held
+        yield from self.background
         for variant in self.variants:
             yield from variant
 

@@ -1,13 +1,13 @@
-"""Declares the callbacks through which long work says where it stands."""
+"""The callbacks through which long-running work reports its progress."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 Progress = Callable[[str, float], None]
-"""This is called between batches with what is running and the share of it done. Raising from it cancels the work."""
+"""Called between batches with the current stage and the share of it done. Raising from it cancels the work."""
 
 Say = Callable[[str], None]
-"""This is called with a line for the user to read."""
+"""Called with a line of text for the user."""
 
 
 class PlanProgress(Protocol):

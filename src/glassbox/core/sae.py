@@ -1,4 +1,4 @@
-"""Holds a sparse autoencoder as plain data, in the one form to which every file format is brought.
+"""A sparse autoencoder (SAE) as plain data, in the one form to which every file format is converted.
 
     z = (x - shift(x)) / scale(x)          as `norm` says
     f = relu(z @ encoder + bias), where that is above `threshold` and among the `k` largest
@@ -32,7 +32,7 @@ class Sae:
     k: int = 0
     """At most this many features are active, and 0 means no limit."""
     grouped: bool = False
-    """If so, the k active features are the largest of k equal groups."""
+    """Whether the k active features are the largest of k equal groups."""
     norm: Norm = "none"
     on_devices: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """`SaeFormulas` keeps its copy of the arrays on each device here, so that it uploads them once."""
@@ -52,7 +52,7 @@ class Sae:
 
 @dataclass(frozen=True, eq=False)
 class SaeFeatures:
-    """These are some features of an SAE, by their indices."""
+    """Some features of an SAE, by their indices."""
 
     sae: Sae
     chosen: NDArray[np.int64]

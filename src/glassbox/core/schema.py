@@ -1,4 +1,4 @@
-"""Arguments are declared once, as pydantic models. This turns their failures into one-line errors."""
+"""Validates arguments against pydantic models, and turns failures into one-line errors with a suggestion."""
 
 import json
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 class Schema(BaseModel):
-    """In a schema's arguments, an unknown name is an error that suggests the right one."""
+    """A pydantic model that rejects unknown fields."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 

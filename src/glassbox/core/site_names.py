@@ -1,4 +1,4 @@
-"""Parses the names of sites, as people and agents spell them."""
+"""Parses site names such as `9.6@end`, `mlp3`, `resid8:NAME` and `0.1->1.2.q`."""
 
 import re
 from collections.abc import Iterable, Sequence

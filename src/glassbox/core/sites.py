@@ -10,7 +10,7 @@
     └── SaeFeature         what one feature of a saved SAE writes
 
 These classes are plain data, and say where each kind may be used. What needs a model, such as a kind's peers and
-interventions, is in `experiments/kinds/`. `site_names.py` parses their names.
+interventions, is in `execution/site_kinds/`. `site_names.py` parses their names.
 """
 
 import re
@@ -33,24 +33,27 @@ EVERY_FEATURE = -2
 
 @dataclass(frozen=True)
 class Site:
-    """This holds what all kinds of site share. Two sites are equal however they were spelled."""
+    """The base class of all sites. Two sites are equal however their names were written."""
 
     point: HookPoint
     units: tuple[int, ...]
-    """These are the heads or neurons meant, or (0,) at an undivided hook point."""
+    """The heads or neurons meant, or (0,) at an undivided hook point."""
     _: KW_ONLY
     position: Position = None
     name: str = field(default="", compare=False)
-    """The name stays as the caller spelled it."""
+    """The name as the caller wrote it."""
 
     plural: ClassVar[str]
-    """Messages call sites of the kind by this word."""
+    """The plural noun for this kind in messages."""
     has_activation: ClassVar[bool] = True
-    """The site has a value that can be read back."""
+    """Whether the site has an activation that can be read."""
     is_residual_vector: ClassVar[bool] = False
-    """The site's value is a vector of the residual stream, so it can be steered and can hold a direction."""
+    """Whether its activation is a residual-stream vector, which can be steered or can contain a direction."""
     can_be_held: ClassVar[bool] = True
-    """This is false where an intervention adds a difference, which would count twice beneath another."""
+    """Whether it can stay ablated in the background.
+
+    It cannot if ablating it adds a difference, which would count twice.
+    """
 
     @property
     def stem(self) -> str:
@@ -63,7 +66,7 @@ class Site:
 
     @property
     def family(self) -> Hashable:
-        """Sites of one family are alike enough to be each other's random controls."""
+        """Return a key shared by sites that can be each other's random controls."""
         return self.plural
 
     def at(self, position: Position) -> Self:
@@ -261,7 +264,7 @@ class SaeFeature(Site):
 
     sae: str
     index: int
-    """This is the latent's index, or `ERROR`, or `EVERY_FEATURE` until the SAE's size is known."""
+    """The latent's index, or `ERROR`, or `EVERY_FEATURE` until the SAE's size is known."""
 
     plural = "features"
     can_be_held = False
@@ -300,7 +303,7 @@ def position_index(position: int | str, named: Mapping[str, int], length: int) -
 
 
 def is_later(one: int | str, other: int | str, prompts: Sequence[tuple[Mapping[str, int], int]]) -> bool:
-    """Say whether one position comes after another in most prompts, each given by its named positions and length."""
+    """Return whether one position comes after another in most prompts, each given by its named positions and length."""
     indices = [(position_index(one, *prompt), position_index(other, *prompt)) for prompt in prompts]
     return 2 * sum(a is not None and b is not None and a > b for a, b in indices) > len(prompts)
 

@@ -40,7 +40,7 @@ def ratio(numerator: Array, denominator: Array) -> Estimate:
 
 
 def is_well_above(estimate: Estimate, bound: float) -> bool:
-    """Say whether an estimate is so far above a bound that further rows need not be measured."""
+    """Return whether an estimate is so far above a bound that further rows need not be measured."""
     if estimate.interval is None:
         return False
     return estimate.value - _EARLY_MARGIN * (estimate.value - estimate.interval[0]) > bound
@@ -52,7 +52,7 @@ def explained(residual: Array, total: Array) -> Estimate:
 
 
 def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
-    """Return a function of the rows' indices with its percentile interval, for what has no formula."""
+    """Return a statistic of the rows with its bootstrap percentile interval, for statistics without a formula."""
     value = float(statistic(np.arange(count)))
     if count < 2:
         return Estimate(value, None)
@@ -73,7 +73,7 @@ def proportion(hits: ArrayLike) -> Estimate:
 
 @dataclass(frozen=True)
 class Tally:
-    """A tally counts hits among trials. Those of several attempts add up."""
+    """A count of hits among trials. Tallies can be added."""
 
     hits: int = 0
     count: int = 0
@@ -93,11 +93,11 @@ class Tally:
         return self.count > 0 and self.hits / self.count >= threshold
 
     def is_surely_below(self, threshold: float) -> bool:
-        """Say whether the whole interval is below a threshold."""
+        """Return whether the whole interval is below a threshold."""
         return self.count > 0 and self.share.is_surely_below(threshold)
 
     def stands_out_below(self, threshold: float, among: int) -> bool:
-        """Say whether so few hits are unlikely at the threshold, even in the worst of several tallies.
+        """Return whether so few hits are unlikely at the threshold, even in the worst of several tallies.
 
         This is a one-sided exact binomial test, with Bonferroni's correction.
         """

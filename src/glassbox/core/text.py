@@ -12,12 +12,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that they neither drive a terminal nor break a file."""
+    """Escape control characters, so that they cannot drive a terminal or break a file."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def harmless(page: str) -> str:
-    """Spell out the characters that drive a terminal or turn text around. Line ends and the joiners of scripts stay."""
+    """Escape terminal controls and bidirectional overrides, keeping line ends and the joiners that
+    some scripts need.
+    """
     return _CONTROL.sub(lambda match: printable(match[0]), page)
 
 
@@ -27,7 +29,7 @@ def command_line(arguments: Sequence[str]) -> str:
 
 
 def has_half_a_character(value: Any) -> bool:
-    """Say whether a text anywhere in a value holds a lone surrogate, which UTF-8 cannot spell."""
+    """Return whether any string in a value has a lone surrogate, which UTF-8 cannot encode."""
     pending = [value]
     while pending:
         item = pending.pop()

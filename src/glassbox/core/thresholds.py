@@ -1,22 +1,22 @@
-"""Declares the thresholds that a hypothesis must meet."""
+"""The thresholds that a hypothesis must meet."""
 
 from pydantic import Field
 
 from glassbox.core.schema import Schema
 
-FEWEST_ROWS = 50
+MIN_VERDICT_ROWS = 50
 """An attempt on fewer rows is partial at best."""
-HANDFUL = 12
+MAX_SEED_ROWS = 12
 """A family is grown from at most this many rows."""
-EMPTY_CIRCUIT = 0.7
+MAX_EMPTY_CIRCUIT_RATE = 0.7
 """An empty circuit that prefers the answer on this share of rows may still carry the task."""
 
-NOTABLE = 0.02
-"""This is the least share of the behavior that counts as an effect, in any experiment."""
-ATTENDS = 0.1
-"""This is the least attention that is worth naming."""
-COPIES = 0.5
-"""A head copies from this copy score on."""
+MIN_EFFECT = 0.02
+"""The least share of the behavior that counts as an effect, in any experiment."""
+MIN_ATTENTION = 0.1
+"""The least attention that is worth naming."""
+MIN_COPY_SCORE = 0.5
+"""The copy score from which a head counts as copying."""
 
 # `explains` means the same in every report, so these cannot be overridden.
 SHIFTED_AGREEMENT = 0.8

@@ -1,4 +1,4 @@
-"""Declares what the lab needs of a tokenizer, whichever backend supplies it."""
+"""The tokenizer interface that every backend provides."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,21 +7,21 @@ from typing import Protocol
 Tokens = tuple[int, ...]
 
 STRAY_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")
-"""A byte that is only part of a character is spelled like this."""
+"""Matches the spelling of a byte that is only part of a character, such as <0xE4>."""
 
 
 class Tokenizer(Protocol):
     bos: int | None
-    """This id opens a sequence. 0 is an id like any other."""
+    """The id of the beginning-of-sequence token. 0 is a valid id."""
 
     ends: frozenset[int]
-    """Any of these ids ends what the model writes."""
+    """The ids that end generation."""
 
     adds_bos: bool
-    """If so, the tokenizer puts BOS before a text by itself."""
+    """Whether the tokenizer puts BOS before a text by itself."""
 
     has_text: bool
-    """This is false where a token's only spelling is its id."""
+    """False for a model without a tokenizer, where a token's text is its id."""
 
     def encode(self, text: str) -> Tokens:
         """Return the text's ids, with no special token added."""
@@ -36,7 +36,7 @@ class Tokenizer(Protocol):
 
 
 def spelled(data: bytes) -> str:
-    """Return a token's bytes as text, so that no two parts of characters read alike."""
+    """Return a token's bytes as text, with distinct spellings for bytes that are only part of a character."""
     text = data.decode(errors="surrogateescape")
     return re.sub("[\udc80-\udcff]", lambda stray: f"<0x{ord(stray[0]) - 0xDC00:02X}>", text)
 

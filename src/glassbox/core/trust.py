@@ -1,4 +1,4 @@
-"""Reads what the user allows. That comes from the environment alone, so no tool call can widen it."""
+"""Reads the user's trust settings. They come only from the environment, so that no tool call can widen them."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from glassbox.core.errors import GlassboxError, listed
 
 
 def trusts_checkpoints() -> bool:
-    """Say whether code that a checkpoint ships may run, and any pickle be opened."""
+    """Return whether code that a checkpoint ships may run, and any pickle be opened."""
     return os.environ.get("GLASSBOX_TRUST_CODE") == "1"
 
 

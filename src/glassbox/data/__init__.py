@@ -1,1 +1,3 @@
-"""Reads rows from files or draws them from templates, tokenizes them, and holds some out. It runs no model."""
+"""Builds datasets: reads rows from files or samples them from templates, tokenizes them, and splits
+off held-out rows.
+"""

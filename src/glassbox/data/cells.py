@@ -1,4 +1,4 @@
-"""Gives cells their types, and says where a number may be either a text or a token id."""
+"""Parses the cells of a table, and detects numbers that could be either text or token ids."""
 
 import ast
 import json
@@ -27,7 +27,7 @@ _SAY_WHICH = 'Say whether they are text or token ids, with numbers: "text" or nu
 
 
 def type_cells(records: Sequence[Json], columns: Mapping[str, str], numbers: Numbers | None) -> None:
-    """Give text cells their types. An empty cell is missing, a list or an object is itself, and all else is text."""
+    """Parse text cells in place: an empty cell is missing, a list or an object is decoded, and all else stays text."""
     for record in records:
         for field, cell in record.items():
             value = structured(cell) if isinstance(cell, str) else cell
@@ -85,10 +85,10 @@ def spell_answers(records: Sequence[Json], numbers: Numbers | None, notes: list[
             record[field] = list(map(spelled, answer)) if isinstance(answer, list) else spelled(answer)
 
 
-def require_no_doubtful_ids(rows: Sequence[Row], table: Table, tokenizer: Tokenizer, size: int) -> None:
-    """Refuse numbers that may be text: an answer to a prompt of text, or a list in a cell, which may be one to sort.
+def require_unambiguous_ids(rows: Sequence[Row], table: Table, tokenizer: Tokenizer, size: int) -> None:
+    """Raise if numbers could be text: an answer to a text prompt, or a list in a cell, which may be a list to sort.
 
-    Numbers are ids beyond doubt in a column that is named for ids, and beside a prompt of ids.
+    Numbers are certainly token ids in a column named for ids, and beside a prompt of ids.
     """
     texts = [row for row in rows if not _are_ids(row.prompt)]
     cells: dict[str, Sequence[Any]] = {

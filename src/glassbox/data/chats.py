@@ -1,4 +1,4 @@
-"""Writes a chat as text. The model's chat template shows what stands between the chat and the reply."""
+"""Renders a chat as text with the model's chat template, up to the point where the answer starts."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ class PromptText(NamedTuple):
     reply_space: str | None = None
     """If the answer opens a reply, this is the space that the template puts before it, which may be empty."""
     has_opening: bool = False
-    """If so, the text ends otherwise than the template's generation prompt does."""
+    """Whether the text ends differently from the template's generation prompt."""
 
 
 def as_chat(prompt: Prompt, system: str | None, prefill: str | None) -> Prompt:

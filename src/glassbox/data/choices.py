@@ -1,4 +1,4 @@
-"""Reads multiple choice as rows whose answer is the right choice, and whose wrong answers are the others."""
+"""Converts multiple-choice questions to rows whose answer is the right choice and whose wrong answers are the rest."""
 
 import re
 from collections.abc import Sequence
@@ -72,7 +72,7 @@ def picked_choices(
 def _best_readings(
     answers: Sequence[str], listed: Sequence[list[str]], keys: Sequence[ChoiceKey]
 ) -> dict[ChoiceKey, list[int | None]]:
-    """Return the distinct readings under which the most answers pick a choice, if most of them do."""
+    """Return the interpretations of the answer column under which the most answers select a choice, if most do."""
     readings: dict[ChoiceKey, list[int | None]] = {}
     for key in keys:
         indices = [_index(answer, choices, key) for answer, choices in zip(answers, listed, strict=True)]
@@ -95,7 +95,7 @@ def _index(answer: str, choices: Sequence[str], key: ChoiceKey) -> int | None:
 
 
 def _shows(prompt: str, choices: Sequence[str]) -> bool:
-    """Say whether a prompt lists each choice behind a letter or a number."""
+    """Return whether a prompt lists each choice behind a letter or a number."""
     return all(re.search(rf"(?<!\w)\w[.):\]-]\s*{re.escape(choice)}", prompt) for choice in choices)
 
 

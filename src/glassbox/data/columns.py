@@ -1,4 +1,4 @@
-"""Turns records with their authors' column names into rows."""
+"""Converts a table's records, with whatever column names they have, to rows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,14 @@ from glassbox.core.text import has_half_a_character
 from glassbox.data import layouts
 from glassbox.data.cells import Numbers, spell_answers, structured, type_cells
 from glassbox.data.choices import ask_choices, choice_columns, picked_choices
-from glassbox.data.layouts import Layout
+from glassbox.data.layouts import Layout, fill_placeholders, require_columns, subject_column
 from glassbox.data.matching import column_named, columns_of_fields
 from glassbox.data.names import SUBJECT, WHOLE_LINE, plain
-from glassbox.data.placeholders import fill_placeholders, require_columns, subject_column
 from glassbox.data.rows import Row
 from glassbox.data.table import Table
 
 _LONGEST_CLASS = 200
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _TEMPLATE_COLUMN = "prompt_template"
 
 
@@ -28,9 +27,9 @@ def to_rows(
     mark: Mapping[str, str],
     layout: Layout | None = None,
 ) -> list[Row]:
-    """Return the rows, and add to the table's notes what was renamed and what was left out.
+    """Return the rows, and note in the table which columns were renamed or unused.
 
-    A record that holds half a character gives a row with an empty prompt, which is then set aside.
+    A record with a lone surrogate becomes a row with an empty prompt, which is later set aside.
     """
     if not table.records:
         raise GlassboxError("bad_dataset", "The dataset has no rows. Give at least one, with a prompt.")
@@ -116,7 +115,7 @@ def _flat(record: Json, wanted: Sequence[str]) -> Json:
     """Add the fields of nested objects, under names with dots. A list's item is added only if it is `wanted`."""
     flat = dict(record)
     inner = {name: value for name, value in record.items() if plain(name) not in ("positions", "corrupt")}
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         parents, inner = inner, {}
         for name, value in parents.items():
             is_wanted = any(each.startswith(f"{name}.") for each in wanted)
@@ -139,7 +138,7 @@ def _join_columns(wholes: Sequence[Json], names: Sequence[str], chosen: Mapping[
 
 
 def _is_a_class(cell: object) -> bool:
-    """Say whether rows could be grouped by such a cell."""
+    """Return whether rows could be grouped by such a cell."""
     if isinstance(cell, str):
         return 0 < len(cell) <= _LONGEST_CLASS
     return isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell))
@@ -157,6 +156,6 @@ def _notes(names: Sequence[str], columns: Mapping[str, str], used: Sequence[str]
     unused = [f"'{name}'" for name in names if name not in parents and {name, name.partition(".")[0]}.isdisjoint(used)]
     if unused:
         notes.append(
-            f"Not part of any prompt or answer: {listed(unused)}. Such a column can serve in columns, by or target."
+            f"Not part of any prompt or answer: {listed(unused)}. To use one, name it in columns, by or target."
         )
     return notes

@@ -1,4 +1,4 @@
-"""Builds a dataset as an investigation stores it: its rows, their ids, and which of them are held out (`sealed`)."""
+"""The stored form of a dataset: its rows, their token ids, and which are held out (`sealed`)."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from glassbox.data.layouts import Layout
 from glassbox.data.pairing import corruption_name, paired
 from glassbox.data.rows import Example, Prompt, Row, SetAside
 from glassbox.data.sources import Source, source_of
-from glassbox.data.spec import MOST_ROWS, DatasetSpec
+from glassbox.data.spec import MAX_ROWS, DatasetSpec
 from glassbox.data.split import groups_of, sealed_groups, sealed_rows
 from glassbox.data.templates import Drawer
 
@@ -34,18 +34,18 @@ class Model:
 
 class Dataset(BaseModel):
     spec: DatasetSpec
-    """This lacks the path and the inline rows, since `rows` is the lab's own copy."""
+    """The options, without the path and the inline rows, since `rows` is the lab's own copy."""
     origin: str
     rows: list[Row]
     bos: int | None
     working: list[Example]
     sealed: list[Example]
     sealed_groups: list[str] = []
-    """Where the split is by groups, these are held out."""
+    """The held-out groups, if the split is by groups."""
     set_aside: list[SetAside]
     notes: list[str]
     spaces: dict[str, bool]
-    """Says for each kind of join between a prompt and an answer whether the model expected a space."""
+    """For each kind of join between a prompt and an answer, whether the model expected a space."""
     fingerprint: str | None = None
     """Identifies the model that tokenized the rows."""
 
@@ -71,7 +71,7 @@ class Dataset(BaseModel):
         return as_chat(prompt, self.spec.system, self.spec.prefill)
 
     def key(self, prompt: Tokens) -> Tokens:
-        """Return what makes two prompts the same. A BOS token does not make a prompt new."""
+        """Return a prompt without its BOS token, for comparing prompts."""
         return without_bos(prompt, self.bos)
 
     def keys(self, examples: Iterable[Example]) -> set[Tokens]:
@@ -89,7 +89,7 @@ class Dataset(BaseModel):
         """Draw up to `count` more rows that nothing has used. Only templates can give any."""
         if not self.spec.templates or count <= 0:
             return []
-        drawn = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MOST_ROWS), len(self.rows))
+        drawn = enumerate(islice(Drawer(self.spec, encoder.tokenizer).rows(seed), MAX_ROWS), len(self.rows))
         rows = ((number, row) for number, row in drawn if wording(row.prompt) not in seen_wordings)
         examples = (example for number, row in rows for example in encoder.examples([row], number))
         fresh = (

@@ -9,14 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from glassbox.data.grids import TITLE_LINES, Line, table_of
 from glassbox.data.names import WHOLE_LINE, Header
-from glassbox.data.table import Table, refusal
+from glassbox.data.table import TITLE_LINES, Line, Table, refusal, table_of
 
 _SEPARATORS = ",\t;|"
 _TAB = "\t"
 _INNER_QUOTE = re.compile(r'[^\t\r\n"]"[^\t\r\n"]')
-"""A program that quotes its cells never writes a quote alone in the middle of one."""
+"""Matches a lone quote inside a cell, which a program that quotes its cells never writes."""
 _WHOLE_LINES = f'For one prompt a line, use columns: {{"prompt": "{WHOLE_LINE}"}}.'
 
 
@@ -58,7 +57,7 @@ def _parsed(text: str, **dialect: Any) -> Iterator[Line]:
 
 
 def _separators(path: Path) -> list[str]:
-    """List them, with the one first that the file's name suggests."""
+    """List the possible separators, starting with the one that the file's extension suggests."""
     return sorted(_SEPARATORS, key=lambda separator: separator != ("," if path.suffix.lower() == ".csv" else _TAB))
 
 
@@ -89,7 +88,9 @@ def _separator_without_header(path: Path, text: str, header: Header) -> str | No
 
 
 def _has_answers(path: Path, lines: list[list[str]], separator: str) -> bool:
-    """Prompts that all have a comma are no table, unless single words follow it. Even those may go on with a clause."""
+    """Return whether the lines are prompts with answers, rather than prompts that all happen to
+    contain the separator.
+    """
     later = [cell for cells in lines for cell in cells[1:]]
     if len(lines) == 1 or any(len(cell.split()) != 1 for cell in later) or " " not in lines[0][0].strip():
         return False

@@ -1,4 +1,4 @@
-"""Turns rows into token ids. A row that cannot be used is set aside with the reason."""
+"""Tokenizes rows. A row that cannot be used is set aside with the reason."""
 
 import re
 import unicodedata
@@ -17,19 +17,19 @@ from glassbox.data.joins import OpenJoin, Scorer, Spaces, Spellings
 from glassbox.data.rows import Answer, Example, Prompt, Row, SetAside, is_ids, members
 from glassbox.data.spec import DatasetSpec
 
-MOST_CHARACTERS = 10**6
+MAX_CHARACTERS = 10**6
 _JOIN_CONTEXT = 128
 """The model sees this many of a prompt's last tokens when it is asked about a join."""
 _INVISIBLE = re.compile("[\0\x1b\xa0\xad\u200b\u202f\ufeff]")
-"""Exports and pasting leave these behind."""
+"""Invisible characters that exports and pasting leave behind."""
 
 
 class _Unusable(Exception):
-    """This says why one row cannot be used."""
+    """Why one row cannot be used."""
 
 
-class _Remembering:
-    """A tokenizer that remembers its last texts. A row's prompt is tokenized again for each of its answers."""
+class _CachingTokenizer:
+    """A tokenizer with a cache, since a row's prompt is tokenized again for each of its answers."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.bos, self.ends = tokenizer.bos, tokenizer.ends
@@ -44,8 +44,8 @@ class Encoder:
     ) -> None:
         """`spaces` is what `choose_spaces` decided for the dataset."""
         if spec.bos and tokenizer.bos is None:
-            raise GlassboxError("bad_dataset", "This model has no BOS token. Leave out bos, or set it to false.")
-        self.tokenizer: Tokenizer = _Remembering(tokenizer)
+            raise GlassboxError("bad_dataset", "This model has no BOS token. Use bos: false.")
+        self.tokenizer: Tokenizer = _CachingTokenizer(tokenizer)
         self._architecture, self._spec, self.spaces = architecture, spec, spaces or {}
         self._kind_at = cache(partial(joins.kind_of, self.tokenizer))
         self.set_aside: list[SetAside] = []
@@ -141,8 +141,8 @@ class Encoder:
         prompt = self._text(row.prompt, next(iter(written), None))
         if prompt.has_opening:
             self._remarks.add(
-                "the answer is scored where the chat template writes a reply, past any thought or channel (set mend to "
-                "false to score it where the model starts to speak)"
+                "the answer is scored where the chat template writes a reply, past any thought or channel (use "
+                "mend: false to score it where the model starts to speak)"
             )
         spelled = {answer: answer for answer in written}
         if self._spec.mend:
@@ -194,8 +194,8 @@ class Encoder:
 
     def _text(self, prompt: Prompt, answer: str | None) -> PromptText:
         """Return a text as it is, a chat as its template writes it, and ids as they decode."""
-        if len(str(prompt)) > MOST_CHARACTERS:
-            raise _Unusable(f"a prompt is longer than {MOST_CHARACTERS:,} characters")
+        if len(str(prompt)) > MAX_CHARACTERS:
+            raise _Unusable(f"a prompt is longer than {MAX_CHARACTERS:,} characters")
         prompt = self._as_chat(prompt)
         if isinstance(prompt, str):
             return PromptText(prompt)
@@ -274,7 +274,10 @@ def _in_one_spelling(answers: Sequence[str]) -> list[str]:
 
 
 def _deciding(answers: Iterable[str]) -> str | None:
-    """Return the answer with which the prompt is tokenized, whatever the order. White space could merge with it."""
+    """Return the answer to tokenize the prompt with, independent of the answers' order.
+
+    White space may merge with it.
+    """
     return min(answers, key=lambda answer: (answer[0].isspace(), answer), default=None)
 
 

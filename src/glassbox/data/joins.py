@@ -20,13 +20,13 @@ Scorer = Callable[[Sequence[tuple[Tokens, Tokens]]], Sequence[float]]
 """Returns the model's log-probability of each continuation, given pairs of a prompt and a continuation."""
 
 Spaces = Mapping[str, bool]
-"""Says for each kind of join whether it gets a space."""
+"""For each kind of join, whether it gets a space."""
 
 ANY_KIND = "*"
 """The key for kinds that the dataset's own rows lack. Rows drawn from its templates later may have them."""
 
 _CLEAR_MARGIN = math.log(10)
-_LEAST_LOGPROB = math.log(1e-4)
+_MIN_LOGPROB = math.log(1e-4)
 """One row can contradict the others only if the model finds its answer at least this likely."""
 _IMPOSSIBLE = -100.0
 _SAMPLE_SIZE = 32
@@ -50,7 +50,7 @@ class Spellings(NamedTuple):
     spaced: float
     unspaced: float
     merged: float
-    """This is without a space too, but in the one token that spans the join, if there is one, such as "walking"."""
+    """The spelling without a space as one token that spans the join, such as "walking", if there is one."""
 
     @classmethod
     def of(cls, logprobs: Mapping[str, float]) -> "Spellings":
@@ -67,7 +67,7 @@ class Spellings(NamedTuple):
     def contradicts(self, has_space: bool) -> bool:
         unspaced = max(self.unspaced, self.merged)
         chosen, other = (self.spaced, unspaced) if has_space else (unspaced, self.spaced)
-        return other > max(chosen + _CLEAR_MARGIN, _LEAST_LOGPROB)
+        return other > max(chosen + _CLEAR_MARGIN, _MIN_LOGPROB)
 
 
 def continuations(tokenizer: Tokenizer, join: OpenJoin) -> dict[str, tuple[Tokens, Tokens]]:
@@ -129,8 +129,8 @@ def choose_spaces(
 def unclear(cause: str) -> UnclearJoin:
     return UnclearJoin(
         "bad_dataset",
-        f"{cause} To put one before every answer that has none, set space to true. Or write the spaces that you want "
-        "into the answers, and set mend to false.",
+        f"{cause} To put one before every answer that has none, use space: true. Or write the spaces that you want "
+        "into the answers, and use mend: false.",
     )
 
 

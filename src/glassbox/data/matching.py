@@ -1,4 +1,4 @@
-"""Decides which of a table's columns holds which field of a row. A doubt is asked about, never guessed."""
+"""Matches a table's columns to the fields of a row. If that is ambiguous, it asks the user instead of guessing."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ _NUMBERED = 'columns: {"prompt": "#1", "answer": "#2"}'
 _PAIRS = 'columns: {"prompt": "", "answer": "GOOD", "wrong": "BAD"}'
 _PARTS_OF_A_PROMPT = (("instruction", "input"), ("context", "question"))
 _LOOSE_NAMES = ("attribute", "output", "completion", "continuation", "response")
-"""Beside a label, these are more often something else than the answer."""
+"""Column names that, beside a label, usually do not mean the answer."""
 _LONGEST_ANSWER = 200
-_MOST_WORDS = 2
-"""Without a header, a cell of more words than this may as well be a second prompt."""
+_MAX_WORDS = 2
+"""Without a header, a cell of more words than this could be a second prompt."""
 
 
 def column_named(names: Sequence[str], name: str, option: str) -> str:
@@ -91,7 +91,7 @@ def _known(field: str, spellings: Mapping[str, str], records: Sequence[Json], ha
 
 
 def _with_parts(spellings: Mapping[str, str], records: Sequence[Json]) -> str | None:
-    """Where two columns are the parts of a prompt, refuse to drop one, unless it is empty."""
+    """Raise if two columns are parts of one prompt and a non-empty one would be dropped."""
     name_of = {spelling: name for name, spelling in spellings.items()}
     for parts in _PARTS_OF_A_PROMPT:
         filled = [name_of[part] for part in parts if part in name_of and any(row.get(name_of[part]) for row in records)]
@@ -107,7 +107,7 @@ def _with_parts(spellings: Mapping[str, str], records: Sequence[Json]) -> str | 
 
 
 def _fits(field: str, cell: Any) -> bool:
-    """Say whether a cell could be this field. A column with one of the further names may hold anything."""
+    """Return whether a cell could be this field. A column with one of the `FURTHER` names might hold anything."""
     if field == "label":
         return not isinstance(cell, list | dict)
     if field not in ("answer", "wrong"):
@@ -144,7 +144,7 @@ def _no_prompt(names: Sequence[str], first: Json) -> GlassboxError:
 
 
 def _by_number(names: Sequence[str], records: Sequence[Json]) -> dict[str, str]:
-    """Take columns without names for the prompt, the answer and the wrong answer, if the last two are short."""
+    """Treat unnamed columns as the prompt, the answer and the wrong answer, if the last two are short."""
     filled = [name for name in names if any(record.get(name) not in (None, "") for record in records)]
     are_short = all(_is_short(record.get(name), record.get(filled[0])) for record in records for name in filled[1:])
     are_indices = len(filled) > 1 and all(str(record.get(filled[0])).isdecimal() for record in records)
@@ -158,8 +158,8 @@ def _by_number(names: Sequence[str], records: Sequence[Json]) -> dict[str, str]:
 
 
 def _is_short(cell: Any, prompt: Any) -> bool:
-    """In a script without spaces, a sentence is one word, so its length must tell."""
+    """Return whether a cell is short. Length matters too, since a sentence in a script without spaces is one word."""
     if not isinstance(cell, str):
         return True
     is_as_long = not cell.isascii() and " " not in str(prompt) and len(cell) >= len(str(prompt)) - 1
-    return len(cell.split()) <= _MOST_WORDS and not is_as_long
+    return len(cell.split()) <= _MAX_WORDS and not is_as_long

@@ -1,4 +1,4 @@
-"""Knows what people call the fields of a row, and so tells a header from other lines."""
+"""The column names that people use for each field of a row, and the detection of a header line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ USUAL = {
     "positions": "positions",
     "template": "template",
 }
-"""Two of a field's names in one file are a doubt."""
+"""The usual names of each field. A file with two names for one field is ambiguous."""
 FURTHER = {
     "prompt": "prompts clean_prompts clean_text clean_input question questions instruction statement query context "
     "conversation",
@@ -26,7 +26,7 @@ FURTHER = {
     "corrupt_answer corrupted_answer_idx corrupt_answer_idx corrupted_answer_id incorrect_id wrong_idx wrong_ids",
     "label": "labels",
 }
-"""These serve where a field has none of its usual names, the earliest first."""
+"""Fallback names, in order of preference, for a field that has none of its usual names."""
 SENTENCES = {"answer": ("sentence_good", "good_sentence"), "wrong": ("sentence_bad", "bad_sentence")}
 """In a file without a prompt, these columns are a minimal pair of whole sentences."""
 SUBJECT = "subject"
@@ -57,7 +57,7 @@ def placeholders_in(text: object, is_a_template: bool = False) -> list[tuple[int
 
 
 def is_template(cell: object) -> bool:
-    """Say whether a cell is a text with a placeholder, or a list that starts with one."""
+    """Return whether a cell is a text with a placeholder, or a list that starts with one."""
     return bool(placeholders_in(next(iter(cell), None) if isinstance(cell, list) else cell))
 
 
@@ -70,11 +70,11 @@ class Header:
     """Recognizes the line that names a file's columns."""
 
     chosen: Mapping[str, str]
-    """These are the user's `columns`."""
+    """The user's `columns`."""
 
     @property
     def is_absent(self) -> bool:
-        """The user says so by naming a column by its number."""
+        """Whether the file has no header, which the user signals by naming a column by its number."""
         return bool(re.fullmatch(rf"#\d+|{WHOLE_LINE}", self.chosen.get("prompt", "")))
 
     def index_among(self, lines: Sequence[Sequence[str]]) -> int | None:
@@ -94,7 +94,7 @@ class Header:
         return None
 
     def may_be(self, cells: Sequence[str]) -> bool:
-        """Say whether a first line that names no prompt column looks like names all the same."""
+        """Return whether a first line that names no prompt column looks like names all the same."""
         words = [re.split("[_ ]+", cell.strip().lower()) for cell in cells if cell.strip()]
         if self.is_absent or "prompt" in self.chosen:
             return not self.is_absent

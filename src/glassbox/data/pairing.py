@@ -1,4 +1,4 @@
-"""Makes corrupt prompts from other rows, for rows that have none. Held-out and working rows are paired apart."""
+"""Makes corrupt prompts for rows that have none, from other rows. Held-out and working rows are paired separately."""
 
 import random
 from collections import defaultdict
@@ -18,9 +18,10 @@ def corruption_name(pair: str) -> str:
 
 
 def paired(examples: Sequence[Example], pair: str, seed: int) -> list[Example]:
-    """Pair the rows. `pair` is "rows", for another prompt as long, or a position whose text comes from another row.
+    """Pair the rows. `pair` is "rows", to use another prompt of equal length, or a position to fill from another row.
 
-    The other row has another answer or label, and if possible a text as long, the row's wrong answer and its template.
+    The other row has a different answer or label and, if possible, the same template, a text of equal length, and this
+    row's wrong answer.
     """
     names = dict.fromkeys(name for example in examples for name in example.positions)
     if examples and pair != ROWS and pair not in names:
@@ -57,7 +58,9 @@ def _marked(example: Example, pair: str) -> Marked | None:
 
 
 def _corrupt(example: Example, other: Example, pair: str) -> Tokens:
-    """Return the row's own prompt if the other's text does not fit: one that opens a prompt has no space before it."""
+    """Return the corrupt prompt, or the row's own if the other's text does not fit, as when only
+    one starts the prompt.
+    """
     if pair == ROWS:
         return other.prompt
     own, given = _marked(example, pair), _marked(other, pair)

@@ -1,4 +1,4 @@
-"""Declares a row as its author wrote it, and as the model will see it."""
+"""`Row` is a dataset row as the user wrote it, and `Example` is the same row tokenized."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ Span = tuple[int, int]
 """The start and the end of some characters in a text."""
 
 DEFAULT_CORRUPTION = "corrupt"
-"""A row's corruption has this name where it has just one."""
+"""The name of a row's corruption if it has only one."""
 
 
 def is_ids(prompt: Prompt) -> bool:
@@ -78,7 +78,7 @@ class Row(Schema):
 
 
 class Marked(NamedTuple):
-    """These are the tokens that spell the text of a named position."""
+    """The tokens that spell the text of a named position."""
 
     first: int
     last: int
@@ -86,10 +86,7 @@ class Marked(NamedTuple):
 
 
 class Example(BaseModel):
-    """An example is a tokenized row.
-
-    Its ids are stored, so a template that inserts today's date cannot change them later.
-    """
+    """A tokenized row. Its ids are stored, so a later change to the tokenizer or template cannot alter them."""
 
     model_config = ConfigDict(frozen=True)
 

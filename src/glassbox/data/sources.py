@@ -1,4 +1,4 @@
-"""Gets a dataset's rows from where its description says they are: in files, in the call, or in templates."""
+"""Loads a dataset's rows from the source that its description names: files, inline rows or templates."""
 
 from dataclasses import dataclass, field
 from itertools import islice
@@ -9,12 +9,12 @@ from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.text import has_half_a_character
 from glassbox.core.tokenizer import Tokenizer
 from glassbox.core.trust import user_path
-from glassbox.data.cells import require_no_doubtful_ids
+from glassbox.data.cells import require_unambiguous_ids
 from glassbox.data.columns import to_rows
-from glassbox.data.files import MOST_BYTES, read_table
+from glassbox.data.files import MAX_BYTES, read_table
 from glassbox.data.names import SUBJECT, Header, placeholders_in
 from glassbox.data.rows import Row
-from glassbox.data.spec import MOST_ROWS, DatasetSpec
+from glassbox.data.spec import MAX_ROWS, DatasetSpec
 from glassbox.data.table import Table
 from glassbox.data.templates import Drawer
 
@@ -28,7 +28,7 @@ class Source:
     origin: str
     notes: list[str] = field(default_factory=list)
     broken: dict[int, str] = field(default_factory=dict)
-    """These rows could not be kept, for these reasons. Each has an empty prompt in its place."""
+    """The reason why each unusable row was replaced by one with an empty prompt."""
     has_whole_sentences: bool = False
 
 
@@ -59,8 +59,11 @@ def _drawn(spec: DatasetSpec, tokenizer: Tokenizer) -> Source:
     rows, size = [], 0
     for row in islice(drawer.rows(str(spec.seed)), spec.count):
         size += len(repr(row))
-        if size > MOST_BYTES:
-            raise GlassboxError("bad_dataset", f"The templates expand to over {MOST_BYTES // 10**6} MB. Lower count.")
+        if size > MAX_BYTES:
+            raise GlassboxError(
+                "bad_dataset",
+                f"The templates expand to over {MAX_BYTES // 10**6} MB. Draw fewer rows, as with count: 1000.",
+            )
         rows.append(row)
     short = [f"The templates give only {len(rows)} distinct prompts."] if len(rows) < spec.count else []
     return Source(rows, "templates", drawer.notes + short)
@@ -70,7 +73,7 @@ def _of_table(spec: DatasetSpec, table: Table, origin: str, tokenizer: Tokenizer
     _require_few(len(table.records))
     rows = to_rows(table, spec.columns, spec.numbers, spec.mark, spec)
     if not spec.numbers:
-        require_no_doubtful_ids(rows, table, tokenizer, architecture.d_vocab)
+        require_unambiguous_ids(rows, table, tokenizer, architecture.d_vocab)
     broken = {number: _HALF for number, record in enumerate(table.records) if has_half_a_character(record)}
     return Source(rows, origin, table.notes, broken, has_whole_sentences=table.columns.get("prompt") == "")
 
@@ -94,5 +97,5 @@ def _as_labels(paths: list[Path], sources: list[Source]) -> Source:
 
 
 def _require_few(rows: int) -> None:
-    if rows > MOST_ROWS:
-        raise GlassboxError("bad_dataset", f"A dataset holds at most {MOST_ROWS:,} rows. Use a sample.")
+    if rows > MAX_ROWS:
+        raise GlassboxError("bad_dataset", f"A dataset holds at most {MAX_ROWS:,} rows. Use a sample.")

@@ -1,4 +1,4 @@
-"""Declares how a caller describes a dataset, and the built-in tasks, which are such descriptions kept as files."""
+"""`DatasetSpec`, with which a caller describes a dataset, and the built-in tasks, which are stored descriptions."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from glassbox.data.cells import Numbers
 from glassbox.data.layouts import Layout
 from glassbox.data.templates import Recipe
 
-MOST_ROWS = 200_000
+MAX_ROWS = 200_000
 
 
 class DatasetSpec(Recipe, Layout):
@@ -27,7 +27,7 @@ class DatasetSpec(Recipe, Layout):
     task: str | None = Field(
         None, description="A built-in task or a stored dataset, to be stored under this name with these options."
     )
-    count: int = Field(128, ge=1, le=MOST_ROWS, description="How many rows to draw from templates.")
+    count: int = Field(128, ge=1, le=MAX_ROWS, description="How many rows to draw from templates.")
     seed: int = Field(0, description="Of the draw.")
     holdout: float = Field(0.5, ge=0, le=1, description="The share of rows held out (sealed) for verification.")
     split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
@@ -63,7 +63,7 @@ class DatasetSpec(Recipe, Layout):
 
     @property
     def has_whole_sentences(self) -> bool:
-        """Say whether the rows have no prompt column, so that `answer` and `wrong` are whole sentences."""
+        """Return whether the rows have no prompt column, so that `answer` and `wrong` are whole sentences."""
         return self.columns.get("prompt") == "" and not self.prompt_template
 
     @property
@@ -72,7 +72,7 @@ class DatasetSpec(Recipe, Layout):
 
 
 def bare_name(given: Json) -> str:
-    """Return the name under which a bare prompt is stored."""
+    """Return the name under which a single prompt is stored."""
     return f"prompt-{hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]}"
 
 

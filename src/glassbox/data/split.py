@@ -1,4 +1,4 @@
-"""Decides which rows are held out. It goes by hashes of the prompts, so the same rows split the same way."""
+"""Splits rows into working and held-out sets. It uses hashes of the prompts, so the same rows always split alike."""
 
 import hashlib
 from collections import defaultdict
@@ -13,17 +13,17 @@ from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example, label_text
 
 _LARGEST_FAMILY = 0.1
-"""A family of linked prompts stays on one side, unless it holds more than this share of the prompts."""
+"""Prompts linked by corruptions stay on one side, unless they are more than this share of all prompts."""
 _SHORTEST_CHAIN = 5
 
 
 def sealed_rows(
     examples: Sequence[Example], holdout: float, key: Callable[[Tokens], Tokens], keeps_chains: bool
 ) -> set[int]:
-    """Choose the held-out rows. Rows with one prompt stay together, and so do each other's corrupt halves.
+    """Choose the held-out rows. Rows that share a prompt, or are each other's corrupt prompts, stay together.
 
-    Each template gives its share, so that both sides see all of them. A family that is too large falls into single
-    prompts, or with `keeps_chains` into stretches along its links, so that few rows lose their corrupt prompt.
+    The split is stratified by template. A linked group that is too large is divided into single prompts or, with
+    `keeps_chains`, into chains, so that few rows lose their corrupt prompt.
     """
     by_prompt: dict[Tokens, list[Example]] = defaultdict(list)
     for example in sorted(examples, key=lambda example: _hash(key(example.prompt))):

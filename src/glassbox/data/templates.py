@@ -23,10 +23,10 @@ from glassbox.data.rows import DEFAULT_CORRUPTION, Label, Prompt, Row, Span
 Value = StrictStr | int | dict[str, StrictStr | int | list[StrictStr | int]]
 Texts = StrictStr | list[StrictStr]
 
-_MOST_CHARACTERS = 100_000
-_MOST_MEMBERS = 10_000
-_PATIENCE = 2000
-"""The templates count as used up after this many repeats in a row."""
+_MAX_CHARACTERS = 100_000
+_MAX_MEMBERS = 10_000
+_MAX_DUPLICATES = 2000
+"""The templates count as exhausted after this many consecutive duplicates."""
 
 
 class Template(Schema):
@@ -97,7 +97,7 @@ class Drawer:
         for turn in count():
             row = self._row(generator, turn)
             repeats = repeats + 1 if str(row.prompt) in drawn else 0
-            if repeats > _PATIENCE + 10 * len(drawn):
+            if repeats > _MAX_DUPLICATES + 10 * len(drawn):
                 return
             if not repeats:
                 drawn.add(str(row.prompt))
@@ -123,7 +123,7 @@ class Drawer:
                 if name:
                     start = len(result)
                     result += _lookup(bound, change.get(name) or recipe.fill.get(name, name))
-                    if len(result) > _MOST_CHARACTERS:
+                    if len(result) > _MAX_CHARACTERS:
                         raise GlassboxError("bad_dataset", "A template expands to over 100,000 characters. Shorten it.")
                     spans[name.partition(".")[0]] = start, len(result)
             return result, spans
@@ -232,7 +232,7 @@ def _members(text: str, bound: Mapping[str, Value], fill: Mapping[str, str]) -> 
         field = _field(bound, fill.get(name, name)) if name else ""
         choices.append([f"{before}{item}" for item in (field if isinstance(field, list) else [field])])
     longest = sum(max(map(len, parts), default=0) for parts in choices)
-    if math.prod(map(len, choices)) > _MOST_MEMBERS or longest > _MOST_CHARACTERS:
+    if math.prod(map(len, choices)) > _MAX_MEMBERS or longest > _MAX_CHARACTERS:
         raise GlassboxError(
             "bad_dataset", "An answer expands to over 10,000 members or 100,000 characters. Shorten it."
         )

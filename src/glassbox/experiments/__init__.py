@@ -1,1 +1,4 @@
-"""Runs experiments. A primitive writes plans and reads their results; it never touches a model or names a backend."""
+"""The kinds of experiment (*primitives*), and the code that runs one and records it.
+
+To add a primitive, write one file in `primitives/` and list it in `primitives/__init__.py`.
+"""

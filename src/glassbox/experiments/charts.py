@@ -1,4 +1,4 @@
-"""Builds the chart of a primitive's result. A chart is data, and the report draws it."""
+"""Builds the chart of a primitive's result. A chart is data, which `report/plots.py` draws."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import Edge, Head, Mlp, Site, position_name
 from glassbox.core.tokenizer import Tokenizer
-from glassbox.experiments.inputs.rows import Rows
+from glassbox.execution.rows import Rows
 from glassbox.records.charts import (
     Bar,
     BarChart,
@@ -23,8 +23,8 @@ from glassbox.records.charts import (
     Panels,
 )
 
-_MOST_BARS = 32
-_MOST_ROWS = 48
+_MAX_BARS = 32
+_MAX_ROWS = 48
 
 
 def bars(title: str, axis: str, estimates: Mapping[str, Estimate]) -> BarChart:
@@ -97,17 +97,17 @@ def by_site(title: str, axis: str, sites: Sequence[Site], effects: Mapping[str, 
     A few sites are bars. A sweep is a heatmap by position, or by layer and head. Otherwise the strongest are bars.
     """
     strongest = sorted(effects, key=lambda name: -abs(effects[name].value))
-    if len(sites) > _MOST_BARS:
+    if len(sites) > _MAX_BARS:
         if len({site.position for site in sites}) > 1:
-            stems = list(dict.fromkeys(name.partition("@")[0] for name in strongest))[:_MOST_ROWS]
+            stems = list(dict.fromkeys(name.partition("@")[0] for name in strongest))[:_MAX_ROWS]
             shown = [site for site in sites if site.stem in stems]
             cells = {(site.stem, position_name(site.position)): effects[site.name].value for site in shown}
             return heatmap(title, "position", "site", axis, cells)
         if all(isinstance(site, Head | Mlp) and len(site.units) == 1 for site in sites):
             return _by_layer_and_head(title, axis, sites, effects)
-    if len(effects) > _MOST_BARS:
-        shown_effects = {name: effects[name] for name in strongest[:_MOST_BARS]}
-        return bars(f"{title} (the {_MOST_BARS} strongest)", axis, shown_effects)
+    if len(effects) > _MAX_BARS:
+        shown_effects = {name: effects[name] for name in strongest[:_MAX_BARS]}
+        return bars(f"{title} (the {_MAX_BARS} strongest)", axis, shown_effects)
     return bars(title, axis, effects)
 
 

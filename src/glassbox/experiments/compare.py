@@ -1,4 +1,7 @@
-"""Repeats an earlier experiment on several models. It runs the other primitives, so it stands above them."""
+"""The `compare` primitive, which repeats an earlier experiment on several models.
+
+It is outside `primitives/` because it calls them.
+"""
 
 import re
 from collections import defaultdict
@@ -11,13 +14,13 @@ from pydantic import Field
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.datasets import ResolvedDataset
+from glassbox.execution.rows import MetricName, Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.datasets import ResolvedDataset
-from glassbox.experiments.inputs.rows import MetricName, Rows
 from glassbox.experiments.perform import perform
 from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.experiments.primitives import SINGLE_EXPERIMENTS
-from glassbox.experiments.running.context import ExperimentContext
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
 from glassbox.records.charts import Chart
 from glassbox.records.entries import Entry, ExperimentEntry
@@ -28,7 +31,7 @@ _PLOTTED = 8
 _SUMMARISED = 4
 
 Table = dict[str, dict[str, Estimate]]
-"""This gives each estimate by its name, and then by the model's alias."""
+"""Each estimate by its name, and then by the model's alias."""
 
 
 class CompareParams(Params):
@@ -42,9 +45,12 @@ class CompareParams(Params):
 
 
 def compare(context: ExperimentContext, rows: Rows, params: CompareParams) -> Result:
-    """Runs an earlier experiment on several of the investigation's models, such as a base and its fine-tune, or
-    checkpoints. The record's table has every effect and estimate by model, and the plot those that differ most. Of two
-    models, an effect is the second's less the first's; of more, the last's less the first's."""
+    """Repeats an earlier experiment on several of the investigation's models, such as a base model and its fine-tune,
+    or training checkpoints.
+
+    The record's table has every estimate by model, and the plot shows those that differ most. An effect is the last
+    model's minus the first's.
+    """
     if params.model_fields_set & Params.model_fields.keys():
         raise GlassboxError(
             "bad_argument",

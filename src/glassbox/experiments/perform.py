@@ -1,4 +1,4 @@
-"""Runs one primitive on some rows, and turns its result into a record. It stores nothing."""
+"""Runs one primitive on some rows, overall and by group, and turns its result into a record. It stores nothing."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -10,17 +10,18 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.notes import coded, codes_of
 from glassbox.core.schema import Json
-from glassbox.data.rows import Example
+from glassbox.data.rows import Example, label_texts
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.datasets import ResolvedDataset, chat_template_notes
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.grouped import run_by_group
-from glassbox.experiments.inputs.datasets import ResolvedDataset, chat_template_notes
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.generation import continuation
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.programs.runs import located_by
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.generation import continuation
+from glassbox.methods.labels import column, having_column
+from glassbox.programs.runner import located_by
 from glassbox.records.base import PROTOCOL, plain
-from glassbox.records.experiment import ExperimentRecord, SiteEffect
+from glassbox.records.charts import Chart, Panels
+from glassbox.records.experiment import ExperimentRecord, GroupResult, SiteEffect
 from glassbox.records.primitives import record_type
 
 _ALL_SHOWN = 40
@@ -61,7 +62,8 @@ def _rows(dataset: ResolvedDataset, params: Params) -> Rows:
     rows = dataset.working_rows()
     if not rows:
         raise GlassboxError(
-            "bad_dataset", f"Every row of '{rows.dataset.name}' is held out (sealed). Add rows, or lower holdout."
+            "bad_dataset",
+            f"Every row of '{rows.dataset.name}' is held out (sealed). Add rows, or use holdout: 0.5.",
         )
     if params.rows:
         # The shuffle is always the same, so that a larger sample holds a smaller one.
@@ -89,10 +91,10 @@ def _record(
     estimates = {key: value for key, value in result.summary.items() if isinstance(value, Estimate)}
     ranked = sorted(effects, key=lambda site: -abs(effects[site].value))
     strongest = ranked if len(ranked) <= _ALL_SHOWN else ranked[:_STRONGEST]
-    drowned = {site for site in effects if result.noise and abs(effects[site].value) <= result.noise}
-    if drowned:
+    within_noise = {site for site in effects if result.noise and abs(effects[site].value) <= result.noise}
+    if within_noise:
         notes.append(
-            f"{len(drowned):,} of {len(effects):,} effects are within the rounding noise of "
+            f"{len(within_noise):,} of {len(effects):,} effects are within the rounding noise of "
             f"{context.backend.stamp.precision}, which is {result.noise:.2g} here, and may be none. More rows lower it."
         )
     asked = params.model_dump(mode="json", exclude_unset=True)
@@ -114,7 +116,7 @@ def _record(
                 effect=effects[site].value,
                 interval=effects[site].interval,
                 patched=result.patched.get(site),
-                within_noise=site in drowned or None,
+                within_noise=site in within_noise or None,
             )
             for site in strongest
         ],
@@ -141,3 +143,76 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             yield from _texts(child)
+
+
+_MAX_GROUPS = 24
+_PLOTTED_BARS = 32
+_SUMMARISED = 4
+
+
+def run_by_group(context: ExperimentContext, primitive: Primitive, rows: Rows, params: Params) -> Result:
+    """Return the result on all the rows, with each group's beside it."""
+    by = params.grouping or ""
+    if primitive.saves(params.model_dump(exclude_unset=True)):
+        raise GlassboxError("bad_argument", f"This call of {primitive.name} saves one result. Leave out by.")
+    rows = having_column(rows, by)
+    members: dict[str, list[Example]] = {}
+    for row, value in zip(rows, label_texts(column(rows, by, context.tokenizer)), strict=True):
+        members.setdefault(value, []).append(row)
+    if len(members) > _MAX_GROUPS:
+        raise GlassboxError(
+            "bad_argument", f"'{by}' has {len(members)} values. Split by a column with at most {_MAX_GROUPS}."
+        )
+
+    whole = primitive.run(context, rows, params)
+    groups: dict[str, GroupResult] = {}
+    notes, spent = list(whole.notes), list(whole.spent or ())
+    for value in sorted(members):
+        try:
+            result = primitive.run(context, replace(rows.with_examples(members[value]), dropped=()), params)
+        except GlassboxError as error:
+            if error.code != "bad_dataset":
+                raise
+            notes.append(f"The rows with {by} {value!r} give no result: {error.message}")
+            continue
+        estimates = {name: each for name, each in result.summary.items() if isinstance(each, Estimate)}
+        groups[value] = GroupResult(
+            rows=len(result.rows),
+            summary=estimates,
+            effects=dict(result.effects),
+            notes=[*result.rows.notes, *result.notes],
+            arithmetic=result.arithmetic,
+        )
+        notes += [f"With {by} {value!r}: {note}" for note in result.notes if note not in whole.notes]
+        spent += result.spent or ()
+
+    overall = whole.effects or {name: each for name, each in whole.summary.items() if isinstance(each, Estimate)}
+    strongest = sorted(overall, key=lambda name: -abs(overall[name].value))
+    return replace(
+        whole,
+        summary={**whole.summary, "by": {value: _briefly(group, strongest) for value, group in groups.items()}},
+        chart=_with_groups(whole.chart, by, groups, strongest),
+        details={**whole.details, "groups": groups},
+        notes=notes,
+        spent=sorted(set(spent)) or None,
+    )
+
+
+def _briefly(group: GroupResult, strongest: list[str]) -> dict[str, object]:
+    effects = {name: group.effects[name].value for name in strongest[:_SUMMARISED] if name in group.effects}
+    values = {name: estimate.value for name, estimate in group.summary.items()}
+    return {**values, "rows": group.rows, **({"effects": effects} if effects else {})}
+
+
+def _with_groups(chart: Chart, by: str, groups: Mapping[str, GroupResult], strongest: list[str]) -> Chart:
+    """Add a panel with the strongest results in each group."""
+    bars = {
+        f"{name}, {value}": (group.effects or group.summary)[name]
+        for name in strongest[: max(1, _PLOTTED_BARS // max(1, len(groups)))]
+        for value, group in groups.items()
+        if name in (group.effects or group.summary)
+    }
+    if not bars:
+        return chart
+    earlier = chart.panels if isinstance(chart, Panels) else [chart]
+    return charts.panels(chart.title, *earlier, charts.bars(f"By {by}", "value", bars))

@@ -1,4 +1,4 @@
-"""Declares what a primitive is: its parameters, its function, and the result that it hands back."""
+"""The definition of a primitive: its parameters, its function and its result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from glassbox.backends.protocol import Need
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json, Schema, parse
 from glassbox.core.tokenizer import Tokens
-from glassbox.experiments.inputs.rows import MetricName, Rows
-from glassbox.experiments.running.artifacts import Artifact
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.execution.artifacts import Artifact
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import MetricName, Rows
 from glassbox.records.charts import Chart
 from glassbox.records.experiment import ArithmeticResult
 
@@ -33,7 +33,7 @@ Positions = Annotated[
 
 
 class Params(Schema):
-    """Every primitive takes these. They are already applied to the rows that it is given."""
+    """The parameters that every primitive takes. They have already been applied to the rows that it is given."""
 
     metric: MetricName | None = Field(None, description="By default logit_diff where rows have wrong, else logprob.")
     corruption: str | None = Field(None, description="Which of the dataset's counterfactual prompts to use.")
@@ -58,51 +58,51 @@ class Params(Schema):
 
 @dataclass(frozen=True)
 class Result:
-    """A primitive returns this, and `perform` makes the record from it. Values may be numpy's."""
+    """What a primitive returns, from which `perform` makes the record. Values may be NumPy's."""
 
     rows: Rows
-    """These are the rows that gave the numbers, after all narrowing."""
+    """The rows that produced the numbers, after all filtering."""
     summary: Mapping[str, Any]
     """These values go in the reply, so keep them short. An `Estimate` keeps its interval."""
     chart: Chart
     effects: Mapping[str, Estimate] = field(default_factory=dict)
-    """This is the main result, usually by the name of each site. The reply has the strongest."""
+    """The main result, usually by the name of each site. The reply has the strongest."""
     per_row: Mapping[str, Any] = field(default_factory=dict)
     """Each column has one item for each of `rows`, or is a dict of such columns."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    """These are more fields of the record, too long for a reply."""
+    """Further fields of the record, which are too long for a reply."""
     notes: Sequence[str] = ()
-    """These sentences are for the user. The dropped rows get theirs without this."""
+    """Notes for the user. Notes about dropped rows are added automatically."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """These are written into the investigation's folder, under their paths."""
+    """Files to write into the investigation's folder, by their paths."""
     spent: Sequence[Tokens] | None = None
-    """These prompts were run although they are not the dataset's. The primitive must declare `spends_prompts`."""
+    """Prompts that were run although they are not in the dataset. The primitive must declare `spends_prompts`."""
     noise: float | None = None
     """In fewer than 32 bits, rounding alone can give an effect of this size."""
     arithmetic: ArithmeticResult | None = None
     """A sweep with a tolerance says how it was computed."""
     patched: Mapping[str, float] = field(default_factory=dict)
-    """This is the mean metric under each site's patch, where the effects are computed from it."""
+    """The mean metric under each site's patch, where the effects are computed from it."""
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """This declares one kind of experiment. Its function's name is its name, and the docstring is its help."""
+    """One kind of experiment. Its function's name is its name, and the docstring is its help."""
 
     run: Callable[[ExperimentContext, Rows, Any], Result]
     params: type[Params]
     needs: tuple[Need, ...]
-    """A backend must offer these to run it."""
+    """The capabilities that a backend needs to run it."""
     example: Json
     """backend_capabilities shows these parameters, and the tests run them."""
     cost: int = 1
-    """It takes this much from the budget."""
+    """Its cost against the budget."""
     saves: Callable[[Json], Artifact | None] = lambda params: None
-    """This says what a call with these parameters saves."""
+    """What a call with these parameters saves."""
     spends_prompts: bool = False
     """Its results list prompts that verification may no longer use."""
     on_other_model: Callable[[Json], Json] = lambda params: params
-    """This gives the parameters with which compare repeats a call on another model."""
+    """The parameters with which compare repeats a call on another model."""
 
     @property
     def name(self) -> str:

@@ -4,10 +4,10 @@ import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.plan import Plan
-from glassbox.experiments.inputs.datasets import resolve_dataset
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.running.metrics import Metric
+from glassbox.execution.datasets import resolve_dataset
+from glassbox.execution.metrics import Metric
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
 

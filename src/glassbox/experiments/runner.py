@@ -1,4 +1,4 @@
-"""Runs one experiment, from the caller's arguments to the notebook. Nothing is written unless all of it succeeds.
+"""Runs one experiment, from the caller's arguments to the notebook. Nothing is written unless it all succeeds.
 
 It knows no primitive by name: what one costs, saves and spends is in its `Primitive`.
 """
@@ -8,15 +8,15 @@ from dataclasses import asdict
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
+from glassbox.edits.single_prompt import completed
+from glassbox.execution.artifacts import Artifact, ArtifactStore
+from glassbox.execution.context import ExperimentContext, ModelContext
+from glassbox.execution.datasets import ResolvedDataset, resolve_dataset, store_dataset
+from glassbox.execution.sweeps import SweepCheckpoints
 from glassbox.experiments import compare
-from glassbox.experiments.growth.bare import completed
-from glassbox.experiments.inputs.datasets import ResolvedDataset, resolve_dataset, store_dataset
 from glassbox.experiments.perform import perform
 from glassbox.experiments.primitive import Primitive
 from glassbox.experiments.primitives import SINGLE_EXPERIMENTS
-from glassbox.experiments.running.artifacts import Artifact, ArtifactStore
-from glassbox.experiments.running.context import ExperimentContext, ModelContext
-from glassbox.experiments.running.sweeps import SweepCheckpoints
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord
@@ -76,7 +76,7 @@ def saved_artifacts(investigation: Investigation, before: str | None = None) -> 
 
 
 def checkpoints_for(model: ModelContext, dataset: ResolvedDataset, *call: object) -> SweepCheckpoints:
-    """Return the checkpoints of a call. They serve only on these very rows, weights and code."""
+    """Return the checkpoints of a call. They apply only to exactly these rows, weights and code."""
     other_models = [entry.hash for entry in model.investigation.models().values() if entry.alias]
     rows = dataset.dataset.model_dump_json(include={"working"})
     stamp = asdict(model.backend.stamp)

@@ -1,4 +1,4 @@
-"""Offers the atlas as an MCP resource. A blind run is shown none."""
+"""Exposes the atlas as an MCP resource, except in a blind run."""
 
 import json
 from urllib.parse import parse_qsl
@@ -10,7 +10,7 @@ from glassbox.atlas import index
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import parse
 from glassbox.notebook.folder import home_folder
-from glassbox.tools.confined import confinement
+from glassbox.tools.confinement import confinement
 
 _URI, _TYPE = "glassbox://atlas", "application/json"
 _ABOUT = "Circuits that the built-in scientist has found, by behavior and model, with their verdicts."

@@ -20,7 +20,7 @@ from glassbox.mcp import resources
 from glassbox.notebook.folder import home_folder
 from glassbox.scientist.protocol import PROMPT_ARGUMENTS, prompt_text
 from glassbox.tools.call import call
-from glassbox.tools.confined import confinement
+from glassbox.tools.confinement import confinement
 from glassbox.tools.lab import TOOLS, Lab
 
 Context = ServerRequestContext[Any]

@@ -1,1 +1,1 @@
-"""Keeps an investigation on the disk, and checks the claims that enter it. It knows nothing of models."""
+"""Stores an investigation on disk, and checks a scientist's claims against its records. It runs no model."""

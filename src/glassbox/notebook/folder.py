@@ -21,7 +21,7 @@ NOTEBOOK = "notebook.jsonl"
 ARCHIVE_SUFFIX = ".records.zip"
 _STATE = re.compile(r"notebook\.jsonl|(records|datasets|directions|saes|families)/\w+\.\w+")
 """Only these are unpacked. All else can be written again, and an archive may come from anyone."""
-_MOST_BYTES = 2**31
+_MAX_BYTES = 2**31
 
 
 def archive_of(folder: Path) -> Path:
@@ -29,7 +29,7 @@ def archive_of(folder: Path) -> Path:
 
 
 def is_packed(folder: Path) -> bool:
-    """Say whether the archive holds the investigation. A folder with a notebook of its own always comes first."""
+    """Return whether the archive holds the investigation. A folder with a notebook of its own always comes first."""
     return not (folder / NOTEBOOK).exists() and archive_of(folder).is_file()
 
 
@@ -58,7 +58,7 @@ def _opened(folder: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             if NOTEBOOK not in archive.namelist():
                 raise GlassboxError("damaged", f"'{path}' has no {NOTEBOOK} at its top. Unzip it, or move it away.")
-            if sum(member.file_size for member in archive.infolist()) > _MOST_BYTES:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
                 raise GlassboxError("bad_file", f"'{path}' holds over 2 GB. Unzip it into '{folder}'.")
             yield archive
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -33,7 +33,7 @@ from glassbox.records.primitives import record_type
 from glassbox.records.verification import VerificationRecord
 
 FIRST_MODEL = "first"
-"""A call names the model that has no alias by this word."""
+"""The name by which a call refers to the model that has no alias."""
 
 _NAME = re.compile(r"\w([\w.-]{0,78}\w)?")
 _RECORD_PATH = re.compile(r"(records|datasets)/[a-z]\d+\.(json|npz)")
@@ -45,7 +45,7 @@ F = TypeVar("F", bound=FiledEntry)
 
 @dataclass(frozen=True)
 class Notebook:
-    """This is the notebook as it was read at one moment."""
+    """The notebook as it was read at one moment."""
 
     entries: list[Entry]
     problems: list[str]
@@ -54,7 +54,7 @@ class Notebook:
 
 @lru_cache(maxsize=1)
 def _parsed(data: bytes) -> Notebook:
-    """One call reads the same notebook many times."""
+    """Parse the notebook. The last result is cached, since one call reads it many times."""
     contents = parse_log(data)
     entries, problems = _typed_entries(contents.entries)
     return Notebook(entries, contents.problems + problems, contents.is_torn)
@@ -135,7 +135,7 @@ class Investigation:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep a second scientist out, who would run the same experiments and spend the same held-out rows."""
+        """Lock out a second scientist, who would repeat the same experiments and spend the same held-out rows."""
         lock = FileLock(self.folder.with_name(f".{self.name}.lock"), blocking=False)
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)

@@ -4,9 +4,10 @@ A sentence is a subject of sites and some clauses, each of which ends with its c
 
     Heads 9.9, 9.6 attend from end to IO (e14), and write the answer (e7).
 
-It is *unsupported* if a site was not tested in the cited experiment, or did not have that effect, or if a path runs
-backwards. It is *checked* if all of it is worded as one of `support.py`'s claims, and each holds.
-All else is *unchecked*.
+A sentence is *unsupported* if a site was not tested in the cited experiment or did not have that effect, or if a path
+runs backwards. It is *checked* if every clause is a known kind of claim that holds. Anything else is *unchecked*.
+
+A sentence that the notebook holds as a `Statement` is checked from that data. Any other is parsed.
 """
 
 import re
@@ -15,13 +16,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from glassbox.core.architecture import HookPoint
+from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_position, parse_sites
 from glassbox.core.sites import Position, Site, component, is_later, position_name
+from glassbox.notebook.claim_checks import CHECKS, OWNERS, Cited
+from glassbox.notebook.claim_parser import parse_claim
 from glassbox.notebook.investigation import Investigation
-from glassbox.notebook.support import CLAIM_KINDS, OWNERS, Cited, ClaimKind
-from glassbox.records.entries import DatasetEntry
+from glassbox.records.claims import EVERY_TOKEN, Claim
+from glassbox.records.entries import DatasetEntry, NoteEntry
 from glassbox.records.primitives import PathPatchingRecord
 
 _CITATION = re.compile(r"\(([ev]\d+(?:,\s*[ev]\d+)*)\)")
@@ -32,7 +35,6 @@ _SITE = re.compile(
 )
 _AFTER_THE_WORD_HEAD = re.compile(r"\bheads?:?\s+(?:[\d.]+(?:@\S+?)?(?:,\s*|,?\s+(?:and|or)\s+))*$", re.IGNORECASE)
 _UNIT = re.compile(r"\s+(?:of|logits?|nats?|times|percent)\b")
-_NEGATION = re.compile(r"\b(?:not|no|never|neither|nor|without|hardly|barely)\b|n't")
 _JOINT = re.compile(r"[\s,]*(?:and |but )?")
 _ROLE = re.compile(
     r"[\s,]*(?:and |but )?(?:(?:[\w-]+ ){0,3}?(?:[Hh]eads?|MLPs?|[Nn]eurons?|[Ss]ites?))?(?:[\s,]|and\b)*"
@@ -44,11 +46,13 @@ _ROLE = re.compile(
 class Sentence:
     text: str
     cites: list[str]
-    standing: Literal["checked", "unsupported", "unchecked"]
+    status: Literal["checked", "unsupported", "unchecked"]
     problems: list[str]
     subjects: Sequence[Site] = ()
     role: str = ""
-    """A checked sentence calls its subjects this."""
+    """The name that a checked sentence gives its subjects."""
+    position: str | None = None
+    """Where a checked sentence says that its subjects act."""
 
 
 class Passage(NamedTuple):
@@ -64,11 +68,11 @@ class _Clause:
     cites: Sequence[str]
     subjects: list[Site]
     others: list[Site]
-    kind: ClaimKind | None
-    words: re.Match[str] | None
+    claim: Claim | None
     is_whole: bool
+    """Whether the clause says nothing beyond its claim."""
     unknown: Sequence[str] = ()
-    """These are written as sites, and the model has none such."""
+    """Names that look like sites but do not exist in the model."""
 
 
 class SentenceChecker:
@@ -77,15 +81,14 @@ class SentenceChecker:
         self._entries = {entry.id: entry for entry in investigation.results()}
         self._models = investigation.models()
         self._cited: dict[str, Cited] = {}
+        statements = (each for note in investigation.entries(NoteEntry) for each in note.statements or ())
+        self._statements = {each.text: each for each in statements if all(c.kind in CHECKS for c in each.claims)}
 
     def check(self, passages: Sequence[Passage]) -> list[list[Sentence]]:
         """Check each passage's sentences. They are read together, since one may say where another's receivers act."""
         parsed = [[(text, self._clauses(text, passage)) for text in _sentences(passage.text)] for passage in passages]
         positions = _stated_positions([clause for of_one in parsed for _, clauses in of_one for clause in clauses])
-        return [
-            [self._judged(text, clauses, passage, positions) for text, clauses in of_passage]
-            for passage, of_passage in zip(passages, parsed, strict=True)
-        ]
+        return [[self._judged(text, clauses, positions) for text, clauses in of_passage] for of_passage in parsed]
 
     def problems(self, text: str, cites: Sequence[str]) -> list[str]:
         """List what the cited records do not support of a note."""
@@ -93,13 +96,11 @@ class SentenceChecker:
         return list(dict.fromkeys(problem for sentence in sentences for problem in sentence.problems))
 
     def makes_claims(self, text: str) -> bool:
-        """Say whether a text cites an experiment or names a site."""
+        """Return whether a text cites an experiment or names a site."""
         return bool(_CITATION.search(text) or self._sites_in(text, ()))
 
-    def _judged(
-        self, text: str, clauses: Sequence[_Clause], passage: Passage, positions: Mapping[Site, Position]
-    ) -> Sentence:
-        problems = [problem for clause in clauses for problem in self._problems(clause, passage.step, positions)]
+    def _judged(self, text: str, clauses: Sequence[_Clause], positions: Mapping[Site, Position]) -> Sentence:
+        problems = [problem for clause in clauses for problem in self._problems(clause, positions)]
         cites = [id for id in dict.fromkeys(id for clause in clauses for id in clause.cites) if id in self._entries]
         if problems:
             return Sentence(text, cites, "unsupported", list(dict.fromkeys(problems)))
@@ -107,21 +108,23 @@ class SentenceChecker:
         if not is_checked:
             return Sentence(text, cites, "unchecked", [])
         role = re.match(r"(?:The )?([A-Za-z][\w -]*?(?:[Hh]eads?|MLPs?|[Nn]eurons?)|MLPs?) (?:L?\d|mlp)", text)
-        return Sentence(text, cites, "checked", [], clauses[0].subjects, role[1] if role else "")
+        name = self._statements[text].name if text in self._statements else role[1] if role else ""
+        position = next((each.claim.position for each in clauses if each.claim and each.claim.position), None)
+        return Sentence(text, cites, "checked", [], clauses[0].subjects, name, position)
 
-    def _problems(self, clause: _Clause, step: str | None, positions: Mapping[Site, Position]) -> Iterator[str]:
+    def _problems(self, clause: _Clause, positions: Mapping[Site, Position]) -> Iterator[str]:
         yield from (f"{id} is no experiment of this investigation" for id in clause.cites if id not in self._entries)
         yield from (f"{name} is no site of this model" for name in clause.unknown)
         records = {id: self._record(id) for id in clause.cites if id in self._entries}
-        if clause.kind and clause.words and clause.words[0].startswith("feed"):
+        if clause.claim and clause.claim.kind == "feeds":
             yield from self._backward_paths(clause, list(records.values()), positions)
         if not records:
             return
         for site in [*clause.subjects, *clause.others]:
             if not any(cited.has_tested(site) for cited in records.values()):
                 yield f"{site.name} was not tested in {', '.join(records)}"
-            elif clause.kind and clause.words and site in clause.subjects:
-                lacks = {id: clause.kind.check(cited, site, clause.words, step) for id, cited in records.items()}
+            elif clause.claim and site in clause.subjects:
+                lacks = {id: CHECKS[clause.claim.kind](cited, site, clause.claim) for id, cited in records.items()}
                 if all(lacks.values()):
                     yield f"for {site.name}, " + " and ".join(f"{id} {lack}" for id, lack in lacks.items())
 
@@ -145,7 +148,7 @@ class SentenceChecker:
                 yield f"the path from {sender.stem} at {position_name(start)} runs backwards in position"
 
     def _is_later(self, dataset: str, one: int | str, other: Position) -> bool:
-        """Say whether one position comes after another in most of a dataset's working rows."""
+        """Return whether one position comes after another in most of a dataset's working rows."""
         if other is None:
             return False
         entry = next(entry for entry in self._investigation.entries(DatasetEntry) if entry.name == dataset)
@@ -154,23 +157,39 @@ class SentenceChecker:
         return is_later(one, other, rows)
 
     def _clauses(self, sentence: str, passage: Passage) -> list[_Clause]:
+        if statement := self._statements.get(sentence):
+            return [self._stated(claim, claim.only or statement.sites) for claim in statement.claims]
         *cited_parts, rest = _CITATION.split(sentence.rstrip("."))
         parts = [(text, re.split(r",\s*", ids)) for text, ids in zip(cited_parts[::2], cited_parts[1::2], strict=True)]
         if rest.strip(" ,;:"):
             parts.append((rest, list(passage.cites)))
         clauses: list[_Clause] = []
         for text, cites in parts:
-            clauses.append(self._clause(text.rstrip(), cites, clauses))
+            clauses.append(self._clause(text.rstrip(), cites, passage.step, clauses))
         return clauses
 
-    def _clause(self, text: str, cites: Sequence[str], earlier: Sequence[_Clause]) -> _Clause:
+    def _stated(self, claim: Claim, names: Sequence[str]) -> _Clause:
+        architecture = self._architecture(claim.cites)
+        sites, unknown = [], []
+        for name in names:
+            try:
+                sites += parse_sites(name, architecture)
+            except GlassboxError:
+                unknown.append(name)
+        return _Clause(claim.cites, sites, [], claim, True, unknown)
+
+    def _architecture(self, cites: Sequence[str]) -> Architecture:
+        known = next((id for id in cites if id in self._entries), None)
+        return self._record(known).architecture if known else self._investigation.model().architecture
+
+    def _clause(self, text: str, cites: Sequence[str], step: str | None, earlier: Sequence[_Clause]) -> _Clause:
         found = self._sites_in(text, cites)
         sites = {span: site for span, site in found.items() if site}
         unknown = [text[slice(*span)] for span in found if span not in sites]
-        verbs = [(match, kind) for kind in CLAIM_KINDS if (match := kind.verb.search(text))]
-        if not verbs or _NEGATION.search(text):
-            return _Clause(cites, list(sites.values()), [], None, None, False, unknown)
-        verb, kind = min(verbs, key=lambda each: each[0].start())
+        parsed = parse_claim(text, step)
+        if not parsed:
+            return _Clause(cites, list(sites.values()), [], None, False, unknown)
+        verb = parsed.verb
         before = [site for span, site in sites.items() if span[0] < verb.start()]
         after = [site for span, site in sites.items() if span[0] > verb.start()]
         if not before and (verb[0].lower() == "carried by" or ": " in text[verb.end() :]):
@@ -182,10 +201,8 @@ class SentenceChecker:
         # A clause without a subject takes the sentence's, unless another has come between.
         if not before and earlier and _JOINT.fullmatch(opening) and earlier[-1].subjects == earlier[0].subjects:
             before = earlier[0].subjects
-        claim = re.split(r":\s|, in logits", text[verb.start() :])[0]
-        words = kind.whole.fullmatch(claim)
-        is_whole = bool(words and _ROLE.fullmatch(opening)) and claim == text[verb.start() :]
-        return _Clause(cites, before, after, kind, words or kind.verb.search(claim), is_whole, unknown)
+        is_whole = parsed.is_complete and bool(_ROLE.fullmatch(opening))
+        return _Clause(cites, before, after, parsed.claim, is_whole, unknown)
 
     def _sites_in(self, text: str, cites: Sequence[str]) -> dict[tuple[int, int], Site | None]:
         """Find the sites in a text, with None for one that the model lacks.
@@ -193,7 +210,7 @@ class SentenceChecker:
         A bare number is a head behind that word, or if a cited record names it.
         """
         records = [self._record(id) for id in cites if id in self._entries]
-        architecture = records[0].architecture if records else self._investigation.model().architecture
+        architecture = self._architecture(cites)
         named = {name.partition("@")[0] for cited in records for name in cited.record.named}
         sites: dict[tuple[int, int], Site | None] = {}
         for match in _SITE.finditer(text):
@@ -223,11 +240,11 @@ def _stated_positions(clauses: Sequence[_Clause]) -> dict[Site, Position]:
     """Gather where each head or MLP is said to act."""
     positions: dict[Site, Position] = {}
     for clause in clauses:
-        query = clause.words.groupdict().get("query") if clause.words else None
+        query = clause.claim.position if clause.claim else None
         for site in [*clause.subjects, *clause.others]:
             if site.position is not None:
                 positions[_part(site)] = site.position
-            elif query and query != "each token" and site in clause.subjects:
+            elif query and query != EVERY_TOKEN and site in clause.subjects:
                 with suppress(GlassboxError):
                     positions[_part(site)] = parse_position(query)
     return positions

@@ -1,4 +1,4 @@
-"""Holds what all stored types share: the format's version, and the way to and from JSON."""
+"""The base classes of all stored types, with the format version and conversion to and from JSON."""
 
 import math
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ Grade = Literal["full", "screening"]
 
 
 class Record(BaseModel):
-    """This is an immutable JSON object with typed fields. It keeps any further fields, so nothing stored is lost."""
+    """An immutable JSON object with typed fields. It keeps any further fields, so nothing stored is lost."""
 
     model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, defer_build=True)
 
@@ -40,7 +40,7 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    """This is the outermost object of a file or of a notebook's line."""
+    """The outermost object of a file or of a notebook's line."""
 
     format: int = FORMAT
     note_codes: list[NoteCode] = []
@@ -58,7 +58,7 @@ V = TypeVar("V", bound=Versioned)
 
 
 def from_stored(kind: type[V], stored: Json, origin: str) -> V:
-    """Give stored JSON its type. `origin` opens the message if it is too new, or has the wrong shape."""
+    """Migrate and validate stored JSON. `origin` starts the error message if it is too new or malformed."""
     require_format(stored, origin)
     return parse(kind, migrate(stored), origin, "damaged")
 

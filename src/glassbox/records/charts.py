@@ -1,4 +1,4 @@
-"""Declares what a record's plot shows, as data. `report/plots.py` draws it."""
+"""What a record's plot shows, as data. `report/plots.py` draws it."""
 
 from typing import Annotated, Literal
 

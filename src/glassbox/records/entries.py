@@ -1,4 +1,4 @@
-"""Declares the entries of the notebook: one type for each kind of line in `notebook.jsonl`."""
+"""The entries of the notebook: one type for each kind of line in `notebook.jsonl`."""
 
 from collections.abc import Iterable
 from typing import Literal, get_args
@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from glassbox.core.architecture import Architecture
 from glassbox.core.schema import Json
 from glassbox.records.base import Grade, Record, Versioned, omitted_if_none
+from glassbox.records.claims import Statement
 from glassbox.records.experiment import ExperimentHeadline
 from glassbox.records.verification import VerificationHeadline
 
@@ -27,18 +28,18 @@ class Entry(Versioned):
 
 
 class FiledEntry(Entry):
-    """This entry points to a file that holds the rest. `commit` fills in its path and its hash."""
+    """An entry whose contents are in a separate file. `commit` fills in its path and hash."""
 
     record: str = ""
     sha256: str = ""
 
 
 class ModelEntry(Entry):
-    """This records one call of load_model."""
+    """One call of load_model."""
 
     kind: Literal["model"] = "model"
     model: str
-    """This is a name on the Hub, or a path from the investigation's folder."""
+    """A name on the Hub, or a path from the investigation's folder."""
     where: Literal["hub", "disk", "memory", "ndif"]
     provenance: str
     backend: str
@@ -46,10 +47,10 @@ class ModelEntry(Entry):
     grade: Grade
     fingerprint: str
     identity: dict[str, str] | None = omitted_if_none()
-    """This has a digest of each part that the fingerprint covers. Without it, that covers the weights alone."""
+    """A digest of each part that the fingerprint covers. Without it, that covers the weights alone."""
     alias: str | None
     options: Json
-    """These are the arguments of load_model that differ from their defaults."""
+    """The arguments of load_model that differ from their defaults."""
     device: str
     architecture: Architecture
     budget: int | None
@@ -89,15 +90,17 @@ class VerificationEntry(VerificationHeadline, FiledEntry):
 
 
 class NoteEntry(Entry):
-    """A scientist writes these."""
+    """A note, hypothesis or finding that a scientist wrote."""
 
     kind: NoteKind
     text: str
     cites: list[str]
+    statements: list[Statement] | None = omitted_if_none()
+    """The sentences of the text that were given as data, and need no parsing."""
 
 
 ResultEntry = ExperimentEntry | VerificationEntry
-"""These entries cost budget, have a plot, and can be cited and replayed."""
+"""The entries that cost budget, have a plot, and can be cited and replayed."""
 
 ENTRY_TYPES: dict[str, type[Entry]] = {
     "model": ModelEntry,

@@ -1,4 +1,4 @@
-"""Declares an experiment's record. `primitives.py` narrows it for the primitives whose results other code reads."""
+"""An experiment's record. `primitives.py` narrows it for the primitives whose results other code reads."""
 
 from typing import Any, ClassVar
 
@@ -24,9 +24,9 @@ class SiteEffect(Record):
     effect: float
     interval: Interval
     patched: float | None = omitted_if_none()
-    """This is the mean metric with the site patched."""
+    """The mean metric with the site patched."""
     within_noise: bool | None = omitted_if_none()
-    """If so, rounding alone could have given this effect."""
+    """Whether rounding alone could have given this effect."""
 
 
 class ArithmeticResult(Record):
@@ -40,7 +40,7 @@ class ArithmeticResult(Record):
 
 
 class GroupResult(Record):
-    """This is an experiment's result on the rows that have one value of `by`."""
+    """An experiment's result on the rows that have one value of `by`."""
 
     rows: int
     summary: dict[str, Estimate]
@@ -50,23 +50,23 @@ class GroupResult(Record):
 
 
 class ExperimentHeadline(Record):
-    """An experiment's entry in the notebook repeats these fields of its record."""
+    """The fields of an experiment's record that its notebook entry repeats."""
 
     primitive: str
     dataset: str
     params: Json
-    """These are the parameters that the caller gave, without the defaults."""
+    """The parameters that the caller gave, without the defaults."""
     metric: str
     corruption: str | None
     model: str | None
-    """This is the model's alias, or None for the investigation's first."""
+    """The model's alias, or None for the investigation's first."""
     backend: str
     precision: str
     grade: Grade
     rows: int
     summary: Summary
     intervals: dict[str, Interval]
-    """This has a key for each field of the summary that is an estimate."""
+    """A key for each field of the summary that is an estimate."""
     strongest: list[SiteEffect]
     rounding_noise: float | None = omitted_if_none()
     """In fewer than 32 bits, rounding alone can give an effect of this size."""
@@ -78,7 +78,7 @@ class ExperimentHeadline(Record):
 
 
 class ExperimentRecord(ExperimentHeadline, Versioned):
-    """This is all that is stored of one experiment."""
+    """All that is stored of one experiment."""
 
     PRIMITIVE: ClassVar[str]
     """A subclass names here the primitive whose records it types."""
@@ -88,7 +88,7 @@ class ExperimentRecord(ExperimentHeadline, Versioned):
     """The keys are usually sites, spelled as the caller did."""
     effect_intervals: dict[str, Interval]
     named: list[str]
-    """A claim that cites this record may name these sites bare, and they are not taken for numbers."""
+    """Sites that a claim citing this record may name without the word "head", so they are not taken for numbers."""
     set_aside: list[SetAside]
     per_row: PerRow
     chart: Chart

@@ -1,4 +1,4 @@
-"""Declares the attribution graph of one prompt, as it is stored. All its sizes are in logits."""
+"""The attribution graph of one prompt, as it is stored. All its sizes are in logits."""
 
 from glassbox.records.base import Record
 
@@ -6,14 +6,14 @@ from glassbox.records.base import Record
 class GraphNode(Record):
     site: str
     score: float
-    """It writes this straight to the logit."""
+    """Its direct effect on the logit."""
     influence: float
-    """This is its score and all its edges, to nodes that were kept or not."""
+    """Its total effect: its score plus all its edges, including those to nodes that were not kept."""
     group: int
 
 
 class Link(Record):
-    """The ends are indices of nodes, or of groups."""
+    """An edge between two nodes or two groups, by their indices."""
 
     sender: int
     receiver: int
@@ -21,7 +21,7 @@ class Link(Record):
 
 
 class GroupExample(Record):
-    """The group is this active at this token, where 1 is as active as in the prompt."""
+    """A token at which a group is active. An activity of 1 equals that in the prompt."""
 
     before: str
     token: str
@@ -29,7 +29,7 @@ class GroupExample(Record):
 
 
 class GroupTest(Record):
-    """This is what the real model does with a group set to zero."""
+    """What the real model does with a group set to zero."""
 
     lost: float
     probability: float
@@ -45,7 +45,7 @@ class NodeGroup(Record):
     """Its heads take most of their kept input from this position."""
     score: float
     influence: float
-    """This is its members' influence, less the edges among them, which would count twice."""
+    """Its members' influence, less the edges among them, which would count twice."""
     promotes: list[str]
     suppresses: list[str]
     examples: list[GroupExample]
@@ -53,7 +53,7 @@ class NodeGroup(Record):
 
     @property
     def is_borne_out(self) -> bool:
-        """Say whether the intervention moves the logit the predicted way, by at least a quarter as much."""
+        """Return whether the intervention moves the logit the predicted way, by at least a quarter as much."""
         return self.influence != 0 and self.test.lost / self.influence >= 0.25
 
 

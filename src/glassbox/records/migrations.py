@@ -62,7 +62,7 @@ def _migrate_attempt(stored: Json) -> Json:
     if "variables" not in stored:  # A notebook entry has only the headline.
         return stored
 
-    # The first release knew only the steps that were tied to sites, and stored their accuracies without counts.
+    # The first release knew only the steps that were aligned with sites, and stored their accuracies without counts.
     variables = {name: {"counts": _counts(step)} | step for name, step in stored["variables"].items()}
     steps = {
         name: {"parents": [], "at_every_position": False, "sites": step["sites"], "status": step["status"]}

@@ -1,14 +1,14 @@
-"""Types the fields of single primitives' records that the scientist, the report, the atlas or another primitive reads.
+"""Typed records for the primitives whose results other code reads.
 
-A primitive needs a class here only once some code reads more of its record than `ExperimentRecord` declares. Its result
-is then checked against that class before it is stored.
+A primitive needs a class here only if some code reads more of its record than `ExperimentRecord` declares. Its result
+is then validated against that class before it is stored.
 """
 
 from typing import Any, Literal
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
-from glassbox.core.thresholds import NOTABLE
+from glassbox.core.thresholds import MIN_EFFECT
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
@@ -18,10 +18,10 @@ from glassbox.records.verification import Status
 
 class TokensSummary(DatasetOverview, Summary):
     lengths: tuple[int, int]
-    """These are the shortest prompt's and the longest's."""
+    """The shortest prompt's and the longest's."""
     templates: int
     distinct_prompts: int | None = omitted_if_none()
-    """This counts the held-out ones too."""
+    """The number of distinct prompts, including held-out ones."""
 
 
 class TokensPerRow(PerRow):
@@ -62,7 +62,7 @@ class BaselinePerRow(PerRow):
     top: list[str]
     top1: list[bool] | None = omitted_if_none()
     choice: list[str] | None = omitted_if_none()
-    """This is the likeliest of the row's answers and wrong answers, where rows have both."""
+    """The likeliest of the row's answers and wrong answers, where rows have both."""
 
 
 class BaselineRecord(ExperimentRecord):
@@ -79,7 +79,7 @@ class AblationSummary(Summary):
     change: float
     top1: float | None = omitted_if_none()
     share: float | None = omitted_if_none()
-    """This is the faithfulness of the sites that were kept. Like `empty`, it comes with `keep` alone."""
+    """The faithfulness of the sites that were kept. Like `empty`, it comes with `keep` alone."""
 
 
 class AblationRecord(ExperimentRecord):
@@ -88,13 +88,13 @@ class AblationRecord(ExperimentRecord):
     summary: AblationSummary
 
 
-def least_effect(record: ExperimentRecord) -> float | None:
+def minimum_effect(record: ExperimentRecord) -> float | None:
     """Return the least effect that counts, in a record's own units. None means that it measures no effects of sites."""
     summary = dict(record.summary)
     if record.primitive in ("activation_patching", "attribution_patching", "path_patching", "edge_circuit", "pruning"):
-        return max(NOTABLE, record.rounding_noise or 0)
+        return max(MIN_EFFECT, record.rounding_noise or 0)
     whole = {"ablation": "clean", "logit_attribution": "total"}.get(record.primitive)
-    return max(NOTABLE * abs(summary[whole]), record.rounding_noise or 0) if whole else None
+    return max(MIN_EFFECT * abs(summary[whole]), record.rounding_noise or 0) if whole else None
 
 
 class ActivationPatchingRecord(ExperimentRecord):
@@ -124,7 +124,7 @@ class LogitAttributionRecord(ExperimentRecord):
 
 
 class Patterns(Record):
-    """These are the attention patterns on the first row, as `[query, key]` for each head."""
+    """The attention patterns on the first row, as `[query, key]` for each head."""
 
     tokens: list[str]
     heads: dict[str, list[list[float]]]
@@ -138,15 +138,15 @@ class AttentionRecord(ExperimentRecord):
     PRIMITIVE = "attention"
 
     attends: dict[str, dict[str, float]] | None = omitted_if_none()
-    """This gives each head's attention to each position that the rows share."""
+    """Each head's attention to each position that the rows share."""
     relations: dict[str, dict[str, float]] | None = omitted_if_none()
-    """This gives each head's attention by the key's relation to the query, such as previous_token."""
+    """Each head's attention by the key's relation to the query, such as previous_token."""
     patterns: Patterns | None = omitted_if_none()
 
 
 class InterchangeSummary(Summary):
     changed: float | None
-    """This is None for a step that only selectors read."""
+    """None for a step that only selectors read."""
     unchanged: float | None
     control: float | None
     pairs: tuple[int, int]
@@ -188,11 +188,11 @@ Algorithm = Literal["clock", "pizza", "companion"]
 
 
 class Circle(Record):
-    """This says how the model adds with one frequency of its embedding."""
+    """How the model adds with one frequency of its embedding."""
 
     algorithm: Algorithm
     frequency: int
-    """It adds a cosine of this frequency to the logits. That is its own, or for a companion the one that it doubles."""
+    """The frequency of the cosine that it adds to the logits. For a companion, that is half of its own."""
     height: float
     explained: dict[Algorithm, float]
     """Each algorithm explains this share of the logits when the embedding holds this circle alone."""
@@ -207,7 +207,7 @@ class FourierRecord(ExperimentRecord):
 
 
 class Axis(Record):
-    """This is one axis of a subspace, in words. Its sign is that of the saved vector."""
+    """One axis of a subspace, in words. Its sign is that of the saved vector."""
 
     site: str
     high: list[str]
@@ -224,7 +224,7 @@ class DirectionRecord(ExperimentRecord):
     PRIMITIVE = "direction"
 
     vectors: dict[str, list[list[float]]]
-    """Each site has its `[rank, d_model]`. So has `controls`."""
+    """Each site's vectors `[rank, d_model]`. `controls` has the same shape."""
     controls: dict[str, list[list[float]]]
     axes: list[Axis] | None = omitted_if_none()
 
@@ -237,7 +237,7 @@ class SavedLookup(Record):
     """The token is read behind this one."""
     values: list[Any]
     means: list[list[float]]
-    misread: list[str] = []  # noqa: RUF012
+    misread: list[str] = []
     """The lookup gives these tokens of the rows another value than the program does."""
 
 
@@ -292,23 +292,23 @@ class AlignmentRecord(ExperimentRecord):
 
     summary: AlignmentSummary
     subspace: str | None = omitted_if_none()
-    """A saved subspace can be large, so it stands in `directions/` alone. This is the digest of its tensors."""
+    """The digest of the saved subspace, which is stored only in `directions/` because it can be large."""
     lookup: SavedLookup | None = omitted_if_none()
     axes: list[Axis] | None = omitted_if_none()
     difference_of_means: dict[str, Estimate] | None = omitted_if_none()
     outputs: list[PatchedOutput] | None = omitted_if_none()
-    """These are with the subspace of all the means, at the best site."""
+    """The model's outputs with the span of all class means patched at the best site."""
 
 
 class EditedPrompt(Record):
-    """This is a row's prompt, cut to `length` and with some tokens put in, and what the model says after it."""
+    """A row's prompt, cut to `length` and with some tokens put in, and what the model says after it."""
 
     row: int
     edit: Literal["none", "replaced", "swapped", "continued", "cut"]
     length: int
     tokens: dict[int, str]
     says: dict[str, float]
-    """These are the likeliest next tokens, with their probabilities."""
+    """The likeliest next tokens, with their probabilities."""
 
 
 class PromptEditsRecord(ExperimentRecord):
@@ -317,7 +317,7 @@ class PromptEditsRecord(ExperimentRecord):
     prompts: list[EditedPrompt]
 
 
-class ShiftedPrompt(Record):
+class ShiftedPromptRecord(Record):
     tokens: list[str]
     model: str
     shift: str
@@ -331,7 +331,7 @@ class CounterexamplesRecord(ExperimentRecord):
     PRIMITIVE = "counterexamples"
 
     summary: CounterexamplesSummary
-    shifted: list[ShiftedPrompt] | None = omitted_if_none()
+    shifted: list[ShiftedPromptRecord] | None = omitted_if_none()
 
 
 class ReplacementSummary(Summary):
@@ -364,15 +364,15 @@ class SaeRecord(ExperimentRecord):
     PRIMITIVE = "sae"
 
     sae: str | None = omitted_if_none()
-    """This is the SHA-256 of the investigation's copy, in the experiment that loaded it."""
+    """The SHA-256 of the investigation's copy, in the experiment that loaded it."""
 
 
 class FamilySlot(Record):
-    """These words of the first prompt take other values in the family."""
+    """Words of the original prompt that take other values in the family."""
 
     words: list[str]
     part: Literal["decides", "matters", "free"]
-    """They decide the answer; or they are repeated, and only the repetition matters; or they leave it alone."""
+    """Whether they decide the answer, matter only by being repeated, or are free to vary."""
     values: int
     such_as: list[str]
 
@@ -399,7 +399,7 @@ class FamilySummary(Summary):
     answer_length: int = 1
     matter: list[str]
     subject: tuple[int, int]
-    """These are the first and the last token of the words that matter most."""
+    """The first and the last token of the words that matter most."""
     grown: int
     slots: list[FamilySlot]
     examples: list[FamilyRow]
@@ -437,7 +437,7 @@ class TracingSummary(Summary):
 
     @property
     def is_hurt(self) -> bool:
-        """Say whether the noise takes half of the answer's probability. Otherwise there is little to restore."""
+        """Return whether the noise takes half of the answer's probability. Otherwise there is little to restore."""
         return self.noised <= self.clean / 2
 
 
@@ -462,7 +462,7 @@ class CompareRecord(ExperimentRecord):
     PRIMITIVE = "compare"
 
     table: dict[str, dict[str, Estimate]]
-    """This gives each estimate by its name, and then by the model's alias."""
+    """Each estimate by its name, and then by the model's alias."""
     steps: dict[str, float]
     weights: dict[str, ComparedWeights]
 

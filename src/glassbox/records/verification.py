@@ -1,4 +1,4 @@
-"""Declares the record of one attempt at verification."""
+"""The record of one verification attempt, with its checks and its worked example."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,7 +9,41 @@ from glassbox.core.thresholds import Thresholds
 from glassbox.data.rows import Example, SetAside
 from glassbox.records.base import Grade, Record, Versioned, omitted_if_none
 from glassbox.records.experiment import PerRow
-from glassbox.records.walkthrough import Walkthrough
+
+
+class Change(Record):
+    """An interchange in the worked example: a step's sites were patched from a prompt on which it has this value."""
+
+    source: str
+    value: str
+    predicted: str
+    says: str
+    probability: float
+    follows: bool
+
+
+class WalkedStep(Record):
+    name: str
+    value: str | None
+    """None for a step that has a value at every position."""
+    values: list[str] | None
+    tokens: dict[str, list[int]]
+    """The tokens at which each of its sites stands."""
+    change: Change | None
+
+
+class Walkthrough(Record):
+    row: int
+    tokens: list[str]
+    positions: dict[str, int]
+    """The names that the dataset and the program give to positions."""
+    says: str
+    probability: float
+    choice: str | None
+    """In a dataset of candidates, the model prefers this one."""
+    predicted: str | None
+    steps: list[WalkedStep]
+
 
 Verdict = Literal["verified", "screening-pass", "relaxed-pass", "partial", "failed"]
 Status = Literal["confirmed", "refuted", "untested"]
@@ -18,12 +52,12 @@ AblationMode = Literal["mean", "resample"]
 
 PASSES: tuple[Verdict, ...] = ("verified", "screening-pass", "relaxed-pass")
 UNVERIFIED = "unverified"
-"""This stands in the place of a verdict where there is none."""
+"""Shown in place of a verdict when there has been no attempt."""
 
 
 class Check(Record):
     value: float | None
-    """This is None where there was nothing to measure. The check then fails."""
+    """None where there was nothing to measure. The check then fails."""
     interval: Interval
     threshold: float
     passed: bool
@@ -37,7 +71,7 @@ class BehaviorCheck(Check):
 class AgreementCheck(Check):
     best_constant: float
     with_working_rows: float | None = omitted_if_none()
-    """This is the agreement on the held-out and the working rows together, which must pass too."""
+    """The agreement on the held-out and the working rows together, which must pass too."""
 
 
 class FaithfulnessCheck(Check):
@@ -57,22 +91,22 @@ class MechanismCheck(Check):
 
 
 class ReplacementResult(Record):
-    """This is how the model fares when the program's selectors stand in for the circuit's attention."""
+    """How the model fares when the program's selectors stand in for the circuit's attention."""
 
     recovered: Estimate
     """This share of the KL is recovered, against all attention on the first token."""
     beyond_mean_pattern: Estimate
-    """This is how much more of it the program recovers than the template's mean pattern does."""
+    """How much more of it the program recovers than the template's mean pattern does."""
     same_output: Estimate
     kl: dict[str, Estimate]
     tables: Estimate | None
     """When tables also stand in for the circuit's MLPs, this share of the KL is recovered, against their means."""
     table_keys: dict[str, list[str]]
-    """This gives the variables by which each MLP's table is looked up."""
+    """The variables by which each MLP's table is looked up."""
     gains: dict[str, dict[str, float]]
-    """This gives the share of each head's attention that goes by each selector."""
+    """The share of each head's attention that goes by each selector."""
     faults: list[str]
-    """These say why the selectors are no account of the heads, whatever they recover."""
+    """Why the selectors do not explain the heads, however much they recover."""
     strays: Sequence[str] = ()
     """These heads do not attend where their selectors say."""
 
@@ -111,7 +145,7 @@ class Count(Record):
 
 
 class FinerRivalResult(Record):
-    """On pairs where the step is the same and this rival is not, the patched model takes the source's side so often."""
+    """How often a finer variable moves the patched model, on pairs where the step itself is unchanged."""
 
     name: str
     moves: Estimate
@@ -119,7 +153,7 @@ class FinerRivalResult(Record):
 
 
 class VariableResult(Record):
-    """This is how one step of the program fared under interchange interventions."""
+    """How one step of the program fared under interchange interventions."""
 
     sites: list[str]
     status: Status
@@ -129,9 +163,9 @@ class VariableResult(Record):
     control: Estimate | None
     pairs: tuple[int, int]
     claim: str
-    """This identifies the step of this program at these sites of these weights, across attempts."""
+    """Identifies this step of this program at these sites of these weights, across attempts."""
     informative: bool | None = None
-    """This is None unless the model's output follows the step."""
+    """None unless the model's output follows the step."""
     counts: dict[str, Count]
     """For each kind of pair in this attempt, how many there were and on how many the model followed."""
     pooled_with: list[str] | None = omitted_if_none()
@@ -140,7 +174,7 @@ class VariableResult(Record):
     """For a graded program, this is how far the model's logits move, as a share of the prediction."""
     finer_rival: FinerRivalResult | None = omitted_if_none()
     idle: list[str] | None = omitted_if_none()
-    """The other sites carry the step as well without these."""
+    """Redundant sites: the others carry the step as well without them."""
 
     @property
     def needed(self) -> list[str]:
@@ -148,7 +182,7 @@ class VariableResult(Record):
 
 
 class StepRecord(Record):
-    """This is one variable of the causal model. One without sites is untested."""
+    """One variable of the causal model. One without sites is untested."""
 
     parents: list[str]
     at_every_position: bool
@@ -162,7 +196,7 @@ class SelectorRecord(Record):
 
 
 class CausalModelRecord(Record):
-    """This is the hypothesis as the lab compiled it."""
+    """The hypothesis as the lab compiled it."""
 
     steps: dict[str, StepRecord]
     output_parents: list[str]
@@ -185,22 +219,22 @@ class ShiftedMiss(Record):
 
 
 class ShiftedResult(Record):
-    """This is how often the program agrees with the model on rows that the lab made to differ from the task's."""
+    """How often the program matches the model on shifted (out-of-distribution) rows."""
 
     agreement: Estimate | None
-    """This is None where no such row could be made."""
+    """None where no such row could be made."""
     threshold: float
     passed: bool
     by_shift: dict[str, Count]
     by_slot: dict[str, Count]
-    """This counts the rows with an unseen value again, by the slot that has it."""
+    """The counts for unseen values, by the slot that has one."""
     failing_outputs: dict[str, Count] | None = omitted_if_none()
-    """Where an unseen value makes the program give one of these outputs, the model too seldom agrees."""
+    """Outputs that the program gives for unseen values, and on which the model agrees too seldom."""
     first_misses: list[ShiftedMiss]
 
 
 class OtherAblation(Record):
-    """These are the circuit's shares under the kind of ablation that does not decide."""
+    """The circuit's shares under the other kind of ablation, which does not affect the verdict."""
 
     mode: AblationMode
     rows: int
@@ -246,7 +280,7 @@ class VerificationPerRow(PerRow):
 
 
 class VerificationHeadline(Record):
-    """An attempt's entry in the notebook repeats these fields of its record."""
+    """The fields of an attempt's record that its notebook entry repeats."""
 
     attempt: int
     verdict: Verdict
@@ -258,15 +292,15 @@ class VerificationHeadline(Record):
     grade: Grade
     provenance: str
     model: str | None
-    """This is the model's alias, or None for the investigation's first."""
+    """The model's alias, or None for the investigation's first."""
     checks: Checks
     caveats: list[str]
     program: str
-    """This is a hash of the program that comments, layout and renaming leave the same."""
+    """A hash of the program that comments, layout and renaming leave the same."""
     refuted: dict[str, str]
-    """This maps each refuted step to its claim."""
+    """Maps each refuted step to its claim."""
     explains: Explains | None = None
-    """This says how much a pass has shown."""
+    """How much a pass has shown."""
     steps: StepCount | None = None
     """None in a notebook entry of the first release. Its record has the count."""
     protocol: int
@@ -277,7 +311,7 @@ class VerificationHeadline(Record):
 
 
 class VerificationRecord(VerificationHeadline, Versioned):
-    """This is all that is stored of one attempt: the hypothesis, the verdict, and every number behind it."""
+    """All that is stored of one attempt: the hypothesis, the verdict, and every number behind it."""
 
     corruption: str | None
     metric: str
@@ -290,14 +324,14 @@ class VerificationRecord(VerificationHeadline, Versioned):
     variables: dict[str, VariableResult]
     evidence: CircuitSummary
     members: dict[str, Estimate] | None
-    """This is the faithfulness that the circuit loses without each member."""
+    """The faithfulness that the circuit loses without each member."""
     templates: dict[str, TemplateResult]
     controls: list[float]
-    """This is each random set's faithfulness."""
+    """Each random set's faithfulness."""
     controls_ablated: list[float]
     """For directions, this is the share that is left when each random one is projected out."""
     served: str
-    """This says in words what stood in for an ablated site."""
+    """What replaced an ablated site."""
     set_aside: list[SetAside]
     per_row: VerificationPerRow
     examples: list[Example]
@@ -308,13 +342,13 @@ class VerificationRecord(VerificationHeadline, Versioned):
     """This is measured only if the program passes `agreement`."""
     replacement: ReplacementResult | None = omitted_if_none()
     padding: list[str] | None = omitted_if_none()
-    """The circuit is as faithful without all of these members. It is None for a circuit that is too large to try."""
+    """Redundant members, without all of which the circuit is as faithful. None if it is too large to search."""
     pooled_with: dict[str, list[str]] | None = omitted_if_none()
     """The checks of the `program` and of the `circuit` also rest on the rows of these earlier attempts."""
     control_rows: list[int] | None = omitted_if_none()
     """Each random set ran on this many rows. In a record without this, each ran on all."""
     circuit_measured_in: str | None = omitted_if_none()
-    """The circuit was not measured again, and all that is said of it is taken from this earlier attempt."""
+    """The earlier attempt from which all measurements of the circuit were reused."""
     walkthrough: Walkthrough | None = omitted_if_none()
 
 

@@ -30,9 +30,9 @@ def program(case: Case) -> Iterator[Block]:
 
 
 def claims(case: Case, groups: Sequence[Group]) -> Iterator[Block]:
-    """Yield the claims about sites that were written into the program, by their standing."""
-    for standing, introduction in _INTRODUCTIONS.items():
-        items = [_item(step, sentence, groups) for step, sentence in case.sentences if sentence.standing == standing]
+    """Yield the claims about sites that were written into the program, grouped by status."""
+    for status, introduction in _INTRODUCTIONS.items():
+        items = [_item(step, sentence, groups) for step, sentence in case.sentences if sentence.status == status]
         if items:
             yield Block("text", introduction)
             yield Block("items", items=items)

@@ -1,4 +1,4 @@
-"""Declares what a document is made of. All of a block's text is plain text, whoever wrote it."""
+"""The blocks that a report is made of, such as headings and tables. Their text is always plain text, never markup."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Item:
     keys: Sequence[str] = ()
     """All that share a key light up together."""
     mark: str = ""
-    """This is a word for how the item stands, such as "shown"."""
+    """A word for how the item stands, such as "shown"."""
     label: str = ""
     """This opens the item, in bold."""
 
@@ -34,10 +34,10 @@ class Block:
     kind: Prose | Figure | Layout
     text: str = ""
     id: str = ""
-    """This is a heading's anchor, the entry that a figure shows, or the small print over a title or a lead."""
+    """A heading's anchor, the entry that a figure shows, or the small print over a title or a lead."""
     items: Sequence[Item] = ()
     rows: Sequence[Sequence[str | Item]] = ()
-    """These are a table's rows, with the header first."""
+    """A table's rows, with the header first."""
     links: Mapping[str, Item] = field(default_factory=dict)
     """These words of a program are links."""
     tokens: Sequence[Token] = ()

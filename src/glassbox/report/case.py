@@ -1,19 +1,80 @@
-"""Holds one attempt together with all that a report says of it: its sentences, its evidence and its groups of sites."""
+"""One verification attempt as a report shows it: its steps, its evidence, and the claims taken from
+its program's docstrings and comments, each with its status.
+"""
 
 import ast
-from collections.abc import Sequence
+import inspect
+import io
+import tokenize
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Site
 from glassbox.notebook.investigation import Investigation
-from glassbox.notebook.sentences import Sentence, SentenceChecker
+from glassbox.notebook.sentences import Passage, Sentence, SentenceChecker
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AlignmentRecord, InterchangeRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.report.prose import split_program
+
+
+class _Remark(NamedTuple):
+    """A remark is a docstring or a comment. Its start and its end are each a line, from 0, and a column."""
+
+    start: tuple[int, int]
+    end: tuple[int, int]
+    text: str
+
+
+def split_program(source: str, makes_claims: Callable[[str], bool]) -> tuple[str, list[Passage]]:
+    """Return the program without its opening docstring and without any remark that makes claims, and those."""
+    tree = ast.parse(source)
+    lines = source.split("\n")
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+    remarks = sorted([*_docstrings(tree, lines), *_comments(source, lines)])
+    taken = [
+        remark
+        for remark in remarks
+        if makes_claims(remark.text) or (remark is remarks[0] and remark.text == ast.get_docstring(tree))
+    ]
+    for remark in reversed(taken):
+        (first, start), (last, stop) = remark.start, remark.end
+        rest = (lines[first][:start] + lines[last][stop:]).rstrip()
+        lines[first : last + 1] = [rest] if rest else []
+
+    def function_of(remark: _Remark) -> str | None:
+        line = remark.start[0] + 1
+        return next((node.name for node in functions if node.lineno <= line <= (node.end_lineno or 0)), None)
+
+    return "\n".join(lines).strip("\n") + "\n", [Passage(remark.text, function_of(remark)) for remark in taken]
+
+
+def _docstrings(tree: ast.Module, lines: list[str]) -> Iterator[_Remark]:
+    def located(line: int | None, offset: int | None) -> tuple[int, int]:
+        index = (line or 1) - 1
+        return index, len(lines[index].encode()[:offset].decode())  # The parser counts bytes.
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
+            start, end = located(node.lineno, node.col_offset), located(node.end_lineno, node.end_col_offset)
+            yield _Remark(start, end, inspect.cleandoc(node.value.value))
+
+
+def _comments(source: str, lines: list[str]) -> list[_Remark]:
+    """List the comments. Those on successive lines of their own are one."""
+    comments: list[_Remark] = []
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.COMMENT:
+            line, column = token.start[0] - 1, token.start[1]
+            remark = _Remark((line, column), (line, token.end[1]), token.string.lstrip("#").strip())
+            if comments and comments[-1].end[0] == line - 1 and not lines[line][:column].strip():
+                earlier = comments.pop()
+                remark = _Remark(earlier.start, remark.end, f"{earlier.text}\n{remark.text}")
+            comments.append(remark)
+    return comments
 
 
 @dataclass(frozen=True)
@@ -29,7 +90,7 @@ class Case:
 
     @cached_property
     def steps(self) -> list[str]:
-        """List the steps, with those that were tied to sites first."""
+        """List the steps, with those that were aligned with sites first."""
         return list(dict.fromkeys([*self.attempt.variables, *self.attempt.causal_model.steps]))
 
     def step_key(self, step: str) -> str:
@@ -64,7 +125,7 @@ class Case:
         return self._program[1]
 
     def docstring(self, function: str) -> str:
-        """Return a function's docstring on one line, unless it makes claims, which need their standing beside them."""
+        """Return a function's docstring on one line, unless it makes claims, which must be shown with their status."""
         checker = SentenceChecker(self.investigation)
         for node in ast.parse(self.attempt.predict).body:
             if isinstance(node, ast.FunctionDef) and node.name == function:

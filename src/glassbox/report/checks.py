@@ -40,7 +40,7 @@ def _requirements(attempt: VerificationRecord) -> dict[str, str]:
     if checks.mechanism:
         total = attempt.steps.total if attempt.steps else len(attempt.variables)
         requirements["mechanism"] = (
-            f"no step that was tied to sites ({len(attempt.variables)} of {counted(total, 'step')}) is shown to fall "
+            f"no aligned step ({len(attempt.variables)} of {counted(total, 'step')}) is shown to fall "
             f"short of {checks.mechanism.threshold} of pairs"
         )
     if checks.replacement:

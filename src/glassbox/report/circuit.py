@@ -1,4 +1,4 @@
-"""Reads a circuit's shape from the records: where each site acts, and which paths join them. It draws nothing."""
+"""Derives a circuit's graph from the records: where each site acts, and which paths connect them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ from glassbox.records.verification import VerificationRecord
 
 ANYWHERE = "any"
 OUTPUT = "logits"
-_MOST_SITES = 80
+_MAX_SITES = 80
 _CONCENTRATED = 0.3
 """A site acts at a position that holds this share of its effect at all that were tried."""
 _NOTABLE = 0.02
@@ -33,14 +33,14 @@ _WRITES = 0.05
 """A site is joined to the logits if it writes this share of the logit difference."""
 
 UsualName = Callable[[str], str]
-"""This gives a site in its usual spelling, without its position."""
+"""A site in its usual spelling, without its position."""
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
     site: str
-    """This is how the attempt spells it, without the other end of an edge."""
+    """How the attempt spells it, without the other end of an edge."""
     position: str
     share: float | None
     """The circuit loses this much faithfulness without it."""
@@ -90,7 +90,7 @@ def circuit_of(
     experiments = [other for other in experiments if (other.dataset, other.model) == (attempt.dataset, attempt.model)]
     usual = cache(partial(_usual_name, architecture))
     shares = {site: estimate.value for site, estimate in (attempt.members or {}).items()}
-    sites = sorted(attempt.circuit, key=lambda site: -abs(shares.get(site, 0)))[:_MOST_SITES]
+    sites = sorted(attempt.circuit, key=lambda site: -abs(shares.get(site, 0)))[:_MAX_SITES]
     carriers = [
         site for step in attempt.variables.values() for site in step.needed if not _is_in(site, attempt.circuit)
     ]
@@ -98,7 +98,7 @@ def circuit_of(
 
     nodes: dict[str, Node] = {}
     edges = []
-    for site in dict.fromkeys([*sites, *carriers[:_MOST_SITES]]):
+    for site in dict.fromkeys([*sites, *carriers[:_MAX_SITES]]):
         stem, _, position = site.partition("@")
         share = shares.get(site)
         ends = list(map(usual, stem.split("->")))
@@ -126,7 +126,7 @@ def circuit_of(
 
 
 def _is_in(site: str, circuit: Sequence[str]) -> bool:
-    """Say whether the circuit has a step's site, there or at every position, or at any if the step's is at all."""
+    """Return whether the circuit has a step's site, there or at every position, or at any if the step's is at all."""
     stem, _, position = site.partition("@")
     return site in circuit or stem in circuit or (not position and any(each.startswith(f"{stem}@") for each in circuit))
 

@@ -1,10 +1,10 @@
-"""Gives an investigation's verdict. It is an attempt's, by default the last one's, and never the scientist's."""
+"""Finds an investigation's overall verdict: that of one attempt, by default the last, and never a scientist's own."""
 
 from dataclasses import dataclass, field, replace
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.text import counted, format_number
-from glassbox.core.thresholds import FEWEST_ROWS, Thresholds
+from glassbox.core.thresholds import MIN_VERDICT_ROWS, Thresholds
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import AttributionGraphRecord, BaselineRecord, behavior_rate
@@ -61,14 +61,16 @@ def _of_baselines(investigation: Investigation) -> Conclusion:
     measured = {entry.dataset for entry in baselines}
     datasets = [entry for entry in investigation.entries(DatasetEntry) if entry.name in measured]
     if best.value >= Thresholds().behavior:
-        are_few = not any(entry.draws_fresh_rows or entry.sealed >= FEWEST_ROWS for entry in datasets)
-        too_few = f"The held-out rows are too few for a verdict, which needs {FEWEST_ROWS}. So this is inconclusive."
+        are_few = not any(entry.draws_fresh_rows or entry.sealed >= MIN_VERDICT_ROWS for entry in datasets)
+        too_few = (
+            f"The held-out rows are too few for a verdict, which needs {MIN_VERDICT_ROWS}. So this is inconclusive."
+        )
         return Conclusion(UNVERIFIED, caveats=[too_few] if are_few else [])
     if any("ambiguous_ids" in entry.note_codes for entry in datasets):
         doubt = "Numbers were read as token ids, and may have been meant as text. Give the rows under a new name."
         return Conclusion(UNVERIFIED, caveats=[f"Whether the model does the task is inconclusive. {doubt}"])
     share = f"it prefers the answer on {format_number(best.value)} of"
-    if rows < FEWEST_ROWS and not best.is_surely_below(Thresholds().behavior):
+    if rows < MIN_VERDICT_ROWS and not best.is_surely_below(Thresholds().behavior):
         caveat = f"Whether the model does the task is inconclusive: {share} only {counted(rows, 'row')}. Add rows."
         return Conclusion(UNVERIFIED, caveats=[caveat])
     return Conclusion("failed", caveats=[f"The model does not do the task: {share} {counted(rows, 'row')}."])

@@ -37,7 +37,7 @@ _DIAGRAM = (
 _ESTIMATES = AttributionPatchingRecord, AttributionGraphRecord
 
 Groups = Mapping[str, Sequence[Group]]
-"""This gives each attempt's groups of sites, by its id."""
+"""Each attempt's groups of sites, by its id."""
 
 
 def blocks(

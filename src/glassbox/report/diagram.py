@@ -24,8 +24,8 @@ _LINE = 25
 _GAP = 8
 _LANE = 14
 _CHARACTER = 7
-_MOST_CHIPS = 30
-_MOST_CITES = 4
+_MAX_CHIPS = 30
+_MAX_CITES = 4
 
 
 @dataclass
@@ -90,7 +90,7 @@ def to_svg(circuit: Circuit, groups: Sequence[Group], is_narrow: bool = False) -
             where=_where(group, circuit),
             key=group.key,
             status=group.status,
-            cites=group.cites[:_MOST_CITES],
+            cites=group.cites[:_MAX_CITES],
             chips=chips,
         )
         top += height + _GAP
@@ -126,7 +126,7 @@ def _where(group: Group, circuit: Circuit) -> str:
 
 def _chips(nodes: Sequence[Node], left: float, top: float, width: int, largest: float) -> list[_Chip]:
     """Lay a group's sites out in lines. Of too many, the strongest are shown."""
-    shown = sorted(nodes[:_MOST_CHIPS], key=lambda node: [int(number) for number in re.findall(r"\d+", node.name)])
+    shown = sorted(nodes[:_MAX_CHIPS], key=lambda node: [int(number) for number in re.findall(r"\d+", node.name)])
     chips = [
         _Chip(
             label=("\u2212" if node.opposes else "") + printable(node.name.partition("@")[0][-28:]),

@@ -84,7 +84,7 @@ def _has_the_same_answer(trace: CausalTracingRecord, record: AttributionGraphRec
 
 
 def _accounts_for(record: AttributionGraphRecord) -> str:
-    """Say how much of the logit the kept nodes write. A difference may be near zero, so it gets no shares."""
+    """Return how much of the logit the kept nodes write. A difference may be near zero, so it gets no shares."""
     summary = record.summary
     kept, biases = summary.scores["kept"], summary.scores["biases"]
     if summary.against is not None or summary.logit < 1:

@@ -1,12 +1,12 @@
 """Sorts a circuit's sites into the groups that its diagram shows: by step, then by role, and the rest by kind."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from glassbox.core.sites import Site
 from glassbox.notebook.sentences import Sentence
+from glassbox.records.claims import EVERY_TOKEN
 from glassbox.report.case import Case
 from glassbox.report.circuit import ANYWHERE, OUTPUT, Circuit, Node
 
@@ -75,10 +75,9 @@ def _overlap(one: Site, other: Site) -> bool:
 def _role_sentence(case: Case, site: Site, position: str) -> Sentence | None:
     """Return the checked sentence that gives a site its role. One that speaks of another position does not."""
     for _, sentence in case.sentences:
-        stated = re.search(r"\b(?:from|at) (each token|[\w+-]+)", sentence.text)
-        fits = not stated or stated[1] in (position, "each token") or position == ANYWHERE
+        fits = sentence.position in (None, position, EVERY_TOKEN) or position == ANYWHERE
         is_of_site = any(subject.at(None) == site.at(None) for subject in sentence.subjects)
-        if sentence.standing == "checked" and sentence.role and is_of_site and fits:
+        if sentence.status == "checked" and sentence.role and is_of_site and fits:
             return sentence
     return None
 

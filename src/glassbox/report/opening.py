@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.text import counted, printable
-from glassbox.core.thresholds import FEWEST_ROWS
+from glassbox.core.thresholds import MIN_VERDICT_ROWS
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
 from glassbox.records.verification import UNVERIFIED, VariableResult, VerificationRecord
@@ -27,7 +27,7 @@ _EXPLAINS = {
     "works as the program does.",
     "variables": "The model computes the confirmed steps at their sites{shifted}. It was not "
     "shown how the circuit gets from one step to the next.",
-    "circuit": "Every step is tied to sites, and the program stands in for the attention of the circuit's heads.",
+    "circuit": "Every step is aligned with sites, and the program stands in for the attention of the circuit's heads.",
 }
 _ENOUGH_SHIFTED = 16
 _SHOWN_TOKENS = 40
@@ -39,7 +39,7 @@ def meaning_of(conclusion: Conclusion) -> str:
     precision = attempt.precision if attempt else ""
     worded = "at full precision" if precision == "float32" else f"in {precision}, on weights that are not quantized"
     meaning = _MEANING[conclusion.verdict].format(precision=worded)
-    if attempt and attempt.rows < FEWEST_ROWS and attempt.verdict == "partial":
+    if attempt and attempt.rows < MIN_VERDICT_ROWS and attempt.verdict == "partial":
         meaning = "The rows were too few to decide."
     if not conclusion.explains:
         return meaning

@@ -18,7 +18,7 @@ _SIGNED = 0.03
 """A negative cell gets a minus sign from this share of the largest value on."""
 _GOLDEN = 0.618
 _LETTER = 6.5
-"""This is the width of a label's character, in pixels."""
+"""The width of a label's character, in pixels."""
 _VISIBLE = str.maketrans({" ": "\u2423", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from glassbox.core.text import printable
-from glassbox.records.walkthrough import WalkedStep, Walkthrough
+from glassbox.records.verification import WalkedStep, Walkthrough
 from glassbox.report.blocks import Block, Item, Token
 from glassbox.report.case import Case
 from glassbox.report.words import layers_of, percent
 
-_MOST_TOKENS = 20
+_MAX_TOKENS = 20
 _GAP = -1
 
 
@@ -40,8 +40,8 @@ def _columns(walk: Walkthrough, steps: list[WalkedStep]) -> list[int]:
     """List the tokens to show. Of a long prompt, those are the last, the named ones and those with a value."""
     length = len(walk.tokens)
     marked = {index for step in steps for indices in step.tokens.values() if len(indices) < length for index in indices}
-    marked = {*sorted(marked | set(walk.positions.values()))[-_MOST_TOKENS:], length - 1}
-    shown = sorted(marked | set(range(length)[len(marked) - _MOST_TOKENS - 1 :]))
+    marked = {*sorted(marked | set(walk.positions.values()))[-_MAX_TOKENS:], length - 1}
+    shown = sorted(marked | set(range(length)[len(marked) - _MAX_TOKENS - 1 :]))
     columns = []
     for index in shown:
         columns += [index] if index == 0 or index - 1 in shown else [_GAP, index]

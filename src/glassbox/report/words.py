@@ -1,4 +1,4 @@
-"""Puts sites, tokens and shares into plain words."""
+"""Formats sites, tokens and shares as plain English."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Holds the scientists. They have the nine tools and nothing beneath them."""
+"""The two scientists, built-in and Claude Code. They use only the nine tools."""

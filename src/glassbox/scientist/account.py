@@ -1,12 +1,12 @@
-"""Words the account that opens a program: one sentence for each stage of the circuit."""
+"""Builds the account that opens a program: one `Statement` for each stage of the circuit."""
 
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import mean
-from typing import NamedTuple
 
 from glassbox.core.sites import Mlp, Site
+from glassbox.records.claims import Claim, Statement
 from glassbox.scientist.client import names
 from glassbox.scientist.places import Places
 
@@ -31,13 +31,6 @@ class Role:
 UNEXPLAINED = Role("other heads")
 
 
-class Clause(NamedTuple):
-    """A clause says one thing that a stage does, and names the experiment that shows it."""
-
-    text: str
-    evidence: str
-
-
 @dataclass
 class Stage:
     """A stage is the members of a circuit that have one role."""
@@ -47,7 +40,7 @@ class Stage:
     """Each has its position, if it acts at one."""
     effect: float = 0
     writes: bool = False
-    clauses: list[Clause] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
     key: str | None = None
     """The stage attends to this position, where that has a name."""
 
@@ -55,11 +48,9 @@ class Stage:
     def members(self) -> list[Site]:
         return [site.at(None) for site in self.sites]
 
-    def of_some(self, heads: Sequence[Site], text: str) -> str:
-        """Word a clause, which names its heads unless it holds for all the members."""
-        if len(heads) == len(self.sites):
-            return text
-        return f"heads {', '.join(head.name for head in heads)} {text}"
+    def subset(self, heads: Sequence[Site]) -> list[str]:
+        """Return the names of some heads, or none if they are the whole stage."""
+        return names(heads) if len(heads) < len(self.sites) else []
 
     @property
     def depth(self) -> float:
@@ -67,32 +58,20 @@ class Stage:
         return mean(layers) if layers else float("inf")
 
 
-def account_of(stages: Sequence[Stage], places: Places) -> str:
+def statements_of(stages: Sequence[Stage], places: Places) -> list[Statement]:
     """Go from the earliest position to the last, and at each from the first layer."""
 
     def order(stage: Stage) -> tuple[bool, float, float]:
         position = stage.sites[0].position if stage.sites else -1
         return stage.role == UNEXPLAINED, places.mean_index(position), stage.depth
 
-    ordered = sorted((stage for stage in stages if stage.clauses), key=order)
+    ordered = sorted((stage for stage in stages if stage.claims), key=order)
+    return [Statement(role=str(stage.role), sites=names(stage.members), claims=stage.claims) for stage in ordered]
+
+
+def as_docstring(statements: Sequence[Statement]) -> str:
     lines = [
-        textwrap.fill(f"{number}. {_sentence(stage)}", 96, subsequent_indent="   ", break_on_hyphens=False)
-        for number, stage in enumerate(ordered, 1)
+        textwrap.fill(f"{number}. {statement.text}", 96, subsequent_indent="   ", break_on_hyphens=False)
+        for number, statement in enumerate(statements, 1)
     ]
     return "\n".join(['"""', *lines, '"""']) if lines else ""
-
-
-def _sentence(stage: Stage) -> str:
-    title, texts = stage.role.title, [clause.text for clause in stage.clauses]
-    if len(stage.members) == 1 and title.endswith((" heads", " MLPs", " clocks", " pizzas", " companions")):
-        title, texts = title.removesuffix("s"), list(map(_in_the_singular, texts))
-    *clauses, last = (f"{text} ({clause.evidence})" for text, clause in zip(texts, stage.clauses, strict=True))
-    subject = f"{title} {', '.join(names(stage.members))}".rstrip()
-    return f"{subject} {', '.join(clauses)}, and {last}." if clauses else f"{subject} {last}."
-
-
-def _in_the_singular(clause: str) -> str:
-    """Reword a clause, which starts with its verb, for one member."""
-    verb, _, rest = clause.partition(" ")
-    singular = "has" if verb == "have" else f"{verb[:-1]}ies" if verb.endswith("y") else f"{verb}s"
-    return f"{singular} {rest.replace('they attend', 'it attends')}"

@@ -1,40 +1,48 @@
-"""The built-in scientist needs no language model, and knows no task, model or head by name.
+"""The built-in scientist. It needs no language model, and knows no task, model or head by name.
 
-1. Run a baseline. Stop if the model does not do the task.
-2. Find the shortest rules that match the model, on the rows, on edits of them and on counterexamples.
-3. Where a rule is a table over tokens, ask whether the model holds latent variables instead. Where it wraps a sum
-   around, ask whether the model adds by Fourier components.
-4. Tie each step to the sites that carry it. That decides between the rules that no prompt told apart.
+1. Run a baseline, and stop if the model does not do the task.
+2. Synthesize the shortest programs (*rules*) that match the model on the rows, their edits and counterexamples.
+3. If a rule is a table over tokens, look for latent variables instead. If it is modular addition, look for Fourier
+   components.
+4. Align each step with the sites that carry it, which decides between rules that no prompt distinguishes.
 5. Prune the model to a circuit of heads and MLPs at the rule's positions, and give its heads selectors.
-6. Give each member a role, from what it reads and writes, and trace the paths between the roles.
-7. Verify, revise a circuit that failed, and report.
+6. Give each member a role from what it reads and writes, and trace the paths between the roles.
+7. Verify, revise a circuit that failed, and write the report.
 
-Given one prompt or a handful, it first grows a family of rows around them (`one_prompt.py`).
+Given one prompt or a few, it first builds a family of rows around them (`one_prompt.py`).
 """
 
+import math
 from dataclasses import replace
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.sites import Site
-from glassbox.core.thresholds import FEWEST_ROWS, HANDFUL, Thresholds
+from glassbox.core.thresholds import MAX_SEED_ROWS, MIN_VERDICT_ROWS, Thresholds
+from glassbox.records.claims import Statement
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.account import Stage, account_of
-from glassbox.scientist.carriers import tie_steps
+from glassbox.scientist.account import Stage, as_docstring, statements_of
+from glassbox.scientist.carriers import align_steps
 from glassbox.scientist.circuits import Writers, find_circuit, find_writers
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import KEPT_AFTER_RULE, OBSERVED_ROWS, ROUNDS, TOLERANCE
-from glassbox.scientist.duration import expected_duration
+from glassbox.scientist.constants import (
+    FAITHFULNESS_MARGIN,
+    OBSERVED_ROWS,
+    PASSES,
+    RESERVE_AFTER_RULE,
+    ROUNDS,
+    ROWS,
+    SECONDS_BESIDE_THE_MODEL,
+)
 from glassbox.scientist.fourier import find_fourier_account
 from glassbox.scientist.latents import with_latent_variables
 from glassbox.scientist.one_prompt import explain_alone, grow_family
 from glassbox.scientist.request import Outcome, Request, close_on_own_attempt, open_case
 from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
-from glassbox.scientist.roles import find_stages, operand_stages, read_attention
+from glassbox.scientist.roles import check_copying, find_stages, operand_stages, read_attention, trace_paths
 from glassbox.scientist.selectors import with_selectors
 from glassbox.scientist.theory import Theory
-from glassbox.scientist.wiring import check_copying, trace_paths
 from glassbox.tools.lab import Lab
 
 
@@ -44,9 +52,9 @@ def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
     assert case.opened
     client, tokens = case.opened
     say(expected_duration(client, tokens))
-    if request.data and _held_out_prompts(tokens) < FEWEST_ROWS:
+    if request.data and _held_out_prompts(tokens) < MIN_VERDICT_ROWS:
         say(
-            f"The rows are too few: a verdict needs {FEWEST_ROWS} distinct held-out prompts, and they give at most "
+            f"Too few rows: a verdict needs {MIN_VERDICT_ROWS} distinct held-out prompts, and they give at most "
             f"{_held_out_prompts(tokens)}. Whatever is found on them alone is inconclusive."
         )
     if request.prompt is not None or _is_a_handful(request, tokens):
@@ -64,13 +72,15 @@ def _held_out_prompts(tokens: TokensRecord) -> int:
 def _is_a_handful(request: Request, tokens: TokensRecord) -> bool:
     has_options = request.of_dataset.keys() & {"candidates", "split_by", "pair", "holdout"}
     has_text = not all(token.isdecimal() for row in tokens.per_row.tokens for token in row)
-    return bool(request.data) and has_text and not has_options and (tokens.summary.distinct_prompts or 0) <= HANDFUL
+    return (
+        bool(request.data) and has_text and not has_options and (tokens.summary.distinct_prompts or 0) <= MAX_SEED_ROWS
+    )
 
 
 def _investigate_around(client: LabClient, request: Request, tokens: TokensRecord) -> None:
     """Investigate a family that is grown around the rows. Without one, explain the first row alone."""
     seeds = client.with_options("seeds", holdout=0) if request.data else client
-    family, on_family = grow_family(seeds, request.model, reserve=KEPT_AFTER_RULE if request.data else 0)
+    family, on_family = grow_family(seeds, request.model, reserve=RESERVE_AFTER_RULE if request.data else 0)
     if on_family:
         _investigate(on_family, on_family.tokens(OBSERVED_ROWS))
     elif request.data:
@@ -101,7 +111,7 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
     fourier = find_fourier_account(client, rivals.theories[0]) if rivals.fits else None
     if fourier:
         heads = _attention_to_operands(client, rivals.theories[0])
-        account = account_of([*fourier.stages, *heads], fourier.theory.places)
+        account = statements_of([*fourier.stages, *heads], fourier.theory.places)
         _verify(client, fourier.theory, fourier.circuit, account)
         return
     theory = _choose(client, rivals)
@@ -116,12 +126,12 @@ def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRe
     rows_left = tokens.summary.sealed
     tried: list[list[Site]] = []
     for number in range(1, ROUNDS + 1):
-        circuit = find_circuit(client, theory, writers, TOLERANCE / number**3)
+        circuit = find_circuit(client, theory, writers, FAITHFULNESS_MARGIN / number**3)
         if not circuit:
             client.say("  No circuit could be looked for, on these rows and with this budget.")
             return
         # If the model does well without the circuit, it has other ways, and those belong in it too.
-        is_too_small = circuit.left > (1 - TOLERANCE) * Thresholds().ablated
+        is_too_small = circuit.left > (1 - FAITHFULNESS_MARGIN) * Thresholds().ablated
         if circuit.sites in tried or (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
             continue
         tried.append(circuit.sites)
@@ -134,11 +144,11 @@ def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRe
             trace_paths(client, stages, hypothesis.places)
         check_copying(client, stages, hypothesis.places)
 
-        attempt = _verify(client, hypothesis, circuit.sites, account_of(stages, hypothesis.places))
+        attempt = _verify(client, hypothesis, circuit.sites, statements_of(stages, hypothesis.places))
         if not attempt or not _needs_a_larger_circuit(attempt):
             return
         rows_left -= attempt.rows
-        if not tokens.summary.draws_fresh_rows and rows_left < FEWEST_ROWS:
+        if not tokens.summary.draws_fresh_rows and rows_left < MIN_VERDICT_ROWS:
             return
 
 
@@ -153,7 +163,7 @@ def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
     top1 = f"{{{baseline.id}.summary.top1:%}}"
     rate = top1 if baseline.summary.prefers is None else f"{{{baseline.id}.summary.prefers:%}}"
     measured, least = behavior_rate(baseline), Thresholds().behavior
-    if measured and measured.value < least and baseline.rows < FEWEST_ROWS and not measured.is_surely_below(least):
+    if measured and measured.value < least and baseline.rows < MIN_VERDICT_ROWS and not measured.is_surely_below(least):
         client.write("finding", f"The rows are too few to say whether the model does the task: it does on {rate}.")
         return False
     if not measured or measured.value < least:
@@ -178,18 +188,20 @@ def _choose(client: LabClient, rivals: Rivals) -> Theory:
     for theory in rivals.theories:
         if tested:
             client.say("Trying a rival that no prompt has told apart")
-        tested.append(tie_steps(client, with_latent_variables(client, theory, rivals.working)))
-        if any(tie.is_confirmed for tie in tested[-1].ties.values()):
+        tested.append(align_steps(client, with_latent_variables(client, theory, rivals.working)))
+        if any(alignment.is_confirmed for alignment in tested[-1].alignments.values()):
             return tested[-1]
     return tested[0]
 
 
-def _verify(client: LabClient, theory: Theory, circuit: list[Site], account: str) -> VerificationRecord | None:
+def _verify(
+    client: LabClient, theory: Theory, circuit: list[Site], account: list[Statement]
+) -> VerificationRecord | None:
     client.say("Verifying on held-out rows")
-    program = theory.source(circuit, account=account)
-    client.write("hypothesis", f"The circuit is {', '.join(names(circuit))}.\n{program}")
+    program = theory.source(circuit, account=as_docstring(account))
+    client.write("hypothesis", f"The circuit is {', '.join(names(circuit))}.\n{program}", statements=account)
     try:
-        attempt = client.verify(program, circuit, theory.alignments, theory.selector_heads)
+        attempt = client.verify(program, circuit, theory.aligned_sites, theory.selector_heads)
     except GlassboxError as error:
         if error.code == "no_sealed_rows":
             client.say(f"  {error.message}")
@@ -209,3 +221,18 @@ def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
     checks = attempt.checks
     holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
     return checks.behavior.passed and checks.agreement.passed and not holds
+
+
+def expected_duration(client: LabClient, record: TokensRecord) -> str:
+    """Return a line for the user, from a timed run of tokens."""
+    assert record.tokens_per_second
+    one_pass = client.rows(ROWS) * client.longest / record.tokens_per_second
+    low, high = ((SECONDS_BESIDE_THE_MODEL + passes * one_pass) / 60 for passes in PASSES)
+    unit = "minutes"
+    if low > 90:
+        low, high, unit = low / 60, high / 60, "hours"
+    least = max(1, round(low))
+    return (
+        f"The model runs {record.tokens_per_second:,.0f} tokens a second here, so a whole investigation should take "
+        f"{least} to {max(least + 1, math.ceil(high))} {unit}."
+    )

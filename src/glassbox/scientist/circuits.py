@@ -1,11 +1,11 @@
-"""Finds one circuit of heads and MLPs at positions, with the writers' backups and the carriers of the steps."""
+"""Finds a circuit of heads and MLPs at positions, including backup heads and the sites of the program's steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from glassbox.core.schema import Json
 from glassbox.core.sites import Head, Mlp, Site
-from glassbox.core.thresholds import NOTABLE, Thresholds
+from glassbox.core.thresholds import MIN_EFFECT, Thresholds
 from glassbox.records.primitives import (
     AblationRecord,
     LogitAttributionRecord,
@@ -14,7 +14,7 @@ from glassbox.records.primitives import (
     TokensRecord,
 )
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_SITES, MAJOR, ROWS, TOLERANCE
+from glassbox.scientist.constants import FAITHFULNESS_MARGIN, MAJOR_EFFECT, RESERVE_AFTER_SITES, ROWS
 from glassbox.scientist.places import Places
 from glassbox.scientist.theory import Theory
 
@@ -31,23 +31,25 @@ class DirectEffects:
 class Writers:
     direct: DirectEffects = DirectEffects()
     as_backups: DirectEffects = DirectEffects()
-    """These are the direct effects once the main heads are ablated."""
+    """The direct effects once the main heads are ablated."""
 
     @property
     def main(self) -> list[Site]:
-        return [site for site, share in self.direct.shares.items() if isinstance(site, Head) and share >= MAJOR]
+        return [site for site, share in self.direct.shares.items() if isinstance(site, Head) and share >= MAJOR_EFFECT]
 
     @property
     def backups(self) -> list[Site]:
         """List the heads that write notably once the main ones are gone. Pruning would miss them."""
         shares = self.as_backups.shares.items()
-        return [site for site, share in shares if isinstance(site, Head) and share >= NOTABLE and site not in self.main]
+        return [
+            site for site, share in shares if isinstance(site, Head) and share >= MIN_EFFECT and site not in self.main
+        ]
 
 
 @dataclass(frozen=True)
 class Circuit:
     effects: dict[Site, float]
-    """This is the share that the circuit alone loses without each member."""
+    """The share that the circuit alone loses without each member."""
     evidence: str
     left: float
     """This share of the behavior is left when the circuit is ablated."""
@@ -63,7 +65,7 @@ def find_writers(client: LabClient, tokens: TokensRecord) -> Writers:
 
     def direct_effects(total: float | None = None, **params: list[Site]) -> tuple[DirectEffects, float]:
         record = client.try_to_run(
-            LogitAttributionRecord, reserve=KEPT_AFTER_SITES, sites=client.groups, rows=client.rows(ROWS), **params
+            LogitAttributionRecord, reserve=RESERVE_AFTER_SITES, sites=client.groups, rows=client.rows(ROWS), **params
         )
         if not record or (total or record.summary.total) <= 0:
             return DirectEffects(), 0
@@ -92,7 +94,7 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
     """Without a logit difference, a direct effect is that of the path to the logits."""
     record = client.paired.try_to_run(
         PathPatchingRecord,
-        reserve=KEPT_AFTER_SITES,
+        reserve=RESERVE_AFTER_SITES,
         senders=client.groups,
         receivers=["logits"],
         direction="denoise",
@@ -101,9 +103,11 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
     return DirectEffects(client.effects(record), record.id) if record else DirectEffects()
 
 
-def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance: float = TOLERANCE) -> Circuit | None:
+def find_circuit(
+    client: LabClient, theory: Theory, writers: Writers, tolerance: float = FAITHFULNESS_MARGIN
+) -> Circuit | None:
     client.say("Pruning the model to a circuit")
-    carriers = [site for tie in theory.ties.values() for site in tie.members]
+    carriers = [site for alignment in theory.alignments.values() for site in alignment.members]
     spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [
         site.at(-1) for site in writers.backups
     ]
@@ -126,9 +130,9 @@ def find_circuit(client: LabClient, theory: Theory, writers: Writers, tolerance:
 
 
 def is_faithful(client: LabClient, sites: Sequence[Site], places: Places) -> bool:
-    """Say whether some sites do the task alone, with a margin for verification's other rows."""
+    """Return whether some sites do the task alone, with a margin for verification's other rows."""
     record = client.try_to_run(AblationRecord, sites=list(sites), keep=True, rows=client.rows(ROWS), **places.program)
     if not record or record.summary.share is None:
         return False
     client.say(f"  {len(sites)} sites have a faithfulness of {record.summary.share:.2f}")
-    return abs(record.summary.share - 1) <= (TOLERANCE + 1 - Thresholds().alone) / 2
+    return abs(record.summary.share - 1) <= (FAITHFULNESS_MARGIN + 1 - Thresholds().alone) / 2

@@ -19,10 +19,10 @@ from urllib.parse import urlsplit
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
 from glassbox.core.schema import Json
-from glassbox.scientist.duration import expected_duration
+from glassbox.scientist.builtin import expected_duration
 from glassbox.scientist.protocol import SERVER, investigate_text
 from glassbox.scientist.request import Case, Outcome, Request, close_case, open_case
-from glassbox.tools.confined import VARIABLE
+from glassbox.tools.confinement import VARIABLE
 from glassbox.tools.lab import Lab
 
 _FLAGS = (

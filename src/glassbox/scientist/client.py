@@ -1,6 +1,7 @@
-"""Gives the built-in scientist the nine tools on one investigation, with typed records and an eye on the budget.
+"""The built-in scientist's interface to the nine tools, with typed records and budget checks.
 
-What the notebook already holds is read back, not run again. So a scientist that was stopped simply starts over.
+An experiment that the notebook already has is read back instead of run again, so an interrupted scientist can simply
+start over.
 """
 
 import ast
@@ -17,12 +18,13 @@ from glassbox.core.progress import Say
 from glassbox.core.schema import Json
 from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Head, Site
-from glassbox.core.thresholds import FEWEST_ROWS as DECISIVE_ROWS
+from glassbox.core.thresholds import MIN_VERDICT_ROWS
+from glassbox.records.claims import Statement
 from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.constants import BRIEF_SHARE, FEWEST_ROWS, FEWEST_SHARE, ROWS, SHORT_PROMPT
+from glassbox.scientist.constants import BRIEF_SHARE, MIN_EXPERIMENT_ROWS, MIN_SHARE, ROWS, SHORT_PROMPT
 from glassbox.tools.lab import Lab
 from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
 from glassbox.tools.reply_dict import typed
@@ -60,7 +62,7 @@ class LabClient:
         self.is_brief = False
         """A brief investigation takes fewer rows, places sites only at the last token, and tries no selector."""
         self.folder = Path()
-        """This is the investigation's, once an experiment has run."""
+        """The investigation's, once an experiment has run."""
         self._has_pairs = False
         self._held_out: int | None = None
         """Templates draw as many held-out rows as are needed, and then this is None."""
@@ -97,9 +99,9 @@ class LabClient:
     def is_large(self) -> bool:
         return self.model.architecture.is_large
 
-    def rows(self, count: int, least: int = FEWEST_ROWS) -> int:
-        """Say how many rows to take where this many short prompts would do."""
-        rows = min(count, max(least, int(count * FEWEST_SHARE), count * SHORT_PROMPT // self.longest))
+    def rows(self, count: int, least: int = MIN_EXPERIMENT_ROWS) -> int:
+        """Return how many rows to take where this many short prompts would do."""
+        rows = min(count, max(least, int(count * MIN_SHARE), count * SHORT_PROMPT // self.longest))
         takes_fewer = self.is_brief or (self.is_large and count <= ROWS)
         return min(rows, max(least, int(count * BRIEF_SHARE))) if takes_fewer else rows
 
@@ -107,7 +109,7 @@ class LabClient:
         return parse_sites(names, self.model.architecture)
 
     def offers(self, kind: type[ExperimentRecord]) -> bool:
-        """Say whether the backend has a primitive, and has not refused it."""
+        """Return whether the backend has a primitive, and has not refused it."""
         return kind.PRIMITIVE in self._offered
 
     def affords(self, experiments: int) -> bool:
@@ -213,7 +215,7 @@ class LabClient:
             if is_same and attempt.dataset == self._dataset["name"]:
                 return attempt
         spent = sum(attempt.rows for attempt in self.attempts() if attempt.dataset == self._dataset["name"])
-        if spent and self._held_out is not None and self._held_out - spent < DECISIVE_ROWS:
+        if spent and self._held_out is not None and self._held_out - spent < MIN_VERDICT_ROWS:
             self.say("  Too few held-out rows are left for another attempt, so the last one stands. Add rows.")
             return None
         if self._budgets[-1].left == 0:
@@ -226,7 +228,7 @@ class LabClient:
                 variables={**variables},
                 selectors={**selectors},
                 investigation=self._investigation,
-                rows=DECISIVE_ROWS if self.is_brief else ROWS,
+                rows=MIN_VERDICT_ROWS if self.is_brief else ROWS,
             )
         )
         assert isinstance(reply, VerificationReply)
@@ -234,7 +236,7 @@ class LabClient:
         self._entries.append(reply.entry)
         return reply.record
 
-    def write(self, kind: NoteKind, text: str, cites: Sequence[str] = ()) -> None:
+    def write(self, kind: NoteKind, text: str, cites: Sequence[str] = (), statements: Sequence[Statement] = ()) -> None:
         """Add a note, unless an earlier run did.
 
         A stored note has its references filled in, so its start and what it cites are compared.
@@ -244,7 +246,9 @@ class LabClient:
         notes = [entry for entry in self._entries if isinstance(entry, NoteEntry) and entry.kind == kind]
         note = next((note for note in notes if note.text.startswith(start) and cited <= set(note.cites)), None)
         if note is None:
-            reply = self._lab.notebook_append(text, kind=kind, cites=list(cites), investigation=self._investigation)
+            reply = self._lab.notebook_append(
+                text, kind=kind, cites=list(cites), statements=list(statements), investigation=self._investigation
+            )
             note = typed(reply).entry
         self.say(f"  {note.text.splitlines()[0]}")
 

@@ -1,18 +1,20 @@
-"""Holds every constant of the built-in scientist. Each is a share, a count of rows or a bound on work, so each holds at
-every size of model. The lab's own thresholds are in `core/thresholds.py`.
+"""The built-in scientist's constants.
+
+Each is a share, a number of rows or a bound on work, so none depends on the model's size. The lab's own thresholds are
+in `core/thresholds.py`.
 """
 
 # Shares
 
-MOST = 0.5
-"""This is the line between mostly and seldom, wherever one is needed."""
+MAJORITY = 0.5
+"""The line between mostly and seldom, wherever one is needed."""
 NEARLY_ALL = 0.9
 """A result on working rows is safe from this share on, since verification asks for 0.8 on other rows."""
-MAJOR = 0.15
+MAJOR_EFFECT = 0.15
 """A member with this share of the behavior is a main one."""
 PATTERN_SCORE = 0.2
 """A head earns a classic name, such as induction, from this score on repeated random tokens."""
-TOLERANCE = 0.2
+FAITHFULNESS_MARGIN = 0.2
 """A circuit's faithfulness may be this far from 1. Verification allows 0.3, on other rows."""
 TOKEN_DEPTHS = (1 / 6, 1 / 12, 1 / 3)
 """What a token means is sought in the residual stream at these shares of the model's depth, in this order."""
@@ -23,8 +25,8 @@ ROWS = 64
 """An experiment takes this many short prompts, or half of that where it has many variants."""
 SHORT_PROMPT = 32
 """Longer prompts than this come in fewer rows, so that an experiment has about as many tokens."""
-FEWEST_ROWS = 8
-FEWEST_SHARE = 1 / 4
+MIN_EXPERIMENT_ROWS = 8
+MIN_SHARE = 1 / 4
 """However long they are, it takes that many rows, and this share of what it would take of short ones."""
 BRIEF_SHARE = 1 / 2
 """An investigation from one prompt takes this share of the rows. So does one of a large model, except to fit."""
@@ -38,7 +40,7 @@ TABLE_ROWS = 2048
 
 # Large models
 
-DEAR_SWEEP = 1e10
+EXPENSIVE_SWEEP_FLOPS = 1e10
 """From this much arithmetic for one token at every site on, sites are screened by layers first."""
 PASSES = (30, 120)
 """An investigation mostly runs between so many passes over the rows of one experiment."""
@@ -50,23 +52,30 @@ OPERATION_BITS = 10
 """A program's length is in bits: this many for each unit of its operations' cost, and the entries of its table."""
 MISS_BITS = 4
 """A miss costs this many bits, and those that name the right output."""
-DEAREST = 10
-"""No dearer term is built."""
+MAX_TERM_COST = 10
+"""No costlier term is built."""
 CHEAP = 6
 """The keys of a table with two cost at most this, and a rule that stands in where another fails half of it."""
 RIVAL_COST = 2
-"""Once a rule fits, terms that are dearer by this much are still built, as its rivals."""
-MOST_TERMS = 120_000
+"""Once a rule fits, terms that cost this much more are still built, as its rivals."""
+MAX_TERMS = 120_000
 """The search builds at most this many terms, which bounds its time."""
-MOST_BYTES = 2**29
+MAX_BYTES = 2**29
 """Their values hold at most this many bytes, which bounds its memory."""
-MOST_SCORED = 100
-"""Of the promising terms of one cost, this many are tried on all prompts."""
+MAX_SCORED = 100
+"""How many of the best candidate terms of each cost are tried on all prompts."""
 SAMPLE_CELLS = 2**14
-"""Terms are built on a sample of prompts with about this many tokens. Only promising ones are tried on all."""
+"""Terms are enumerated on a sample of prompts with about this many tokens. Only candidates are tried on all."""
 SMALL_SET = 8
 """A closed set of tokens, such as a template's prepositions or a table's second key, has at most this many."""
-UNSURE_WEIGHT = 0.25
+MAX_EXTRA_MODULI = 8
+"""How many moduli beyond the largest number in the rows are tried."""
+MAX_NUMBER_LENGTH = 7
+MAX_SEQUENCE_GAP = 7
+MAX_DAS_RANK = 16
+MAX_TRACED_STAGES = 8
+EDITED_POSITIONS = 12
+LOW_CONFIDENCE_WEIGHT = 0.25
 """An edited prompt counts this much where the model is less sure than on the task."""
 EDITS_WEIGHT = 32
 """All edits of one kind together count as at most this many rows."""
@@ -81,10 +90,16 @@ ROUNDS = 3
 
 # The budget
 
-KEPT_AFTER_RULE = 8
+RESERVE_AFTER_RULE = 8
 """An experiment that seeks the rule runs only if this many are left after it, for the later stages."""
-KEPT_AFTER_SITES = 5
+RESERVE_AFTER_SITES = 5
 """The same holds of one that seeks a step's sites or the circuit."""
-KEPT_AFTER_SPECTRUM = 3
-KEPT_AFTER_DETAIL = 2
+RESERVE_AFTER_SPECTRUM = 3
+RESERVE_AFTER_DETAIL = 2
 """The same holds of one that only adds a detail, such as a head's role."""
+
+
+# What a finding lists
+SHOWN_TOKENS = 8
+SHOWN_ENTRIES = 4
+SHOWN_SITES = 32

@@ -1,4 +1,4 @@
-"""Asks whether the model adds by Fourier components, where the rule wraps a sum around.
+"""Tests whether a model does modular addition with Fourier components (Nanda et al. 2023).
 
 If so, the circuit is those frequencies, and the account follows them from the embedding to the logits. For a sum of two
 numbers it also says which of them are clocks and which pizzas (Zhong et al. 2023).
@@ -10,12 +10,13 @@ from typing import Any
 
 from glassbox.core.architecture import HookPoint
 from glassbox.core.sites import FourierComponent, Site, component
-from glassbox.core.thresholds import NOTABLE
+from glassbox.core.thresholds import MIN_EFFECT
+from glassbox.records.claims import Claim
 from glassbox.records.primitives import Algorithm, FourierRecord
-from glassbox.scientist.account import Clause, Role, Stage
+from glassbox.scientist.account import Role, Stage
 from glassbox.scientist.circuits import is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_DETAIL, KEPT_AFTER_SPECTRUM, MOST, ROUNDS, TABLE_ROWS
+from glassbox.scientist.constants import MAJORITY, RESERVE_AFTER_DETAIL, RESERVE_AFTER_SPECTRUM, ROUNDS, TABLE_ROWS
 from glassbox.scientist.rules.language import TOTAL, VALUE
 from glassbox.scientist.theory import Theory
 from glassbox.scientist.waves import with_waves
@@ -44,16 +45,16 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
     if not period or len(operands) not in (1, 2) or None in positions or not client.offers(FourierRecord):
         return None
     client.say("Looking for Fourier components")
-    spectrum = client.try_to_run(FourierRecord, reserve=KEPT_AFTER_SPECTRUM, period=period)
+    spectrum = client.try_to_run(FourierRecord, reserve=RESERVE_AFTER_SPECTRUM, period=period)
     if not spectrum or not _is_mostly(spectrum.summary.key_share):
         return None
     frequencies = spectrum.summary.key_frequencies or []
     params = {"period": period, "variables": positions, **theory.places.program}
     # The embedding may hold frequencies that the logits do not use.
     fit = client.try_to_run(
-        FourierRecord, reserve=KEPT_AFTER_SPECTRUM, of="logits", rows=TABLE_ROWS, frequencies=frequencies, **params
+        FourierRecord, reserve=RESERVE_AFTER_SPECTRUM, of="logits", rows=TABLE_ROWS, frequencies=frequencies, **params
     )
-    used = [site for site, share in client.strongest(fit).items() if share >= NOTABLE / 4] if fit else []
+    used = [site for site, share in client.strongest(fit).items() if share >= MIN_EFFECT / 4] if fit else []
     is_sum = any(part.operation == TOTAL and set(part.arguments) == set(operands) for part in parts)
     adding = _algorithms(client, params, used) if is_sum and used else None
     circles = adding.circles or {} if adding else {}
@@ -61,14 +62,14 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
     ranking = list(client.strongest(spectrum))
     tried = filter(None, [used, *(ranking[: len(frequencies) + more] for more in range(ROUNDS - 1))])
     sites = next((sites for sites in tried if is_faithful(client, sites, theory.places)), None)
-    if not sites or len(sites) > MOST * len(ranking):
+    if not sites or len(sites) > MAJORITY * len(ranking):
         return None
     client.write(
         "finding",
         f"The embedding is sparse in the Fourier basis: the frequencies {{{spectrum.id}.summary.key_frequencies}} hold "
         f"{{{spectrum.id}.summary.key_share:%}} of its variance.",
     )
-    embedding = Stage(Role("frequencies"), sites, clauses=[Clause("embed a number as cos and sin of wa", spectrum.id)])
+    embedding = Stage(Role("frequencies"), sites, claims=[_prose("embed a number as cos and sin of wa", spectrum)])
     in_logits = {circle.frequency for circle in circles.values()}
     follower = _Follower(client, params, sorted(in_logits) or _frequencies_of(sites))
     neurons, tuning = follower.neurons()
@@ -85,7 +86,7 @@ def _frequencies_of(sites: list[Site]) -> list[int]:
 def _algorithms(client: LabClient, params: Mapping[str, Any], sites: list[Site]) -> FourierRecord | None:
     """Return the algorithm of each frequency, if those together explain most of the logits."""
     rest = {"rows": TABLE_ROWS, "frequencies": _frequencies_of(sites), **params}
-    record = client.try_to_run(FourierRecord, reserve=KEPT_AFTER_SPECTRUM, of="circles", **rest)
+    record = client.try_to_run(FourierRecord, reserve=RESERVE_AFTER_SPECTRUM, of="circles", **rest)
     return record if record and _is_mostly(record.summary.explained) else None
 
 
@@ -97,7 +98,7 @@ def _stages_by_algorithm(client: LabClient, record: FourierRecord) -> list[Stage
             continue
         sites: list[Site] = [FourierComponent.of(k, record.params["period"]) for k in own]
         text = f"give logits of {logits}, when each is alone in the embedding"
-        stages.append(Stage(Role(f"{algorithm}s"), sites, clauses=[Clause(text, record.id)]))
+        stages.append(Stage(Role(f"{algorithm}s"), sites, claims=[_prose(text, record)]))
         rivals = {k: [name for name in _ALONE if name in circle.explained] for k, circle in own.items()}
         shares = [
             f"{k}: " + ", ".join(f"{name} {{{record.id}.circles.{k}.explained.{name}:%}}" for name in names)
@@ -120,12 +121,12 @@ class _Follower:
 
     def _run(self, of: str, **params: Any) -> FourierRecord | None:
         return self._client.try_to_run(
-            FourierRecord, reserve=KEPT_AFTER_DETAIL, of=of, rows=TABLE_ROWS, **self._params, **params
+            FourierRecord, reserve=RESERVE_AFTER_DETAIL, of=of, rows=TABLE_ROWS, **self._params, **params
         )
 
     def _state(self, stage: Stage, record: FourierRecord, text: str, evidence: str) -> None:
         """Add a clause. The braces in `evidence` name fields of the record's summary."""
-        stage.clauses.append(Clause(text, record.id))
+        stage.claims.append(_prose(text, record))
         references = evidence.replace("{", f"{{{record.id}.summary.")
         self._client.write("finding", f"{stage.role.title} {text}: {references}.")
 
@@ -161,4 +162,8 @@ class _Follower:
 
 
 def _is_mostly(share: float | None) -> bool:
-    return share is not None and share >= MOST
+    return share is not None and share >= MAJORITY
+
+
+def _prose(text: str, record: FourierRecord) -> Claim:
+    return Claim(kind="prose", prose=text, cites=[record.id])

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.carriers import find_subspace, layers_for_tokens, probe, tie_of
+from glassbox.scientist.carriers import alignment_of, find_subspace, layers_for_tokens, probe
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import NEARLY_ALL, SMALL_SET
+from glassbox.scientist.constants import MAX_DAS_RANK, NEARLY_ALL
 from glassbox.scientist.lexicon import Classes, read_table
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rivals import counterexamples
@@ -17,11 +17,11 @@ from glassbox.scientist.rules.outputs import table_of
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
 from glassbox.scientist.theory import Theory
-from glassbox.scientist.word_classes import LISTING, read_from_activation, with_unseen_keys
+from glassbox.scientist.word_classes import read_from_activation, with_unseen_keys
 
 
 def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
-    if theory.rule.term.operation.code == LISTING:
+    if theory.rule.term.operation.is_word_class:
         return _with_word_class(client, theory)
     if not theory.table or not theory.rule.table:
         return theory
@@ -85,15 +85,15 @@ def _with_subspace(client: LabClient, by_table: Theory, count: int, with_lookup:
     position = by_table.places.of(of_token.arguments[0].arguments[0])
     sites = [layer.at(position) for layer in layers_for_tokens(client)]
     found = find_subspace(client, by_table, name, sites, count - 1)
-    tie = tie_of(client, found)
-    if not found or not tie:
+    alignment = alignment_of(client, found)
+    if not found or not alignment:
         return by_table
     if found.lookup and not found.lookup.misread:
         by_activation = _with_term(by_table, with_lookup(found.params["name"]))
         attack = counterexamples(client, by_activation)
         if not attack or attack.summary.agreement >= NEARLY_ALL:
-            return by_activation.tied(name, tie)
-    return by_table.tied(name, tie)
+            return by_activation.aligned(name, alignment)
+    return by_table.aligned(name, alignment)
 
 
 def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, items: Mapping[int, str]) -> Theory:
@@ -109,6 +109,6 @@ def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, ite
     theory = _with_term(guarded, sequences.term(memorised))
     for name in (KIND, INDEX):
         values = len(sequences.chains) if name == KIND else max(map(len, sequences.chains.values()))
-        tie = tie_of(client, find_subspace(client, theory, name, layers, rank=min(values, 2 * SMALL_SET)))
-        theory = theory.tied(name, tie) if tie else theory
+        alignment = alignment_of(client, find_subspace(client, theory, name, layers, rank=min(values, MAX_DAS_RANK)))
+        theory = theory.aligned(name, alignment) if alignment else theory
     return theory

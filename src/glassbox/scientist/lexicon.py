@@ -1,4 +1,4 @@
-"""Asks what a table over tokens really is: a few latent classes, some sequences, or facts that are memorised.
+"""Classifies a table over tokens as a few latent classes, as sequences, or as memorized facts.
 
 The tokens are grouped by their effect on the model alone, never by their spelling.
 """
@@ -12,7 +12,15 @@ from operator import eq
 
 from glassbox.records.primitives import TableRecord
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_RULE, MOST, NEARLY_ALL, OBSERVED_ROWS, SMALL_SET
+from glassbox.scientist.constants import (
+    MAJORITY,
+    NEARLY_ALL,
+    OBSERVED_ROWS,
+    RESERVE_AFTER_RULE,
+    SHOWN_ENTRIES,
+    SHOWN_TOKENS,
+    SMALL_SET,
+)
 from glassbox.scientist.rules.language import TOKEN
 from glassbox.scientist.rules.terms import Operation, Term
 from glassbox.scientist.theory import Theory
@@ -29,7 +37,7 @@ def read_table(client: LabClient, theory: Theory, keys: Sequence[Term]) -> Table
         return None
     params = dict(zip(("at", "by"), positions, strict=False)) | theory.places.program
     rows = client.rows(OBSERVED_ROWS)
-    return client.try_to_run(TableRecord, reserve=KEPT_AFTER_RULE, name="table", rows=rows, **params)
+    return client.try_to_run(TableRecord, reserve=RESERVE_AFTER_RULE, name="table", rows=rows, **params)
 
 
 def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
@@ -47,10 +55,10 @@ def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
         entry.get(key[-1]) if isinstance(entry, dict) else entry
         for entry, key in zip(read, theory.rule.table, strict=True)
     ]
-    if sum(map(eq, outputs, theory.rule.table.values())) < MOST * len(outputs):
+    if sum(map(eq, outputs, theory.rule.table.values())) < MAJORITY * len(outputs):
         return theory
     size = len(record.entries) * len(record.table.frames)
-    examples = "; ".join(f"{token!r}: {entry!r}" for token, entry in list(record.entries.items())[: SMALL_SET // 2])
+    examples = "; ".join(f"{token!r}: {entry!r}" for token, entry in list(record.entries.items())[:SHOWN_ENTRIES])
     remark = comment(
         f"The lookup {record.params['name']!r} is memorised. The lab reads each entry from the model, for one token in "
         f"a fixed prompt. The working rows need {size} entries, such as {examples}."
@@ -83,12 +91,14 @@ class Classes:
         self.are_latent = (
             1 < len(self.members) - len(self._strays) <= SMALL_SET
             and len(self._strays) <= (1 - NEARLY_ALL) * len(entries)
-            and len(self.members) <= MOST * len(entries)
+            and len(self.members) <= MAJORITY * len(entries)
         )
 
     def term(self, keys: Sequence[Term], lookup: str, is_table: bool) -> Term:
         """Return the output by way of the class, which a lookup reads from the table or from an activation."""
-        shown = "; ".join(f"{name} ({', '.join(map(str.strip, of[:SMALL_SET]))})" for name, of in self.members.items())
+        shown = "; ".join(
+            f"{name} ({', '.join(map(str.strip, of[:SHOWN_TOKENS]))})" for name, of in self.members.items()
+        )
         lines = "".join(f"    {name!r}: {entry!r},\n" for name, entry in self.outputs.items())
         definitions = [f"OUTPUTS = {{\n{lines}}}"]
         if is_table:

@@ -1,4 +1,4 @@
-"""Gathers what the model said: on the working rows, on edits of them, and on counterexamples."""
+"""Collects the model's outputs on the working rows, their edits and counterexamples, as data for the program search."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,14 +7,14 @@ from statistics import quantiles
 from typing import Literal
 
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
-from glassbox.scientist.constants import MOST, NEARLY_ALL, UNSURE_WEIGHT
+from glassbox.scientist.constants import LOW_CONFIDENCE_WEIGHT, MAJORITY, NEARLY_ALL
 
 
 @dataclass(frozen=True)
 class Observation:
     tokens: tuple[str, ...]
     says: Mapping[str, float]
-    """This gives the credit for each output, from 0 to 1. The model's own comes first, with 1."""
+    """The credit for each output, from 0 to 1. The model's own comes first, with 1."""
     source: Literal["working", "shifted", "replaced", "swapped", "continued", "cut"] = "working"
     weight: float = 1
     wrong: frozenset[str] = frozenset()
@@ -23,7 +23,7 @@ class Observation:
     row: int = -1
     template: str = ""
     names: Mapping[str, int] = field(default_factory=dict)
-    """These are the dataset's named positions."""
+    """The dataset's named positions."""
     matters: frozenset[int] = frozenset()
     """Replacing the token at one of these positions takes most of the output's probability."""
 
@@ -33,7 +33,7 @@ class Observation:
 
 
 def has_text(rows: Iterable[Observation]) -> bool:
-    """Say whether the model has a tokenizer. Without one, a token's text is its id."""
+    """Return whether the model has a tokenizer. Without one, a token's text is its id."""
     return not all(token.isdecimal() for row in rows for token in row.tokens)
 
 
@@ -44,7 +44,7 @@ def working_rows(tokens: TokensRecord, baseline: BaselineRecord, edits: PromptEd
     top_of = dict(zip(outputs.row, tops or [], strict=True))
     is_greedy = dict(zip(outputs.row, outputs.top1 or [], strict=False))
     starts_alike = max(Counter(top_of.values()).values()) >= NEARLY_ALL * len(top_of)
-    matters = _mattering(edits) if edits else {}
+    matters = _importance(edits) if edits else {}
 
     observations = []
     for index, row in enumerate(table.row):
@@ -67,12 +67,12 @@ def working_rows(tokens: TokensRecord, baseline: BaselineRecord, edits: PromptEd
     return observations
 
 
-def _mattering(edits: PromptEditsRecord) -> dict[int, set[int]]:
+def _importance(edits: PromptEditsRecord) -> dict[int, set[int]]:
     unedited = {prompt.row: prompt.says for prompt in edits.prompts if prompt.edit == "none"}
     positions: dict[int, set[int]] = defaultdict(set)
     for prompt in edits.prompts:
         output, probability = next(iter(unedited[prompt.row].items()))
-        if prompt.edit == "replaced" and prompt.says.get(output, 0) < MOST * probability:
+        if prompt.edit == "replaced" and prompt.says.get(output, 0) < MAJORITY * probability:
             positions[prompt.row].update(prompt.tokens)
     return positions
 
@@ -80,8 +80,8 @@ def _mattering(edits: PromptEditsRecord) -> dict[int, set[int]]:
 def edited_prompts(working: list[Observation], edits: PromptEditsRecord) -> Iterator[Observation]:
     """An edit counts fully where the model is as sure as on three quarters of the rows, or nearly so."""
     prompts = {observation.row: observation.tokens for observation in working}
-    sureness = [max(prompt.says.values()) for prompt in edits.prompts if prompt.edit == "none"]
-    sure = NEARLY_ALL * quantiles(2 * sureness)[0]
+    confidence = [max(prompt.says.values()) for prompt in edits.prompts if prompt.edit == "none"]
+    sure = NEARLY_ALL * quantiles(2 * confidence)[0]
     for prompt in edits.prompts:
         if prompt.edit != "none" and prompt.row in prompts:
             tokens = dict(enumerate(prompts[prompt.row])) | prompt.tokens
@@ -90,7 +90,7 @@ def edited_prompts(working: list[Observation], edits: PromptEditsRecord) -> Iter
                 tuple(tokens[index] for index in range(prompt.length)),
                 {output: probability / top for output, probability in prompt.says.items()},
                 prompt.edit,
-                weight=1 if top >= sure else UNSURE_WEIGHT * top / sure,
+                weight=1 if top >= sure else LOW_CONFIDENCE_WEIGHT * top / sure,
                 row=prompt.row,
             )
 

@@ -1,4 +1,4 @@
-"""Starts an investigation from one prompt or a handful: grows a family around it, or else explains it alone."""
+"""Investigates from one prompt or a few: builds a family around them or, failing that, explains the prompt alone."""
 
 import hashlib
 

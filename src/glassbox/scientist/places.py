@@ -1,4 +1,4 @@
-"""Names the positions of a rule, so that sites can stand at them in rows that have no named positions."""
+"""Names the positions that a rule computes, so that sites can use them in rows that have no named positions."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from statistics import mean
 
 from glassbox.core.schema import Json
 from glassbox.core.sites import Position, Site, position_index
-from glassbox.scientist.constants import MAJOR
+from glassbox.scientist.constants import MAJOR_EFFECT
 from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, END
 from glassbox.scientist.rules.printing import Names, body, definitions, function
@@ -29,8 +29,10 @@ class Places:
             if all(name in row.names for row in working)
         }
         edited = [row for row in working if row.matters]
-        self._mattering = [
-            name for name in self._named if sum(row.names[name] in row.matters for row in edited) >= MAJOR * len(edited)
+        self._importance = [
+            name
+            for name in self._named
+            if sum(row.names[name] in row.matters for row in edited) >= MAJOR_EFFECT * len(edited)
         ]
         self.indices: dict[Term, tuple[int, ...]] = {}
         for part in (part for term in (END, *terms) for part in term.parts() if part.result == "position"):
@@ -57,7 +59,10 @@ class Places:
 
     @property
     def move_within_templates(self) -> bool:
-        """Say whether a place differs between like rows. If none does, a head's mean pattern is all there is to say."""
+        """Return whether a place differs between like rows.
+
+        If none does, a head's mean pattern is all there is to say.
+        """
         varieties = (set(zip(self._templates, indices, strict=True)) for indices in self.indices.values())
         return any(len(variety) > len(set(self._templates)) for variety in varieties)
 
@@ -66,7 +71,7 @@ class Places:
         by_indices: dict[tuple[int, ...], int | str] = {}
         for term, indices in self.indices.items():
             by_indices.setdefault(indices, self.of(term) or 0)
-        for name in self._mattering:
+        for name in self._importance:
             by_indices.setdefault(self._named[name], name)
         for term, indices in self.indices.items():
             offset = _OTHER_ENDS.get(term.operation)
@@ -75,7 +80,7 @@ class Places:
         return list(by_indices.values())
 
     def mean_index(self, position: Position) -> float:
-        """Say where a position stands, on average. Every position at once comes before any."""
+        """Return where a position stands, on average. Every position at once comes before any."""
         return -1 if position is None else mean(self._indices_of(position))
 
     def may_be_first(self, position: int | str) -> bool:

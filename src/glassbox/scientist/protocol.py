@@ -34,7 +34,7 @@ def install(project: Path) -> list[Path]:
         config = json.loads(servers.read_bytes()) if servers.exists() else {}
         config.setdefault("mcpServers", {}).setdefault("glassbox", {}).update(SERVER)
     except (OSError, ValueError, AttributeError) as error:
-        raise GlassboxError("bad_file", f"'{servers}' is not a list of servers ({error}). Mend or move it.") from None
+        raise GlassboxError("bad_file", f"'{servers}' is not a list of servers ({error}). Fix or move it.") from None
     try:
         command.parent.mkdir(parents=True, exist_ok=True)
         if command.exists() and command.read_bytes() != _TEXT.read_bytes():

@@ -1,4 +1,4 @@
-"""Holds what the user asks of either scientist, and the start and the end that both share."""
+"""The user's request to either scientist, and the setup and report that both share."""
 
 import hashlib
 import os
@@ -43,7 +43,7 @@ class Request:
     options: Json = field(default_factory=dict)
     """These are more arguments of load_model. A continued investigation keeps those that are not given."""
     dataset_options: Json = field(default_factory=dict)
-    """These are a dataset's options, beside the three that have fields here."""
+    """A dataset's options, beside the three that have fields here."""
 
     @property
     def files(self) -> list[Path]:

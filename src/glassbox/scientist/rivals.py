@@ -1,8 +1,8 @@
-"""Finds the rules that describe the model, and keeps the rivals that no prompt has told apart.
+"""Finds the rules that match the model, and keeps all competing ones (*rivals*) that no prompt distinguishes.
 
-1. Edit the rows, to see which tokens matter and what the model says beside the task.
+1. Edit the rows, to see which tokens matter and what the model says off the task.
 2. Search for rules.
-3. Attack the shortest with counterexamples. If it fails, search again with those.
+3. Look for counterexamples to the shortest. If there are any, search again with them.
 """
 
 from collections.abc import Iterator
@@ -11,13 +11,21 @@ from dataclasses import dataclass, replace
 from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_RULE, NEARLY_ALL, RIVAL_COST, RIVALS, ROUNDS, ROWS, SMALL_SET
+from glassbox.scientist.constants import (
+    EDITED_POSITIONS,
+    NEARLY_ALL,
+    RESERVE_AFTER_RULE,
+    RIVAL_COST,
+    RIVALS,
+    ROUNDS,
+    ROWS,
+)
 from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Fit, Rule, Scorer
 from glassbox.scientist.rules.language import DIFFERENCE, END, TOKEN, TOTAL
-from glassbox.scientist.rules.outputs import COPIES
+from glassbox.scientist.rules.outputs import MIN_COPY_SCORE
 from glassbox.scientist.rules.search import search
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory
@@ -34,9 +42,9 @@ class Rivals:
 
 def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
     client.say("Editing the prompts")
-    places = client.rows(SMALL_SET * 3 // 2)
+    places = client.rows(EDITED_POSITIONS)
     edits = client.try_to_run(
-        PromptEditsRecord, reserve=KEPT_AFTER_RULE, rows=client.rows(ROWS * 3 // 4), places=places
+        PromptEditsRecord, reserve=RESERVE_AFTER_RULE, rows=client.rows(ROWS * 3 // 4), places=places
     )
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
@@ -83,9 +91,9 @@ def _with_operands_wrapped(rule: Rule, scorer: Scorer) -> Rule:
 
 def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord | None:
     client.say("Looking for counterexamples")
-    program, rows = replace(theory, ties={}).source(), client.rows(ROWS // 2)
+    program, rows = replace(theory, alignments={}).source(), client.rows(ROWS // 2)
     record = client.try_to_run(
-        CounterexamplesRecord, reserve=KEPT_AFTER_RULE, predict=program, rows=rows, count=client.rows(rows)
+        CounterexamplesRecord, reserve=RESERVE_AFTER_RULE, predict=program, rows=rows, count=client.rows(rows)
     )
     if record:
         client.say(f"  The program agrees with the model on {record.summary.agreement:.2f} of the new prompts")
@@ -130,5 +138,5 @@ def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], bas
     if baseline.summary.prefers is None and (baseline.summary.top1 or 0) < Thresholds().agreement:
         text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."
     client.write("finding", text, [baseline.id])
-    rule = fits[0].rule if fits else Rule(COPIES[0].operation(TOKEN(END)), is_copy=True)
-    return Theory(replace(rule, is_a_stand_in=True), Places([], working))
+    rule = fits[0].rule if fits else Rule(MIN_COPY_SCORE[0].operation(TOKEN(END)), is_copy=True)
+    return Theory(replace(rule, is_placeholder=True), Places([], working))

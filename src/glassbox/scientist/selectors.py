@@ -1,16 +1,16 @@
-"""Says where each head of the circuit attends, in the program's terms, and tries that in place of its attention."""
+"""Writes a selector for where each head of the circuit attends, and tests those in place of the heads' attention."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from glassbox.core.sites import Head, Site, position_name
-from glassbox.core.thresholds import ATTENDS, BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT
+from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, MIN_ATTENTION, RECOVERED_KL, SAME_OUTPUT
 from glassbox.records.primitives import AttentionRecord, ReplacementRecord
 from glassbox.scientist.carriers import tested, with_previous_tokens
 from glassbox.scientist.circuits import Circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import KEPT_AFTER_DETAIL, ROUNDS, ROWS
+from glassbox.scientist.constants import RESERVE_AFTER_DETAIL, ROUNDS, ROWS
 from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, PREVIOUS_STEP
 from glassbox.scientist.rules.printing import definitions, function, selector_body
 from glassbox.scientist.rules.terms import Term
@@ -34,6 +34,7 @@ class _Choice:
     weight: float
     definitions: tuple[str, ...] = ()
     is_at_end: bool = False
+    reads_step: bool = False
 
 
 def with_selectors(
@@ -76,7 +77,7 @@ def with_selectors(
         if len(rest) < len(circuit.sites) and may_explain and is_faithful(client, list(effects), theory.places):
             circuit = replace(circuit, effects=effects)
             break
-    for name in selecting.ties.keys() - theory.ties.keys():
+    for name in selecting.alignments.keys() - theory.alignments.keys():
         selecting = tested(client, selecting, name)
     return selecting, circuit
 
@@ -84,10 +85,11 @@ def with_selectors(
 def _best_choices(theory: Theory, head: Site, attention: AttentionRecord) -> list[_Choice]:
     """Return the selector that gets most of a head's attention, if any gets some, and others that get a part."""
     choices = sorted(_choices(theory, head, attention), key=lambda choice: -choice.weight)
-    notable = [choice for choice in choices if choice.weight >= (ATTENDS / 2 if choice is choices[0] else ATTENDS)]
+    notable = [
+        choice for choice in choices if choice.weight >= (MIN_ATTENTION / 2 if choice is choices[0] else MIN_ATTENTION)
+    ]
     # A head's lesser targets need not move with a step, so only its best selector may read one.
-    reads = [f"query.{name}" for name in theory.ties]
-    plain = [choice for choice in notable[1:] if not any(read in choice.lines[0] for read in reads)]
+    plain = [choice for choice in notable[1:] if not choice.reads_step]
     return list({choice.name: choice for choice in (*notable[:1], *plain)}.values())
 
 
@@ -108,12 +110,14 @@ def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator
     for term in places.indices if head.position in (None, -1) else ():
         marked = theory.with_steps(term)
         lines = None if term.operation in (AFTER_MATCH, AFTER_TWO_MATCHES) else selector_body(marked)
-        read = [theory.ties.get(part.operation.name) for part in _read_steps(marked)]
-        is_upstream = all(tie and all(site.layer < head.layer for site in tie.sites) for tie in read)
+        read = [theory.alignments.get(part.operation.name) for part in _read_steps(marked)]
+        is_upstream = all(alignment and all(site.layer < head.layer for site in alignment.sites) for alignment in read)
         weight = attends.get(position_name(places.of(term) or 0), 0)
         if lines and is_upstream and places.of(term) != -1:
             about = f"A head attends to {places.names.about(term)}."
-            yield _Choice(f"to_{places.names.of(term)}", about, tuple(lines), weight, tuple(definitions([term])), True)
+            yield _Choice(
+                f"to_{places.names.of(term)}", about, tuple(lines), weight, tuple(definitions([term])), True, bool(read)
+            )
         # A head that cannot see the step, or looks where no selector can, may attend to all tokens of a kind.
         kind = next((part for part in term.parts() if part.result == "positions" and not part.arguments), None)
         if kind and not (lines and is_upstream):
@@ -144,7 +148,7 @@ def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, list[_Ch
         for choice in choices
     }
     theory = replace(theory, selectors=selectors)
-    if _MATCHING in selectors and selectors[_MATCHING].definitions and "previous" not in theory.ties:
+    if _MATCHING in selectors and selectors[_MATCHING].definitions and "previous" not in theory.alignments:
         return with_previous_tokens(client, theory, "previous", selectors[_MATCHING].heads)
     return theory
 
@@ -152,7 +156,7 @@ def _selecting(client: LabClient, theory: Theory, chosen: Mapping[Site, list[_Ch
 def _replace(client: LabClient, theory: Theory, circuit: list[Site]) -> ReplacementRecord | None:
     return client.try_to_run(
         ReplacementRecord,
-        reserve=KEPT_AFTER_DETAIL,
+        reserve=RESERVE_AFTER_DETAIL,
         predict=theory.source(circuit),
         selectors=theory.selector_heads,
         circuit=[site for site in circuit if isinstance(site, Head)],

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from glassbox.records.primitives import PatchedOutput
-from glassbox.scientist.constants import MOST, SMALL_SET
+from glassbox.scientist.constants import MAJORITY, MAX_SEQUENCE_GAP
 from glassbox.scientist.lexicon import comment
 from glassbox.scientist.rules.terms import Operation, Term
 
@@ -41,20 +41,20 @@ def item(of_kind, at):
 class Sequences:
     chains: Mapping[str, Sequence[str]]
     starts: Mapping[str, int]
-    """This is the index of each chain's first item."""
+    """The index of each chain's first item."""
     cycles: Sequence[str] = ()
     """These chains begin again after their last item."""
 
     @classmethod
     def of(cls, table: Mapping[str, str], prompts: Sequence[Sequence[str]]) -> "Sequences | None":
         """Return None unless most outputs are keys. Each prompt ends at its key, and earlier items may fill gaps."""
-        if sum(output in table and output != key for key, output in table.items()) <= MOST * len(table):
+        if sum(output in table and output != key for key, output in table.items()) <= MAJORITY * len(table):
             return None
         following = dict(table)
-        for gap in range(1, SMALL_SET):
+        for gap in range(1, MAX_SEQUENCE_GAP + 1):
             for back in range(gap, min(map(len, prompts)), gap):
                 links = [(prompt[-1 - back], prompt[-1 - back + gap]) for prompt in prompts]
-                if sum(following.get(one) == other for one, other in links) <= MOST * len(links):
+                if sum(following.get(one) == other for one, other in links) <= MAJORITY * len(links):
                     break
                 following = dict(links) | following
 
@@ -90,7 +90,7 @@ class Sequences:
             if before and after and before[0] != after[0]:
                 votes[before[0], after[0]][before[1] + 1 - after[1]] += 1
                 votes[after[0], before[0]][after[1] - 1 - before[1]] += 1
-        votes = {pair: counts for pair, counts in votes.items() if max(counts.values()) > MOST * counts.total()}
+        votes = {pair: counts for pair, counts in votes.items() if max(counts.values()) > MAJORITY * counts.total()}
         shifts = {_NUMERALS if _NUMERALS in self.chains else next(iter(self.chains)): 0}
         while links := [pair for pair in votes if pair[0] in shifts and pair[1] not in shifts]:
             settled, other = max(links, key=lambda pair: max(votes[pair].values()))

@@ -1,7 +1,7 @@
-"""Holds a hypothesis as the scientist builds it: a rule, where its variables live, and where heads attend by it.
+"""The scientist's working hypothesis: a rule, the sites that carry its variables, and its selectors.
 
-A *variable* is a value that the model must hold somewhere on the way to the output. It becomes a step of the program
-whether or not it was found. One that was found both where it is computed and at the last token becomes two steps.
+A *variable* is a value that the model must represent on the way to the output. It becomes a step of the program whether
+or not it was located. One that was located both where it is computed and at the last token becomes two steps.
 """
 
 import re
@@ -23,8 +23,8 @@ _FOR_TEXT = re.compile(r"[\w.]+\.strip\(\)\.isdecimal\(\)\s+and |\.strip\(\)")
 
 
 @dataclass(frozen=True)
-class Tie:
-    """A step is tied to these sites, on the evidence of this experiment."""
+class StepAlignment:
+    """The sites that carry a step, and the experiment that shows it."""
 
     sites: Sequence[Site]
     evidence: str
@@ -51,10 +51,10 @@ class Selector(NamedTuple):
 class Theory:
     rule: Rule
     places: Places
-    ties: Mapping[str, Tie] = field(default_factory=dict)
+    alignments: Mapping[str, StepAlignment] = field(default_factory=dict)
     selectors: Mapping[str, Selector] = field(default_factory=dict)
     helpers: Sequence[Site] = ()
-    """These move the model as some step does, but were not tied to it. They belong in the circuit."""
+    """Sites that move the model as some step does, but were not aligned with it. They belong in the circuit."""
     table: TableRecord | None = None
     """If the rule looks tokens up, this is what the model has memorised of them."""
 
@@ -80,32 +80,37 @@ class Theory:
         """Name the second step of a variable, which is its copy at the last token."""
         return f"{self.name_of(variable)}_at_end"
 
-    def tied(self, name: str, tie: Tie) -> "Theory":
-        return replace(self, ties={**self.ties, name: tie})
+    def aligned(self, name: str, alignment: StepAlignment) -> "Theory":
+        return replace(self, alignments={**self.alignments, name: alignment})
 
-    def untied(self, name: str) -> "Theory":
-        return replace(self, ties={other: tie for other, tie in self.ties.items() if other != name})
+    def unaligned(self, name: str) -> "Theory":
+        return replace(
+            self, alignments={other: alignment for other, alignment in self.alignments.items() if other != name}
+        )
 
     @property
-    def alignments(self) -> dict[str, list[str]]:
-        return {name: site_names(tie.sites) for name, tie in self.ties.items()}
+    def aligned_sites(self) -> dict[str, list[str]]:
+        return {name: site_names(alignment.sites) for name, alignment in self.alignments.items()}
 
     @property
     def selector_heads(self) -> dict[str, list[str]]:
         return {name: site_names(selector.heads) for name, selector in self.selectors.items()}
 
     def with_steps(self, term: Term, also: str = "") -> Term:
-        """Mark the steps in a part of the rule. A second step or the output is one if tied, or named by `also`."""
+        """Mark the steps in part of the rule.
+
+        A moved variable or the output is a step if it is aligned or is `also`.
+        """
 
         def marked(variable: Term, rebuilt: Term) -> Term:
             about = self.places.names.about(variable)
             first = step(self.name_of(variable), f"This is {about}.", rebuilt)
-            if self.moved(variable) in (*self.ties, also):
+            if self.moved(variable) in (*self.alignments, also):
                 return step(self.moved(variable), "Attention brings that value to the last token.", first)
             return first
 
         steps = self.variables
-        if self.name_of(self.rule.term) in (*self.ties, also):
+        if self.name_of(self.rule.term) in (*self.alignments, also):
             steps.append(self.rule.term)
         return term.replaced({variable: partial(marked, variable) for variable in steps})
 
@@ -113,7 +118,7 @@ class Theory:
     def in_words(self) -> str:
         """Tell the rule in a few sentences, which the report opens with."""
         names, rule = self.places.names, self.rule
-        if rule.is_a_stand_in:
+        if rule.is_placeholder:
             return "No rule was found that fits the model. This is only a stand-in, and not the model's algorithm."
         variables = [variable for variable in self.variables if variable != rule.term]
 
@@ -129,12 +134,10 @@ class Theory:
         sentences.append(f"Answer with {about(rule.term)}.".replace("that is not that", "other than that one"))
         if rule.otherwise:
             sentences.append(f"Where that fails, answer with {names.about(rule.otherwise)}.")
-        if any(part.operation.code.startswith("is_name(") for part in rule.term.parts()):
-            sentences.append("A word that opens a line does not count.")
         return " ".join(sentences)
 
     def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:
-        """Write the program, with a function for each position at which its ties or these other sites stand."""
+        """Write the program, with a function for each position that its alignments or these other sites use."""
         names, rule = self.places.names, self.rule
         term = self.with_steps(rule.term, also)
         is_strict = rule.otherwise is not None
@@ -152,7 +155,9 @@ class Theory:
             lines = _guarded(lines, otherwise)
         functions.append(function("predict", self.in_words, lines))
 
-        located = self.places.located([*sites, *(site for tie in self.ties.values() for site in tie.sites)])
+        located = self.places.located(
+            [*sites, *(site for alignment in self.alignments.values() for site in alignment.sites)]
+        )
         needed = definitions([term, *filter(None, [rule.otherwise]), *located])
         needed += [each for selector in self.selectors.values() for each in selector.definitions]
         functions += [selector.source for selector in self.selectors.values()]

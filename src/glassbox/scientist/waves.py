@@ -1,8 +1,8 @@
-"""Writes the program of a model that adds by Fourier components, and ties its sum to neurons.
+"""Writes the program of a model that adds with Fourier components, and aligns its sum with neurons.
 
-Each frequency holds the sum as an angle, and adds a cosine to the logits. The sum is tied to the neurons of each half
-of the frequencies. Patching one half alone often gives an output that neither prompt has, which shows that they hold
-the sum and not just the output.
+Each frequency holds the sum as an angle, and adds a cosine to the logits. The sum is aligned with the neurons of each
+half of the frequencies. Patching one half alone often gives an output that neither prompt has, which shows that they
+hold the sum and not just the output.
 """
 
 import math
@@ -14,7 +14,7 @@ from glassbox.records.primitives import Algorithm, Circle, FourierRecord
 from glassbox.scientist.carriers import tested
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.rules.terms import Operation, Term
-from glassbox.scientist.theory import Theory, Tie
+from glassbox.scientist.theory import StepAlignment, Theory
 
 
 class _Wording(NamedTuple):
@@ -65,7 +65,7 @@ def highest(one, other):
 def with_waves(
     client: LabClient, theory: Theory, operands: Sequence[Term], fit: FourierRecord, tuning: FourierRecord | None
 ) -> Theory:
-    """Write the logits as a sum over frequencies, in two halves, and tie each half's sum to its neurons."""
+    """Write the logits as a sum over two halves of the frequencies, and align each half's sum with its neurons."""
     period, circles = fit.params["period"], list((fit.circles or {}).values())
     strongest_first = sorted(circles, key=lambda circle: -abs(circle.height))
     frequencies = list(dict.fromkeys(circle.frequency for circle in strongest_first))
@@ -86,7 +86,7 @@ def with_waves(
     definitions = ("import math", _source(fit, circles, reads_difference, theory.rule.term.operation.code))
     code, about = f"highest({', '.join(parts)})", "the number on which the waves of {0} and {1} peak together"
     output = Operation("output", ("token", "token"), code, None, "answer", about, 1, definitions)
-    theory = replace(theory, rule=replace(theory.rule, term=output(*map(held_by, halves))), ties={})
+    theory = replace(theory, rule=replace(theory.rule, term=output(*map(held_by, halves))), alignments={})
     client.write(
         "finding",
         "The program predicts nothing where its two highest logits are within the error of its fit. Such pairs are "
@@ -96,7 +96,9 @@ def with_waves(
     for half in halves:
         if tuning and (neurons := _tuned_to(half, tuning)):
             name = theory.name_of(held_by(half))
-            theory = tested(client, theory.tied(name, Tie(client.parsed(neurons), tuning.id, is_assumed=True)), name)
+            theory = tested(
+                client, theory.aligned(name, StepAlignment(client.parsed(neurons), tuning.id, is_assumed=True)), name
+            )
     return theory
 
 

@@ -14,18 +14,15 @@ import numpy as np
 
 from glassbox.core.progress import Say
 from glassbox.core.thresholds import Thresholds
-from glassbox.scientist.constants import CHEAP, MAJOR, MOST, SMALL_SET
+from glassbox.scientist.constants import CHEAP, MAJOR_EFFECT, MAJORITY, SHOWN_TOKENS, SMALL_SET
 from glassbox.scientist.lexicon import comment
 from glassbox.scientist.observations import Observation, has_text
-from glassbox.scientist.rules.enumeration import Enumerator
 from glassbox.scientist.rules.fits import Rule, Scorer
 from glassbox.scientist.rules.kinds import kinds
 from glassbox.scientist.rules.language import TOKEN, operations
-from glassbox.scientist.rules.search import search
+from glassbox.scientist.rules.search import Enumerator, search
 from glassbox.scientist.rules.terms import Batch, Operation, Term, Values
 
-LISTING = "WORDS[{0}]"
-"""This is the code that lists a class's words."""
 _CLASS_OF = "def class_of(word):\n    return [name for name, words in WORDS.items() if word in words][0]"
 
 
@@ -63,7 +60,7 @@ def read_from_activation(term: Term, lookup: str, table: Mapping[tuple[str, ...]
     tokens: dict[str, list[str]] = defaultdict(list)
     for (token,), name in table.items():
         tokens[name].append(token.strip())
-    shown = "; ".join(f"{name} ({', '.join(own[:SMALL_SET])})" for name, own in tokens.items())
+    shown = "; ".join(f"{name} ({', '.join(own[:SHOWN_TOKENS])})" for name, own in tokens.items())
     remark = comment(f"The lab reads the class that a token calls for from the model's activation for it: {shown}.")
     looked_up = replace(of_key.operation, code=f'lookup("{lookup}", {{0}})', definitions=(remark,))
     return term.operation(looked_up(*of_key.arguments))
@@ -81,7 +78,7 @@ def _word_classes(rows: Sequence[Observation]) -> dict[str, str]:
     for cost in range(1, CHEAP):
         for term, values in enumerator.of_cost(cost):
             # A key must recur, or any words could be put into classes that fit it.
-            if term.operation == TOKEN and len(np.unique(values)) <= MOST**2 * len(rows):
+            if term.operation == TOKEN and len(np.unique(values)) <= MAJORITY**2 * len(rows):
                 share, of_words = _grouped(values, outcomes)
                 if share > best:
                     best, classes = share, of_words
@@ -104,7 +101,7 @@ def _grouped(keys: Values, outcomes: Values) -> tuple[float, Values]:
         unit = records / np.linalg.norm(records, axis=1, keepdims=True).clip(1)
         likeness = np.triu(unit @ unit.T, 1)
         kept, merged = np.unravel_index(likeness.argmax(), likeness.shape)
-        if likeness[kept, merged] < MAJOR:
+        if likeness[kept, merged] < MAJOR_EFFECT:
             break
         records[kept] += records[merged]
         records[merged] = 0
@@ -135,5 +132,14 @@ def _listing(class_of: Mapping[str, str]) -> Operation:
     remark = comment("These classes are memorised from the working rows. The model prefers any word of the class.")
     definition = "\n".join([remark, "WORDS = {", *lines, "}"])
     return Operation(
-        "output", ("token",), LISTING, None, "answer", "the words of {0}", 0, (definition,), keeps_all=True
+        "output",
+        ("token",),
+        "WORDS[{0}]",
+        None,
+        "answer",
+        "the words of {0}",
+        0,
+        (definition,),
+        keeps_all=True,
+        is_word_class=True,
     )

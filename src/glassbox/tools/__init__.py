@@ -1,1 +1,1 @@
-"""Offers the nine tools. Each is declared once, as a method of `Lab`; its MCP tool and its command derive from that."""
+"""The nine tools. Each is declared once, as a method of `Lab`, from which its MCP tool and its command are derived."""

@@ -1,4 +1,4 @@
-"""Runs calls that go on after their caller has stopped waiting. The same call, made again, collects the result."""
+"""Runs tool calls in the background, so that a caller can stop waiting and collect the result by repeating the call."""
 
 import math
 import threading

@@ -5,7 +5,7 @@ from typing import Any
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
-from glassbox.tools.confined import confined_call, confinement, require_allowed
+from glassbox.tools.confinement import confined_call, confinement, require_allowed
 from glassbox.tools.lab import TOOLS, Lab
 
 _log = logging.getLogger("glassbox")

@@ -32,7 +32,7 @@ _SITES = {
 _PROGRAMS = {
     "def predict(tokens, prompt)": "returns the next token as text, a longer text, a list (a set of answers or, "
     "with candidates, a class of words), or a dict of tokens' logits, to which several steps may add",
-    "def STEP(tokens, prompt)": "a variable; variables ties it to sites. Several may share their sites",
+    "def STEP(tokens, prompt)": "a variable; variables aligns it with sites. Several may share their sites",
     "def STEP(tokens, prompt, position)": "a variable with a value at every position, from the tokens up to there",
     "label(tokens, prompt)": "if it is called and not defined, the row's label. It is a step too",
     'lookup("NAME", token)': "the class that the model gives one of the prompt's tokens, if alignment saved NAME; or "
@@ -68,7 +68,7 @@ class TaskDescription(Record):
 
 
 class CapabilitiesReply(Record):
-    """backend_capabilities replies with this. For a single primitive, it leaves out all that is general."""
+    """The reply of backend_capabilities. For a single primitive, it leaves out all that is general."""
 
     backends: dict[str, BackendDescription]
     primitives: dict[str, PrimitiveDescription]

@@ -18,7 +18,7 @@ from glassbox.tools.reply_dict import Reply, TypedReply, as_reply
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=TypedReply)
-_DEEPEST = 16
+_MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,15 @@ def tools_of(owner: type) -> dict[str, Tool]:
 
 def _require_shallow(given: Json, name: str) -> None:
     containers: list[Any] = [given]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         children = chain.from_iterable(value.values() if isinstance(value, dict) else value for value in containers)
         containers = [child for child in children if isinstance(child, dict | list)]
     if containers:
-        raise GlassboxError("bad_argument", f"{name}: the arguments are nested over {_DEEPEST} deep. Flatten them.")
+        raise GlassboxError("bad_argument", f"{name}: the arguments are nested over {_MAX_DEPTH} deep. Flatten them.")
 
 
 def _require_whole_characters(given: Json, name: str) -> None:
-    """A dataset's rows are passed over, since such a row is only set aside."""
+    """Raise on a lone surrogate in the arguments. Dataset rows are exempt, since such a row is only set aside."""
     for key, value in given.items():
         if key == "dataset" and isinstance(value, dict):
             value = value | {"rows": None}

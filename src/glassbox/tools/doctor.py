@@ -1,4 +1,4 @@
-"""Finds what works on this machine, and how to mend the rest. It contacts only an NDIF that the user has set."""
+"""Finds what works on this machine, and how to fix the rest. It contacts only an NDIF that the user has set."""
 
 import shutil
 import tempfile
@@ -62,8 +62,8 @@ def _plots() -> str:
 
 
 def _sandbox() -> str:
-    from glassbox.experiments.programs.sandbox import Failure, Input, sandboxed
-    from glassbox.experiments.programs.source import Program
+    from glassbox.programs.sandbox import Failure, Input, sandboxed
+    from glassbox.programs.source import Program
 
     with sandboxed(Program("def predict(tokens, prompt):\n    return prompt")) as sandbox:
         output = sandbox.predict(Input(["a"], "a"))

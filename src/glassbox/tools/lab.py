@@ -1,6 +1,6 @@
-"""Declares the nine tools.
+"""`Lab`, whose methods are the nine tools.
 
-What takes long to import is imported by the tool that needs it, so a server starts at once.
+Each tool imports slow modules itself, so that a server starts at once.
 """
 
 import os
@@ -17,11 +17,12 @@ from glassbox.core.progress import Progress, silent
 from glassbox.core.schema import Json, parse
 from glassbox.core.thresholds import Thresholds
 from glassbox.core.trust import user_path
-from glassbox.notebook.claims import check_claim
 from glassbox.notebook.folder import home_folder
 from glassbox.notebook.investigation import Investigation
+from glassbox.notebook.references import check_references
 from glassbox.notebook.sentences import SentenceChecker
 from glassbox.records.base import Record
+from glassbox.records.claims import Statement
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, NoteEntry, NoteKind, ResultEntry, VerificationEntry
 from glassbox.records.verification import AblationMode
 from glassbox.report.exports import Format, export_path, exported
@@ -238,6 +239,7 @@ class Lab:
         *,
         kind: Annotated[NoteKind, Field(description="Findings go in the report.")] = "note",
         cites: Cites = [],
+        statements: SkipJsonSchema[list[InstanceOf[Statement]]] = [],
         investigation: Name = "default",
     ) -> NoteReply:
         """Add a note, a hypothesis or a finding to the notebook.
@@ -248,10 +250,11 @@ class Lab:
         did not test a named site, or show another effect, the reply says so under unsupported, and so does the report.
         """
         opened = Investigation(self._home, investigation)
-        claim = check_claim(opened, text, cites, finding=kind == "finding")
-        unsupported = SentenceChecker(opened).problems(claim.text, claim.cites) if claim.cites else []
+        checked = check_references(opened, text, cites, finding=kind == "finding")
+        unsupported = SentenceChecker(opened).problems(checked.text, checked.cites) if checked.cites else []
         with opened.writing() as writer:
-            return NoteReply(writer.append(NoteEntry(kind=kind, text=claim.text, cites=claim.cites)), unsupported)
+            entry = NoteEntry(kind=kind, text=checked.text, cites=checked.cites, statements=statements or None)
+            return NoteReply(writer.append(entry), unsupported)
 
     @tool
     def notebook_read(
@@ -320,14 +323,14 @@ class Lab:
         is refuted by interchange interventions.
 
         Beside a pass, explains says what was shown. outputs: no more than that. variables: an informative step is
-        confirmed, and the program holds on unseen values and other lengths. circuit: every step is tied to sites, and
-        the selectors stand in for the attention of all the circuit's heads.
+        confirmed, and the program holds on unseen values and other lengths. circuit: every step is aligned with sites,
+        and the selectors stand in for the attention of all the circuit's heads.
 
         Find a circuit with pruning, and try a step with program (free), alignment and interchange.
         backend_capabilities has the language of programs. They run in a sandbox, without files, numpy or yield.
         """
         from glassbox.verify.attempt import verify
-        from glassbox.verify.hypothesis import Hypothesis
+        from glassbox.verify.evidence import Hypothesis
 
         opened = Investigation(self._home, investigation)
         parsed_thresholds = parse(Thresholds, thresholds, "thresholds")

@@ -1,4 +1,4 @@
-"""Holds a lab's models in memory, and writes their entries in an investigation's notebook.
+"""Keeps a lab's models in memory, checks their identity, and records them in an investigation's notebook.
 
 An investigation has its first model, and may have others of the same shape, each under an alias.
 """
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from glassbox.backends.file_states import FileState, file_states
-from glassbox.backends.load import hand_back_memory, open_backend
+from glassbox.backends.load import free_memory, open_backend
 from glassbox.backends.protocol import Backend, ModelSource
 from glassbox.backends.registry import backend_info
 from glassbox.core.architecture import Architecture
@@ -23,15 +23,15 @@ from glassbox.core.schema import Json
 from glassbox.core.trust import user_path
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
 from glassbox.records.entries import DatasetEntry, ModelEntry
-from glassbox.tools.workers import dismiss_idle_workers
+from glassbox.tools.workers import stop_idle_workers
 
 if TYPE_CHECKING:
-    from glassbox.experiments.running.context import ModelContext
+    from glassbox.execution.context import ModelContext
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """This says where the weights are from, and how a later process finds them."""
+    """Where the weights are from, and how a later process finds them."""
 
     model: str
     where: Literal["hub", "disk", "memory", "ndif"]
@@ -41,7 +41,7 @@ class _Origin:
 @dataclass(frozen=True)
 class _Opened:
     key: object
-    """This is all that was asked for, but the precision."""
+    """All the load options except the precision."""
     precisions: set[str]
     """Asking for any of these would give this backend."""
     backend: Backend
@@ -51,7 +51,10 @@ class Models:
     def __init__(self) -> None:
         self._opened: list[_Opened] = []
         self._in_memory: dict[tuple[Path, str | None], Backend] = {}
-        """Models that were handed over cannot be opened again, so they stay while their investigation goes on."""
+        """Models passed in from Python.
+
+        They cannot be reloaded, so they are kept while their investigation continues.
+        """
         self._checked: WeakKeyDictionary[Backend, set[str]] = WeakKeyDictionary()
         """Each backend is known to be the model of the entries with these hashes."""
 
@@ -128,7 +131,7 @@ class Models:
         return alias
 
     def context(self, investigation: Investigation, alias: str | None, progress: Progress) -> "ModelContext":
-        from glassbox.experiments.running.context import ModelContext
+        from glassbox.execution.context import ModelContext
 
         def open_beside(other: str | None, kept: Backend) -> Backend:
             return self._backend(investigation, other, [kept], progress)
@@ -155,14 +158,15 @@ class Models:
         return backend
 
     def _require_same_model(self, investigation: Investigation, entry: ModelEntry, backend: Backend) -> None:
-        """Compare the fingerprints and, where they leave room for a difference, a stored result too.
+        """Raise unless this is the entry's model. If the fingerprints cannot prove that, also reproduce a stored
+        result.
 
-        They do if the stored one covers the weights alone, or if a model in memory may have been edited or hooked.
+        They cannot if the stored one covers only the weights, or if a model in memory may have been edited or hooked.
         """
         _require_same_fingerprint(investigation, entry, backend)
         are_from_files = entry.where != "memory" and backend in (each.backend for each in self._opened)
-        is_vouched_for = are_from_files and entry.fingerprint == backend.stamp.fingerprint
-        if is_vouched_for or entry.hash in self._checked.setdefault(backend, set()):
+        is_identified = are_from_files and entry.fingerprint == backend.stamp.fingerprint
+        if is_identified or entry.hash in self._checked.setdefault(backend, set()):
             return
         from glassbox.experiments.reproduction import reference_experiment, reproduces
 
@@ -195,7 +199,7 @@ class Models:
         if matching:
             return matching[0]
         self._release(investigation.folder, beside)
-        dismiss_idle_workers()
+        stop_idle_workers()
         backend = open_backend(backend_name, source, progress)
         precisions = {source.precision, _arithmetic(backend)}
         self._opened.append(_Opened(key, precisions | ({"auto"} if "float32" in precisions else set()), backend))
@@ -206,7 +210,7 @@ class Models:
         self._opened = [opened for opened in self._opened if opened.backend in spared]
         self._in_memory = {key: backend for key, backend in self._in_memory.items() if key[0] == spared_folder}
         if len(self._opened) + len(self._in_memory) < count:
-            hand_back_memory()
+            free_memory()
 
 
 def load_options(entry: ModelEntry) -> Json:
@@ -219,7 +223,7 @@ def _has_precision(backend_name: str, where: str) -> bool:
 
 
 def _arithmetic(backend: Backend) -> str:
-    """A stamp names it last, as in "nf4 in bfloat16"."""
+    """Return the precision of a backend's arithmetic, which its stamp names last, as in "nf4 in bfloat16"."""
     return backend.stamp.precision.split()[-1]
 
 
@@ -233,14 +237,14 @@ def _options(backend_name: str, source: ModelSource) -> Json:
         del given["precision"]
     offered = backend_info(backend_name).options
     if isinstance(source.model, str):
-        heeded = [name for name in offered if name != "tokenizer"]
-        reason = f"{backend_name} takes {listed(heeded)}"
+        accepted = [name for name in offered if name != "tokenizer"]
+        reason = f"{backend_name} takes {listed(accepted)}"
     elif "tokenizer" in offered:
-        heeded = ["tokenizer", "memory"]
+        accepted = ["tokenizer", "memory"]
         reason = "A model in memory stays as it is"
     else:
         raise GlassboxError("bad_model", f"{backend_name} cannot take a model in memory. Use local-full.")
-    ignored = given.keys() - heeded
+    ignored = given.keys() - accepted
     if ignored:
         raise GlassboxError("bad_argument", f"{reason}, so {min(ignored)} does not apply. Leave it out.")
     return given if isinstance(source.model, str) else {}

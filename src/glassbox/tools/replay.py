@@ -1,4 +1,6 @@
-"""Runs everything that an investigation recorded again, with no scientist: to see what differs, or on other weights."""
+"""Replays an investigation's recorded experiments and attempts, to check that they reproduce or to
+try other weights.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,14 +11,14 @@ from typing import Any
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Progress
 from glassbox.core.schema import Json
+from glassbox.execution.context import ExperimentContext, ModelContext
+from glassbox.execution.datasets import resolve_dataset
 from glassbox.experiments.compare import can_be_compared
-from glassbox.experiments.inputs.datasets import resolve_dataset
 from glassbox.experiments.perform import perform
-from glassbox.experiments.programs.runs import running
-from glassbox.experiments.programs.source import Program
 from glassbox.experiments.runner import primitive_named, saved_artifacts
-from glassbox.experiments.running.context import ExperimentContext, ModelContext
 from glassbox.notebook.investigation import FIRST_MODEL, Investigation
+from glassbox.programs.runner import running
+from glassbox.programs.source import Program
 from glassbox.records.base import PROTOCOL, Record, omitted_if_none, plain
 from glassbox.records.entries import ExperimentEntry, ResultEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
@@ -24,7 +26,7 @@ from glassbox.records.verification import VerificationRecord
 from glassbox.tools.lab import Lab
 from glassbox.tools.models import Models, load_options
 from glassbox.verify.attempt import compiled, judge
-from glassbox.verify.hypothesis import Hypothesis
+from glassbox.verify.evidence import Hypothesis
 
 _SHOWN_DIFFERENCES = 5
 _WORDING = ("reason", "faults", "served", "effect", "claim", "donor_fingerprint")
@@ -35,14 +37,14 @@ class Replay(Record):
     investigation: str
     replayed: int
     differing: dict[str, list[str]]
-    """This gives the first differences of each entry that has any."""
+    """The first differences of each entry that has any."""
     problems: list[str]
     older_method: list[str] | None = omitted_if_none()
     """The entries that an older version of the method recorded. Their differences may come from that."""
 
 
 class Comparison(Record):
-    """This is the compare experiment of one earlier experiment, or else the error that it met."""
+    """The compare experiment of one earlier experiment, or else the error that it met."""
 
     id: str | None = omitted_if_none()
     plot: str | None = omitted_if_none()

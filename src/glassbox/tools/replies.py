@@ -1,13 +1,16 @@
-"""Declares what the tools reply, as typed objects that hold whole records.
+"""What the tools reply, as typed objects that hold whole records.
 
 `dump` gives the JSON that a caller sees, which is short enough for an agent and says how to reach the rest.
 `capabilities.py` has the reply of backend_capabilities.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from itertools import islice
+from typing import Any, Literal
 
+from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.notebook.fields import follow
 from glassbox.notebook.investigation import Notebook
@@ -23,9 +26,19 @@ from glassbox.records.entries import (
 )
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.verification import Explains, Status, StepCount, VerificationRecord
-from glassbox.tools.paging import folded, paged, rounded
 
-_BOOKKEEPING = ("format", "previous", "hash", "sha256", "record", "cost", "time", "protocol", "note_codes")
+_BOOKKEEPING = (
+    "format",
+    "previous",
+    "hash",
+    "sha256",
+    "record",
+    "cost",
+    "time",
+    "protocol",
+    "note_codes",
+    "statements",
+)
 _TORN = "The last line is incomplete. It was never acknowledged, and the next entry moves it to notebook.torn."
 _OF_VERDICT = {"id", "verdict", "explains", "steps", "mechanism"}
 _SHOWN_MISSES = 3
@@ -33,7 +46,7 @@ _SHOWN_IN_OVERVIEW = 8
 
 
 class ModelsReply(Record):
-    """list_models replies with this."""
+    """The reply of list_models."""
 
     models: list[Json]
     suggestions: list[dict[str, str]]
@@ -42,12 +55,12 @@ class ModelsReply(Record):
 
 @dataclass(frozen=True)
 class LoadReply:
-    """load_model replies with this."""
+    """The reply of load_model."""
 
     investigation: str
     entry: ModelEntry
     name: str
-    """This is the model as the caller named it."""
+    """The model as the caller named it."""
     budget: Budget
 
     def dump(self) -> Json:
@@ -66,7 +79,7 @@ class RunningReply(Record):
 
 
 class Receipt(Record):
-    """This says where a result's files are, and what is left of the budget after it."""
+    """Where a result's files are, and what is left of the budget after it."""
 
     files: list[str] | None = omitted_if_none()
     record: str
@@ -76,7 +89,7 @@ class Receipt(Record):
 
 @dataclass(frozen=True)
 class ExperimentReply:
-    """run_experiment replies with this."""
+    """The reply of run_experiment."""
 
     entry: ExperimentEntry
     record: ExperimentRecord
@@ -90,7 +103,7 @@ class ExperimentReply:
 
 @dataclass(frozen=True)
 class VerificationReply:
-    """verify_hypothesis replies with this. Its JSON has what a scientist needs in order to revise."""
+    """The reply of verify_hypothesis. Its JSON has what a scientist needs in order to revise."""
 
     entry: VerificationEntry
     record: VerificationRecord
@@ -120,7 +133,7 @@ class VerificationReply:
 
 
 class PlotReply(Record):
-    """get_plot replies with this."""
+    """The reply of get_plot."""
 
     id: str
     path: str
@@ -128,7 +141,7 @@ class PlotReply(Record):
 
 @dataclass(frozen=True)
 class NoteReply:
-    """notebook_append replies with this."""
+    """The reply of notebook_append."""
 
     entry: NoteEntry
     unsupported: list[str]
@@ -189,7 +202,7 @@ class RecordReply:
 
 
 class ReportReply(Record):
-    """write_report replies with this."""
+    """The reply of write_report."""
 
     verdict: str
     explains: Explains | None
@@ -240,3 +253,47 @@ def _overview_line(entry: Entry) -> Json:
         line["strongest"] = {effect.site: round(effect.effect, 4) for effect in entry.strongest[:_SHOWN_IN_OVERVIEW]}
         line["summary"].pop("examples", None)
     return {key: folded(key, value) for key, value in line.items() if value not in (None, [], {})}
+
+
+PAGE = 12_000
+"""A page holds this many characters. Clients cut a reply at a few times that."""
+_LONGEST_FIELD = 2_500
+
+
+def rounded(value: Any) -> Any:
+    """Round every number to six significant digits, which is all that float32 has. Records keep every digit."""
+    if isinstance(value, dict):
+        return {key: rounded(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [rounded(child) for child in value]
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def folded(field: str, value: Any, limit: int = _LONGEST_FIELD) -> Any:
+    """Return the value or, if it is long, a sentence that points to it."""
+    if _size(value) <= limit:
+        return value
+    inside = f" Its first fields: {', '.join(islice(value, 12))}." if isinstance(value, dict) else ""
+    return f"(long: read the field {field}.{inside})"
+
+
+def paged(name: str, whole: list[Any] | Json, page: int) -> Json:
+    """Return one page of a list or an object under this name, with the number of pages."""
+    pages: list[dict[Any, Any]] = [{}]
+    size = 0
+    for key, value in whole.items() if isinstance(whole, dict) else enumerate(whole):
+        if not isinstance(value, str):
+            value = folded(f"[{key}] of this one", value, PAGE)
+        if pages[-1] and size + _size([key, value]) > PAGE:
+            pages.append({})
+            size = 0
+        pages[-1][key] = value
+        size += _size([key, value])
+    if page > len(pages):
+        raise GlassboxError("bad_argument", f"There is no page {page}. The last is {len(pages)}.")
+    items = pages[page - 1]
+    return {name: items if isinstance(whole, dict) else list(items.values()), "page": page, "pages": len(pages)}
+
+
+def _size(value: Any) -> int:
+    return len(json.dumps(value))

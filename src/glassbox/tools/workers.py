@@ -44,7 +44,7 @@ def receive(connection: Connection, timeout: float | None = None) -> Json:
     return {}
 
 
-def dismiss_idle_workers() -> None:
+def stop_idle_workers() -> None:
     """End the workers that have nothing to do, so that the next model finds the memory that it would without them."""
     folder = private_folder()
     for address in folder.glob("*.sock") if folder else ():

@@ -1,1 +1,4 @@
-"""Puts a hypothesis to the test on held-out rows, and writes the verdict."""
+"""Tests a hypothesis on held-out rows, and gives the verdict.
+
+`attempt.py` runs the measurements, `verdict.py` turns them into checks and a verdict, and `record.py` stores them.
+"""

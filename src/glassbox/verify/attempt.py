@@ -1,11 +1,11 @@
-"""Runs one attempt at verification, from the hypothesis to the notebook.
+"""Runs one verification attempt, from the hypothesis to the notebook entry.
 
-1. Try the program on working rows, so that a slip costs nothing.
-2. Take held-out rows that nothing has used, drawing fresh ones from templates if they run short.
-3. Measure the circuit, the program and its steps on them, together with earlier attempts at the same. A circuit that
-   has been measured under another program is not measured again.
-4. Try the program on shifted rows, and inside the model if it has selectors.
-5. Record the verdict with its scope, and mark the rows as spent.
+1. Try the program on working rows, so that a typo costs nothing.
+2. Take unused held-out rows, and sample new ones from templates if there are too few.
+3. Measure the circuit, the program and its steps on them, pooled with earlier attempts at the same hypothesis. A
+   circuit that was measured with another program is not measured again.
+4. Test the program on shifted rows and, if it has selectors, in place of attention.
+5. Record the verdict with its caveats, and mark the rows as spent.
 """
 
 import math
@@ -18,32 +18,30 @@ from glassbox.core.notes import codes_of
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site, named_anchors
 from glassbox.core.thresholds import Thresholds
-from glassbox.experiments.causal.replacement import circuit_heads, measure_replacement
-from glassbox.experiments.causal.selectors import require_selectors_run
-from glassbox.experiments.causal.shifted import Shifter
-from glassbox.experiments.causal.steps import unsupported_reads
-from glassbox.experiments.inputs.datasets import resolve_dataset, store_dataset
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.ablation import ablatable
-from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
-from glassbox.experiments.programs.causal_model import CausalModel, compile_model
-from glassbox.experiments.programs.runs import ProgramRunner, running
-from glassbox.experiments.programs.source import Program
+from glassbox.execution.context import ExperimentContext, ModelContext
+from glassbox.execution.datasets import resolve_dataset, store_dataset
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
+from glassbox.execution.sweeps import SweepCheckpoints
 from glassbox.experiments.runner import checkpoints_for, saved_artifacts
-from glassbox.experiments.running.context import ExperimentContext, ModelContext
-from glassbox.experiments.running.sweeps import SweepCheckpoints
+from glassbox.methods.ablation import ablatable
+from glassbox.methods.circuits import ablated_positions, circuit_kinds
+from glassbox.programs.causal_model import CausalModel, compile_model
+from glassbox.programs.replacement import circuit_heads, measure_replacement, unsupported_reads
+from glassbox.programs.runner import ProgramRunner, running
+from glassbox.programs.selectors import require_selectors_run
+from glassbox.programs.shifted import shifted_rows
+from glassbox.programs.source import Program
 from glassbox.records.base import PROTOCOL
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.primitives import SavedTable
 from glassbox.records.verification import ReplacementResult, VerificationHeadline, VerificationRecord
 from glassbox.verify.agreement import measure_agreement
 from glassbox.verify.circuit import CircuitEvidence, measure_circuit, pooled_shares
-from glassbox.verify.evidence import Evidence
+from glassbox.verify.evidence import Evidence, Hypothesis
 from glassbox.verify.explains import earlier_shortfalls, shifted_result
 from glassbox.verify.held_out import fresh_rows, seen_prompts
 from glassbox.verify.history import History
-from glassbox.verify.hypothesis import Hypothesis
 from glassbox.verify.mechanism import Step, measure_steps
 from glassbox.verify.record import record_of
 from glassbox.verify.walkthrough import walk_through
@@ -89,7 +87,7 @@ def verify(
 
 
 def compiled(context: ExperimentContext, rows: Rows, hypothesis: Hypothesis, program: Program) -> CausalModel:
-    """Return the hypothesis as a causal model. One that names what is not there is refused."""
+    """Compile the hypothesis to a causal model, or raise if it names something that does not exist."""
     circuit = resolve_sites(context, hypothesis.circuit)
     circuit_kinds(circuit)
     names = rows.dataset.position_names
@@ -121,23 +119,22 @@ def judge(
     of_circuit = measured or measure_circuit(context, circuit_rows, circuit, hypothesis.ablation, random.Random(seed))
     alone, ablated = pooled_shares(of_circuit, same_circuit)
 
-    sites = [*circuit, *(site for variable in model.tied for site in variable.sites)]
+    sites = [*circuit, *(site for variable in model.aligned for site in variable.sites)]
     positions = [site.position for site in sites if site.position is not None]
     same_program = history.of_program(model.program)
     working = [row for row in rows.dataset.working[:_TRIAL_ROWS] if row.answers]
-    agreement = measure_agreement(context, rows, runner, positions, same_program, working)
+    agreement = measure_agreement(rows, runner, positions, same_program, working)
     steps = measure_steps(context, rows, runner, history, seed)
     made = frozenset().union(*(step.own.made for step in steps))
 
     shifted = None
     if agreement.share.value >= min(hypothesis.thresholds.agreement, Thresholds().agreement):
-        shifter = Shifter(context, rows, runner, "held out", _SHIFTED_ROWS)
-        shifted_rows = shifter.with_unseen_values() + shifter.with_other_lengths()
-        # A mended program differs on these rows alone, and starts afresh.
-        on_shifted = History(context, rows.with_examples(row.example for row in shifted_rows), earlier)
-        unmended = [attempt for attempt in on_shifted.of_program(model.program) if attempt in same_program]
-        shifted = shifted_result(shifted_rows, [attempt.shifted for attempt in unmended if attempt.shifted])
-        made |= shifter.made
+        tried, shown = shifted_rows(context, rows, runner, "held out", _SHIFTED_ROWS)
+        # A corrected program differs on these rows alone, and starts afresh.
+        on_shifted = History(context, rows.with_examples(row.example for row in tried), earlier)
+        unchanged = [attempt for attempt in on_shifted.of_program(model.program) if attempt in same_program]
+        shifted = shifted_result(tried, [attempt.shifted for attempt in unchanged if attempt.shifted])
+        made |= shown
     adding_rows = [each for each in same_circuit if not each.circuit_measured_in and each.id != of_circuit.measured_in]
     pooled_with = {"program": same_program, "circuit": adding_rows}
     evidence = Evidence(
@@ -146,7 +143,7 @@ def judge(
         ablated=ablated,
         agreement=agreement,
         steps=steps,
-        mere_locators=model.mere_locators,
+        position_only_steps=model.position_only_steps,
         shifted=shifted,
         replacement=_replacement(context, circuit_rows, runner, circuit, steps, same_circuit),
         pooled_with={name: [attempt.id for attempt in attempts] for name, attempts in pooled_with.items() if attempts},
@@ -166,13 +163,14 @@ def _measured_before(
     circuit: Sequence[Site],
     same_circuit: Sequence[VerificationRecord],
 ) -> CircuitEvidence | None:
-    """Return what was last measured of this circuit, if only the program or its steps' sites are new.
+    """Return the last measurement of this circuit, if only the program or its steps' sites are new.
 
-    A hypothesis that comes again as it was asks for more rows, and a position that a step names may have moved.
+    Repeating a hypothesis unchanged asks for more rows, and a position that a step returns may have moved, so both are
+    measured again.
     """
-    tied = {variable.name: [site.name for site in variable.sites] for variable in model.tied}
+    aligned = {variable.name: [site.name for site in variable.sites] for variable in model.aligned}
     for attempt in same_circuit:
-        if (attempt.program, tied) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
+        if (attempt.program, aligned) == (model.program.identity(), {n: v.sites for n, v in attempt.variables.items()}):
             return None
     last = next((attempt for attempt in reversed(same_circuit) if not attempt.circuit_measured_in), None)
     if last is None or last.protocol != PROTOCOL:
@@ -215,7 +213,7 @@ def _usable_rows(
     prompt is the dataset's fault, and is set aside.
     """
     rows = runner.located(held_out.scorable())
-    rows.having(position for variable in runner.model.tied for position in variable.positions)  # Raises if none has.
+    rows.having(position for variable in runner.model.aligned for position in variable.positions)  # Raises if none has.
     addressed = rows.with_examples(rows.having(ablated_positions(circuit)))
     circuit_rows = ablatable(addressed, hypothesis.ablation, ablated_positions(circuit))
     set_aside = {row.row for row in circuit_rows.set_aside}
@@ -234,13 +232,13 @@ def _replacement(
     if not runner.model.selectors:
         return None
     result = measure_replacement(context, rows, rows.dataset.working or rows.examples, runner, circuit)
-    standings = {step.name: step.standing(Thresholds().mechanism) for step in steps}
+    statuses = {step.name: step.judge(Thresholds().mechanism) for step in steps}
     # The gains are fitted on the same rows each time, so selectors that act alike have the same ones.
     same_selectors = [
         attempt for attempt in same_circuit if attempt.replacement and _are_alike(attempt.replacement, result)
     ]
     faults = [
-        *unsupported_reads(context.architecture, rows, runner.model, standings),
+        *unsupported_reads(context.architecture, rows, runner.model, statuses),
         *result.faults,
         *earlier_shortfalls(result, len(rows), same_selectors),
     ]

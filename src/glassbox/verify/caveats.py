@@ -1,4 +1,4 @@
-"""Words a verdict's scope. The caveats stand beside the verdict wherever it is shown."""
+"""Writes the caveats that limit a verdict. They are shown with the verdict wherever it appears."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,12 +6,12 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import listed
 from glassbox.core.sites import COMPONENT_CLASSES, Edge, SaeFeature, Site, Subspace, component
 from glassbox.core.stats import Tally
-from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
+from glassbox.core.thresholds import MAX_EMPTY_CIRCUIT_RATE, MIN_VERDICT_ROWS, Thresholds
 from glassbox.data.dataset import Dataset
 from glassbox.data.sources import INLINE
-from glassbox.experiments.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
-from glassbox.experiments.programs.source import Program
+from glassbox.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.notebook.investigation import Investigation
+from glassbox.programs.source import Program
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import FamilyRecord
 from glassbox.verify.agreement import Agreement
@@ -22,13 +22,13 @@ from glassbox.verify.verdict import checks, is_faithful, is_inconclusive
 
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
-    untied = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
+    unaligned = [step.name for step in evidence.steps if not (step.variable.sites or step.refuted_in)]
     if not evidence.has_mechanism:
-        yield "The mechanism is untested: no step of the program was tied to sites."
-    elif untied:
-        yield f"These steps were not tied to sites, so they are untested: {', '.join(untied)}."
-    for step in (step for step in evidence.steps if step.name not in untied):
-        judged, tallies = step.standing(thresholds.mechanism), step.pooled.tallies
+        yield "The mechanism is untested: no step of the program was aligned with sites."
+    elif unaligned:
+        yield f"These steps were not aligned with sites, so they are untested: {', '.join(unaligned)}."
+    for step in (step for step in evidence.steps if step.name not in unaligned):
+        judged, tallies = step.judge(thresholds.mechanism), step.pooled.tallies
         if judged.status != "confirmed":
             yield f"Step {step.name} is {judged.status}: {judged.reason}."
         elif step.own.fixes_output and not tallies.get("held", Tally()).count:
@@ -104,11 +104,11 @@ def of_earlier_attempts(
 def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds) -> Iterator[str]:
     if is_inconclusive(evidence, thresholds):
         yield (
-            f"This is inconclusive. Only {evidence.rows} held-out rows were used, and fewer than {FEWEST_ROWS} can "
-            "neither verify nor fail. Raise the argument rows, or add rows to the dataset."
+            f"This is inconclusive. Only {evidence.rows} held-out rows were used, and fewer than {MIN_VERDICT_ROWS} "
+            "can neither verify nor fail. Raise the argument rows, or add rows to the dataset."
         )
     prior = evidence.circuit.empty_prefers
-    if prior >= EMPTY_CIRCUIT and evidence.circuit.has_gap:
+    if prior >= MAX_EMPTY_CIRCUIT_RATE and evidence.circuit.has_gap:
         behavior = checks(evidence, thresholds).behavior
         already = f"The empty circuit already prefers the answer on {prior:.2f} of rows."
         if behavior.passed or (behavior.value or 0) < thresholds.behavior:

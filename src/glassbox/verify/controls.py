@@ -1,32 +1,96 @@
-"""Holds a circuit against random sets of its size."""
+"""Compares a circuit with random circuits of the same size, in a permutation test with early stopping.
 
-from collections.abc import Sequence
+The circuit and its controls are the *contestants* of a race:
+
+1. Measure all contestants on a few rows, then on twice as many, and so on.
+2. After each round, eliminate any that is clearly unfaithful and clearly behind the leader.
+3. Whoever lasts longer is ahead. Among those that last equally long, the faithfulness nearer to 1 is ahead.
+
+The rule does not know which contestant is the circuit. So if the circuit is just one more random set, all its ranks are
+equally likely, and the p-value stays exact.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from glassbox.core import stats
 from glassbox.core.plan import Array, Variant
 from glassbox.core.sites import Site, Subspace
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.methods.ablation import Ablation
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.verify.race import race, rounds
+from glassbox.core.thresholds import Thresholds
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.methods.ablation import Ablation
+
+Round = tuple[Array, Array]
+"""A round's new rows, and all the rows so far."""
+
+
+@dataclass(frozen=True)
+class Standings:
+    """Each array has an item for each contestant."""
+
+    shares: Array
+    """The faithfulness on the rows that the contestant ran."""
+    rows: Array
+
+    def ahead_of(self, contestant: int) -> Array:
+        """Mark the contestants that are ahead of this one or level with it."""
+        distances = np.abs(self.shares - 1)
+        lasts_as_long = self.rows == self.rows[contestant]
+        return (self.rows > self.rows[contestant]) | (lasts_as_long & (distances <= distances[contestant]))
+
+
+def rounds(order: Sequence[int], first: int) -> Iterator[Round]:
+    """Yield rounds that double the rows. A last few rows join the round before them."""
+    start, stop = 0, first
+    while start < len(order):
+        stop = len(order) if 1.5 * stop > len(order) else stop
+        yield np.array(order[start:stop]), np.array(order[:stop])
+        start, stop = stop, 2 * stop
+
+
+def race(kept_by: Callable[[Array, Array], Array], count: int, gap: Array, in_rounds: Iterable[Round]) -> Standings:
+    """Run the race. `kept_by` returns some contestants' metric minus the empty circuit's, and `gap` is the model's."""
+    kept = np.zeros((count, len(gap)))
+    standings = Standings(np.zeros(count), np.zeros(count, int))
+    running = np.arange(count)
+    for new, so_far in in_rounds:
+        kept[np.ix_(running, new)] = kept_by(running, new)
+        if len(so_far) < len(gap) and not stats.is_well_above(stats.mean(gap[so_far]), 0):
+            continue
+        of_running = kept[np.ix_(running, so_far)]
+        standings.shares[running] = of_running.mean(1) / gap[so_far].mean()
+        standings.rows[running] = len(so_far)
+        leader = of_running[np.abs(standings.shares[running] - 1).argmin()]
+        shortfalls = stats.ratios(Thresholds().alone * gap[so_far] - of_running, gap[so_far])
+        # A leader that overshoots counts as if it fell short by as much.
+        overshoot = max(0, leader.mean() / gap[so_far].mean() - 1)
+        lags = stats.ratios(leader - of_running, gap[so_far])
+        is_eliminated = [
+            stats.is_well_above(shortfall, 0) and stats.is_well_above(lag, 2 * overshoot)
+            for shortfall, lag in zip(shortfalls, lags, strict=True)
+        ]
+        running = running[np.logical_not(is_eliminated)]
+    return standings
+
 
 CONTROLS = 19
-"""This is the fewest random sets with which a p-value can reach 0.05."""
+"""The fewest random sets with which a p-value can reach 0.05."""
 _FIRST_CONTROL_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Controls:
     shares: Sequence[float] = ()
-    """This is each random set's share alone."""
+    """Each random set's faithfulness."""
     ablated: Sequence[float] = ()
-    """For subspaces, this is the share that is left when each random one is projected out."""
+    """For subspaces, the share that remains when each random one is projected out."""
     rows: Sequence[int] = ()
-    """Each random set ran on this many rows."""
+    """How many rows each random set ran on."""
     ahead: int = 0
-    """This many random sets did as well as the circuit."""
+    """How many random sets did as well as the circuit."""
 
 
 def measure_controls(

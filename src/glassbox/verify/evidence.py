@@ -1,14 +1,38 @@
-"""Declares all that an attempt measures. `verdict.py` and `explains.py` judge it."""
+"""The input and the measurements of an attempt: a `Hypothesis` and its `Evidence`, which `verdict.py` judges."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from glassbox.core.estimate import Estimate
+from glassbox.core.thresholds import Thresholds
 from glassbox.core.tokenizer import Tokens
-from glassbox.records.verification import ReplacementResult, ShiftedResult
+from glassbox.records.verification import AblationMode, ReplacementResult, ShiftedResult, VerificationRecord
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import CircuitEvidence
 from glassbox.verify.mechanism import Step
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A program, a circuit and the alignment between them, with the settings of the test."""
+
+    predict: str
+    circuit: list[str] | str
+    variables: dict[str, list[str] | str]
+    """Maps a step of the program to the sites that carry it."""
+    selectors: dict[str, list[str] | str]
+    """Maps a selector of the program to the heads that attend by it."""
+    ablation: AblationMode
+    thresholds: Thresholds
+    rows: int
+
+    @classmethod
+    def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int) -> "Hypothesis":
+        """Return the hypothesis of an earlier attempt."""
+        variables: dict[str, list[str] | str] = {name: result.sites for name, result in record.variables.items()}
+        compiled = record.causal_model.selectors
+        selectors: dict[str, list[str] | str] = {name: selector.heads for name, selector in compiled.items()}
+        return cls(record.predict, record.circuit, variables, selectors, record.ablation, thresholds, rows)
 
 
 @dataclass(frozen=True)
@@ -19,20 +43,20 @@ class Evidence:
     ablated: Estimate | None
     agreement: Agreement
     steps: Sequence[Step]
-    mere_locators: Collection[str]
-    """These steps only say where some site stands, and are no part of the algorithm."""
+    position_only_steps: Collection[str]
+    """Steps that only return a site's position, and are not part of the algorithm."""
     shifted: ShiftedResult | None
     replacement: ReplacementResult | None
     pooled_with: Mapping[str, list[str]]
     made: frozenset[Tokens]
-    """The lab made these prompts and showed them to the model."""
+    """The edited prompts that were shown to the model."""
     rows: int
     reads_label: bool
     tables: Collection[str]
-    """The program looks up these memorised tables."""
+    """The names of the memorized tables that the program looks up."""
     quantized: bool
 
     @property
     def has_mechanism(self) -> bool:
-        """Say whether any step is tied to sites, or stands refuted."""
+        """Return whether any step is aligned with sites, or was refuted earlier."""
         return any(step.variable.sites or step.refuted_in for step in self.steps)

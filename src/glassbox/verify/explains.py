@@ -1,6 +1,6 @@
-"""Says how much a pass has shown: the outputs, the variables, or the circuit. It runs nothing.
+"""Decides the level that a passing hypothesis explains: the outputs, the variables or the circuit.
 
-All of it goes by the default thresholds, so that `explains` means the same in every report.
+It always uses the default thresholds, so that `explains` means the same in every report.
 """
 
 from collections import defaultdict
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import BEYOND_MEAN_PATTERN, RECOVERED_KL, SAME_OUTPUT, SHIFTED_AGREEMENT, Thresholds
-from glassbox.experiments.causal.shifted import ShiftedRow
+from glassbox.programs.shifted import ShiftedRow
 from glassbox.records.verification import (
     PASSES,
     Count,
@@ -48,15 +48,15 @@ def short_of_circuit(evidence: Evidence) -> Iterator[str]:
     """Yield each further reason for which a pass does not explain the circuit."""
     if evidence.reads_label:
         yield "the program reads each row's label, where the model reads the tokens"
-    between = (step for step in evidence.steps if step.name not in evidence.mere_locators)
-    unshown = [step.name for step in between if not step.standing(Thresholds().mechanism).holds]
+    between = (step for step in evidence.steps if step.name not in evidence.position_only_steps)
+    unshown = [step.name for step in between if not step.judge(Thresholds().mechanism).holds]
     if unshown:
         yield f"the model was not shown to follow {', '.join(unshown)}"
     if evidence.replacement is None:
         yield "no selectors stand in for the circuit's attention"
     elif not replacement_check(evidence.replacement).passed:
         yield "the replacement check fails"
-    if evidence.circuit.is_mostly_padding:
+    if evidence.circuit.is_mostly_redundant:
         yield "the circuit was not shown to need half of its members"
 
 
@@ -78,7 +78,7 @@ def replacement_check(result: ReplacementResult) -> ReplacementCheck:
 
 
 def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult]) -> ShiftedResult:
-    """Judge all the rows together, and each kind, slot and output alone. A small part fails only if it surely does."""
+    """Judge the shifted rows overall and by shift, slot and output. A small subset fails only if its interval does."""
     by_shift: dict[str, Tally] = defaultdict(Tally)
     by_slot: dict[str, Tally] = defaultdict(Tally)
     for row in rows:
@@ -93,7 +93,7 @@ def shifted_result(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult])
     failing_outputs = _failing_outputs(rows, earlier)
     surely_fails = bool(failing_outputs) or any(tally.is_surely_below(SHIFTED_AGREEMENT) for tally in parts)
     misses = [
-        ShiftedMiss(shift=row.shift, prompt=row.example.text[-200:], model=row.said, predict=row.shown_prediction)
+        ShiftedMiss(shift=row.shift, prompt=row.example.text[-200:], model=row.said.text, predict=row.shown_prediction)
         for row in rows
         if not row.agrees
     ]
@@ -134,7 +134,7 @@ def _pooled(own: Mapping[str, Tally], earlier: Sequence[Mapping[str, Count]]) ->
 
 
 def earlier_shortfalls(result: ReplacementResult, rows: int, earlier: Sequence[VerificationRecord]) -> Iterator[str]:
-    """Say so if a replacement falls short when the earlier attempts at the same one are counted in."""
+    """Yield a fault if the replacement falls short when pooled with earlier attempts at the same selectors."""
     results = [(result, rows), *((attempt.replacement, attempt.rows) for attempt in earlier if attempt.replacement)]
     total = sum(count for _, count in results)
     recovered = sum(each.recovered.value * count for each, count in results) / total

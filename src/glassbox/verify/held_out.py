@@ -6,9 +6,9 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.dataset import Dataset, wording, wordings
 from glassbox.data.rows import Example
-from glassbox.experiments.inputs.datasets import load_dataset
+from glassbox.execution.context import ModelContext
+from glassbox.execution.datasets import load_dataset
 from glassbox.experiments.runner import PRIMITIVES
-from glassbox.experiments.running.context import ModelContext
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import DatasetEntry, VerificationEntry
 

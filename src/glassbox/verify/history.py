@@ -1,6 +1,6 @@
-"""Finds the earlier attempts that bear on this one, so that asking again until it passes does not help.
+"""Finds the earlier attempts to pool with this one, so that repeating an attempt until it passes does not help.
 
-Programs and steps count as the same if they behave the same on this attempt's rows, however they are written.
+Programs and steps count as the same if they behave identically on this attempt's rows, however they are written.
 """
 
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Site, positions_by_single
 from glassbox.data.dataset import Dataset
-from glassbox.experiments.inputs.datasets import load_dataset
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.causal_model import compile_model
-from glassbox.experiments.programs.runs import ProgramRunner, Run, running
-from glassbox.experiments.programs.sandbox import Trace
-from glassbox.experiments.programs.source import Program
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.datasets import load_dataset
+from glassbox.execution.rows import Rows
+from glassbox.programs.causal_model import compile_model
+from glassbox.programs.runner import ProgramRunner, Run, running
+from glassbox.programs.sandbox import Trace
+from glassbox.programs.source import Program
 from glassbox.records.entries import DatasetEntry, VerificationEntry
 from glassbox.records.verification import AblationMode, VerificationRecord
 
-_OF_THE_DRAW = {"name", "seed", "count", "holdout", "corruption", "mend"}
+_SAMPLING_OPTIONS = {"name", "seed", "count", "holdout", "corruption", "mend"}
 """Datasets of templates that differ only in these fields hold rows of the same kind."""
 
 
@@ -35,7 +35,7 @@ class History:
         self._behavior = cache(self._read_behavior)
 
     def of_program(self, program: Program) -> list[VerificationRecord]:
-        """List the attempts on such rows whose program gave the same outputs."""
+        """List the attempts on the same kind of rows whose program gave the same outputs."""
         return [
             attempt
             for attempt in self._on_such_rows
@@ -43,7 +43,7 @@ class History:
         ]
 
     def of_circuit(self, circuit: Sequence[Site], ablation: AblationMode) -> list[VerificationRecord]:
-        """List the attempts on such rows that measured the same circuit in the same way."""
+        """List the attempts on the same kind of rows that measured the same circuit in the same way."""
         method = ablation, self._rows.metric, self._rows.corruption
         return [
             attempt
@@ -67,7 +67,7 @@ class History:
             and self._behavior(attempt.predict, name, names) == self._behavior(program.source, step, names)
         ]
 
-    def standing_refutation(self, program: Program, step: str) -> VerificationRecord | None:
+    def open_refutation(self, program: Program, step: str) -> VerificationRecord | None:
         """Return the attempt that refuted a step, unless a later one has confirmed it at other sites."""
         if not any(attempt.refuted for attempt in self._attempts):
             return None
@@ -113,8 +113,8 @@ def _interchanged(runner: ProgramRunner, step: str, base: Run, source: Run) -> o
     value = source.values[step]
     forced = dict(enumerate(value)) if runner.model.variables[step].at_every_position else value
     trace = runner.forced(base.example, {step: forced})
-    return (trace.output, trace.logits) if isinstance(trace, Trace) else None
+    return (trace.output, trace.output.logits) if isinstance(trace, Trace) else None
 
 
 def _recipe(dataset: Dataset) -> object:
-    return dataset.spec.model_dump(exclude=_OF_THE_DRAW)
+    return dataset.spec.model_dump(exclude=_SAMPLING_OPTIONS)

@@ -1,4 +1,4 @@
-"""Tests whether the model computes the program's steps where the hypothesis says that it does."""
+"""Tests each step of the program at its sites, and pools the results with those of earlier attempts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,28 +6,27 @@ from dataclasses import dataclass, replace
 from glassbox.core.sites import Site, positions_by_single
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import Thresholds
-from glassbox.experiments.causal.finer import FinerRival
-from glassbox.experiments.causal.interchange import StepEvidence
-from glassbox.experiments.causal.standing import Standing, standing
-from glassbox.experiments.causal.steps import evidence_on
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.causal_model import Variable
-from glassbox.experiments.programs.runs import ProgramRunner
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.programs.causal_model import Variable
+from glassbox.programs.granularity import FinerRival
+from glassbox.programs.interchange import StepEvidence, measure_variable
+from glassbox.programs.runner import ProgramRunner
+from glassbox.programs.step_status import StepStatus, step_status
 from glassbox.records.verification import Count, FinerRivalResult, Status, VariableResult
 from glassbox.verify.history import History
 
 
 @dataclass(frozen=True)
 class Step:
-    """This is a variable of the causal model, with the evidence on it. One that is not tied to sites has none."""
+    """A variable of the causal model with its evidence. One that is not aligned with sites has none."""
 
     variable: Variable
     claim: str
-    """This identifies the step of this program at these sites of these weights."""
+    """Identifies this step of this program, at these sites of these weights."""
     own: StepEvidence
     pooled: StepEvidence
-    """This adds the pairs of the earlier attempts `pooled_with`."""
+    """The evidence including the pairs of the earlier attempts `pooled_with`."""
     pooled_with: Sequence[str] = ()
     refuted_in: Sequence[str] = ()
 
@@ -35,23 +34,28 @@ class Step:
     def name(self) -> str:
         return self.variable.name
 
-    def standing(self, threshold: float) -> Standing:
-        """Judge the step. An earlier refutation stands while the pooled pairs bear it out at the default threshold."""
+    def judge(self, threshold: float) -> StepStatus:
+        """Return the step's status.
+
+        An earlier refutation holds while the pooled pairs support it at the default threshold.
+        """
         if self.refuted_in and not self.variable.sites:
-            return Standing("refuted", f"it was refuted in {self.refuted_in[0]}, and has not been confirmed elsewhere")
+            return StepStatus(
+                "refuted", f"it was refuted in {self.refuted_in[0]}, and has not been confirmed elsewhere"
+            )
         if self.refuted_in and (self.pooled.untestable or self.is_refuted):
-            return Standing("refuted", f"it was refuted in {', '.join(self.refuted_in)}")
-        return standing(self.pooled, threshold)
+            return StepStatus("refuted", f"it was refuted in {', '.join(self.refuted_in)}")
+        return step_status(self.pooled, threshold)
 
     @property
     def is_refuted(self) -> bool:
         """Judge by the default threshold, so that moving it neither hides a refutation nor makes one."""
         if self.pooled.untestable:
             return bool(self.refuted_in)
-        return standing(self.pooled, Thresholds().mechanism).status == "refuted"
+        return step_status(self.pooled, Thresholds().mechanism).status == "refuted"
 
     def result(self, threshold: float) -> VariableResult:
-        judged, own = self.standing(threshold), self.own
+        judged, own = self.judge(threshold), self.own
         finer = None
         if own.finer:
             finer = FinerRivalResult(name=own.finer.name, moves=own.finer.moves.share, pairs=own.finer.moves.count)
@@ -81,11 +85,11 @@ def measure_steps(
     for variable in runner.model.variables.values():
         claim = _claim(context.backend.identity.weights, program.identity(variable.name), variable.sites)
         if not variable.sites:
-            untied = StepEvidence(untestable="it is not tied to sites")
-            refutation = history.standing_refutation(program, variable.name)
-            steps.append(Step(variable, claim, untied, untied, refuted_in=[refutation.id] if refutation else []))
+            unaligned = StepEvidence(untestable="it is not aligned with sites")
+            refutation = history.open_refutation(program, variable.name)
+            steps.append(Step(variable, claim, unaligned, unaligned, refuted_in=[refutation.id] if refutation else []))
             continue
-        own = pooled = evidence_on(context, rows, runner, variable, seed)
+        own = pooled = measure_variable(context, rows, runner, variable, seed)
         earlier = history.of_step(program, variable.name, variable.sites)
         for attempt, name in earlier:
             pooled = _with_result(pooled, attempt.variables[name])
@@ -96,10 +100,10 @@ def measure_steps(
 
 def overall_status(steps: Sequence[Step], threshold: float) -> Status:
     """The mechanism is confirmed if no step is refuted and an informative one is confirmed."""
-    standings = [step.standing(threshold) for step in steps]
-    if any(judged.status == "refuted" for judged in standings):
+    statuses = [step.judge(threshold) for step in steps]
+    if any(judged.status == "refuted" for judged in statuses):
         return "refuted"
-    return "confirmed" if any(judged.informative for judged in standings) else "untested"
+    return "confirmed" if any(judged.informative for judged in statuses) else "untested"
 
 
 def _with_result(evidence: StepEvidence, result: VariableResult) -> StepEvidence:
@@ -118,7 +122,7 @@ def _with_result(evidence: StepEvidence, result: VariableResult) -> StepEvidence
 
 
 def _claim(fingerprint: str, step_identity: str, sites: Sequence[Site]) -> str:
-    """Spell a claim so that it is the same however its sites were written. Stored attempts depend on this form."""
+    """Return an identifier that does not depend on how the sites were written. Stored attempts depend on its form."""
     singles = positions_by_single(sites)
     names = sorted(single.at(position).name for single, positions in singles.items() for position in positions)
     return " ".join([fingerprint, step_identity, *names])

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from glassbox.core.notes import coded, codes_of
 from glassbox.core.sites import Site
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.programs.causal_model import CausalModel
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.programs.causal_model import CausalModel
 from glassbox.records.base import PROTOCOL
 from glassbox.records.entries import VerificationEntry
 from glassbox.records.verification import (
@@ -20,9 +20,8 @@ from glassbox.records.verification import (
 )
 from glassbox.verify import caveats
 from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL
-from glassbox.verify.evidence import Evidence
+from glassbox.verify.evidence import Evidence, Hypothesis
 from glassbox.verify.explains import explains
-from glassbox.verify.hypothesis import Hypothesis
 from glassbox.verify.mechanism import overall_status
 from glassbox.verify.verdict import checks, verdict
 
@@ -114,7 +113,7 @@ def _causal_model(model: CausalModel, evidence: Evidence, threshold: float) -> C
             parents=list(step.variable.parents),
             at_every_position=step.variable.at_every_position,
             sites=[site.name for site in step.variable.sites],
-            status=step.standing(threshold).status,
+            status=step.judge(threshold).status,
         )
         for step in evidence.steps
     }
@@ -139,7 +138,7 @@ def _per_row(rows: Rows, circuit_rows: Rows, evidence: Evidence) -> Verification
         row=[row.row for row in rows],
         text=[row.text for row in rows],
         said=agreement.said,
-        predicted=[list(output) if isinstance(output, tuple) else output for output in agreement.predicted],
+        predicted=[output.dump() if output else None for output in agreement.predicted],
         agrees=agreement.hits,
         model=column(MODEL),
         empty=column(EMPTY),

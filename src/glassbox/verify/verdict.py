@@ -1,4 +1,7 @@
-"""Turns measurements into checks, and checks into the verdict. It runs nothing."""
+"""Turns an attempt's measurements into named checks, and the checks into the verdict.
+
+To add a check, measure it into `Evidence`, declare it in `records.verification.Checks`, and judge it in `checks`.
+"""
 
 from collections.abc import Sequence
 from statistics import median
@@ -6,7 +9,7 @@ from typing import TypedDict
 
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate, Interval
-from glassbox.core.thresholds import EMPTY_CIRCUIT, FEWEST_ROWS, Thresholds
+from glassbox.core.thresholds import MAX_EMPTY_CIRCUIT_RATE, MIN_VERDICT_ROWS, Thresholds
 from glassbox.records.verification import (
     AgreementCheck,
     BehaviorCheck,
@@ -24,7 +27,7 @@ from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import replacement_check
 from glassbox.verify.mechanism import Step, overall_status
 
-_REAL_EFFECT = 0.2
+_MIN_GAP_SHARE = 0.2
 """Where the empty circuit prefers the answer too, the circuit's kinds must add this share of the metric."""
 
 
@@ -44,8 +47,8 @@ def verdict(evidence: Evidence, thresholds: Thresholds) -> Verdict:
 
 
 def is_inconclusive(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """Say whether the rows are too few to decide. Even few can show that the model does not do the task."""
-    return evidence.rows < FEWEST_ROWS and not evidence.circuit.prefers.is_surely_below(thresholds.behavior)
+    """Return whether the rows are too few to decide. Even few can show that the model does not do the task."""
+    return evidence.rows < MIN_VERDICT_ROWS and not evidence.circuit.prefers.is_surely_below(thresholds.behavior)
 
 
 def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
@@ -81,8 +84,8 @@ def _behavior(circuit: CircuitEvidence, thresholds: Thresholds) -> BehaviorCheck
     """
     model, empty, metric = circuit.prefers, circuit.empty_prefers, circuit.metric
     gap = stats.mean(metric[MODEL] - metric[EMPTY])
-    is_real = gap.excludes_zero and gap.value >= _REAL_EFFECT * abs(metric[[MODEL, EMPTY]].mean(1)).max()
-    kinds_matter = circuit.has_gap and (empty < EMPTY_CIRCUIT or bool(is_real))
+    is_real = gap.excludes_zero and gap.value >= _MIN_GAP_SHARE * abs(metric[[MODEL, EMPTY]].mean(1)).max()
+    kinds_matter = circuit.has_gap and (empty < MAX_EMPTY_CIRCUIT_RATE or bool(is_real))
     passed = model.value >= thresholds.behavior and kinds_matter
     return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty)
 
@@ -100,13 +103,13 @@ def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
 
 
 def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
-    """Run a permutation test.
+    """Return the permutation test against random circuits.
 
-    A circuit that holds every site of its kinds has no rival, and passes if it needs at least half of them.
+    A circuit with every site of its kinds has no control, and passes if at least half of its members are needed.
     """
     sets, ahead = len(circuit.controls.shares), circuit.controls.ahead
     if not sets:
-        passed = not circuit.is_mostly_padding
+        passed = not circuit.is_mostly_redundant
         return ControlCheck(**_measured(None), threshold=thresholds.control, passed=passed, sets=0, median=None)
     p_value = (1 + ahead) / (1 + sets)
     # A small model may have too few sets for that p-value. Then all were tried, and the circuit must lead.

@@ -1,4 +1,4 @@
-"""Walks one example through the program and the model, for the report. No choice in it depends on the outcome."""
+"""Traces one example through the program and the model, for the report. No choice here depends on the outcome."""
 
 import random
 from typing import Any
@@ -9,19 +9,19 @@ from glassbox.core.errors import listed
 from glassbox.core.plan import Plan, Top, Variant
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
-from glassbox.experiments.causal.following import PairTest
-from glassbox.experiments.causal.pairs import PairFinder, counterparts, value_from
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import model_choices, text_of
-from glassbox.experiments.programs.causal_model import Variable
-from glassbox.experiments.programs.runs import ProgramRunner, Run
-from glassbox.experiments.programs.sandbox import Output
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.records.walkthrough import Change, WalkedStep, Walkthrough
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.methods.model_output import model_outputs
+from glassbox.programs.causal_model import Variable
+from glassbox.programs.outputs import Output, TextOutput
+from glassbox.programs.pair_patching import PairTest
+from glassbox.programs.pairs import PairFinder, counterparts, value_from
+from glassbox.programs.runner import ProgramRunner, Run
+from glassbox.programs.values import step_value
+from glassbox.records.verification import Change, WalkedStep, Walkthrough
 
 _SOURCES = 64
-_LONGEST_VALUE = 40
 _SHOWN_MEMBERS = 4
 
 
@@ -34,7 +34,7 @@ def walk_through(
     run = next(iter(runner.runs([example])), None)
     choice = None
     if working.dataset.spec.candidates:
-        choice = text_of(model_choices(context, alone)[0].tokens, context.tokenizer)
+        choice = model_outputs(context, alone)[0].text
 
     steps: list[WalkedStep] = []
     made: set[Tokens] = set()
@@ -72,7 +72,7 @@ def _walked(runner: ProgramRunner, variable: Variable, run: Run, value: Any, cha
     return WalkedStep(
         name=variable.name,
         value=None if by_position else _shown(runner, variable, example, value),
-        values=[_short(each) for each in value] if by_position else None,
+        values=[step_value(each).describe(()) for each in value] if by_position else None,
         tokens=tokens,
         change=change,
     )
@@ -91,7 +91,10 @@ def _change(finder: PairFinder, example: Example) -> Change | None:
     if variable.at_every_position:
         own = pair.base.values[variable.name]
         indices = counterparts(variable, pair.base.example, source) or {}
-        shown = listed((f"{_short(value[at])} at token {at}" for at in indices if value[at] != own[at]), _SHOWN_MEMBERS)
+        shown = listed(
+            (f"{step_value(value[at]).describe(())} at token {at}" for at in indices if value[at] != own[at]),
+            _SHOWN_MEMBERS,
+        )
     else:
         shown = _shown(finder.runner, variable, pair.base.example, value)
     return Change(
@@ -104,24 +107,20 @@ def _change(finder: PairFinder, example: Example) -> Change | None:
     )
 
 
+def _shown(runner: ProgramRunner, variable: Variable, example: Example, value: Any) -> str:
+    is_position = variable.name in runner.model.locators or "position" in variable.name.split("_")
+    return step_value(value, is_position).describe(list(map(runner.piece, example.prompt)))
+
+
+def _worded(output: Output) -> str:
+    return (
+        repr(output.text)
+        if isinstance(output, TextOutput)
+        else f"one of {listed(map(repr, output.members), _SHOWN_MEMBERS)}"
+    )
+
+
 def _top(context: ExperimentContext, prompts: Prompts, variant: Variant) -> tuple[str, float]:
     (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends)], [variant]), "the example")
     token, logprob = top[0, 0, 0].tolist()
     return context.tokenizer.piece(token), float(np.exp(logprob))
-
-
-def _shown(runner: ProgramRunner, variable: Variable, example: Example, value: Any) -> str:
-    """Word a value. One that is a position gets its token."""
-    is_a_position = variable.name in runner.model.locators or "position" in variable.name.split("_")
-    if is_a_position and type(value) is int and 0 <= value < len(example.prompt):
-        return f"token {value} ({runner.piece(example.prompt[value]).strip()})"
-    return _short(value)
-
-
-def _short(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
-
-
-def _worded(output: Output) -> str:
-    return repr(output) if isinstance(output, str) else f"one of {listed(map(repr, output), _SHOWN_MEMBERS)}"

@@ -112,8 +112,8 @@ def test_a_source_runs_no_further_than_the_activations_that_are_read():
 @pytest.mark.parametrize(("name", "memory"), [("gpt2", 2**28), ("llama", 2**28), ("llama", 2**15)])
 def test_onednn_gives_the_same_results_with_room_for_packed_weights_or_without(name, memory, monkeypatch):
     plain, used = executors(name)[1], []
-    monkeypatch.setattr(kernels, "_SMALLEST", 0)
-    monkeypatch.setattr(kernels, "onednn_pays", lambda module, packs, tokens: used.append(packs) or True)
+    monkeypatch.setattr(kernels, "_MIN_PACKED_ENTRIES", 0)
+    monkeypatch.setattr(kernels, "is_onednn_faster", lambda module, packs, tokens: used.append(packs) or True)
     packed, _ = checked_executor(plain.adapter.model, memory)
     assert used == [memory == 2**28] and packed.fast
     for seed in range(8):
@@ -142,7 +142,7 @@ def test_a_run_that_opens_as_a_kept_one_computes_only_the_rest(name):
 
 def test_two_loads_take_the_same_product_when_the_timings_disagree(monkeypatch):
     timings = iter([True, False])
-    monkeypatch.setattr(kernels, "_PAYS", {})
-    monkeypatch.setattr(kernels, "_onednn_is_quicker", lambda *_: next(timings))
+    monkeypatch.setattr(kernels, "_IS_FASTER", {})
+    monkeypatch.setattr(kernels, "_time_onednn", lambda *_: next(timings))
     shapes = [(4, 8), (4, 8), (8, 8)]
-    assert [kernels.onednn_pays(torch.nn.Linear(*shape), True, 16) for shape in shapes] == [True, True, False]
+    assert [kernels.is_onednn_faster(torch.nn.Linear(*shape), True, 16) for shape in shapes] == [True, True, False]

@@ -16,8 +16,7 @@ from support.oracle import Oracle
 from support.session import Session, close, pairs, refusal
 
 from glassbox import Lab
-from glassbox.backends import fingerprints
-from glassbox.backends.file_states import file_states
+from glassbox.backends.file_states import WeightFiles, file_states
 from glassbox.backends.load import open_backend
 from glassbox.backends.local import backend
 from glassbox.backends.protocol import ModelSource
@@ -55,8 +54,8 @@ def test_a_gated_repository_names_the_licence_and_the_token(lab, tmp_path):
 
 
 def test_the_fingerprint_is_taken_again_only_for_other_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(fingerprints, "cached_assets_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("glassbox.backends.file_states._MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_, **__: tmp_path)
     hashed, hash = [], backend.weights_digest
     monkeypatch.setattr(backend, "weights_digest", lambda *given: hashed.append(hash(*given)) or hashed[-1])
     folder = zoo.save("llama", tmp_path / "model")
@@ -73,11 +72,11 @@ def test_the_fingerprint_is_taken_again_only_for_other_weights(tmp_path, monkeyp
 
 
 def test_a_file_that_arrives_during_the_load_is_never_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(fingerprints, "cached_assets_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("glassbox.backends.file_states._MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_, **__: tmp_path)
     (folder := tmp_path / "adapter").mkdir()
     for fingerprint in ("a" * 16, "b" * 16):
-        files = fingerprints.WeightFiles([folder])
+        files = WeightFiles([folder])
         (folder / "weights").write_text(fingerprint)
         assert files.fingerprint(lambda own=fingerprint: own) == fingerprint
         (folder / "weights").unlink()

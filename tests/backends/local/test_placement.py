@@ -18,7 +18,7 @@ from support.session import Session, close, pairs, refusal
 from glassbox import Lab
 from glassbox.backends import memory
 from glassbox.backends.load import open_backend
-from glassbox.backends.local.skeleton import Skeleton
+from glassbox.backends.local.placement import Skeleton
 from glassbox.backends.protocol import ModelSource
 from glassbox.backends.tensors import SaeFormulas
 from glassbox.core.architecture import HookPoint

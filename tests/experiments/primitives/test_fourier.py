@@ -9,7 +9,7 @@ from support import clock
 from support.clock import PERIOD
 from support.session import Session, close, refusal
 
-from glassbox.experiments.methods.circles import Sums, read_circles
+from glassbox.methods.clock_pizza import Sums, read_circles
 
 ROWS = clock.rows()[::2]
 A, B = np.array([row["prompt"][:2] for row in ROWS]).T

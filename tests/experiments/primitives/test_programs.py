@@ -11,13 +11,12 @@ from support.hypotheses import small
 from support.oracle import Oracle
 from support.session import Session, record, refusal
 
-from glassbox.experiments.causal.pairs import PairFinder
-from glassbox.experiments.causal.selectors import real_patterns
-from glassbox.experiments.causal.spelling import spelling_rule
-from glassbox.experiments.causal.subspaces import MOST_PASSES, SubspaceSearch
-from glassbox.experiments.programs.sandbox import sandboxed
-from glassbox.experiments.programs.source import Program
-from glassbox.records.base import PROTOCOL
+from glassbox.edits.shifts import spelling_rule
+from glassbox.programs.das import MAX_PASSES, SubspaceSearch
+from glassbox.programs.pairs import PairFinder
+from glassbox.programs.sandbox import sandboxed
+from glassbox.programs.selectors import real_patterns
+from glassbox.programs.source import Program
 
 BY_LABEL = "def predict(tokens, prompt):\n    return tokens[1 + label(tokens, prompt)]\n"
 
@@ -78,15 +77,15 @@ def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path,
     assert [found["summary"][key] for key in ("found", "method", "rank")] == [True, "DAS", 4]
     assert found["ranks"]["difference of means, rank 3"]["value"] < 0.8
     *_, chosen, shuffled = trainings
-    assert shuffled.passes == chosen.passes < MOST_PASSES
+    assert shuffled.passes == chosen.passes < MAX_PASSES
 
 
 @pytest.mark.parametrize(("hits", "serves", "is_sampled"), [(64, 1, 1), (52, 1, 0), (51, 0, 0), (8, 0, 1)])
 def test_a_sample_decides_whether_corrupt_prompts_serve_only_where_it_is_plain(hits, serves, is_sampled):
     shown = []
-    finder = SimpleNamespace(context=SimpleNamespace(protocol=PROTOCOL), runner=SimpleNamespace(piece=str))
-    finder._top_tokens = lambda runs: shown.extend(runs) or [1] * len(runs)
-    runs = [SimpleNamespace(output=str(int(number < hits))) for number in range(64)]
+    runner = SimpleNamespace(agreement=lambda rows, are_edited: shown.extend(rows) or [row < hits for row in rows])
+    finder = SimpleNamespace(runner=runner, rows=SimpleNamespace(with_examples=list))
+    runs = [SimpleNamespace(example=number) for number in range(64)]
     assert PairFinder._describes_most(finder, runs, 64) == serves
     assert (len(shown) < 64) == is_sampled
 
@@ -263,7 +262,7 @@ def test_an_answer_may_have_several_tokens(gpt2, checkpoint):
 def test_a_replacement_is_refused_where_a_heads_own_pattern_changes_the_output(pointer, model, monkeypatch):
     truth = small.planted_subject("pointer", model).truth
     monkeypatch.setattr(
-        "glassbox.experiments.causal.replacement.real_patterns",
+        "glassbox.programs.replacement.real_patterns",
         lambda *given: [pattern / 8 for pattern in real_patterns(*given)],
     )
     error = refusal(pointer.run, "replacement", model.rows(16), predict=truth.predict, selectors=truth.selectors)

@@ -68,7 +68,7 @@ def test_a_lookup_gets_no_credit_on_the_very_prompt_that_it_is_read_from(lab, pl
 @pytest.mark.parametrize("is_exact", [True, False])
 def test_pruning_finds_a_planted_circuit_at_its_positions(lab, plant, monkeypatch, is_exact):
     if not is_exact:
-        monkeypatch.setattr("glassbox.experiments.methods.pruning._EXACT_FLOPS", 0)
+        monkeypatch.setattr("glassbox.methods.pruning._EXACT_FLOPS", 0)
     model = plant("adder")
     session, rows = Session(lab, model.folder), model.rows(32)
     idle = next(head for head in model.heads if head not in model.circuit)

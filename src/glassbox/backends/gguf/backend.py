@@ -1,4 +1,4 @@
-"""Opens a GGUF file as a backend, inside its worker process."""
+"""The `local-gguf` backend: opens a GGUF file in llama.cpp, inside a worker process."""
 
 import hashlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import torch
 
-from glassbox.backends.fingerprints import WeightFiles
+from glassbox.backends.file_states import WeightFiles
 from glassbox.backends.gguf.files import parts_of
 from glassbox.backends.gguf.host import GgufHost
 from glassbox.backends.gguf.library import Library

@@ -1,4 +1,4 @@
-"""Finds GGUF files on the disk, whole or split into parts. It reads no more of one than its first bytes."""
+"""Finds GGUF files on disk, whole or split into parts, reading only their first bytes."""
 
 import re
 from collections.abc import Iterable

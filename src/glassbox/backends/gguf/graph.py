@@ -1,4 +1,4 @@
-"""Follows llama.cpp's graph node by node, and finds a block's points in it by structure, since names change.
+"""Follows llama.cpp's compute graph node by node, and locates hook points by structure, since node names change.
 
     resid0     what the first norm or projection is given
     head       what the product with attn_output.weight (or ssm_out.weight) is given; neuron, with ffn_down.weight
@@ -29,7 +29,10 @@ _NO_OPERATION = 0
 
 
 class Walk:
-    """Follows one pass. Values are `[token, d]`, and patterns `[sequence, head, query, key]`."""
+    """Follows one forward pass through the graph.
+
+    Values are `[token, d]`, and patterns `[sequence, head, query, key]`.
+    """
 
     def __init__(
         self,
@@ -47,10 +50,10 @@ class Walk:
         self._layer, self._begun, self._skips = 0, False, start > 0
         self._parallel = parallel
         self._writes: dict[int, frozenset[str]] = {}
-        """These nodes, by address, hold outputs of these kinds that the residual stream does not have yet."""
+        """By address, the nodes that hold an attention or MLP output not yet added to the residual stream."""
         self._visited: set[str] = set()
         self._added: set[str] = set()
-        """The residual stream has these outputs of the present block."""
+        """The outputs of the current block that have been added to the residual stream."""
         self._has_attended = False
         self._afterwards: Callable[[Node], None] | None = None
         self._operation = _NO_OPERATION
@@ -73,7 +76,7 @@ class Walk:
         return before or self._runs_on or bool(self._left and not self.error)
 
     def note(self, node: Node, operation: bytes) -> None:
-        """Take note of a node, before it runs."""
+        """Record a node before it runs."""
 
     def _before(self, node: Node) -> None:
         operation = self._library.ggml_op_name(node.op)
@@ -108,7 +111,7 @@ class Walk:
         self._hook(("neuron" if is_mlp else "head", layer), node.sources[1].contents)
 
     def _follow(self, node: Node, operation: bytes) -> None:
-        """Pass the mark of an output on from node to node, until it is added to the residual stream."""
+        """Track a sublayer's output from node to node, until it is added to the residual stream."""
         operands = [pointer.contents for pointer in node.sources[:2] if pointer]
         kinds = list(map(self.kinds_in, operands))
         joined = frozenset().union(*kinds)

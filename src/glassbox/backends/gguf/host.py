@@ -1,10 +1,15 @@
-"""Makes a GGUF file in llama.cpp a host for the portable kernel."""
+"""Runs forward passes of a GGUF file in llama.cpp, as a *host* for `portable/kernel.py`.
 
+It first surveys one whole pass, to learn the model's weights, its norms and the structure of its blocks.
+"""
+
+import ctypes
 import ctypes as c
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -12,13 +17,45 @@ import psutil
 import torch
 from torch import Tensor
 
-from glassbox.backends.gguf.graph import Walk
-from glassbox.backends.gguf.library import Batch, EvalCallback, Library
-from glassbox.backends.gguf.survey import Norm, Survey
+from glassbox.backends.gguf.graph import NORMS, Walk
+from glassbox.backends.gguf.library import Batch, EvalCallback, Library, Node
 from glassbox.backends.portable.kernel import HookPoint
 from glassbox.backends.tensors import FrozenNorm, OutputProjection
 from glassbox.core.architecture import Architecture, Layer
 from glassbox.core.errors import GlassboxError
+
+
+class Norm(NamedTuple):
+    is_rms: bool
+    eps: float
+    name: str
+    """The name of its gain and bias tensors."""
+
+
+class Survey(Walk):
+    def __init__(self, library: Library) -> None:
+        super().__init__(library, 0, (), lambda _, value: value, 0)
+        self.weights: dict[str, Node] = {}
+        self.last_norm = Norm(True, 0, "")
+        self.post_norms: dict[HookPoint, Norm] = {}
+        """The norms that follow the output projection of some heads or neurons."""
+        self.is_parallel = False
+
+    def note(self, node: Node, operation: bytes) -> None:
+        if self._library.ggml_get_name(node) != ctypes.addressof(node) + Node.name.offset:
+            raise self._library.unknown("its tensors are laid out in a new way")
+        operands = [pointer.contents for pointer in node.sources if pointer]
+        names = [each.name.decode() for each in operands if each.op == 0 and each.name.endswith((b".weight", b".bias"))]
+        self.weights |= {each.name.decode(): each for each in operands if each.name.decode() in names}
+        if operation in NORMS:
+            self.last_norm = Norm(operation == b"RMS_NORM", node.op_params[0], "")
+        elif operation == b"MUL" and names and self._library.ggml_op_name(operands[0].op) in NORMS:
+            self.last_norm = self.last_norm._replace(name=names[0].removesuffix(".weight"))
+            for kind in self.kinds_in(operands[0]):
+                self.post_norms["head" if kind == "attn" else "neuron", self._layer] = self.last_norm
+        if names and ".ffn_down" in names[0] and "attn" not in self._added:
+            self.is_parallel = True
+
 
 _CELLS = 256
 """llama.cpp rounds each sequence's cache up to a multiple of this."""
@@ -101,7 +138,7 @@ class GgufHost:
 
         The last hook point is visited once the library has returned, since reading the logits calls it again.
         """
-        last, held = points[-1], [torch.zeros(*ids.shape, self._width)]
+        last, background = points[-1], [torch.zeros(*ids.shape, self._width)]
 
         def shaped(point: HookPoint, value: Tensor) -> Tensor:
             if point[0] == "pattern":
@@ -113,7 +150,7 @@ class GgufHost:
                 return value
             before = self._reordered(point, value.view(*ids.shape, -1))
             if point == last:
-                held[0] = before
+                background[0] = before
                 return value
             after = visit(point, before)
             return value if after is before else self._reordered(point, after, back=True).view_as(value)
@@ -123,14 +160,17 @@ class GgufHost:
             self._open_context(self._cells_for(ids.shape[1]))
         if start < self._depth:
             self._decode(ids, Walk(self.library, self._depth, points, shaped, start, self._survey.is_parallel))
-        visit(last, held[0])
+        visit(last, background[0])
 
     def output(self, row: Sequence[int]) -> Tensor:
         self._decode(torch.tensor([row]), Survey(self.library))
         return self._logits(len(row))[-1]
 
     def lines(self, length: int) -> int:
-        """Say how many prompts a pass may hold. Each has a cache of its own, so none can affect another's rounding."""
+        """Return how many prompts a pass may hold.
+
+        Each has a cache of its own, so none can affect another's rounding.
+        """
         cached = self._cells_for(length) * self._depth * 8 * self._width // max(1, self._heads("head_count"))
         return max(1, min(self.tokens // length, 64, _CACHE_BYTES // (cached * max(1, self._heads("head_count_kv")))))
 
@@ -174,9 +214,8 @@ class GgufHost:
         return int(text) if text.isdigit() else 0
 
     def _reordered(self, point: HookPoint, value: Tensor, back: bool = False) -> Tensor:
-        """Reorder heads.
-
-        A checkpoint keeps a linear-attention key head's value heads together, and a GGUF file deals them out.
+        """Reorder the value heads of linear attention, which a checkpoint groups by key head and a
+        GGUF file interleaves.
         """
         if point[0] != "head" or not self.architecture.layers[point[1]].recurrent:
             return value

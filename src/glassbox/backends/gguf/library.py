@@ -21,13 +21,13 @@ _ERROR_LEVEL = 4
 
 
 class Params(c.Structure):
-    """This has room for either struct of parameters."""
+    """A buffer large enough for either of llama.cpp's parameter structs."""
 
     _fields_ = (("ints", c.c_int32 * 128),)
 
 
 class Node(c.Structure):
-    """This is a `ggml_tensor`. Its sizes run from the innermost axis outwards."""
+    """A `ggml_tensor`. Its sizes run from the innermost axis outwards."""
 
 
 Node._fields_ = (

@@ -1,4 +1,4 @@
-"""Gives a causal language model uniform names for its blocks, its two ends, and its shape."""
+"""Gives any causal language model a uniform interface: its blocks, embedding, unembedding and architecture."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -32,9 +32,12 @@ class ModelAdapter:
         with align_module_device(embedding):
             self.device: torch.device = embedding.weight.device
         self.listens = True
-        """If so, attention runs through our listener. It is off for a family whose attention we cannot reproduce."""
+        """Whether attention runs through our implementation.
+
+        It is off for a family whose attention that cannot reproduce.
+        """
         self.windows: dict[int, int] = {}
-        """This maps a layer to the size of its sliding window, for the fast pass, which makes its own masks."""
+        """Maps a layer to the size of its sliding window, for the fast pass, which makes its own masks."""
 
         modules = blocks_of(model)
         self._attentions = list(map(_attention_of, modules))
@@ -64,9 +67,9 @@ class ModelAdapter:
         return frozen(self.final_norm, self.like)
 
     def observe_windows(self) -> None:
-        """Find the layers whose masks have a sliding window.
+        """Find the layers that use a sliding window, by shrinking the window and seeing whose masks change.
 
-        Some families never tell their attention function of it. So shrink the window, and see whose masks change.
+        Some families apply the window only in the mask, and never pass it to the attention function.
         """
         size = getattr(self.config, "sliding_window", None)
         if not size:
@@ -86,13 +89,13 @@ class ModelAdapter:
 
     @property
     def has_plain_head(self) -> bool:
-        """Say whether the unembedding is a bare float32 matrix on the CPU, for which there may be a quicker kernel."""
+        """Return whether the unembedding is a plain float32 matrix on the CPU, which may have a faster kernel."""
         return type(self.head) is nn.Linear and self.head.weight.is_cpu and self.head.weight.dtype == torch.float32
 
     def forward(self, ids: Tensor) -> Any:
         """Run the model.
 
-        Without a cache transformers looks at the positions' values, which a weightless model does not have.
+        It keeps the KV cache on, since otherwise transformers inspects values that a meta model lacks.
         """
         return self.model(input_ids=ids.to(self.device), use_cache=self.device.type == "meta")
 
@@ -110,7 +113,7 @@ class ModelAdapter:
         return value.float().unsqueeze(-2)
 
     def rotation(self, layer: int, resid: Tensor, positions: Tensor) -> dict[str, Any]:
-        """Return the arguments that tell a layer's attention where its tokens stand."""
+        """Return the positional arguments of a layer's attention, such as its rotary embeddings."""
         attention, rotary = self._attentions[layer], _named(self.trunk, families.ROTARY)
         arguments: dict[str, Any] = {"shared_kv_states": {}} if hasattr(attention, "is_kv_shared_layer") else {}
         if hasattr(attention, "embed_positions"):  # GPT-J's attention holds its own table of angles.
@@ -140,14 +143,14 @@ class ModelAdapter:
             return self.head.weight[tokens].float(), None if bias is None else bias[tokens].float()
 
     def strips(self) -> list[Any]:
-        """Cut the vocabulary into strips, so that no float32 copy of the unembedding is held."""
+        """Split the vocabulary into chunks, to avoid a float32 copy of the whole unembedding."""
         size = len(self.head.weight)
         step = size if self.head.weight.dtype == torch.float32 else _VOCABULARY_STRIP
         return [slice(start, start + step) for start in range(0, size, step)]
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        """Put the model in evaluation mode with our attention, and afterwards leave it as its owner left it."""
+        """Put the model in evaluation mode with our attention function, and restore it afterwards."""
         with ExitStack() as undo:
             if self.model.training:
                 self.model.eval()
@@ -198,7 +201,7 @@ class ModelAdapter:
 
 
 Calls = dict[nn.Module, tuple[Any, Any]]
-"""This holds each module's input and output in one forward pass."""
+"""Each module's input and output in one forward pass."""
 
 
 def _named(owner: Any, names: Sequence[str], default: Any = None) -> Any:

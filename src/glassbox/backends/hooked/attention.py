@@ -1,7 +1,7 @@
-"""Plugs attention with a listener into transformers' attention interface.
+"""An attention function for transformers' attention interface, which lets a listener read and change each call.
 
-The checkpoint's own module still makes the queries, keys and values, and rotates and norms them. Then it calls the
-listener that came with this forward pass as a keyword, so nothing is kept between passes.
+The checkpoint's own module still computes, rotates and normalizes the queries, keys and values. The listener arrives as
+a keyword argument of the forward pass, so no state is kept between passes.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _POSITIONS = ("position_ids", "cache_position")
 
 @dataclass
 class AttentionCall:
-    """This is one call of attention. Tensors are `[line, head, slot, d]`, as transformers has them."""
+    """One call of attention. Tensors are `[line, head, cell, d]`, as transformers has them."""
 
     q: Tensor
     k: Tensor
@@ -32,9 +32,9 @@ class AttentionCall:
     softcap: float | None
     window: int | None
     sinks: Tensor | None = None
-    """Each head has one more score, for attending to nothing, as in gpt-oss."""
+    """Attention sinks: one extra score for each head, for attending to nothing, as in gpt-oss."""
     imposed: Tensor | None = None
-    """If there is such a pattern, it stands in for the one that the queries and keys would give."""
+    """A pattern that replaces the one computed from the queries and keys."""
 
     def ungroup(self) -> None:
         """Give each query head its own copy of its keys and values."""
@@ -57,7 +57,7 @@ class AttentionCall:
         return scores.softmax(-1, dtype=torch.float32)[..., :n_keys].to(self.q.dtype)
 
     def output(self) -> Tensor:
-        """Return the heads' outputs, as `[line, slot, head, d]`."""
+        """Return the heads' outputs, as `[line, cell, head, d]`."""
         self.ungroup()
         if self.softcap or self.sinks is not None or self.imposed is not None:
             return (self.pattern() @ self.v).transpose(1, 2)
@@ -65,11 +65,10 @@ class AttentionCall:
         return scaled_dot_product_attention(self.q, keys, self.v, self.mask, scale=self.scaling).transpose(1, 2)
 
     def _centred_keys(self) -> Tensor:
-        """Centre the keys.
+        """Subtract a common vector from all keys, which leaves the softmax unchanged and reduces rounding error.
 
-        A softmax ignores what all keys share. In Pythia that part is so large that its rounding moves the logits.
-
-        The second token's key stands for it, since the first token's is unlike all others.
+        In Pythia the shared part is so large that its rounding moves the logits. The second token's key is subtracted,
+        since the first token's is an outlier.
         """
         if self.softcap or self.sinks is not None or self.k.dtype != torch.float32:
             return self.k

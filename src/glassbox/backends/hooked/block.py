@@ -1,4 +1,4 @@
-"""Gives one transformer block uniform names, and makes it callable a sublayer at a time."""
+"""Gives a transformer block a uniform interface, so that it can be run one sublayer at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def frozen(norm: nn.Module | None, like: Tensor) -> FrozenNorm:
-    """Freeze a norm. This calls `forward`, so that no hook hears of it."""
+    """Freeze a norm's scale. It calls `forward` directly, so that no hook fires."""
     return FrozenNorm(norm and norm.forward, like)
 
 
@@ -30,7 +30,7 @@ def matrix(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Reached(Exception):
-    """Leaves a forward pass that has come far enough, with what it came for."""
+    """Raised to stop a forward pass early, carrying the value that was wanted."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -68,7 +68,7 @@ def first(output: Any) -> Tensor:
 
 
 class InlineMlp(nn.Sequential):
-    """This gathers the parts of an MLP that has no module of its own. The model's forward calls only the parts."""
+    """Groups the layers of an MLP that has no module of its own."""
 
 
 @dataclass(eq=False)
@@ -81,7 +81,7 @@ class Sublayer:
     post: nn.Module | None
     multiplier: float
     like: Tensor
-    """This is a residual vector with this block's type and device."""
+    """A residual vector with this block's type and device."""
 
     @property
     def entry(self) -> nn.Module:
@@ -92,7 +92,7 @@ class Sublayer:
     def last(self) -> nn.Module:
         """Return the module whose output is the sublayer's.
 
-        It is not `module` if there is a choice: some add the residual inside.
+        It avoids `module`, since some add the residual inside it.
         """
         return self.post or self.out or self.module
 
@@ -100,7 +100,9 @@ class Sublayer:
         return self.pre(resid) if self.pre else resid
 
     def units(self, resid: Tensor, **arguments: Any) -> Tensor:
-        """Return the heads or neurons side by side, which is the input of `out`, or without one the module's output."""
+        """Return the concatenated heads or neurons (the input of `out`), or the module's output if
+        there is no `out`.
+        """
         if self.out is None:
             return first(self.module(self.read(resid), **arguments))
         return input_of(self.out, lambda: self.module(self.read(resid), **arguments))
@@ -133,4 +135,6 @@ class Block:
     attention: Sublayer
     mlp: Sublayer | None
     mlp_is_the_rest: bool = False
-    """If so, the MLP's output is all that the block adds after attention, which no one module gives."""
+    """Whether the MLP's output is defined as all that the block adds after attention, because no
+    one module gives it.
+    """

@@ -1,4 +1,4 @@
-"""Caches the activations of one sequence, or their mean over a group. It knows nothing of how they are computed."""
+"""Caches the activations of a sequence, or their mean over a group of sequences, across experiments."""
 
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from glassbox.core.plan import Array, Plan, SourceRuns
 from glassbox.core.tokenizer import Tokens, shared_prefix
 
 ActivationCache = dict[HookPoint, Tensor]
-"""This holds each hook point's value in one run, as `[pos, ...]`."""
+"""Each hook point's value in one run, as `[pos, ...]`."""
 
 Group = tuple[Tokens, ...]
 
@@ -103,14 +103,14 @@ def _bytes(activations: ActivationCache) -> int:
 
 @dataclass(frozen=True)
 class CachedRuns:
-    """This is a plan with the cached runs that some rows need. A row's base run has only the held interventions."""
+    """A plan with the cached runs that some rows need. A row's base run has only the background interventions."""
 
     plan: Plan
     base: Mapping[int, ActivationCache] = field(default_factory=dict)
     sources: Mapping[SourceRuns, Mapping[int, ActivationCache]] = field(default_factory=dict)
 
     def lookup(self, source: SourceRuns | None, rows: Array, positions: Array) -> "Lookup":
-        """Prepare to read `[line, slot]` positions of the source runs, or without a source, of the rows' base runs."""
+        """Prepare to read `[line, cell]` positions of the source runs, or without a source, of the rows' base runs."""
         runs = self.sources[source] if source else self.base
         return Lookup([runs[row] for row in rows.tolist()], positions)
 
@@ -127,6 +127,6 @@ class Lookup:
         self._indices = torch.from_numpy(offsets[run_of] + positions.clip(0, lengths[run_of] - 1))
 
     def __call__(self, point: HookPoint) -> Tensor:
-        """Return `[line, slot, ...]`."""
+        """Return `[line, cell, ...]`."""
         joined = torch.cat([run[point] for run in self._runs])
         return joined.index_select(0, self._indices.flatten().to(joined.device)).unflatten(0, self._indices.shape)

@@ -15,9 +15,9 @@ from glassbox.backends.hooked.cache import ActivationCache, CachedRuns, Group, R
 from glassbox.backends.hooked.fast import fast_pass
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.kernels import Kernels, with_forwards
+from glassbox.backends.hooked.memory_budget import MemoryBudget, needed_points, resumable_points
 from glassbox.backends.hooked.plain import plain_pass
 from glassbox.backends.hooked.readout import Readout, watched
-from glassbox.backends.hooked.room import Room, needed_points, resumable_points
 from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment, batches_of
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
@@ -33,30 +33,32 @@ _SHORTEST_PREFIX = 2
 
 class Executor:
     def __init__(self, adapter: ModelAdapter, memory: int, like: "Executor | None" = None) -> None:
-        """An executor that is `like` another takes the same pass, with the same kernels."""
+        """With `like`, reuse another executor's kernels and its choice of the fast or plain pass."""
         self.adapter = adapter
-        self.room = Room(adapter.architecture, memory, adapter.like.element_size(), adapter.device.type == "cpu")
+        self.budget = MemoryBudget(
+            adapter.architecture, memory, adapter.like.element_size(), adapter.device.type == "cpu"
+        )
         self.fast: bool = like.fast if like else True
         self.kernels: Kernels = like.kernels if like else Kernels(adapter, memory)
         self.cache = RunCache(memory, adapter.architecture.final)
         self.work = 0
-        """This counts the tokens times layers held so far, a measure of cost that no clock disturbs."""
+        """Tokens times layers computed so far: a measure of cost that does not depend on the clock."""
         self._pulse: Callable[[], None] = lambda: None
 
     def run(self, plan: Plan, progress: PlanProgress = unwatched) -> list[Array]:
-        if not self.room.runs_rows_alone and self._exceeds_short_context(plan):
+        if not self.budget.runs_rows_alone and self._exceeds_short_context(plan):
             # With LongRoPE, padding or a shared prefix would change a row's angles.
-            alone = Executor(self.adapter, self.room.memory, like=self)
-            alone.fast, alone.room = False, replace(alone.room, runs_rows_alone=True)
+            alone = Executor(self.adapter, self.budget.memory, like=self)
+            alone.fast, alone.budget = False, replace(alone.budget, runs_rows_alone=True)
             return alone.run(plan, progress)
         schedule = Schedule(plan, self.adapter.architecture)
         readout = Readout(plan)
         scored = None if plan.looks_inside else schedule.scored
-        tokens = self.room.batch_tokens(plan, watched(plan))
+        tokens = self.budget.batch_tokens(plan, watched(plan))
         done = 0.0
         self._pulse = lambda: progress(done)
         with self.adapter.prepared(), self._swapped_in():
-            for rows in self.room.chunks(plan):
+            for rows in self.budget.chunks(plan):
                 cached, batches = self._batches(plan, schedule, rows, tokens)
                 total = sum(map(self._cost, batches))
                 for batch in batches:
@@ -86,7 +88,7 @@ class Executor:
             # The pass that takes the gradient is the base run, so it wants no more than a prefix from the cache.
             cached = self._cached_runs(plan, rows, resumes=False)
             longest = self.cache.longest_prefixes([plan.rows[row] for row in rows], self._resumable)
-            prefixes = {row: each for row, each in zip(rows, longest, strict=True) if each[0] and not plan.held}
+            prefixes = {row: each for row, each in zip(rows, longest, strict=True) if each[0] and not plan.background}
             suffixes = schedule.after_prefixes({row: length for row, (length, _) in prefixes.items()}, tokens)
             whole = schedule.whole([row for row in rows if row not in prefixes], tokens)
             return replace(cached, base={row: run for row, (_, run) in prefixes.items()}), [*suffixes, *whole]
@@ -96,12 +98,12 @@ class Executor:
         return self._cached_runs(plan, rows, resumes=True), list(resumed(rows, tokens))
 
     def _resumes(self, plan: Plan, schedule: Schedule, rows: Sequence[int]) -> bool:
-        """Say whether to start from the rows' base runs. That does not pay where they would serve one pass alone."""
+        """Return whether to resume from cached base runs, which is wasteful if only one pass would use them."""
         if not self.fast:
             return False
         if not schedule.needs_whole_rows:
             return True
-        if plan.held or plan.objective:
+        if plan.background or plan.objective:
             return False
         if all(self.cache.holds(plan.rows[row], self._resumable) for row in rows):
             return True
@@ -155,11 +157,11 @@ class Executor:
         sources = {}
         for source, points in source_points.items():
             chosen = {source.group_of[row] for row in rows}
-            by_group = self._groups(source.groups, chosen, source.held, points, is_fleeting=stops_early)
+            by_group = self._groups(source.groups, chosen, source.background, points, is_temporary=stops_early)
             sources[source] = {row: by_group[source.group_of[row]] for row in rows}
         base = {}
         if base_points:
-            base = self._groups([(row,) for row in plan.rows], rows, plan.held, base_points, plan.is_fleeting)
+            base = self._groups([(row,) for row in plan.rows], rows, plan.background, base_points, plan.is_temporary)
         return CachedRuns(plan, base, sources)
 
     @property
@@ -170,13 +172,13 @@ class Executor:
         self,
         groups: Sequence[Group],
         chosen: Iterable[int],
-        held: Variant,
+        background: Variant,
         points: set[HookPoint],
-        is_fleeting: bool = False,
+        is_temporary: bool = False,
     ) -> dict[int, ActivationCache]:
-        """Return the chosen groups' mean activations. Runs under held interventions serve one plan, uncached."""
-        if held:
-            return dict(self._run_whole([group[0] for group in groups], sorted(chosen), held, points))
+        """Return the chosen groups' mean activations. Runs under background interventions are not cached."""
+        if background:
+            return dict(self._run_whole([group[0] for group in groups], sorted(chosen), background, points))
         means = {groups[index]: self.cache.get(groups[index], points) for index in chosen}
         missing = [group for group, mean in means.items() if mean is None]
         groups_with: dict[Tokens, list[Group]] = defaultdict(list)
@@ -184,7 +186,7 @@ class Executor:
             for sequence in group:
                 groups_with[sequence].append(group)
         sums: dict[Group, ActivationCache] = defaultdict(dict)
-        for sequence, run in self._sequences(list(groups_with), points, is_fleeting):
+        for sequence, run in self._sequences(list(groups_with), points, is_temporary):
             for group in groups_with[sequence]:
                 sums[group] = run if len(group) == 1 else _added(sums[group], run, points, 1 / len(group))
         for group in missing:
@@ -194,7 +196,7 @@ class Executor:
         return {index: means[groups[index]] or {} for index in chosen}
 
     def _sequences(
-        self, sequences: Sequence[Tokens], points: set[HookPoint], is_fleeting: bool
+        self, sequences: Sequence[Tokens], points: set[HookPoint], is_temporary: bool
     ) -> Iterator[tuple[Tokens, ActivationCache]]:
         """Yield each sequence's activations, from the cache or computed now."""
         missing = []
@@ -208,7 +210,7 @@ class Executor:
         prefixes = {}
         if self.fast:
             # One experiment's source is often the next one's base, so cache all that a pass can resume from.
-            points = points if is_fleeting else points | self._resumable
+            points = points if is_temporary else points | self._resumable
             # A corrupt prompt often starts as its clean one does.
             for index, (length, run) in enumerate(self.cache.longest_prefixes(missing, points | self._resumable)):
                 if length >= _SHORTEST_PREFIX and len(missing[index]) > 1:
@@ -227,22 +229,22 @@ class Executor:
             return
         cached = CachedRuns(Plan(sequences, reads=()), {row: run for row, (_, run) in prefixes.items()})
         lines = ([Segment(0, row, length, len(sequences[row]))] for row, (length, _) in prefixes.items())
-        batches = batches_of(None, lines, self.room.batch_tokens(cached.plan, points))
+        batches = batches_of(None, lines, self.budget.batch_tokens(cached.plan, points))
         yield from self._activations(cached, batches, points, prefixes)
 
     def _run_whole(
-        self, sequences: Sequence[Tokens], chosen: Sequence[int], held: Variant, points: set[HookPoint]
+        self, sequences: Sequence[Tokens], chosen: Sequence[int], background: Variant, points: set[HookPoint]
     ) -> Iterator[tuple[int, ActivationCache]]:
         if not chosen:
             return
-        plan = Plan(sequences, reads=(), held=held)
-        batches = Schedule(plan, self.adapter.architecture).whole(chosen, self.room.batch_tokens(plan, points))
+        plan = Plan(sequences, reads=(), background=background)
+        batches = Schedule(plan, self.adapter.architecture).whole(chosen, self.budget.batch_tokens(plan, points))
         yield from self._activations(self._cached_runs(plan, chosen, resumes=False), batches, points, {})
 
     def _activations(
         self, cached: CachedRuns, batches: Iterable[Batch], points: set[HookPoint], prefixes: Prefixes
     ) -> Iterator[tuple[int, ActivationCache]]:
-        """Yield a copy of each line's activations, behind those of its prefix if it has one."""
+        """Yield a copy of each line's activations, appended to those of its cached prefix if it has one."""
         runs: dict[int, ActivationCache] = defaultdict(dict)
 
         def take(hooks: Hooks, final: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Lists what transformers' model families call their parts. A new family is a new name in one of these lists.
+"""The attribute names that transformers' model families use for their parts. To add a family, extend these lists.
 
 Only names are listed. Where the norms stand, and whether a block is parallel, is observed in a forward pass.
 """
@@ -22,7 +22,7 @@ BESIDE_MLP = ("experts", "per_layer_projection")
 
 WRITE_MULTIPLIER = ("residual_multiplier",)
 CARRY = ("layer_scalar",)
-"""These are attributes of a block."""
+"""Attributes by which a block scales the whole residual stream."""
 
 LOGIT_MULTIPLIER = ("logit_scale",)
 LOGIT_DIVISOR = ("logits_scaling",)

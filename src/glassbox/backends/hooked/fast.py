@@ -1,10 +1,10 @@
-"""The fast pass calls the checkpoint's own modules on only what an intervention can change.
+"""The fast pass: calls the checkpoint's own modules on only what an intervention can change.
 
-1. Start at the batch's resume point, from the row's cached run. What is read before that point comes from there too.
-2. Hold only the tokens from the first changed position on. They attend to the cached keys and values of the prefix.
-3. Compute no output that an intervention replaces whole.
-4. After the last attention, go on with the scored tokens alone.
-5. Where only activations are wanted, stop at the layer that gives the last of them.
+1. Start at the first changed sublayer, from the row's cached run, which also supplies any earlier reads.
+2. Compute only the tokens from the first changed position on. They attend to the prefix's cached keys and values.
+3. Skip any output that an intervention replaces entirely.
+4. After the last attention layer, continue with the scored tokens alone.
+5. If only activations are read, stop at the last layer that has one.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _IN_ATTENTION: tuple[Kind, ...] = (*QKV, "keys", "values", "pattern")
 
 
 def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tensor:
-    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked slots."""
+    """Return the final residual stream. With `scored[row, pos]`, it and `hooks` are narrowed to the marked cells."""
     adapter, resume = hooks.adapter, hooks.batch.resume
     architecture = adapter.architecture
     attention = _Attention(hooks)
@@ -37,14 +37,14 @@ def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tens
         return resume is not None and point.order <= resume.order
 
     def where_needed(point: HookPoint, write: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """Return a sublayer's output at the slots where no intervention will replace it, and anything at the others."""
+        """Return a sublayer's output at the cells that no intervention replaces. Other cells hold arbitrary values."""
         needed = hooks.needed(point)
         if needed.mean() > _DENSE:
             return write(inputs)
         output = inputs.new_zeros(*needed.shape, architecture.d_model)
         if needed.any():
-            slots = needed.nonzero()
-            output[slots] = write(inputs[slots][None])[0].to(output)
+            cells = needed.nonzero()
+            output[cells] = write(inputs[cells][None])[0].to(output)
         return output
 
     def of_mlp(layer: int, mlp: Sublayer, resid: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def fast_pass(hooks: Hooks, scored: Array | None, watch: set[HookPoint]) -> Tens
 
 
 def _recall(hooks: Hooks, attention: "_Attention", points: list[HookPoint]) -> None:
-    """Show the hooks some points of the base run. One that is not cached is computed from its own layer's input."""
+    """Pass the hooks some earlier points of the base run, recomputing from the layer's input any that is not cached."""
     adapter = hooks.adapter
     for point in points:
         if point in hooks.seen:
@@ -105,7 +105,7 @@ def _recall(hooks: Hooks, attention: "_Attention", points: list[HookPoint]) -> N
 
 
 class _Attention:
-    """Runs attention so that a slot sees the cached prefix before its segment, and its segment's slots up to itself."""
+    """Runs attention so that a cell sees the cached prefix before its segment, and its segment's cells up to itself."""
 
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
@@ -151,7 +151,7 @@ class _Attention:
 
 
 def _visible(batch: Batch, prefix: int, window: int | None) -> Array:
-    """Mark the keys that each slot may attend to, as `[line, slot, prefix + slot]`."""
+    """Mark the keys that each cell may attend to, as `[line, cell, prefix + cell]`."""
     query, earlier = batch.position[:, :, None], np.arange(prefix)
     in_prefix = earlier < batch.start[:, :, None]
     in_segment = (batch.variant[:, :, None] == batch.variant[:, None]) & (batch.position[:, None] <= query)

@@ -20,8 +20,8 @@ class Float32Executor(Executor):
     """Converts each matrix as it is used, so the weights take no more memory."""
 
     def __init__(self, native: Executor) -> None:
-        super().__init__(native.adapter, native.room.memory // 2, like=native)
-        self.room = replace(self.room, element_size=4)
+        super().__init__(native.adapter, native.budget.memory // 2, like=native)
+        self.budget = replace(self.budget, element_size=4)
         self._modules: list[Any] = [module for block in self.adapter.blocks for module in block.module.modules()]
 
     @property

@@ -1,4 +1,4 @@
-"""Makes a batch's interventions as a forward pass comes by. The fast pass and the plain one both call this."""
+"""Applies a batch's interventions and records its activations during a forward pass, fast or plain."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,21 +22,21 @@ from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns
 class _Scheduled(NamedTuple):
     intervention: Intervention | PathPatch
     variant: int | None
-    """This is None for an intervention that is held in every variant."""
+    """None for a background intervention, which applies in every variant."""
 
     def reaches(self, head: int) -> bool:
         return self.intervention.units is None or head in self.intervention.units
 
 
 class Hooks:
-    """Intervenes on one batch, and keeps its watched activations. Tensors are `[line, slot, ...]`, as `batch` says."""
+    """Intervenes on one batch, and keeps the watched activations. Tensors are `[line, cell, ...]`, as in `Batch`."""
 
     def __init__(self, adapter: ModelAdapter, cached: CachedRuns, batch: Batch, watch: set[HookPoint]) -> None:
         self.adapter = adapter
         self.cached = cached
         self.batch = batch
         self.seen: dict[HookPoint, Tensor] = {}
-        """This holds the watched hook points' values, after their interventions."""
+        """The watched hook points' values, after their interventions."""
         self._watch = set(watch)
         self._sender_changes: dict[tuple[SourceRuns, HookPoint, int | None], Tensor] = {}
         self._interventions: dict[HookPoint, list[_Scheduled]] = defaultdict(list)
@@ -44,8 +44,8 @@ class Hooks:
         self._replacements: dict[HookPoint, Array | None] = {}
 
         plan = cached.plan
-        for intervention in plan.held:
-            # What is resumed from the cached run has had the held interventions already.
+        for intervention in plan.background:
+            # What is resumed from the cached run has had the background interventions already.
             if not batch.resume or intervention.point.order > batch.resume.order:
                 self._schedule(intervention, None)
         for variant in np.unique(batch.variant).tolist():
@@ -57,7 +57,7 @@ class Hooks:
 
     @property
     def is_done(self) -> bool:
-        """Say whether the rest of the pass would give nothing that the plan reads."""
+        """Return whether the rest of the pass would give nothing that the plan reads."""
         return not (self._needs_output or self.unfired) and self._watch <= self.seen.keys()
 
     def ids(self) -> Tensor:
@@ -68,7 +68,7 @@ class Hooks:
         return point in self._interventions or point in self._watch
 
     def needed(self, point: HookPoint) -> Array:
-        """Mark the slots whose computed value matters, since no intervention replaces all of it."""
+        """Mask the cells that must be computed, because no intervention replaces them entirely."""
         replaced, is_token = self._replaced(point), self.batch.variant != PADDING
         return np.asarray(is_token if replaced is None else is_token & ~replaced.all(-1))
 
@@ -115,7 +115,7 @@ class Hooks:
         """Replace the attention pattern of a call that is ready to compute, and keep it if it is watched."""
         point = HookPoint("pattern", layer)
         if point in self._interventions:
-            own = call.pattern().transpose(1, 2)  # Such a plan runs whole rows, so a slot is a position.
+            own = call.pattern().transpose(1, 2)  # Such a plan runs whole rows, so a cell is a position.
             n_heads, n_keys = own.shape[2:]
             source = self._interventions[point][0].intervention.source
             assert isinstance(source, np.ndarray)
@@ -126,20 +126,20 @@ class Hooks:
             self.seen[point] = call.pattern().transpose(1, 2)
 
     def from_cache(
-        self, point: HookPoint, source: SourceRuns | None = None, slots: Array | EllipsisType = ...
+        self, point: HookPoint, source: SourceRuns | None = None, cells: Array | EllipsisType = ...
     ) -> Tensor:
-        """Return the value in the row's base run, or in its source runs, for each slot or the marked ones."""
+        """Return the value in the row's base run, or in its source runs, for each cell or the marked ones."""
         if source not in self._lookups:
             positions = self.batch.at(source.aligned) if source else self.batch.position
             self._lookups[source] = self.cached.lookup(source, self.batch.rows, positions)
-        return self._lookups[source](point)[slots]
+        return self._lookups[source](point)[cells]
 
     def narrow(self, keep: Array) -> Callable[[Tensor], Tensor]:
-        """Drop all slots but the marked ones, and return the function that does the same to a tensor."""
-        self.batch, slots = self.batch.narrowed(keep)
+        """Drop all cells but the marked ones, and return the function that does the same to a tensor."""
+        self.batch, cells = self.batch.narrowed(keep)
 
         def pick(value: Tensor) -> Tensor:
-            return value[np.arange(len(slots))[:, None], slots]
+            return value[np.arange(len(cells))[:, None], cells]
 
         self.seen = {point: pick(value) for point, value in self.seen.items()}
         self._sender_changes.clear()
@@ -148,17 +148,19 @@ class Hooks:
         return pick
 
     def sender_change(
-        self, source: SourceRuns, sender: HookPoint, base: Tensor, slots: Array | EllipsisType = ...
+        self, source: SourceRuns, sender: HookPoint, base: Tensor, cells: Array | EllipsisType = ...
     ) -> Tensor:
-        """Return what a sender's units write in the source runs, less what they write from `base`: `[..., unit, d]`."""
-        both = torch.stack([self.from_cache(sender, source, slots), base])
+        """Return what a sender's units write in the source runs minus what they write from `base`,
+        as `[..., unit, d]`.
+        """
+        both = torch.stack([self.from_cache(sender, source, cells), base])
         source_writes, base_writes = self.adapter.writes(sender, both)
         change = source_writes - base_writes
-        change[self.unaligned(source)[slots]] = 0
+        change[self.unaligned(source)[cells]] = 0
         return change
 
     def unaligned(self, source: SourceRuns) -> Tensor:
-        """Mark the slots that have no counterpart in the source runs."""
+        """Mark the cells that have no counterpart in the source runs."""
         return torch.from_numpy(self.batch.at(source.aligned) < 0)
 
     def _schedule(self, intervention: Intervention | PathPatch, variant: int | None) -> None:
@@ -166,11 +168,11 @@ class Hooks:
         if isinstance(intervention, PathPatch):
             self._watch.update(sender for sender, _ in intervention.senders)
 
-    def _slots_of(self, variant: int | None) -> Array:
+    def _cells_of(self, variant: int | None) -> Array:
         return self.batch.variant != PADDING if variant is None else self.batch.variant == variant
 
     def _marked(self, scheduled: _Scheduled) -> Array:
-        intervention, marked = scheduled.intervention, self._slots_of(scheduled.variant)
+        intervention, marked = scheduled.intervention, self._cells_of(scheduled.variant)
         if intervention.where is not None:
             marked = marked & self.batch.at(intervention.where)
         if isinstance(intervention.source, SourceRuns):
@@ -178,7 +180,7 @@ class Hooks:
         return marked
 
     def _replaced(self, point: HookPoint) -> Array | None:
-        """If all the interventions here simply copy from one source, mark what they replace: `[line, slot, unit]`."""
+        """If all the interventions here simply copy from one source, mark what they replace: `[line, cell, unit]`."""
         if point not in self._interventions:
             return None
         if point not in self._replacements:
@@ -187,14 +189,14 @@ class Hooks:
             if all(each.intervention.is_a_copy and each.intervention.source is source for each in at_point):
                 replaced = np.zeros((*self.batch.variant.shape, self.adapter.architecture.units(point)), bool)
                 for scheduled in at_point:
-                    lines, slots = np.nonzero(self._marked(scheduled))
+                    lines, cells = np.nonzero(self._marked(scheduled))
                     units = scheduled.intervention.units if point.kind in ("head", "neuron") else None
-                    replaced[lines[:, None], slots[:, None], range(replaced.shape[-1]) if units is None else units] = 1
+                    replaced[lines[:, None], cells[:, None], range(replaced.shape[-1]) if units is None else units] = 1
             self._replacements[point] = replaced
         return self._replacements[point]
 
     def _with_replacements(self, point: HookPoint, value: Tensor, replaced: Array) -> Tensor:
-        """Make all those interventions in one step. Around a circuit, a batch has hundreds."""
+        """Apply all copying interventions in one step. Ablating a circuit's complement can take hundreds."""
         self.unfired.discard(point)
         source = self._interventions[point][0].intervention.source
         assert not isinstance(source, np.ndarray)
@@ -210,13 +212,13 @@ class Hooks:
         source_values: dict[tuple[SourceRuns, HookPoint], Tensor] = {}
         for scheduled in at_point:
             intervention = scheduled.intervention
-            of_variant = self._slots_of(scheduled.variant)
+            of_variant = self._cells_of(scheduled.variant)
             marked = self._marked(scheduled)
-            lines, slots = np.nonzero(marked)
+            lines, cells = np.nonzero(marked)
             if not len(lines):
                 continue
             if isinstance(intervention, PathPatch):
-                value[lines, slots] += shifts[scheduled][torch.from_numpy(marked[of_variant])].to(value)
+                value[lines, cells] += shifts[scheduled][torch.from_numpy(marked[of_variant])].to(value)
                 continue
 
             source: Tensor | None
@@ -224,22 +226,22 @@ class Hooks:
                 key = intervention.source, intervention.read_at
                 if key not in source_values:
                     source_values[key] = self.from_cache(intervention.read_at, intervention.source)
-                source = source_values[key][lines, slots]
+                source = source_values[key][lines, cells]
             else:
-                source = self._constant(intervention.source, lines, slots)
+                source = self._constant(intervention.source, lines, cells)
             formula = intervention.formula(self.adapter.architecture)
-            intervene(value, torch.from_numpy(lines), torch.from_numpy(slots), source, **formula)
+            intervene(value, torch.from_numpy(lines), torch.from_numpy(cells), source, **formula)
         return value
 
-    def _constant(self, source: Array | None, lines: Array, slots: Array) -> Tensor | None:
+    def _constant(self, source: Array | None, lines: Array, cells: Array) -> Tensor | None:
         if source is None:
             return None
         if source.ndim == 3:
-            source = source[self.batch.rows[lines], self.batch.position[lines, slots]]
+            source = source[self.batch.rows[lines], self.batch.position[lines, cells]]
         return torch.tensor(source, dtype=torch.float32)
 
     def _path_shifts(self, at_point: Sequence[_Scheduled]) -> dict[_Scheduled, Tensor]:
-        """Return what each path patch adds to its receiver, at its variant's slots."""
+        """Return what each path patch adds to its receiver, at its variant's cells."""
         by_variant: dict[int | None, list[PathPatch]] = defaultdict(list)
         for intervention, variant in at_point:
             if isinstance(intervention, PathPatch):
@@ -252,7 +254,7 @@ class Hooks:
         return shifts
 
     def _summed_changes(self, patches: Sequence[PathPatch], variant: int | None) -> Tensor:
-        """Sum the senders' changes for all of a variant's patches in one product: `[slot, patch, d_model]`."""
+        """Sum the senders' changes for all of a variant's patches in one product: `[cell, patch, d_model]`."""
         architecture = self.adapter.architecture
         selections: dict[tuple[SourceRuns, HookPoint], Array] = {}
         for index, patch in enumerate(patches):
@@ -261,13 +263,13 @@ class Hooks:
                 nothing = np.zeros((len(patches), architecture.units(sender)), np.float32)
                 selections.setdefault((patch.source, sender), nothing)[index, units] = carried
 
-        slots = self._slots_of(variant)
+        cells = self._cells_of(variant)
         device = self.adapter.sublayer(HookPoint("attn", 0)).like.device
-        total = torch.zeros(slots.sum(), len(patches), architecture.d_model, device=device)
+        total = torch.zeros(cells.sum(), len(patches), architecture.d_model, device=device)
         for (source, sender), selection in selections.items():
             key = source, sender, variant
             if key not in self._sender_changes:
-                base = self.seen[sender][slots] if sender in self.seen else self.from_cache(sender, None, slots)
-                self._sender_changes[key] = self.sender_change(source, sender, base, slots).to(device)
+                base = self.seen[sender][cells] if sender in self.seen else self.from_cache(sender, None, cells)
+                self._sender_changes[key] = self.sender_change(source, sender, base, cells).to(device)
             total += torch.from_numpy(selection).to(device) @ self._sender_changes[key]
         return total

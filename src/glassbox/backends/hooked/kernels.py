@@ -1,4 +1,7 @@
-"""Swaps in quicker kernels for the same functions, for the length of a plan. They differ by rounding alone."""
+"""Temporarily replaces modules' forwards with faster kernels that differ only by rounding.
+
+oneDNN's matrix product saves about a third of an investigation on some CPUs, and the fused GELU about 5% of a sweep.
+"""
 
 import math
 import time
@@ -21,10 +24,10 @@ _GELU = 2 * math.sqrt(2 / math.pi)
 _CHUNK_IN_CPU_CACHE = 2**17
 _FEW_TOKENS = 16
 _MANY_TOKENS = 512
-_SMALLEST = 2**18
-"""A matrix needs this many entries to be packed. Below that, the call costs more than the product."""
-_WORTH_IT = 1.2
-_PAYS: dict[tuple[type, torch.Size, bool, int], bool] = {}
+_MIN_PACKED_ENTRIES = 2**18
+"""A smaller matrix is not worth packing, since the call would cost more than the product."""
+_MIN_SPEEDUP = 1.2
+_IS_FASTER: dict[tuple[type, torch.Size, bool, int], bool] = {}
 
 
 class Kernels:
@@ -39,7 +42,7 @@ class Kernels:
         linears = [module for module in modules if type(module) in (nn.Linear, Conv1D)]
         if adapter.has_plain_head and not is_wrapped(adapter.head):
             linears.append(adapter.head)
-        self.products = _quicker_products(list(filter(_can_be_packed, linears)), memory)
+        self.products = _faster_products(list(filter(_can_be_packed, linears)), memory)
         self._forwards |= self.products
 
     def swapped_in(self) -> AbstractContextManager[None]:
@@ -71,21 +74,25 @@ def _gelu(x: Tensor) -> Tensor:
 def _can_be_packed(module: Any) -> bool:
     weight = module.weight
     return (
-        type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST
+        type(weight) is nn.Parameter
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and weight.numel() >= _MIN_PACKED_ENTRIES
     )
 
 
-def _quicker_products(linears: Sequence[Any], memory: int) -> dict[nn.Module, Forward]:
-    """Use oneDNN's product where it is quicker than torch's default: for few tokens on most processors, and on some
-    for any number."""
+def _faster_products(linears: Sequence[Any], memory: int) -> dict[nn.Module, Forward]:
+    """Return oneDNN forwards where they beat torch's default: on most CPUs for few tokens, and on
+    some for any number.
+    """
     packs = sum(module.weight.nbytes for module in linears) <= min(memory, available_memory() // 4)
     # Without the room for a copy, oneDNN reads an nn.Linear's weight where it lies.
     linears = [module for module in linears if packs or type(module) is nn.Linear]
     if not linears:
         return {}
-    if onednn_pays(linears[0], packs, _MANY_TOKENS):
+    if is_onednn_faster(linears[0], packs, _MANY_TOKENS):
         return {module: _by_onednn(module, packs) for module in linears}
-    if onednn_pays(linears[0], packs, _FEW_TOKENS):
+    if is_onednn_faster(linears[0], packs, _FEW_TOKENS):
         return {module: _by_onednn(module, packs, _MANY_TOKENS // 2) for module in linears}
     return {}
 
@@ -104,7 +111,7 @@ def _by_onednn(module: Any, packs: bool, most_tokens: float = math.inf) -> Forwa
 
 
 class _Product(torch.autograd.Function):
-    """This is oneDNN's product, with a gradient for its input alone."""
+    """oneDNN's matrix product, with a gradient for its input only."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, matrix: Tensor) -> Tensor:
@@ -122,22 +129,22 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def onednn_pays(module: Any, packs: bool, tokens: int) -> bool:
-    """Measure once for each kind of matrix, so that two loads of a model in one process round alike."""
+def is_onednn_faster(module: Any, packs: bool, tokens: int) -> bool:
+    """Time each kind of matrix only once, so that two loads of a model in one process round identically."""
     kind = type(module), module.weight.shape, packs, tokens
-    if kind not in _PAYS:
-        _PAYS[kind] = _onednn_is_quicker(module, packs, tokens)
-    return _PAYS[kind]
+    if kind not in _IS_FASTER:
+        _IS_FASTER[kind] = _time_onednn(module, packs, tokens)
+    return _IS_FASTER[kind]
 
 
-def _onednn_is_quicker(module: Any, packs: bool, tokens: int) -> bool:
+def _time_onednn(module: Any, packs: bool, tokens: int) -> bool:
     try:
         default, by_onednn = seconds_of(
             [module.forward, _by_onednn(module, packs)], torch.ones(tokens, weight_of(module).shape[1])
         )
     except (AttributeError, RuntimeError):  # This build of torch has no oneDNN.
         return False
-    return default > _WORTH_IT * by_onednn
+    return default > _MIN_SPEEDUP * by_onednn
 
 
 def weight_of(module: Any) -> Tensor:
@@ -147,7 +154,7 @@ def weight_of(module: Any) -> Tensor:
 
 @torch.no_grad()
 def seconds_of(rivals: Sequence[Forward], x: Tensor) -> list[float]:
-    """Return the best of a few times for each function. They take turns, so that a busy machine slows all alike."""
+    """Return each function's best of a few timings. They alternate, so that a busy machine slows all equally."""
 
     def seconds(forward: Forward) -> float:
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Makes an executor for a torch model, which offers only what has passed the check at load."""
+"""Builds the executor for a torch model, offering only the sites and shortcuts that pass the self-check at load."""
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from glassbox.core.tokenizer import Tokens
 
 
 def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]]:
-    """Return the executor, and a note for each failed check. Where the two passes disagree, the plain one serves."""
+    """Return the executor, and a note for each failed check. If the fast pass disagrees, the plain pass is used."""
     _keep_freed_memory()
     adapter = ModelAdapter(model)
     executor = Executor(adapter, memory)
@@ -54,7 +54,7 @@ def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]
 
 
 def _keep_freed_memory() -> None:
-    """Take one large block and free it, so that a batch's buffers are not mapped anew for every layer.
+    """Allocate and free one large block, so that glibc reuses a batch's buffers instead of remapping them each layer.
 
     glibc keeps freed memory in proportion to the largest block that it has given back, if that was under 32 MiB.
     """

@@ -1,4 +1,4 @@
-"""The plain pass runs the model's own forward, whole, with hooks. It suits any block, and checks the fast pass."""
+"""The plain pass: the model's own forward with hooks. It works for any block, and is the fast pass's reference."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Observer(Protocol):
-    """This sees each hook point go by, and may change it. `Hooks` is one."""
+    """Is called at each hook point, and may change its value. `Hooks` implements it."""
 
     adapter: ModelAdapter
 
@@ -93,7 +93,7 @@ class _BlockHooks:
         return args, {**kwargs, "listener": listener}
 
     def _by_line(self, change: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
-        """OPT runs its MLP on all tokens in one row."""
+        """Apply a change to `[line, cell, d]`. OPT flattens the first two axes for its MLP."""
         return change(value.unflatten(0, self._resid.shape[:2])).flatten(0, 1) if value.ndim == 2 else change(value)
 
     def _before(self, module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Takes a plan's reads from each batch that has run, and gathers them into the arrays that the plan returns."""
+"""Extracts a plan's reads (logits, activations, gradients, attributions) from each batch, and assembles the results."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassbox.backends.hooked.attention_scores import score_terms
 from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.schedule import PADDING
-from glassbox.backends.hooked.scores import score_terms
 from glassbox.backends.tensors import attribution_terms, kl_divergence, top_tokens
 from glassbox.core.architecture import QKV, HookPoint
 from glassbox.core.plan import (
@@ -18,7 +18,7 @@ from glassbox.core.plan import (
     DirectLogitAttribution,
     GradientAttribution,
     Gradients,
-    Output,
+    OutputRead,
     Plan,
     Read,
     ScoreAttribution,
@@ -28,30 +28,30 @@ from glassbox.core.plan import (
 )
 
 _FULL_LOGITS = 64
-"""The whole vocabulary is held for this many positions at once."""
+"""How many positions are unembedded over the whole vocabulary at once."""
 
 
 def watched(plan: Plan) -> set[HookPoint]:
-    points = {read.point for read in plan.reads if not isinstance(read, Output)}
+    points = {read.point for read in plan.reads if not isinstance(read, OutputRead)}
     points |= {sender for read in plan.reads if isinstance(read, ScoreAttribution) for sender in read.senders}
     return points | {HookPoint("resid", point.layer) for point in points if point.kind in QKV}
 
 
 def is_its_own_base(plan: Plan, read: GradientAttribution) -> bool:
-    """Say whether the pass that takes the gradient also gives the activations from which the change is measured."""
+    """Return whether the pass that takes the gradient also gives the activations from which the change is measured."""
     return not (any(plan.variants) or read.senders)
 
 
 class _Logits:
-    """Unembeds slots of one batch. It keeps the last result, since a plan's reads mostly want the same slots."""
+    """Unembeds cells of one batch. It keeps the last result, since a plan's reads mostly want the same cells."""
 
     def __init__(self, unembed: Callable[[Tensor], Tensor], final: Tensor) -> None:
         self._unembed, self._final = unembed, final
         self._last: tuple[tuple[Array, Array], Tensor] | None = None
 
-    def at(self, slots: tuple[Array, Array]) -> Tensor:
-        if not (self._last and np.array_equal(self._last[0], slots)):
-            self._last = slots, self._unembed(self._final[slots])
+    def at(self, cells: tuple[Array, Array]) -> Tensor:
+        if not (self._last and np.array_equal(self._last[0], cells)):
+            self._last = cells, self._unembed(self._final[cells])
         return self._last[1]
 
 
@@ -62,11 +62,14 @@ class Readout:
         self._written = {
             index: np.zeros((len(plan.variants) + 1, len(read.rows)), bool)
             for index, read in enumerate(plan.reads)
-            if isinstance(read, Output)
+            if isinstance(read, OutputRead)
         }
 
     def results(self) -> list[Array]:
-        """Return the arrays. An output that no segment computed is the base run's, kept as one more variant."""
+        """Return the arrays.
+
+        An output that no variant changed is copied from the base run, stored as one extra variant.
+        """
         for index, written in self._written.items():
             result = self._results[index]
             result[~written] = np.broadcast_to(result[-1], result.shape)[~written]
@@ -78,7 +81,7 @@ class Readout:
         vocabulary = _Logits(hooks.adapter.logits, final)
         with torch.no_grad():
             for index, read in enumerate(self._plan.reads):
-                if isinstance(read, Output):
+                if isinstance(read, OutputRead):
                     for variants, entries, values in self._outputs(read, hooks, final, vocabulary):
                         self._put(index, len(read.rows), (variants, entries), _numbers(values, read))
                         self._written[index][variants, entries] = True
@@ -113,19 +116,19 @@ class Readout:
         self._results[index][where] = values
 
     def _outputs(
-        self, read: Output, hooks: Hooks, final: Tensor, vocabulary: _Logits
+        self, read: OutputRead, hooks: Hooks, final: Tensor, vocabulary: _Logits
     ) -> Iterator[tuple[Array, Array, Tensor]]:
         """Yield the read's entries that this batch holds: their variants, their indices and their values."""
         batch, logits = hooks.batch, hooks.adapter.logits
         keys = read.rows * self._longest + read.positions
         order = np.argsort(keys, kind="stable")
-        slot_keys = np.where(batch.variant == PADDING, -1, batch.rows[:, None] * self._longest + batch.position)
-        low, high = (np.searchsorted(keys[order], slot_keys, side) for side in ("left", "right"))
-        every_line, every_slot = np.nonzero(high > low)
+        cell_keys = np.where(batch.variant == PADDING, -1, batch.rows[:, None] * self._longest + batch.position)
+        low, high = (np.searchsorted(keys[order], cell_keys, side) for side in ("left", "right"))
+        every_line, every_cell = np.nonzero(high > low)
         needs_few_columns = isinstance(read, Scores) and not read.normalized
         step = max(1, len(every_line)) if needs_few_columns else _FULL_LOGITS
         for start in range(0, len(every_line), step):
-            at = every_line[start : start + step], every_slot[start : start + step]
+            at = every_line[start : start + step], every_cell[start : start + step]
             counts = high[at] - low[at]
             token = np.repeat(np.arange(len(counts)), counts)
             entries = order[np.repeat(high[at] - counts.cumsum(), counts) + np.arange(counts.sum())]
@@ -156,7 +159,7 @@ class Readout:
         return dict(zip(points, gradients, strict=True))
 
     def _activations(self, read: Activations, hooks: Hooks, lines: Array) -> Tensor:
-        """Take the activations of some lines. They are whole rows, so a slot is a position."""
+        """Take the activations of some lines. They are whole rows, so a cell is a position."""
         value = hooks.seen[read.point][lines].float()
         if read.point.kind == "pattern":
             value = torch.nn.functional.pad(value, (0, self._longest - value.shape[-1]))
@@ -202,7 +205,7 @@ class _GradientTerms:
         self._changes: dict[tuple[object, HookPoint], Tensor] = {}
 
     def terms(self, read: GradientAttribution) -> Tensor:
-        """Return `[line, slot, unit]`, with one more axis if there are senders."""
+        """Return `[line, cell, unit]`, with one more axis if there are senders."""
         hooks, point = self._hooks, read.point
         gradient = self._gradient(point)
         if read.senders:

@@ -1,7 +1,7 @@
-"""Leads the attention of families that predate transformers' attention interface through ours.
+"""Routes the attention of older families, which predate transformers' attention interface, through ours.
 
-Each keeps its own projections and rotation. Only the mixing of the values is replaced, and the check at load compares
-the outcome with the model's own logits.
+Each keeps its own projections and rotary embedding. Only the mixing of values is replaced, and the self-check at load
+compares the result with the model's own logits.
 """
 
 import inspect
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from glassbox.backends.hooked.attention import Listener, attend
 
-Output = tuple[Tensor, None]
+AttentionOutput = tuple[Tensor, None]
 
 _GPU_KERNELS = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 """Where flash-linear-attention is installed, these call it on any device, though it needs a GPU and 16 bits."""
@@ -24,7 +24,7 @@ _GPU_KERNELS = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "torch_recur
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an object another attribute for a while."""
+    """Temporarily replace an attribute."""
     attributes = vars(owner)
     had, before = name in attributes, attributes.get(name)
     attributes[name] = value
@@ -38,7 +38,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def has_route(attention: nn.Module) -> bool:
-    """Falcon with ALiBi keeps its positions in the mask, which the fast pass makes anew."""
+    """Return whether a module's attention can be routed. Falcon with ALiBi cannot, as its mask encodes positions."""
     return type(attention).__name__ in _ROUTES and not getattr(attention.config, "alibi", False)
 
 
@@ -63,10 +63,10 @@ def reference_kernels(attentions: Sequence[nn.Module]) -> Iterator[None]:
 
 def _own_forward(
     module: Any, scaling: float, window: int | None, listener: Listener | None, *args: Any, **kwargs: Any
-) -> Output:
+) -> AttentionOutput:
     """Run GPT-J's or GPT-Neo's forward with ours as its `_attn`. Both take their scores in float32."""
 
-    def mixed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Output:
+    def mixed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> AttentionOutput:
         mask = None if mask is None else mask.float()
         if window and mask is not None:
             too_far = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril(-window)
@@ -87,11 +87,11 @@ def _own_forward(
         return type(module).forward(module, *args, **kwargs)
 
 
-def _gpt_j(module: Any, *args: Any, listener: Listener | None = None, **kwargs: Any) -> Output:
+def _gpt_j(module: Any, *args: Any, listener: Listener | None = None, **kwargs: Any) -> AttentionOutput:
     return _own_forward(module, 1 / module.scale_attn, None, listener, *args, **kwargs)
 
 
-def _gpt_neo(module: Any, *args: Any, listener: Listener | None = None, **kwargs: Any) -> Output:
+def _gpt_neo(module: Any, *args: Any, listener: Listener | None = None, **kwargs: Any) -> AttentionOutput:
     window = module.config.window_size if module.attention_type == "local" else None
     return _own_forward(module, 1, window, listener, *args, **kwargs)
 
@@ -103,14 +103,14 @@ def _falcon(
     position_embeddings: tuple[Tensor, Tensor],
     listener: Listener | None = None,
     **_: Any,
-) -> Output:
+) -> AttentionOutput:
     query, key, value = (part.transpose(1, 2) for part in module._split_heads(module.query_key_value(hidden_states)))
     query, key = sys.modules[type(module).__module__].apply_rotary_pos_emb(query, key, *position_embeddings)
     heads, _weights = attend(module, query, key, value, attention_mask, listener=listener)
     return module.dense(heads.flatten(2)), None
 
 
-_ROUTES: dict[str, Callable[..., Output]] = {
+_ROUTES: dict[str, Callable[..., AttentionOutput]] = {
     "GPTJAttention": _gpt_j,
     "GPTNeoSelfAttention": _gpt_neo,
     "FalconAttention": _falcon,

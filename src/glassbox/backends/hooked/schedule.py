@@ -32,10 +32,10 @@ from glassbox.core.tokenizer import shared_prefix
 PADDING = -1
 
 _LINE = 64
-"""Several segments share a line of up to this many tokens. Attention on a line costs its square."""
+"""Segments share a line of up to this many tokens. Attention is quadratic in a line's length."""
 
 _FILL = 0.85
-"""A line that is shorter than this share of its batch starts a new one, rather than be padded."""
+"""A line shorter than this share of its batch's width starts a new batch instead of being padded."""
 
 
 class Segment(NamedTuple):
@@ -47,12 +47,12 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch lays out lines of segments. Its arrays are `[line, slot]`, and a slot holds one token of a segment."""
+    """A batch lays out lines of segments. Its arrays are `[line, cell]`, and a cell holds one token of a segment."""
 
     resume: HookPoint | None
     """The pass starts from the base run's value at this hook point, or if it is None, from the tokens."""
     rows: Array
-    """This gives each line's row."""
+    """Each line's row."""
     variant: Array
     position: Array
     start: Array
@@ -62,33 +62,33 @@ class Batch:
         shape = len(lines), max(map(_width, lines))
         variant, position, start = np.full(shape, PADDING), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for line, segments in enumerate(lines):
-            slot = 0
+            cell = 0
             for segment in segments:
-                stop = slot + segment.stop - segment.start
-                variant[line, slot:stop] = segment.variant
-                position[line, slot:stop] = np.arange(segment.start, segment.stop)
-                start[line, slot:stop] = segment.start
-                slot = stop
+                stop = cell + segment.stop - segment.start
+                variant[line, cell:stop] = segment.variant
+                position[line, cell:stop] = np.arange(segment.start, segment.stop)
+                start[line, cell:stop] = segment.start
+                cell = stop
         return cls(resume, np.array([segments[0].row for segments in lines]), variant, position, start)
 
     def at(self, table: Array) -> Array:
-        """Look up each slot's entry in a `[row, pos]` table."""
+        """Look up each cell's entry in a `[row, pos]` table."""
         return table[self.rows[:, None], self.position]
 
     def narrowed(self, keep: Array) -> tuple["Batch", Array]:
-        """Return the batch with only the marked slots, and where each of its slots came from."""
+        """Return the batch with only the marked cells, and where each of its cells came from."""
         keep = keep & (self.variant != PADDING)
-        slots = np.argsort(~keep, axis=1, kind="stable")[:, : max(1, keep.sum(1).max())]
+        cells = np.argsort(~keep, axis=1, kind="stable")[:, : max(1, keep.sum(1).max())]
         variant, position, start = (
-            np.take_along_axis(table, slots, 1)
+            np.take_along_axis(table, cells, 1)
             for table in (np.where(keep, self.variant, PADDING), self.position, self.start)
         )
-        return Batch(self.resume, self.rows, variant, position, start), slots
+        return Batch(self.resume, self.rows, variant, position, start), cells
 
     def halves(self) -> Iterator["Batch"]:
         for part in (slice(None, len(self.rows) // 2), slice(len(self.rows) // 2, None)):
-            slots = part, slice((self.variant[part] != PADDING).sum(1).max())
-            yield Batch(self.resume, self.rows[part], self.variant[slots], self.position[slots], self.start[slots])
+            cells = part, slice((self.variant[part] != PADDING).sum(1).max())
+            yield Batch(self.resume, self.rows[part], self.variant[cells], self.position[cells], self.start[cells])
 
 
 class Schedule:
@@ -122,7 +122,7 @@ class Schedule:
             yield from batches_of(resume, lines, tokens)
 
     def after_prefixes(self, shared: Mapping[int, int], tokens: int) -> Iterator[Batch]:
-        """Batch the one variant on some rows, from the first layer. Each shares so many tokens with a cached run."""
+        """Batch the only variant from the first layer, skipping each row's prefix that a cached run shares."""
         _, starts = self._entries[0]
         segments = [Segment(0, row, min(length, starts[row]), self._lengths[row]) for row, length in shared.items()]
         return batches_of(None, ([segment] for segment in segments if segment.start < segment.stop), tokens)
@@ -139,15 +139,15 @@ class Schedule:
 
     @cached_property
     def needs_whole_rows(self) -> bool:
-        """Say whether every position must be held, since all are read or a pattern is imposed on them."""
+        """Return whether every position must be computed, because all are read or a pattern is imposed."""
         whole_reads = Activations | DirectLogitAttribution | ScoreAttribution
         return self._plan.imposes_patterns or any(isinstance(read, whole_reads) for read in self._plan.reads)
 
     @cached_property
     def _entries(self) -> list[tuple[HookPoint, Array]]:
-        """For each variant, give the hook point to resume at and each row's first position to compute.
+        """For each variant, return the hook point to resume at and each row's first position to compute.
 
-        One more variant has no interventions, and stands in wherever another changes nothing.
+        One extra variant has no interventions, and supplies the result wherever another changes nothing.
         """
         first_scored = self._first(self.scored)
         gradient_sources = {read.toward for read in self._plan.reads if isinstance(read, GradientAttribution)}
@@ -174,13 +174,13 @@ class Schedule:
         return [*entries, (self._architecture.final, first_scored)]
 
     def _mixes_tokens(self, variant: Variant, resume: HookPoint) -> bool:
-        """Say whether any head is computed after a hook point. In the empty circuit, none is."""
+        """Return whether any head is computed after a hook point. In the empty circuit, none is."""
         replaced = {each.point for each in variant if each.is_a_copy and each.where is None and self._covers(each)}
         heads = (HookPoint("head", layer) for layer in range(self._architecture.n_layers))
         return any(point.order > resume.order and point not in replaced for point in heads)
 
     def _covers(self, intervention: Intervention | PathPatch) -> bool:
-        """Say whether an intervention has a source for all the units of its hook point, at every token."""
+        """Return whether an intervention has a source for all the units of its hook point, at every token."""
         source, units = intervention.source, intervention.units
         has_all_units = units is None or len(set(units)) == self._architecture.units(intervention.point)
         return has_all_units and not (isinstance(source, SourceRuns) and (source.aligned[self._inside] < 0).any())
@@ -204,7 +204,7 @@ class Schedule:
         """Mark where the sources' activations can differ from the rows'. An embedding depends on its token alone."""
         if (sources, by_token) not in self._differences:
             same = np.zeros_like(self._inside)
-            if not (sources.held or self._plan.held):
+            if not (sources.background or self._plan.background):
                 prefixes = [min(shared_prefix(group[0], sequence) for sequence in group) for group in sources.groups]
                 for row, (tokens, group) in enumerate(zip(self._plan.rows, sources.group_of, strict=True)):
                     prefix = sources.groups[group][0][: prefixes[group]]

@@ -1,4 +1,4 @@
-"""Reads a model's weights as plain linear maps. They are measured from the modules, so no layout need be known."""
+"""Reads a model's weights as plain linear maps, by probing its modules, so that no layout needs to be known."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -44,7 +44,7 @@ def _writes(adapter: ModelAdapter, point: HookPoint) -> Tensor:
 
 
 def _projections(adapter: ModelAdapter, layer: int) -> AttentionCall:
-    """Return what attention makes of zero and of each unit vector, alone at position 0, with its norms linear."""
+    """Return the attention's projections of zero and of each unit vector at position 0, with its norms linearized."""
     attention = adapter.blocks[layer].attention
     if getattr(attention.module, "is_kv_shared_layer", False):
         raise GlassboxError("unsupported", f"Layer {layer} has no keys or values of its own. Name earlier heads.")

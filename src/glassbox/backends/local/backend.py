@@ -1,4 +1,4 @@
-"""Opens a checkpoint, or a model in memory, as a backend."""
+"""The backend for a checkpoint or a model in memory, run in this process."""
 
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -6,16 +6,15 @@ from importlib.metadata import version
 import torch
 from torch import Tensor, nn
 
-from glassbox.backends.devices import unused_gpu, working_memory
+from glassbox.backends.devices import exact_numerics, unused_gpu, working_memory
+from glassbox.backends.hooked.attribution_graph import attribute
 from glassbox.backends.hooked.float32 import Float32Executor
-from glassbox.backends.hooked.linear import attribute
 from glassbox.backends.hooked.load import checked_executor
 from glassbox.backends.hooked.weights import read_weights
 from glassbox.backends.identity import Identity
 from glassbox.backends.local.checkpoints import Loaded, open_checkpoint
 from glassbox.backends.local.digests import settings_digests, weight_sums, weights_digest
 from glassbox.backends.local.in_memory import from_memory
-from glassbox.backends.numerics import exact_numerics
 from glassbox.backends.protocol import HOOKS_CHANGED, ModelSource, Stamp
 from glassbox.backends.registry import BACKENDS
 from glassbox.backends.tokenizers import end_ids, tokenizer_digest
@@ -107,7 +106,7 @@ class Local:
             return adapter.forward(ids[None]).logits.float().cpu()
 
     def _follow_hooks(self, have_changed: bool) -> None:
-        """The shortcuts were checked under the hooks of that time. A hook may have state, so no cached run is kept."""
+        """Disable the fast path and clear the cache when the user's hooks change, since a hook may have state."""
         if have_changed or self._hooks or HOOKS_CHANGED in self.notes:
             self._executor.cache.clear()
             self._executor.fast = self._is_fast and not have_changed
@@ -150,7 +149,7 @@ def _stamp(name: str, loaded: Loaded, precision: str, identity: Identity) -> Sta
 
 
 def _hooks(model: nn.Module) -> set[int]:
-    """Identify the owner's hooks. transformers adds some of its own when it is first asked for hidden states."""
+    """Identify the user's hooks, ignoring those that transformers adds when first asked for hidden states."""
     return {
         number
         for module in model.modules()

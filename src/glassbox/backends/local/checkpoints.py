@@ -1,4 +1,7 @@
-"""Loads a model and its tokenizer from a folder or the Hugging Face Hub. A checkpoint's code runs only if trusted."""
+"""Loads a model and its tokenizer from a folder or the Hugging Face Hub.
+
+Remote code runs only if the user trusts it.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,13 +19,12 @@ from torch import nn
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from glassbox.backends.devices import choose_devices
-from glassbox.backends.fingerprints import WeightFiles
+from glassbox.backends.file_states import WeightFiles
 from glassbox.backends.hooked.adapter import blocks_of
 from glassbox.backends.local.hub import download_weights, file_of, json_at, refusal, reporting_to
-from glassbox.backends.local.placement import place
+from glassbox.backends.local.placement import Skeleton, auto_class, place, plain_linears
 from glassbox.backends.local.quantization import NF4, Quantization
 from glassbox.backends.local.research import research_model
-from glassbox.backends.local.skeleton import Skeleton, auto_class, plain_linears
 from glassbox.backends.local.state_dicts import StateDict, research_state_dict
 from glassbox.backends.protocol import ModelSource
 from glassbox.backends.registry import require_extra
@@ -36,7 +38,7 @@ from glassbox.core.trust import trusts_checkpoints
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _MISTRAL_FAMILY = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _TEKKEN_TOKENS = 2**17
-"""This is the size of the vocabulary of Tekken, the tokenizer whose published files split some texts wrongly."""
+"""The size of the vocabulary of Tekken, the tokenizer whose published files split some texts wrongly."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def open_tokenizer(name: str, borrowed: str | None = None, revision: str | None 
 
 
 def _needs_mistrals_fix(tokenizer: Any, name: str, revision: str | None) -> bool:
-    """transformers marks the tokenizers that it suspects, by their model's family alone."""
+    """Return whether the tokenizer needs Mistral's regex fix. transformers flags suspects by model family alone."""
     mark = getattr(getattr(tokenizer, "backend_tokenizer", None), "fix_mistral_regex", None)
     is_suspect = mark is False and "fix_mistral_regex" not in tokenizer.init_kwargs
     if not is_suspect or json_at(file_of(name, "config.json", revision)).get("model_type") not in _MISTRAL_FAMILY:
@@ -195,7 +197,10 @@ def _is_packed_by_bitsandbytes(config: Any) -> bool:
 
 
 def _unused_weights(name: str, model: Any, keys: Iterable[str]) -> list[str]:
-    """Refuse weights of the blocks that the configuration has no place for. Return a note on any others."""
+    """Raise if the blocks have weights that the configuration does not use.
+
+    Return a note about any other unused weights.
+    """
     first_block = blocks_of(model)[0]
     path = next(path for path, module in model.named_modules() if module is first_block).removesuffix("0")
     paths = path, path.removeprefix(f"{model.base_model_prefix}.")

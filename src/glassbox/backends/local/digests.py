@@ -21,7 +21,7 @@ _NOT_FUNCTIONAL = re.compile(
     r"(max|min)_(length|new_tokens)|do_sample|num_beams|repetition_penalty|temperature|top_p|"
     r"quantization_config|task_specific_params|tie_word_embeddings|transformers_version|use_cache"
 )
-"""These settings concern training, generation or bookkeeping, or else the weights' digest covers them."""
+"""Settings that concern training, generation or bookkeeping, or that the weights' digest already covers."""
 
 
 def weights_digest(model: nn.Module, progress: Progress) -> str:
@@ -42,7 +42,7 @@ def weights_digest(model: nn.Module, progress: Progress) -> str:
 
 
 def weight_sums(model: nn.Module) -> str:
-    """Sum the weights. That is far quicker than a hash, and enough to notice that their owner has changed them."""
+    """Sum each weight tensor. This is far faster than a hash, and enough to notice that the user changed them."""
     sums = [weight.detach().sum(-1).float().cpu().reshape(-1) for weight in model.parameters() if not weight.is_meta]
     return _hashed(torch.cat([torch.empty(0), *sums])).hex()
 

@@ -1,4 +1,4 @@
-"""Fetches a checkpoint's files from the Hugging Face Hub, with progress, and says why it could not."""
+"""Downloads a checkpoint's files from the Hugging Face Hub, with progress and clear errors."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def download_weights(name: str, revision: str | None, progress: Progress) -> Non
 
 
 class _Download:
-    """Downloads in a thread of its own, since the Hub's client reports from threads in which no caller can listen."""
+    """Downloads in a separate thread, so that the calling thread can report progress and cancel."""
 
     def __init__(self, name: str, file: str, revision: str | None) -> None:
         self._done = 0.0
@@ -55,7 +55,7 @@ class _Download:
         threading.Thread(target=self._run, args=(fetch,), daemon=True).start()
 
     def follow(self, report: Callable[[float], None]) -> None:
-        """Report until it ends. If the caller gives up, the download goes on into the cache."""
+        """Report progress until it ends. If the caller cancels, the download continues into the cache."""
         while not wait([self._result], _POLL_SECONDS).done:
             report(self._done)
         self._result.result()
@@ -73,7 +73,7 @@ class _Download:
 
 
 class _Bar(tqdm):  # type: ignore[misc]
-    """This is a library's progress bar, which draws nothing and reports to ours."""
+    """A tqdm bar that draws nothing and forwards its progress to ours."""
 
     def __init__(self, report: Callable[[float], None], *args: Any, **kwargs: Any) -> None:
         self._report = report

@@ -1,4 +1,4 @@
-"""Takes over a model that is in memory, from transformers or TransformerLens's bridge, and leaves it as it is."""
+"""Wraps a model in memory, from transformers or TransformerLens's bridge, without modifying it."""
 
 import copy
 from contextlib import suppress
@@ -34,7 +34,7 @@ def from_memory(model: Any, tokenizer: Any) -> Loaded:
 
 
 def _quantization(config: Any) -> Quantization | None:
-    """transformers forgets the quantization of weights that it has expanded, so also ask their checkpoint."""
+    """Return the model's quantization. transformers forgets it after dequantizing, so the checkpoint is asked too."""
     stored: dict[str, Any] = {}
     if config.name_or_path:
         with suppress(OSError, ValueError):
@@ -57,7 +57,7 @@ def _tokenizer(model: Any, given: Any) -> Tokenizer:
 
 
 def _unbridged(bridge: Any) -> nn.Module:
-    """Build the model afresh around a bridge's weights, since the bridge replaces the modules' code with its own."""
+    """Rebuild the model around a bridge's weights, since the bridge replaces the modules' code with its own."""
     inner = bridge.original_model
     if isinstance(inner, transformers.PreTrainedModel):
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(inner.config), dtype=inner.dtype)

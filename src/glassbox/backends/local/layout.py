@@ -1,4 +1,4 @@
-"""Decides which device holds each part of a model, and whether they fit. It touches no device."""
+"""Assigns each part of a model to a device, and checks that they fit. It only computes sizes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,42 +24,42 @@ class Layout(Schema):
     def of_layers(self) -> list[str]:
         return [device for device, count in self.layers.items() for _ in range(count)]
 
-    def of_ends(self, is_tied: bool) -> tuple[str, str]:
+    def of_ends(self, is_aligned: bool) -> tuple[str, str]:
         first = self.embedding or self.of_layers[0]
-        return first, first if is_tied else self.unembedding or self.of_layers[-1]
+        return first, first if is_aligned else self.unembedding or self.of_layers[-1]
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """These are the sizes of a model's parts, in bytes."""
+    """The sizes of a model's parts, in bytes."""
 
     embedding: int
-    """This includes all else that lies outside the layers, such as a vision tower."""
+    """Includes everything else outside the layers, such as a vision tower."""
     layers: Sequence[int]
     unembedding: int
-    """This is 0 if it is tied to the embedding."""
+    """0 if it is tied to the embedding."""
     unpacked_layers: Sequence[int]
     """bitsandbytes does not quantize the layers that stay on the CPU while other parts are on a GPU."""
 
     def on_each(self, layout: Layout) -> Counter[str]:
-        held: Counter[str] = Counter()
-        first, last = layout.of_ends(is_tied=not self.unembedding)
-        held[first] += self.embedding
-        held[last] += self.unembedding
+        background: Counter[str] = Counter()
+        first, last = layout.of_ends(is_aligned=not self.unembedding)
+        background[first] += self.embedding
+        background[last] += self.unembedding
         has_gpu = {first, last, *layout.of_layers} != {"cpu"}
         for device, packed, unpacked in zip(layout.of_layers, self.layers, self.unpacked_layers, strict=True):
-            held[device] += unpacked if device == "cpu" and has_gpu else packed
-        if held["mps"]:  # Apple's GPU and the processor share one memory.
-            held["mps"] += held.pop("cpu", 0)
-        return held
+            background[device] += unpacked if device == "cpu" and has_gpu else packed
+        if background["mps"]:  # Apple's GPU and the processor share one memory.
+            background["mps"] += background.pop("cpu", 0)
+        return background
 
 
 def require_possible(layout: Layout, n_layers: int, devices: Sequence[str]) -> None:
     if len(layout.of_layers) != n_layers:
         raise GlassboxError(
-            "bad_argument", f"layout places {len(layout.of_layers)} layers, and the model has {n_layers}. Mend it."
+            "bad_argument", f"layout places {len(layout.of_layers)} layers, and the model has {n_layers}. Fix it."
         )
-    unknown = sorted({*layout.of_layers, *layout.of_ends(is_tied=False)} - set(devices))
+    unknown = sorted({*layout.of_layers, *layout.of_ends(is_aligned=False)} - set(devices))
     if unknown:
         raise GlassboxError("bad_argument", f"layout names the device {unknown[0]}. There are only {listed(devices)}.")
 

@@ -6,7 +6,7 @@ from typing import Any
 from glassbox.core.schema import Json
 
 _EXPANDED = ("fp8", "mxfp4")
-"""These are expanded to floats at load, since their own kernels round the activations and give no gradients."""
+"""Formats that are dequantized at load, since their own kernels round activations and have no gradients."""
 _SCALES = 4 / 64
 """Every 64 weights have about one float32 scale."""
 
@@ -15,7 +15,7 @@ _SCALES = 4 / 64
 class Quantization:
     name: str
     bits: int | None
-    """This is None where the weights are expanded to floats at load."""
+    """None where the weights are expanded to floats at load."""
 
     @property
     def bytes_per_weight(self) -> float | None:

@@ -45,12 +45,12 @@ _UNSUPPORTED = (
     "attn_scores_soft_cap",
     "output_logits_soft_cap",
 )
-"""Each would change the function. False, None and a negative number all mean off."""
+"""Settings that would change the model's function. False, None and a negative number all mean off."""
 _BUFFERS = (".mask", ".IGNORE")
 
 
 class Settings(BaseModel):
-    """These settings are what the weights' shapes cannot tell. The names and defaults are TransformerLens's."""
+    """The settings that cannot be inferred from the weights' shapes, with TransformerLens's names and defaults."""
 
     n_layers: int = Field(ge=1)
     normalization_type: Literal["LN", "LNPre", "RMS", "RMSPre"] | None = Field(
@@ -176,7 +176,7 @@ class _Block(nn.Module):
 
 
 class _Positions(nn.Embedding):
-    """This embeds positions, and is called as a rotary embedding is."""
+    """A learned positional embedding with the call signature of a rotary embedding."""
 
     def forward(self, resid: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(positions)

@@ -1,4 +1,4 @@
-"""Finds a research model's state dict, on the disk or the Hub, with its settings."""
+"""Finds a research model's state dict and its settings, on disk or on the Hub."""
 
 import json
 from collections.abc import Mapping

@@ -1,6 +1,6 @@
-"""Opens a hosted model as a backend, inside its worker process.
+"""The `ndif` backend: opens a remotely hosted model, inside a worker process.
 
-nnsight stays there, since importing it disturbs anyio.
+nnsight is imported only there, since importing it interferes with anyio.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Makes an nnsight model a host for the portable kernel. It is shipped to the server, and imports torch alone.
+"""Runs forward passes through nnsight, as a *host* for `portable/kernel.py`. It is sent to the server as source.
 
 An ordinary key's code runs in a sandbox, which can call the model's modules but cannot see their weights.
 """

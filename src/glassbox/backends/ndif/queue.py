@@ -26,7 +26,7 @@ _FAILURES = (RemoteError, httpx.HTTPError, websocket.WebSocketException, OSError
 _PROGRESS_SECONDS = 2
 _TRANSIENT = ("try again", "runner socket", "runner process exited", "preempted", "ray.exceptions", "cuda error")
 """NDIF uses these words where a replica or a sandbox failed, and the job itself did not."""
-_MOST_BYTES = 500 * 10**6
+_MAX_BYTES = 500 * 10**6
 """The server keeps a request as one Redis value, which holds 512 MB."""
 _REFUSALS: tuple[tuple[str, Code, str], ...] = (
     (
@@ -51,10 +51,10 @@ class _Sender(RemoteBackend):  # type: ignore[misc]
     def request(self, request: Any, tracer: Any) -> None:
         request.session_id = self.session_id
         payload = self._serialize(tracer)
-        if len(payload) > _MOST_BYTES:
+        if len(payload) > _MAX_BYTES:
             raise GlassboxError(
                 "out_of_memory",
-                f"The job has {len(payload) / 1e6:.0f} MB, and NDIF takes {_MOST_BYTES / 1e6:.0f}. A top-k SAE and an "
+                f"The job has {len(payload) / 1e6:.0f} MB, and NDIF takes {_MAX_BYTES / 1e6:.0f}. A top-k SAE and an "
                 "error term travel whole with each job. Use a smaller SAE, fewer features, or a local backend.",
             )
         self.send(request, payload)
@@ -149,7 +149,7 @@ def _has_run(failure: str) -> bool:
 
 
 def _should_retry(error: BaseException) -> bool:
-    """Say whether a failure lies with the network or the service, so that the same job may yet succeed."""
+    """Return whether a failure lies with the network or the service, so that the same job may yet succeed."""
     cause = error.__cause__ if isinstance(error, RemoteError) else error
     if cause is None:
         text = str(error).lower()

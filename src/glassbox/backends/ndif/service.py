@@ -1,4 +1,4 @@
-"""Finds where NDIF is, and what it hosts.
+"""Queries NDIF's HTTP API for the hosted models and the account, with retries.
 
 The host and the key come from the environment alone. Results are unpickled, so no tool's argument may choose the host.
 """
@@ -40,7 +40,7 @@ class Service:
         if not (key.isascii() and key.isprintable()):
             raise GlassboxError("bad_key", "NDIF_API_KEY holds characters that no key has. Copy it again.")
         if host and not host.startswith(("http://", "https://")):
-            raise GlassboxError("bad_argument", "NDIF_HOST must start with http:// or https://. Mend it.")
+            raise GlassboxError("bad_argument", "NDIF_HOST must start with http:// or https://. Fix it.")
         return cls(host.rstrip("/") or PUBLIC_HOST, key) if host or key else None
 
     @classmethod
@@ -91,7 +91,7 @@ class Service:
         return by_revision[wanted]
 
     def account(self) -> Json:
-        """Say whether the key is recognised, and give its tags. Its owner is left out."""
+        """Return whether the key is recognised, and give its tags. Its owner is left out."""
         account = self._get("whoami") if self.key else {}
         return {"recognised": bool(account.get("email")), "tags": account.get("tags") or []}
 

@@ -1,1 +1,1 @@
-"""Runs plans on models whose modules are out of reach. A plan becomes jobs, which run wherever the model is."""
+"""Runs plans on models whose modules are not in this process. A plan is split into jobs, which run beside the model."""

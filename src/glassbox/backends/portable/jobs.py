@@ -1,4 +1,4 @@
-"""Writes part of a plan as a job: the dicts and tensors that `kernel.py` runs. Rows are numbered within the job."""
+"""Serializes part of a plan as a job: the dicts and tensors that `kernel.py` runs. Rows are numbered within the job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from glassbox.core.plan import (
     GradientAttribution,
     Gradients,
     Intervention,
-    Output,
+    OutputRead,
     PathPatch,
     Plan,
     Read,
@@ -36,7 +36,7 @@ def job_of(plan: Plan, rows: Sequence[int], variants: range, architecture: Archi
         "final": tuple(architecture.final),
         "longest": plan.longest,
         "reads": [writer.read(read) for read in plan.reads],
-        "watch": list({tuple(read.point) for read in plan.reads if not isinstance(read, Output)}),
+        "watch": list({tuple(read.point) for read in plan.reads if not isinstance(read, OutputRead)}),
         "objective": None,
     }
     if plan.objective:
@@ -45,7 +45,7 @@ def job_of(plan: Plan, rows: Sequence[int], variants: range, architecture: Archi
     return job | writer.run(variants, resumes and len(variants) > 2 and not plan.looks_inside)
 
 
-def entries_of(read: Output, rows: Sequence[int]) -> Array:
+def entries_of(read: OutputRead, rows: Sequence[int]) -> Array:
     return np.flatnonzero(np.isin(read.rows, rows))
 
 
@@ -62,12 +62,12 @@ class _JobWriter:
         self._number_in_job[self._rows] = range(len(rows))
         self._wanted: dict[SourceRuns, set[HookPoint]] = {}
         self._sent: dict[int, Tensor] = {}
-        """An array that many interventions share is sent once. The key is its id."""
+        """Arrays already converted, by id, so that one shared by many interventions is sent once."""
         self._sae_copies: dict[int, Data] = {}
 
         identity = np.tile(np.arange(plan.longest), (len(plan.rows), 1))
         identity[identity >= np.array([len(row) for row in plan.rows])[:, None]] = -1
-        self._base = SourceRuns([(row,) for row in plan.rows], range(len(plan.rows)), identity, plan.held)
+        self._base = SourceRuns([(row,) for row in plan.rows], range(len(plan.rows)), identity, plan.background)
 
     def run(self, variants: range, resumes: bool = False) -> Data:
         """Write the rows and their interventions. Call this last, since it lists the source runs of the reads too."""
@@ -77,7 +77,7 @@ class _JobWriter:
             self._want(self._base, HookPoint("resid", start))
         return {
             "rows": [self._plan.rows[row] for row in self._rows],
-            "held": list(map(self._intervention, self._plan.held)),
+            "held": list(map(self._intervention, self._plan.background)),
             "variants": [list(map(self._intervention, variant)) for variant in chosen],
             "starts": starts,
             "short_context": self._architecture.short_context,
@@ -86,7 +86,7 @@ class _JobWriter:
         }
 
     def read(self, read: Read) -> Data:
-        if isinstance(read, Output):
+        if isinstance(read, OutputRead):
             return self._output(read)
         common = {"point": tuple(read.point), "units": self._architecture.units(read.point), "count": len(self._rows)}
         match read:
@@ -110,7 +110,7 @@ class _JobWriter:
                     **common,
                 }
 
-    def _output(self, read: Output) -> Data:
+    def _output(self, read: OutputRead) -> Data:
         entries = entries_of(read, self._rows)
         common = {
             "rows": _tensor(self._number_in_job[read.rows[entries]]),
@@ -151,7 +151,7 @@ class _JobWriter:
         }
 
     def _sendable(self, value: Any) -> Any:
-        """Replace each array in some plain data by a tensor."""
+        """Replace each NumPy array in nested data with a tensor."""
         if isinstance(value, dict):
             sendable = {name: self._sendable(child) for name, child in value.items()}
             if "on_devices" in value:  # An SAE's copies stay here. Within the job, all its features share new ones.
@@ -173,7 +173,7 @@ class _JobWriter:
 
     def _first_layer(self, variant: Variant) -> int:
         layers = [intervention.point.layer for intervention in variant]
-        for intervention in (*self._plan.held, *variant):
+        for intervention in (*self._plan.background, *variant):
             if isinstance(intervention, PathPatch):
                 layers += [sender.layer for sender, _ in intervention.senders]
         return min(layers, default=self._architecture.n_layers)
@@ -185,8 +185,8 @@ class _JobWriter:
 
     def _source_runs(self, source: SourceRuns, points: set[HookPoint]) -> Data:
         groups, group_of = np.unique([source.group_of[row] for row in self._rows], return_inverse=True)
-        if source.held:
-            plan = Plan([group[0] for group in source.groups], reads=(), held=source.held)
+        if source.background:
+            plan = Plan([group[0] for group in source.groups], reads=(), background=source.background)
             rows = groups.tolist()
             weights = np.eye(len(groups))
         else:

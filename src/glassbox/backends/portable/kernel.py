@@ -30,7 +30,7 @@ Line = tuple[int, int]
 """A line of a batch is one variant on one row."""
 
 FULL_LOGITS = 128
-"""The whole vocabulary is held for this many positions at once."""
+"""How many positions are unembedded over the whole vocabulary at once."""
 
 
 def run_job(job: Data, host: Any, progress: Any = None) -> list[Tensor]:
@@ -106,9 +106,9 @@ class Pass:
         self._ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
         self.inside = torch.arange(self._ids.shape[1]) < lengths[:, None]
 
-        # A resumed run has had the held interventions up to the residual stream that it starts from.
+        # A resumed run has had the background interventions up to the residual stream that it starts from.
         done = order(("resid", self._start)) if self._start else (-1, 0)
-        scheduled = [(held, self.inside) for held in run["held"] if order(held["point"]) > done]
+        scheduled = [(background, self.inside) for background in run["held"] if order(background["point"]) > done]
         for variant in self.variants.unique().tolist():
             of_variant = self.inside & (self.variants == variant)[:, None]
             scheduled += [(intervention, of_variant) for intervention in run["variants"][variant]]
@@ -117,7 +117,7 @@ class Pass:
             self._interventions.setdefault(intervention["point"], []).append((intervention, marked))
 
     def run(self, watch: list[HookPoint], last: HookPoint, finish: Callable[[], Any] | None) -> Any:
-        """Return what `finish` does. It is called at the last hook point, while the host can still be asked."""
+        """Return the result of `finish`, which is called at the last hook point while the host is still available."""
         watched = {*watch, last}
         for scheduled in self._interventions.values():
             watched.update(sender for intervention, _ in scheduled for sender, _, _ in intervention["senders"])

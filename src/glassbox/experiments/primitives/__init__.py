@@ -1,4 +1,4 @@
-"""Holds one file for each primitive. Its function's docstring is its help, and gives its formula and sign."""
+"""One file for each primitive. The function's docstring is the primitive's help, with its formula and sign."""
 
 from glassbox.experiments.primitive import Primitive
 from glassbox.experiments.primitives import (
@@ -65,4 +65,4 @@ SINGLE_EXPERIMENTS: dict[str, Primitive] = {
         replacement,
     )
 }
-"""These are all the primitives but `compare`, which repeats one of them."""
+"""All the primitives but `compare`, which repeats one of them."""

@@ -1,4 +1,4 @@
-"""Ablates sites, or everything but a circuit."""
+"""The `ablation` primitive: mean, resample or zero ablation of sites, or of a circuit's complement."""
 
 from pydantic import Field
 
@@ -8,17 +8,17 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array, Variant
 from glassbox.core.schema import Json
 from glassbox.core.sites import Site
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import at_positions, resolve_sites
+from glassbox.execution.sweeps import require_sweep_size
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import at_positions, resolve_sites
-from glassbox.experiments.methods.ablation import Ablation, Mode, ablatable, held_sites
-from glassbox.experiments.methods.behavior import measure_behavior
-from glassbox.experiments.methods.circuits import ablated_positions, circuit_kinds
-from glassbox.experiments.methods.gaps import Tolerance, arithmetic_for, check_gap, rounding_noise
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.sweeps import require_sweep_size
+from glassbox.methods.ablation import Ablation, Mode, ablatable, held_sites
+from glassbox.methods.circuits import ablated_positions, circuit_kinds
+from glassbox.methods.model_output import measure_behavior
+from glassbox.methods.rounding import Tolerance, arithmetic_for, check_gap, rounding_noise
 from glassbox.records.charts import Chart
 
 
@@ -33,10 +33,12 @@ class AblationParams(Params):
 
 
 def ablation(context: ExperimentContext, rows: Rows, params: AblationParams) -> Result:
-    """Ablates all the sites together, on the clean prompts. summary.ablated is the metric's mean, and change is
-    ablated - clean, so negative means that the sites help. left is ablated / clean, for a difference. With keep,
-    share is the faithfulness, (ablated - empty) / (clean - empty), as in verification.
-    With each, a site's effect is the change in the metric when it alone is ablated."""
+    """Ablates all the sites together on the clean prompts.
+
+    In the summary, ablated is the mean metric, change is ablated - clean (negative if the sites help), and left is
+    ablated / clean for a difference metric. With keep, share is the faithfulness, (ablated - empty) / (clean - empty),
+    as in verification. With each, a site's effect is the change in the metric when it alone is ablated.
+    """
     sites = at_positions(resolve_sites(context, params.sites), params.positions, rows)
     held = held_sites(context, params.held)
     positions = [site.position for site in sites + held]

@@ -1,4 +1,4 @@
-"""Patches each site exactly, from the row's other prompt or from another model."""
+"""The `activation_patching` primitive: patches each site from the row's other prompt, or from another model."""
 
 from dataclasses import replace
 
@@ -10,16 +10,16 @@ from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Intervention
 from glassbox.core.sites import Site
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import kind_of
+from glassbox.execution.sweeps import require_sweep_size
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import kind_of
-from glassbox.experiments.methods.activations import require_readable
-from glassbox.experiments.methods.gaps import Tolerance, check_gap, rounding_noise
-from glassbox.experiments.methods.patching import Patching, SweepParams
+from glassbox.experiments.patching import Patching, SweepParams
 from glassbox.experiments.primitive import Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.sweeps import require_sweep_size
+from glassbox.methods.activations import require_readable
+from glassbox.methods.rounding import Tolerance, check_gap, rounding_noise
 
 
 class ActivationPatchingParams(SweepParams):

@@ -10,13 +10,13 @@ from glassbox.core.plan import Array, Intervention, Plan, Scores
 from glassbox.core.schema import Json
 from glassbox.core.sites import ERROR, SaeFeature
 from glassbox.core.tokenizer import Tokenizer
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import at_positions, resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import at_positions, resolve_sites
-from glassbox.experiments.methods.activations import site_sizes, typical_tokens
 from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.activations import site_sizes, typical_tokens
 
 _DESCRIBED_SITES = 16
 _EXAMPLES = 5

@@ -1,4 +1,4 @@
-"""Searches the sites and subspaces that carry a step of a program, and saves the best subspace."""
+"""The `alignment` primitive: searches for the sites and subspace that carry a program's step, and saves the best."""
 
 import random
 from collections import defaultdict
@@ -15,35 +15,34 @@ from glassbox.core.schema import Json
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import ResidualStream, Site, component, position_name
 from glassbox.core.thresholds import Thresholds
+from glassbox.execution.artifact_files import as_safetensors, digest_of_tensors, direction_path
+from glassbox.execution.artifacts import Artifact
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import at_positions, resolve_sites
+from glassbox.execution.sweeps import require_sweep_size
 from glassbox.experiments import charts
-from glassbox.experiments.causal.alignment import RANKS, Alignment, Candidate, find_in_layers, find_subspace
-from glassbox.experiments.causal.carriers import Carriers, find_carriers
-from glassbox.experiments.causal.following import PairTest
-from glassbox.experiments.causal.interchange import design
-from glassbox.experiments.causal.pairs import PairFinder
-from glassbox.experiments.causal.values import determining_slot
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import at_positions, resolve_sites
-from glassbox.experiments.methods.activations import site_vectors
-from glassbox.experiments.methods.readings import axes_of
-from glassbox.experiments.methods.screening import screen
 from glassbox.experiments.primitive import Positions, Primitive, Result, Sites
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.experiments.programs.lookups import fitted_lookup
-from glassbox.experiments.programs.source import Program
-from glassbox.experiments.running.artifact_files import as_safetensors, digest_of_tensors, direction_path
-from glassbox.experiments.running.artifacts import Artifact
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.sweeps import require_sweep_size
+from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ModelParams, program_on
+from glassbox.methods.activations import axes_of, site_vectors
+from glassbox.methods.screening import screen
+from glassbox.programs.alignment import RANKS, Alignment, Candidate, find_in_layers, find_subspace
+from glassbox.programs.carriers import Carriers, find_carriers
+from glassbox.programs.informativeness import determining_slot
+from glassbox.programs.interchange import design_interchange
+from glassbox.programs.lookups import fitted_lookup
+from glassbox.programs.pair_patching import PairTest
+from glassbox.programs.pairs import PairFinder
+from glassbox.programs.source import Program
 from glassbox.records.charts import Chart, Panels
 from glassbox.records.primitives import Axis, SavedLookup
 
 _SWEPT_PAIRS = 32
 _SCREENED_PAIRS = 8
 _MATTERS = 0.5
-"""A site is searched if its whole patch takes the model off the base's output on this share of pairs."""
-_MOST_SEARCHED = 32
-_FAINT = 0.05
+"""A site is searched if patching it whole changes the model's output on this share of pairs."""
+_MAX_SEARCHED = 32
+_WEAK_EFFECT = 0.05
 """A screen drops a group that moves the model by less than this share of what the strongest layer does."""
 
 
@@ -74,12 +73,14 @@ class AlignmentParams(ModelParams):
 
 
 def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> Result:
-    """Finds where a step lives. A site's effect is its interchange intervention accuracy when it is patched whole, on
-    pairs whose output should change. At the sites that matter, it then seeks the subspace of the least rank: by a
-    difference of means, and by DAS (Geiger et al. 2023). accuracy is that subspace's worse kind of pair, on held-out
-    tokens or rows; shuffled is the same search with shuffled labels, which must fail. found says that both hold. With
-    together, it seeks the earliest set of heads or MLPs that the model follows when all are patched at once, or the
-    shortest run of layers whose differences of means it follows."""
+    """Finds where a step is encoded.
+
+    A site's effect is its interchange intervention accuracy when patched whole, on pairs whose output should change. At
+    sites with an effect, it then searches for the lowest-rank subspace, by difference of means and by DAS (Geiger et
+    al. 2023). accuracy is that subspace's, on the worse kind of held-out pair. shuffled is the same search with
+    shuffled labels, which must fail. found is true if both hold. With together, it finds the earliest set of heads or
+    MLPs, or the shortest run of layers, that carries the step jointly.
+    """
     if params.name:
         context.artifacts.require_new(params.name)
     sites = _swept_sites(context, rows, params)
@@ -93,7 +94,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         variable = runner.model.variables[params.step]
         rows = rows.having(variable.positions)
         finder = PairFinder(context, rows, runner, variable, random.Random(0))
-        planned = design(finder)
+        planned = design_interchange(finder)
         if planned.untestable:
             raise GlassboxError(
                 "bad_program", f"'{params.step}' cannot be tested: {planned.untestable}. Name another step."
@@ -103,7 +104,9 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         offered = len(sites)
         if params.screen:
             few = PairTest(context, rows, swept[:_SCREENED_PAIRS], variable.positions)
-            sites = screen(sites, lambda groups: few.at(groups, "groups").moved, lambda most: _FAINT * most).survivors
+            sites = screen(
+                sites, lambda groups: few.at(groups, "groups").moved, lambda most: _WEAK_EFFECT * most
+            ).survivors
         outcomes = test.at([[site] for site in sites], "alignment")
         effects = {site.name: stats.proportion(follows) for site, follows in zip(sites, outcomes.follows, strict=True)}
 
@@ -165,7 +168,7 @@ def _worth_searching(sites: Sequence[Site], leaves: Sequence[float], at_every_po
         for site, share in zip(sites, leaves, strict=True)
         if site.is_residual_vector and share >= _MATTERS and (at_every_position or site.position is not None)
     }
-    strongest = sorted(shares, key=lambda site: -shares[site])[:_MOST_SEARCHED]
+    strongest = sorted(shares, key=lambda site: -shares[site])[:_MAX_SEARCHED]
     return [site for site in shares if site in strongest]
 
 

@@ -1,4 +1,4 @@
-"""Reads where heads attend, or scores what kind of head each one is."""
+"""The `attention` primitive: reads where heads attend, or scores what kind of head each one is."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -18,22 +18,22 @@ from glassbox.core.schema import Json
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import Head, Position, Site, position_name, require_units
 from glassbox.data.rows import Example
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods import head_scores
-from glassbox.experiments.methods.score_parts import score_parts
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods import head_scores
+from glassbox.methods.head_scores import score_parts
 from glassbox.records.charts import Chart
 
 _DESCRIBED_HEADS = 12
-_MOST_RELATED_HEADS = 40
-_MOST_PLOTTED_HEADS = 48
+_MAX_RELATED_HEADS = 40
+_MAX_PLOTTED_HEADS = 48
 _NOTABLE = 0.1
 _LONGEST_PATTERN = 64
-_MOST_PATTERN_CELLS = 2**15
-_MOST_PAIRS = 10**6
+_MAX_PATTERN_CELLS = 2**15
+_MAX_PAIRS = 10**6
 _COMPOSITIONS: dict[str, head_scores.HeadInputKind] = {"q_composition": "q", "k_composition": "k", "v_composition": "v"}
 
 
@@ -67,14 +67,16 @@ class AttentionParams(Params):
 
 
 def attention(context: ExperimentContext, rows: Rows, params: AttentionParams) -> Result:
-    """Shows where heads attend, on the clean prompts. A head's effect is its mean attention from the query to the key;
-    without a key, to its favourite position other than the first. The record's attends has the shared positions;
-    relations the attention to the previous token, to earlier copies of the query's token (duplicate_token), to what
-    follows them (induction), and to the answer's and the wrong answer's tokens; and patterns the first row's. The
-    scores are the first three of those over whole prompts; how often the key's token is in the top five of the head's
-    OV map, or of its negative; and composition, |OV . R| / (|OV| |R|). These show what a head can do, not that it
-    matters. split gives each earlier component's part of one head's score, once on the query's side and once on the
-    key's, and is exact with the norms' scales fixed."""
+    """Shows where heads attend on the clean prompts.
+
+    A head's effect is its mean attention from the query to the key or, without a key, to its most attended position
+    other than the first. In the record, attends has the attention to each shared position, and patterns the first row's
+    patterns. relations has the attention to the previous token, earlier copies of the query's token (duplicate_token),
+    the tokens after those (induction), and the answer's and wrong answer's tokens. Scores: the first three relations
+    over whole prompts; how often the key's token is in the top five of the head's OV circuit, or of its negative; and
+    composition, |OV . R| / (|OV| |R|). They show what a head can do, not that it matters. split decomposes one head's
+    QK score by earlier component, on each side, with norm scales frozen.
+    """
     heads = _heads(context, params.sites)
     summary: Json
     details: Json = {}
@@ -158,9 +160,9 @@ def _composition(
 ) -> Result:
     senders_in = Counter(sender.layer for sender in senders)
     pairs = sum(count for receiver in receivers for layer, count in senders_in.items() if layer < receiver.layer)
-    if pairs > _MOST_PAIRS:
+    if pairs > _MAX_PAIRS:
         raise GlassboxError(
-            "bad_argument", f"Those are over {_MOST_PAIRS:,} pairs of heads. Name fewer sites or senders."
+            "bad_argument", f"Those are over {_MAX_PAIRS:,} pairs of heads. Name fewer sites or senders."
         )
     scores = head_scores.composition(context, senders, receivers, kind)
     if not scores:
@@ -172,13 +174,13 @@ def _composition(
 
 @dataclass(frozen=True)
 class _Attended:
-    """This is where each head attends, by the head's name."""
+    """Where each head attends, by the head's name."""
 
     by_key: dict[str, Array]
-    """This is `[row, key]`."""
+    """Shaped `[row, key]`."""
     by_relation: dict[str, Counter[str]]
     first_row: dict[str, Array]
-    """This is the whole pattern, `[query, key]`."""
+    """The whole pattern, `[query, key]`."""
 
 
 def _patterns(context: ExperimentContext, rows: Rows, params: AttentionParams, heads: list[Site]) -> Result:
@@ -198,7 +200,7 @@ def _patterns(context: ExperimentContext, rows: Rows, params: AttentionParams, h
     effects = {name: stats.mean(weights) for name, weights in by_row.items()}
     attends = {name: dict(zip(key_names, mean.tolist(), strict=True)) for name, mean in means.items()}
     strongest = sorted(effects, key=lambda name: -effects[name].value)[:_DESCRIBED_HEADS]
-    related = list(effects) if len(effects) <= _MOST_RELATED_HEADS else strongest
+    related = list(effects) if len(effects) <= _MAX_RELATED_HEADS else strongest
     summary = {
         "key": {name: key_names[key_of[name]] for name in strongest},
         "first_token": {name: attends[name]["0"] for name in strongest},
@@ -212,7 +214,7 @@ def _patterns(context: ExperimentContext, rows: Rows, params: AttentionParams, h
     }
     tokens = [context.tokenizer.piece(token) for token in rows[0].prompt]
     if len(tokens) <= _LONGEST_PATTERN:
-        room = max(_DESCRIBED_HEADS, _MOST_PATTERN_CELLS // len(tokens) ** 2)
+        room = max(_DESCRIBED_HEADS, _MAX_PATTERN_CELLS // len(tokens) ** 2)
         kept = sorted(effects, key=lambda name: -effects[name].value)[:room]
         details["patterns"] = {
             "tokens": tokens,
@@ -222,7 +224,7 @@ def _patterns(context: ExperimentContext, rows: Rows, params: AttentionParams, h
 
     if len(heads) == 1 and "patterns" in details:
         chart = _pattern_chart(heads[0], tokens, details["patterns"]["heads"][heads[0].name])
-    elif asked_keys or len(heads) > _MOST_PLOTTED_HEADS:
+    elif asked_keys or len(heads) > _MAX_PLOTTED_HEADS:
         chart = charts.by_site("Attention", "attention", heads, effects)
     else:
         cells = {(name, key): weight for name in attends for key, weight in attends[name].items()}

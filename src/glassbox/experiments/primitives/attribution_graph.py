@@ -1,6 +1,6 @@
 """Explains one prompt by a graph of embeddings, heads, neurons and SAE features, with no transcoder.
 
-1. Make the model linear around the prompt, and score every node (`backends/hooked/linear.py`).
+1. Make the model linear around the prompt, and score every node (`backends/hooked/attribution_graph.py`).
 2. Keep the strongest nodes, and find the edges among them.
 3. Group them, and give each group its top tokens and its examples (`methods/node_groups.py`).
 4. Set each group to zero in the real model, which shows how far the linear picture holds.
@@ -18,20 +18,20 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.graph import Attributions, ByNode, GraphRequest, NodeAt
 from glassbox.core.plan import Array, Plan, Scores
 from glassbox.core.sae import Sae
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.node_groups import GroupKey, example_texts, examples_of, grouped, site_of
-from glassbox.experiments.methods.patcher import Patcher
-from glassbox.experiments.methods.readings import top_tokens
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.activations import top_tokens
+from glassbox.methods.node_groups import GroupKey, example_texts, examples_of, grouped, site_of
+from glassbox.methods.patcher import Patcher
 from glassbox.records.graph import GraphNode, GroupExample, GroupTest, Link, NodeGroup, PromptGraph
 
 _EDGE_SHARE = 0.8
 """The strongest edges are kept, up to this share of all their sizes."""
 _SMALL_LOGIT = 1.0
-_MOST_EDGES = 2000
+_MAX_EDGES = 2000
 _OTHER_ROWS = 64
 _PLOTTED_GROUPS = 16
 _SUMMARISED_GROUPS = 8
@@ -44,12 +44,14 @@ class GraphParams(Params):
 
 
 def attribution_graph(context: ExperimentContext, rows: Rows, params: GraphParams) -> Result:
-    """Explains one prompt's answer by a graph of embeddings, heads, neurons and SAE features at positions. The logit is
-    the answer's less the vocabulary's mean, or with the metric logit_diff less the wrong answer's. A node's score is
-    what it writes straight to that, so the scores of all nodes and of the biases sum to it; explained is the share of
-    the kept nodes and the biases. An effect is a node's influence along all paths, with norms, attention patterns and
-    gates held fixed: an estimate. Each group of nodes is then set to zero in the real model. The record's graph has the
-    nodes, edges and groups."""
+    """Explains one prompt's answer with a graph of embeddings, heads, neurons and SAE features at positions.
+
+    The target is the answer's logit minus the vocabulary's mean or, with logit_diff, minus the wrong answer's. A node's
+    score is its direct effect, so all scores and the biases sum to the target; explained is the share of the kept nodes
+    and biases. An effect is a node's total effect with norms, attention patterns and gates frozen, so it is an
+    estimate. Each group of nodes is then zero-ablated in the real model. The record's graph has the nodes, edges and
+    groups.
+    """
     if params.metric not in (None, "logit_diff"):
         raise GlassboxError("bad_argument", "A graph splits a logit. Leave out metric, or use logit_diff.")
     if params.by is not None:
@@ -220,7 +222,7 @@ def _inputs_kept(graph: Attributions) -> float | None:
 
 def _links(values: Array) -> list[Link]:
     sizes = np.abs(values).ravel()
-    order = np.argsort(-sizes, kind="stable")[:_MOST_EDGES]
+    order = np.argsort(-sizes, kind="stable")[:_MAX_EDGES]
     kept = order[sizes[order].cumsum() - sizes[order] < _EDGE_SHARE * sizes.sum()]
     ends = zip(*np.unravel_index(kept, values.shape), strict=True)
     return [

@@ -1,10 +1,10 @@
 """Estimates activation patching from gradients."""
 
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.gradients import GradientParams, estimated_changes
-from glassbox.experiments.methods.patching import Patching, SweepParams
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.experiments.attribution import GradientParams, estimated_changes
+from glassbox.experiments.patching import Patching, SweepParams
 from glassbox.experiments.primitive import Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
 
 
 class AttributionParams(GradientParams, SweepParams):
@@ -12,9 +12,11 @@ class AttributionParams(GradientParams, SweepParams):
 
 
 def attribution_patching(context: ExperimentContext, rows: Rows, params: AttributionParams) -> Result:
-    """Screens cheaply, with the gradient estimate of activation patching for all sites at once (Nanda 2023). A site's
-    change is (its activation on the other prompt - its own) . (the metric's gradient there). Confirm the strongest with
-    activation_patching."""
+    """Estimates activation patching for all sites at once from gradients (Nanda 2023), as a cheap screen.
+
+    A site's change is (its activation on the other prompt - its own) . (the metric's gradient there). Confirm the
+    strongest with activation_patching.
+    """
     sites = params.swept_sites(context, rows)
     positions = [site.position for site in sites]
     if params.method == "integrated_gradients":

@@ -3,13 +3,13 @@
 from glassbox.core import stats
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.behavior import measure_behavior
-from glassbox.experiments.methods.gaps import noise_floor
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.model_output import measure_behavior
+from glassbox.methods.rounding import noise_floor
 
 
 def baseline(context: ExperimentContext, rows: Rows, params: Params) -> Result:

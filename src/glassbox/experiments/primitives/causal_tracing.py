@@ -1,4 +1,4 @@
-"""Traces where a subject's information travels, by noising the subject and restoring one place at a time."""
+"""The `causal_tracing` primitive: corrupts a subject with noise, and restores one activation at a time."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -14,20 +14,20 @@ from glassbox.core.sites import component
 from glassbox.core.tokenizer import Tokens, shared_prefix
 from glassbox.data import positions
 from glassbox.data.rows import Example
+from glassbox.edits.token_edits import TokenEditor
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.sweeps import require_sweep_size
 from glassbox.experiments import charts
-from glassbox.experiments.causal.edits import Editor
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.sweeps import require_sweep_size
 
 Traced = Literal["resid", "attn", "mlp"]
 
 _TITLES = {"resid": "The residual stream", "attn": "Attention", "mlp": "MLPs"}
 _SAMPLED_TOKENS = 256
 _PARTS = ("subject_first", "subject_middle", "subject_last", "next", "further", "end")
-_MOST_NUMBERS = 2**28
+_MAX_NUMBERS = 2**28
 
 
 class TracingParams(Params):
@@ -134,7 +134,7 @@ def _trace(
     """
     prompts = Prompts.clean(copies)
     shape = len(prompts.sequences), prompts.longest, context.architecture.d_model
-    if np.prod(shape) > _MOST_NUMBERS:
+    if np.prod(shape) > _MAX_NUMBERS:
         raise GlassboxError("bad_argument", "The noise would take over 1 GB. Lower samples, or use shorter prompts.")
     added, where = np.zeros(shape, np.float32), np.zeros(shape[:2], bool)
     added[:, subject], where[:, subject] = noise[prompts.row_of], True
@@ -188,7 +188,7 @@ def _subject(context: ExperimentContext, rows: Rows, row: Example, given: str | 
         last = row.positions[name]
         marker = rows.dataset.rows[row.row].positions.get(name)
         if rows.dataset.spec.templates:
-            varying = {slot.index for slot in Editor(rows, context.tokenizer).every_slot(row)} - set(
+            varying = {slot.index for slot in TokenEditor(rows, context.tokenizer).every_slot(row)} - set(
                 row.positions.values()
             )
             return range(max(index for index in range(last + 1) if index - 1 not in varying), last + 1)

@@ -1,7 +1,4 @@
-"""Attacks a program with prompts that differ from the working rows."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""The `counterexamples` primitive: looks for shifted prompts on which a program and the model disagree."""
 
 from pydantic import Field
 
@@ -9,13 +6,13 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokens
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.causal.shifted import ShiftedRow, Shifter
-from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Primitive, Result
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ProgramParams, program_on
-from glassbox.experiments.programs.runs import ProgramRunner
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ProgramParams, program_on
+from glassbox.programs.runner import ProgramRunner
+from glassbox.programs.shifted import ShiftedRow, shifted_rows, with_predictions
 
 _SHOWN = 8
 
@@ -26,16 +23,17 @@ class CounterexampleParams(ProgramParams):
 
 
 def counterexamples(context: ExperimentContext, rows: Rows, params: CounterexampleParams) -> Result:
-    """Searches prompts on which the program and the model disagree: with unseen values in the places that the program
-    reads, with look-alikes that break a spelling rule of the rows, and with other lengths and orders. A prompt is kept
-    only where the model is about as sure as on the task. An effect is the agreement on one kind. The record's
-    disagreements has every miss, and apart every prompt on which the rival's output differs."""
+    """Searches for prompts on which the program and the model disagree: unseen values in the slots that the program
+    reads, look-alikes that break a spelling rule of the rows, and other lengths and orders.
+
+    A prompt is kept only if the model is about as confident as on the task. An effect is the agreement on one kind. In
+    the record, disagreements has every miss, and apart every prompt on which the rival's output differs.
+    """
     made: set[Tokens] = set()
 
     def shifted_by(runner: ProgramRunner) -> list[ShiftedRow]:
-        shifter = Shifter(context, scorable, runner, "working", params.count)
-        shifted = shifter.with_unseen_values() + shifter.with_other_lengths() + shifter.with_other_orders()
-        made.update(shifter.made)
+        shifted, shown = shifted_rows(context, scorable, runner, "working", params.count, reorders=True)
+        made.update(shown)
         return shifted
 
     scorable = rows.scorable() if rows.dataset.spec.candidates else rows
@@ -46,8 +44,10 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
             # The rival may read other places, so it gets prompts of its own.
             with program_on(context, scorable, ProgramParams(predict=params.rival)) as (rival, _):
                 known = {row.example.prompt for row in shifted}
-                shifted += _judged_by(runner, [row for row in shifted_by(rival) if row.example.prompt not in known])
-                of_rival = _judged_by(rival, shifted)
+                shifted += with_predictions(
+                    runner, [row for row in shifted_by(rival) if row.example.prompt not in known]
+                )
+                of_rival = with_predictions(rival, shifted)
     if not shifted:
         raise GlassboxError(
             "bad_dataset",
@@ -66,7 +66,8 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
     details: Json = {
         "disagreements": disagreements,
         "shifted": [
-            {"tokens": list(map(piece, row.example.prompt)), "model": row.said, "shift": row.shift} for row in shifted
+            {"tokens": list(map(piece, row.example.prompt)), "model": row.said.text, "shift": row.shift}
+            for row in shifted
         ],
     }
     if of_rival:
@@ -84,14 +85,8 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
     return Result(scorable, summary, chart, effects, details=details, spent=sorted(made))
 
 
-def _judged_by(runner: ProgramRunner, rows: Sequence[ShiftedRow]) -> list[ShiftedRow]:
-    """Hold another program against what the model said on these rows."""
-    outputs = runner.outputs([row.example for row in rows])
-    return [replace(row, predicted=output) for row, output in zip(rows, outputs, strict=True)]
-
-
 def _shown(row: ShiftedRow) -> Json:
-    return {"shift": row.shift, "prompt": row.example.text, "model": row.said, "predict": row.shown_prediction}
+    return {"shift": row.shift, "prompt": row.example.text, "model": row.said.text, "predict": row.shown_prediction}
 
 
 PRIMITIVE = Primitive(

@@ -14,18 +14,18 @@ from glassbox.core.plan import Array
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import Site, component
 from glassbox.data.rows import Label, label_among, label_texts
+from glassbox.execution.artifact_files import as_control_vector, as_safetensors, direction_path
+from glassbox.execution.artifacts import Artifact
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.labels import TARGET_HELP, folds, labelled
-from glassbox.experiments.methods.readings import axes_of
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.artifact_files import as_control_vector, as_safetensors, direction_path
-from glassbox.experiments.running.artifacts import Artifact
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.activations import axes_of
+from glassbox.methods.labels import TARGET_HELP, folds, labelled
 
 _FOLDS = 5
-_MOST_CLASSES = 64
+_MAX_CLASSES = 64
 _ROUNDING = 2e-6
 """A difference below this share of the activations' size is float32's rounding."""
 
@@ -42,7 +42,7 @@ class DirectionParams(Params):
 
 @dataclass(frozen=True)
 class _Difference:
-    """This is the difference of means at one site, and its control. Both are `[rank, d_model]`."""
+    """The difference of means at one site, and its control. Both are `[rank, d_model]`."""
 
     vectors: Array
     controls: Array
@@ -51,9 +51,13 @@ class _Difference:
 
 
 def direction(context: ExperimentContext, rows: Rows, params: DirectionParams) -> Result:
-    """Saves the positive class's mean activation less the negative's, at each site (Turner et al. 2023), and a control
-    of equal norm, from halves of the same prompts that are balanced in class. Of more than two classes and no positive,
-    it saves the subspace that their means span. The effect is how often a held-out row is nearest its class's mean."""
+    """Saves a difference of means at each site (Turner et al. 2023): the positive class's mean activation minus the
+    negative's.
+
+    It also saves a control of equal norm, from two class-balanced halves of the same prompts. With more than two
+    classes and no positive, it saves the subspace that their means span. The effect is how often a held-out row is
+    nearest to its own class's mean.
+    """
     context.artifacts.require_new(params.name)
     sites = resolve_sites(context, params.sites)
     if not all(site.is_residual_vector for site in sites) or len({site.point for site in sites}) < len(sites):
@@ -124,10 +128,10 @@ def _classes(labels: list[str], params: DirectionParams, target: str) -> tuple[l
             labels = [label if label in asked else rest for label in labels]
     classes = np.array([names.index(label) if label in names else -1 for label in labels])
     smallest = np.bincount(classes[classes >= 0], minlength=len(names)).min()
-    if not 2 <= len(set(names)) <= _MOST_CLASSES or smallest < 2:
+    if not 2 <= len(set(names)) <= _MAX_CLASSES or smallest < 2:
         raise GlassboxError(
             "bad_dataset",
-            f"A direction needs 2 to {_MOST_CLASSES} classes of two or more rows each. Add rows, or set positive.",
+            f"A direction needs 2 to {_MAX_CLASSES} classes of two or more rows each. Add rows, or set positive.",
         )
     return names, classes
 

@@ -12,19 +12,19 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 from glassbox.core.sites import Edge, Site, every_component, every_edge
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.ablation import Ablation
-from glassbox.experiments.methods.gaps import check_gap
-from glassbox.experiments.methods.gradients import GradientParams, Method, estimated_changes
-from glassbox.experiments.methods.patching import Patching, PatchingParams
+from glassbox.experiments.attribution import GradientParams, Method, estimated_changes
+from glassbox.experiments.patching import Patching, PatchingParams
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.ablation import Ablation
+from glassbox.methods.rounding import check_gap
 
 _SIZES = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0]
 _ALL_HEADS = 816
-"""Up to this many heads have a million edges."""
+"""Above this many heads, the graph has over a million edges, so weak heads are dropped first."""
 _NARROWED = 256
 _FAITHFUL_WITHIN = 0.15
 
@@ -45,15 +45,18 @@ class EdgeParams(GradientParams, Params):
 
 
 def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> Result:
-    """Scores every edge in a few passes (EAP-IG, Hanna et al. 2024), on half of the rows: the estimated share lost
-    when the edge alone is corrupted. On the other half, tries the strongest edges alone, with all others resampled:
-    faithfulness is (circuit - empty) / (model - empty). cmd is the area of |1 - faithfulness| over the sizes (Mueller
-    et al. 2025), and the record's circuit lists the smallest of them within 0.15 of 1."""
+    """Scores every edge by edge attribution patching (EAP-IG, Hanna et al. 2024) on half of the rows, as the estimated
+    share lost when that edge alone is corrupted.
+
+    On the other half, it keeps the strongest edges and resamples all others: faithfulness is (circuit - empty) / (model
+    - empty). cmd is the area of |1 - faithfulness| over circuit sizes (Mueller et al. 2025). The record's circuit is
+    the smallest one within 0.15 of 1.
+    """
     _require_edges(context.architecture)
     rows = rows.scorable().paired([None])
     scoring, testing = _halves(rows)
     patching = Patching(context, scoring, PatchingParams(direction="noise"), [None])
-    left_out = _faint_heads(context, patching, params)
+    left_out = _weak_heads(context, patching, params)
     edges = every_edge(context.architecture, left_out)
     scores = patching.shares(estimated_changes(context, patching, edges, params))
     effects = dict(zip((edge.name for edge in edges), scores, strict=True))
@@ -65,7 +68,7 @@ def edge_circuit(context: ExperimentContext, rows: Rows, params: EdgeParams) -> 
     notes = patching.notes() + check_gap(context, testing, gap, "the whole model and the empty circuit")
     if left_out:
         notes.append(
-            f"The {len(left_out):,} faintest heads have no edges here, and are resampled in every circuit. So the "
+            f"The {len(left_out):,} weakest heads have no edges here, and are resampled in every circuit. So the "
             "sizes are shares of the other edges, and there is no cmd."
         )
     if any(layer.recurrent for layer in context.architecture.layers):
@@ -109,7 +112,7 @@ def _require_edges(architecture: Architecture) -> None:
         raise GlassboxError("unsupported", f"This model's edges are not offered: {reason}. Use attribution_patching.")
 
 
-def _faint_heads(context: ExperimentContext, patching: Patching, params: EdgeParams) -> list[Site]:
+def _weak_heads(context: ExperimentContext, patching: Patching, params: EdgeParams) -> list[Site]:
     """Narrow from heads to edges, since the edges grow with the square of the heads."""
     heads = every_component(context.architecture, "head")
     count = params.heads or (len(heads) if len(heads) <= _ALL_HEADS else _NARROWED)

@@ -18,17 +18,18 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array, Plan, Scores, Variant, Weights
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import FourierComponent, Mlp, every_frequency
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
+from glassbox.execution.site_kinds.fourier import MIN_SPECTRUM_ROWS, fourier_basis, number_tokens, regress, spectrum
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites, spectra
-from glassbox.experiments.methods.ablation import Ablation
-from glassbox.experiments.methods.activations import site_vectors
-from glassbox.experiments.methods.behavior import measure_behavior
-from glassbox.experiments.methods.circles import Sums, doubled, read_circles
-from glassbox.experiments.methods.controls import matched_sets
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.ablation import Ablation
+from glassbox.methods.activations import site_vectors
+from glassbox.methods.circuits import matched_sets
+from glassbox.methods.clock_pizza import Sums, doubled, read_circles
+from glassbox.methods.model_output import measure_behavior
 
 _KEY = 2
 """A key frequency holds this many times an even share of the variance."""
@@ -87,7 +88,7 @@ def fourier(context: ExperimentContext, rows: Rows, params: FourierParams) -> Re
             matrix = _readout(context, rows, params)
         case kind:
             matrix = _number_weights(context, rows, params.period, kind)
-    shares = [Estimate(share, None) for share in spectra.spectrum(matrix).tolist()]
+    shares = [Estimate(share, None) for share in spectrum(matrix).tolist()]
     return _spectrum_result(rows, f"Spectrum of the {params.of}", params.period, shares)
 
 
@@ -95,7 +96,7 @@ def _number_weights(
     context: ExperimentContext, rows: Rows, period: int, kind: Literal["embedding", "unembedding"]
 ) -> Array:
     """Return the numbers' embeddings or unembeddings, as `[number, d_model]`."""
-    tokens = spectra.number_tokens(context, rows, period, as_output=kind == "unembedding")
+    tokens = number_tokens(context, rows, period, as_output=kind == "unembedding")
     return context.backend.weights(Weights(kind, tokens=tokens))
 
 
@@ -126,7 +127,7 @@ def _frequencies(context: ExperimentContext, rows: Rows, params: FourierParams) 
     """Return the frequencies that were asked for, or else the embedding's key ones."""
     frequencies = params.frequencies
     if not frequencies:
-        frequencies = _key_frequencies(spectra.spectrum(_number_weights(context, rows, params.period, "embedding")))
+        frequencies = _key_frequencies(spectrum(_number_weights(context, rows, params.period, "embedding")))
     if not frequencies:
         raise GlassboxError("bad_argument", "The embedding has no key frequencies. Name some, with frequencies.")
     return [FourierComponent.of(frequency, params.period) for frequency in sorted(set(frequencies))]
@@ -135,20 +136,20 @@ def _frequencies(context: ExperimentContext, rows: Rows, params: FourierParams) 
 def _variables(context: ExperimentContext, rows: Rows, params: FourierParams) -> tuple[Rows, Array]:
     """Return the rows whose variables are numbers below the period, and those numbers as `[variable, row]`."""
     positions = [parse_position(position) for position in params.variables]
-    number_of = {token: number for number, token in enumerate(spectra.number_tokens(context, rows, params.period))}
+    number_of = {token: number for number, token in enumerate(number_tokens(context, rows, params.period))}
     rows = rows.having(positions).where(
         lambda row: all(row.prompt[row.index_of(position)] in number_of for position in positions),
         f"a variable is not a number below {params.period}",
         "Give the numbers' positions as variables.",
     )
-    if len(rows) < spectra.FEWEST_ROWS:
-        raise GlassboxError("bad_dataset", f"A Fourier regression needs {spectra.FEWEST_ROWS} rows. Add rows.")
+    if len(rows) < MIN_SPECTRUM_ROWS:
+        raise GlassboxError("bad_dataset", f"A Fourier regression needs {MIN_SPECTRUM_ROWS} rows. Add rows.")
     return rows, np.array([[number_of[row.prompt[row.index_of(position)]] for row in rows] for position in positions])
 
 
 def _number_logits(context: ExperimentContext, clean: Prompts, period: int, variants: Sequence[Variant]) -> Array:
     """Return the numbers' logits less their mean, as `[variant, row, number]`."""
-    outputs = np.tile(spectra.number_tokens(context, clean.rows, period, as_output=True), len(clean.rows))
+    outputs = np.tile(number_tokens(context, clean.rows, period, as_output=True), len(clean.rows))
     read = Scores(clean.first.repeat(period), clean.ends.repeat(period), outputs, normalized=False)
     logits = context.run(Plan(clean.sequences, [read], variants), "logits")[0].reshape(len(variants), -1, period)
     centred: Array = logits - logits.mean(2, keepdims=True)
@@ -209,7 +210,7 @@ def _activations(context: ExperimentContext, rows: Rows, params: FourierParams) 
     shares, shares_by_site = [], []
     for frequency in range(1, params.period // 2 + 1):
         context.model.progress("regressing", 2 * frequency / params.period)
-        _, residuals = spectra.regress(spectra.fourier_basis(numbers, frequency, params.period), values)
+        _, residuals = regress(fourier_basis(numbers, frequency, params.period), values)
         shares.append(stats.explained(residuals.sum(1), deviations.sum(1)))
         shares_by_site.append(1 - np.add.reduceat(residuals.sum(0), starts)[varies] / variance_by_site[varies])
     tuning = {
@@ -235,14 +236,14 @@ def _products(context: ExperimentContext, rows: Rows, params: FourierParams) -> 
 
     effects, coefficients = {}, {}
     for fourier_site in _frequencies(context, rows, params):
-        basis_of = partial(spectra.fourier_basis, frequency=fourier_site.frequency, period=period)
+        basis_of = partial(fourier_basis, frequency=fourier_site.frequency, period=period)
         readout = basis_of(np.arange(period)[None]).T @ unembedding  # These are the cos and sin directions.
         along = vectors @ readout.T * 2 / period
         deviations = np.square(along - along.mean(0)).sum(1)
         if not deviations.any():
             raise GlassboxError("bad_site", f"'{site.name}' is the same on every row. Name a later site.")
-        fitted, _ = spectra.regress(basis_of(numbers)[:, -len(_PRODUCTS) :], along)
-        _, residuals = spectra.regress(basis_of(numbers.sum(0)[None]), along)
+        fitted, _ = regress(basis_of(numbers)[:, -len(_PRODUCTS) :], along)
+        _, residuals = regress(basis_of(numbers.sum(0)[None]), along)
         effects[fourier_site.name] = stats.explained(residuals.sum(1), deviations)
         coefficients[fourier_site.name] = {
             "cos": dict(zip(_PRODUCTS, fitted[:, 0], strict=True)),

@@ -5,13 +5,13 @@ from pydantic import Field
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.core.thresholds import Thresholds
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.causal.standing import standing
-from glassbox.experiments.causal.steps import evidence_on
-from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Primitive, Result, Sites
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ModelParams, program_on
+from glassbox.programs.interchange import measure_variable
+from glassbox.programs.step_status import step_status
 
 
 class InterchangeParams(ModelParams):
@@ -20,21 +20,23 @@ class InterchangeParams(ModelParams):
 
 
 def interchange(context: ExperimentContext, rows: Rows, params: InterchangeParams) -> Result:
-    """Runs verification's test of one step on working rows (Geiger et al. 2021): the step and the sites both take their
-    values from another prompt. changed and unchanged are the interchange intervention accuracies, where the output
-    should change and where it should not; apart is changed where a second input makes it neither prompt's; held is with
-    the later steps of variables held; control is changed at matched other sites. status is what verification would
-    say on these rows, after trying finer rivals and whether the step is informative."""
+    """Runs verification's interchange intervention test of one step on working rows (Geiger et al.
+    2021): the step and the sites both take their values from another prompt. changed and unchanged
+    are the accuracies on pairs whose output should and should not change. apart is the accuracy
+    where the expected output is neither prompt's, held with the later steps of variables frozen,
+    and control at matched other sites. status is what verification would conclude, including
+    whether the step is informative or too coarse.
+    """
     with program_on(context, rows, params, {params.step: params.sites}) as (runner, rows):
         variable = runner.model.variables[params.step]
         rows.having(variable.positions)  # Raises if no row has them. A row that lacks one counts as a miss.
-        evidence = evidence_on(context, rows, runner, variable, seed=runner.model.program.identity())
+        evidence = measure_variable(context, rows, runner, variable, seed=runner.model.program.identity())
     if evidence.untestable:
         raise GlassboxError(
             "bad_program", f"'{params.step}' cannot be tested: {evidence.untestable}. Name another step."
         )
 
-    judged = standing(evidence, Thresholds().mechanism)
+    judged = step_status(evidence, Thresholds().mechanism)
     shares = {
         "changed": evidence.share("changed"),
         "unchanged": evidence.share("unchanged"),

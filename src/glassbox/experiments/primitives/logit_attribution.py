@@ -1,4 +1,4 @@
-"""Splits the logit difference into what each component writes directly."""
+"""The `logit_attribution` primitive: direct logit attribution."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,15 +11,15 @@ from glassbox.core.architecture import EMBEDDING, Architecture, HookPoint, Kind
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, DirectLogitAttribution, Plan, Scores, Top
 from glassbox.core.sites import Component, Site, every_component
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.metrics import Metric
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.ablation import Ablation, Mode, ablatable, held_sites
-from glassbox.experiments.methods.circuits import PARTS_AND_WHOLES
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.metrics import Metric
+from glassbox.methods.ablation import Ablation, Mode, ablatable, held_sites
+from glassbox.methods.circuits import PARTS_AND_WHOLES
 
 _BIASES = {"head": "attention_biases", "neuron": "mlp_biases"}
 _NO_WRONG_ANSWERS = "The rows have no wrong answers, so each answer is held against the model's likeliest other token."
@@ -105,7 +105,7 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
 
 
 def _against_the_runner_up(context: ExperimentContext, rows: Rows) -> Rows:
-    """Give each row a wrong answer. A logit alone would not do, since adding to all logits alike changes nothing."""
+    """Use the runner-up as each row's wrong answer, since a single logit has no meaningful zero."""
     prompts = Prompts.clean(rows, tails=False)
     count = min(context.architecture.d_vocab_out, 1 + max(len(row.answers) for row in rows))
     (top,) = context.run(Plan(prompts.sequences, [Top(prompts.first, prompts.ends, count)]), "top tokens")
@@ -133,7 +133,7 @@ def _sites(context: ExperimentContext, params: LogitAttributionParams) -> list[S
 
 
 def _cover_the_model(sites: list[Site], kinds: list[Kind], architecture: Architecture) -> bool:
-    """Say whether the sites cover everything that the blocks write, and nothing twice."""
+    """Return whether the sites cover everything that the blocks write, and nothing twice."""
     if "resid" in kinds:
         return False
     for part, whole in PARTS_AND_WHOLES:

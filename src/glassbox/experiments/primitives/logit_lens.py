@@ -1,4 +1,4 @@
-"""Reads the output off the residual stream at earlier layers."""
+"""The `logit_lens` primitive: decodes the residual stream at earlier layers."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,18 +13,18 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Intervention, Plan, SourceRuns, Top, Variant
 from glassbox.core.sites import Position, ResidualStream, Site, Subspace
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.base import Record
 from glassbox.records.charts import Heatmap
 
 _SUMMARISED = 40
 _TOP_TOKENS = 5
-_MOST_POSITIONS = 256
+_MAX_POSITIONS = 256
 _PLOTTED_POSITIONS = 16
 
 
@@ -97,7 +97,7 @@ def _table(context: ExperimentContext, rows: Rows, sites: Sequence[Site], count:
     (prompt,), piece = first.prompts, context.tokenizer.piece
     layers = list(dict.fromkeys(site.at(None) for site in sites))
     variants = [_lens(context, site, first.sources_from(first)) for site in layers]
-    positions = np.arange(len(prompt))[-_MOST_POSITIONS:]
+    positions = np.arange(len(prompt))[-_MAX_POSITIONS:]
     read = Top(0 * positions, positions, min(count, context.architecture.d_vocab_out))
     (top,) = context.run(Plan([prompt], [read], variants), "lens")
     likeliest = {

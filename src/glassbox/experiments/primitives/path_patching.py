@@ -6,13 +6,13 @@ from pydantic import Field
 
 from glassbox.core.errors import GlassboxError, listed
 from glassbox.core.sites import Edge, Site
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.gaps import Tolerance
-from glassbox.experiments.methods.patching import Patching, PatchingParams
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
+from glassbox.execution.sweeps import require_sweep_size
+from glassbox.experiments.patching import Patching, PatchingParams
 from glassbox.experiments.primitive import Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
-from glassbox.experiments.running.sweeps import require_sweep_size
+from glassbox.methods.rounding import Tolerance
 
 _RECEIVERS_PER_VARIANT = 16
 """In a sweep's size, this many receivers count as one more variant."""
@@ -28,9 +28,12 @@ class PathParams(PatchingParams):
 
 
 def path_patching(context: ExperimentContext, rows: Rows, params: PathParams) -> Result:
-    """Lets the receivers alone see what a sender writes on the row's other prompt, before their own norm, and computes
-    all after them afresh (Wang et al. 2022; Goldowsky-Dill et al. 2023). It is exact. The path is direct: no head or
-    MLP between them sees the change. Effects are by sender, as in activation_patching. One with no edge scores 0."""
+    """Patches the direct path from each sender to the receivers (Wang et al. 2022; Goldowsky-Dill et al. 2023).
+
+    Only the receivers see what the sender writes on the row's other prompt, before their own norm; no head or MLP in
+    between does. Everything after them is recomputed exactly. Effects are by sender, as in activation_patching, and a
+    sender with no edge scores 0.
+    """
     architecture = context.architecture
     senders = [site.as_sender() for site in resolve_sites(context, params.senders)]
     receivers = [site.as_receiver(architecture) for site in resolve_sites(context, params.receivers)]

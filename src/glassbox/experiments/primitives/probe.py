@@ -1,4 +1,4 @@
-"""Fits linear probes, beside their controls."""
+"""The `probe` primitive: fits linear probes and their controls."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -14,11 +14,13 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 from glassbox.core.sites import ResidualStream, component
 from glassbox.data.rows import label_texts
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import at_positions, resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import at_positions, resolve_sites
-from glassbox.experiments.methods.activations import token_means
-from glassbox.experiments.methods.labels import (
+from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
+from glassbox.methods.activations import token_means
+from glassbox.methods.labels import (
     TARGET_HELP,
     LabelledPrompts,
     as_number,
@@ -27,13 +29,11 @@ from glassbox.experiments.methods.labels import (
     having_column,
     labelled,
 )
-from glassbox.experiments.primitive import Params, Positions, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.charts import Chart
 
-_MOST_SITES = 2000
+_MAX_SITES = 2000
 _FEW_CLASSES = 10
-_FEWEST_ROWS_PER_CLASS = 5
+_MIN_ROWS_PER_CLASS = 5
 """Whole numbers are classes if there are only a few, or if they have this many rows each on average."""
 _ROUNDING = 1e-4
 """A spread below this share of the activations' size is rounding, which standardising would blow up."""
@@ -60,8 +60,8 @@ def probe(context: ExperimentContext, rows: Rows, params: ProbeParams) -> Result
     controls are shuffled labels, the embedding at the same position, and the prompt's mean embedding (bag_of_words).
     A probe shows that information is there, not that the model uses it."""
     sites = at_positions(resolve_sites(context, params.sites), params.positions, rows)
-    if len(sites) > _MOST_SITES:
-        raise GlassboxError("bad_argument", f"At most {_MOST_SITES:,} sites can be probed at once. Name fewer.")
+    if len(sites) > _MAX_SITES:
+        raise GlassboxError("bad_argument", f"At most {_MAX_SITES:,} sites can be probed at once. Name fewer.")
     if params.group:
         rows = having_column(rows, params.group)
     data = labelled(context, rows, params.target, sites)
@@ -111,12 +111,12 @@ def probe(context: ExperimentContext, rows: Rows, params: ProbeParams) -> Result
 
 
 def _regresses(data: LabelledPrompts, parsed: list[float | None], kind: str | None) -> bool:
-    """Say whether the labels are quantities, and not classes. `parsed` has each label's number, if it has one."""
+    """Return whether the labels are quantities, and not classes. `parsed` has each label's number, if it has one."""
     if kind == "classification":
         return False
     numbers = [each for each in parsed if each is not None]
     distinct = len(set(numbers))
-    are_rare = distinct == len(numbers) or distinct > max(_FEW_CLASSES, len(numbers) / _FEWEST_ROWS_PER_CLASS)
+    are_rare = distinct == len(numbers) or distinct > max(_FEW_CLASSES, len(numbers) / _MIN_ROWS_PER_CLASS)
     are_quantities = 2 * len(numbers) > len(parsed) and (are_rare or not all(map(float.is_integer, numbers)))
     if not (kind or are_quantities):
         return False

@@ -1,23 +1,21 @@
-"""Says what a program compiles to, and which of its steps can be tested. It makes no intervention, and is free."""
+"""The `program` primitive: compiles a program, and reports which of its steps can be tested."""
 
 import random
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokens
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.causal.following import PairTest
-from glassbox.experiments.causal.informative import HOLDS_THE_INPUT, holds_the_input
-from glassbox.experiments.causal.interchange import FEWEST_PAIRS, Design, design, holdable_steps
-from glassbox.experiments.causal.pairs import PairFinder
-from glassbox.experiments.causal.standing import MAY_BE_THE_OUTPUT, holds_too_much, too_few_pairs
-from glassbox.experiments.causal.steps import LOOKS_AHEAD
-from glassbox.experiments.causal.values import is_of_one_token, unused_distinctions
-from glassbox.experiments.inputs.rows import Rows
 from glassbox.experiments.primitive import Primitive, Result
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.experiments.programs.source import Program
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ModelParams, program_on
+from glassbox.programs.informativeness import RESTATES_INPUT, depends_on_one_token, restates_input, unused_distinctions
+from glassbox.programs.interchange import LOOKS_AHEAD, InterchangeDesign, design_interchange, freezable_steps
+from glassbox.programs.pair_patching import PairTest
+from glassbox.programs.pairs import MIN_PAIRS, PairFinder
+from glassbox.programs.source import Program
+from glassbox.programs.step_status import MAY_BE_THE_OUTPUT, holds_too_much, too_few_pairs
 
 _ROWS = 64
 """An attempt spends this many rows unless it is asked for more."""
@@ -39,12 +37,12 @@ def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Resu
         anywhere = "attn0" if name in parsed.token_steps else "attn0@end"
         with program_on(context, rows, params, {name: params.variables.get(name, anywhere)}) as (runner, located):
             finder = PairFinder(context, located, runner, runner.model.variables[name], random.Random(0))
-            planned = design(finder)
-            obstacle = _obstacle(finder, planned, is_tied=name in params.variables)
+            planned = design_interchange(finder)
+            obstacle = _obstacle(finder, planned, is_aligned=name in params.variables)
         made |= finder.made
         steps[name] = {
             "parents": finder.variable.parents,
-            "values": len({repr(base.values[name]) for base in finder.bases}),
+            "values": len({base.value(name) for base in finder.bases}),
             "pairs": (len(planned.changing), len(planned.pairs) - len(planned.changing)),
             "testable": obstacle is None,
             **({"reason": obstacle} if obstacle else {}),
@@ -60,27 +58,27 @@ def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Resu
     return Result(rows, summary, chart, spent=sorted(made) or None)
 
 
-def _obstacle(finder: PairFinder, planned: Design, is_tied: bool) -> str | None:
-    """Say what would keep a step from being confirmed, of all that shows without an intervention."""
+def _obstacle(finder: PairFinder, planned: InterchangeDesign, is_aligned: bool) -> str | None:
+    """Return what would keep a step from being confirmed, of all that shows without an intervention."""
     variable, runner = finder.variable, finder.runner
     if variable.at_every_position and runner.looks_ahead(variable.name, finder.rows.examples[:4]):
         return LOOKS_AHEAD
     is_read_by_selector = any(variable.name in selector.reads for selector in runner.model.selectors.values())
     if is_read_by_selector and variable.name not in runner.model.ancestors(runner.model.output_parents):
-        return HOLDS_THE_INPUT if is_tied and finder.bases and holds_the_input(finder, None) else None
+        return RESTATES_INPUT if is_aligned and finder.bases and restates_input(finder, None) else None
     if planned.untestable:
         return planned.untestable
     pairs = len(planned.changing), len(planned.pairs) - len(planned.changing)
-    if min(pairs) < FEWEST_PAIRS:
+    if min(pairs) < MIN_PAIRS:
         return too_few_pairs(pairs)
     needs_intervention = None in variable.positions and not variable.at_every_position
     test = PairTest(finder.context, finder.rows, planned.changing, variable.positions)
-    if is_tied and not needs_intervention and holds_the_input(finder, test):
-        return HOLDS_THE_INPUT
-    if planned.may_be_the_output and not holdable_steps(runner, variable):
+    if is_aligned and not needs_intervention and restates_input(finder, test):
+        return RESTATES_INPUT
+    if planned.may_be_the_output and not freezable_steps(runner, variable):
         return MAY_BE_THE_OUTPUT
     unused = unused_distinctions(finder)
-    return holds_too_much(unused) if unused and not is_of_one_token(finder) else None
+    return holds_too_much(unused) if unused and not depends_on_one_token(finder) else None
 
 
 PRIMITIVE = Primitive(program, ModelParams, needs=(), example={"predict": EXAMPLE_PROGRAM}, cost=0, spends_prompts=True)

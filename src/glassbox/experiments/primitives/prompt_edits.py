@@ -1,5 +1,6 @@
-"""Intervenes on the input: edits the prompts a little, and records what the model then says."""
+"""The `prompt_edits` primitive: makes small edits to the prompts, and records the model's output on each."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,30 +9,29 @@ from typing import Literal
 
 import numpy as np
 from pydantic import Field
-from scipy.special import softmax
 
 from glassbox.core import stats
 from glassbox.core.architecture import EMBEDDING
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Gradients, Objective, Plan, Scores, Top
+from glassbox.core.plan import Gradients, Objective, Plan, Scores
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
+from glassbox.edits.token_edits import Slot, TokenEditor
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.causal.edits import Editor, Slot
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import task_outputs
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.model_output import choice_tokens, likeliest_tokens, task_outputs
 from glassbox.records.primitives import EditedPrompt
 
-_SAID = 6
+_TOP_K = 6
 _SWAPS = 1
 _CONTINUATIONS = 3
 _CUTS = 1
 _PLOTTED = 24
 
 Says = dict[int, float]
-"""This gives the probabilities of the likeliest next tokens, with the likeliest first."""
+"""The probabilities of the likeliest next tokens, with the likeliest first."""
 
 
 class PromptEditParams(Params):
@@ -47,11 +47,14 @@ class _Edit:
 
 
 def prompt_edits(context: ExperimentContext, rows: Rows, params: PromptEditParams) -> Result:
-    """Finds which tokens matter, with no corrupt prompts. Each token that varies among the rows is replaced by that of
-    a row with another answer, and a position's effect is the share of the output's probability that this loses. In a
-    long prompt, the gradient chooses the tokens. It also swaps two tokens, cuts the prompt short, and lets the model go
-    on while it gives the task's answers. The record's prompts has each edit, with the likeliest next tokens."""
-    editor, generator = Editor(rows, context.tokenizer), random.Random(0)
+    """Finds which tokens matter, without corrupt prompts.
+
+    Each token that varies among the rows is replaced with that of a row with another answer, and a position's effect is
+    the share of the output's probability that is lost. In a long prompt, gradients choose the tokens. It also swaps two
+    tokens, truncates the prompt, and extends it with the model's answers. The record's prompts has each edit with its
+    likeliest next tokens.
+    """
+    editor, generator = TokenEditor(rows, context.tokenizer), random.Random(0)
     unedited = [_Edit(row, "none", row.prompt) for row in rows]
     says = dict(zip((row.prompt for row in rows), _says(context, rows, unedited), strict=True))
 
@@ -85,7 +88,7 @@ def prompt_edits(context: ExperimentContext, rows: Rows, params: PromptEditParam
 
 
 def _slots(
-    context: ExperimentContext, editor: Editor, row: Example, output: int, count: int, generator: random.Random
+    context: ExperimentContext, editor: TokenEditor, row: Example, output: int, count: int, generator: random.Random
 ) -> list[Slot]:
     """Choose the slots to replace. Of too many, take those at which the output's gradient is largest."""
     slots = editor.every_slot(row)
@@ -100,7 +103,7 @@ def _slots(
 
 
 def _replacements(
-    editor: Editor, rows: Rows, row: Example, slots: Sequence[Slot], generator: random.Random
+    editor: TokenEditor, rows: Rows, row: Example, slots: Sequence[Slot], generator: random.Random
 ) -> Iterator[_Edit]:
     """Prefer a token that is new to the prompt, from a like row with another answer."""
     alike = [other for other in rows if (other.template, len(other.prompt)) == (row.template, len(row.prompt))]
@@ -113,7 +116,9 @@ def _replacements(
             yield _Edit(row, "replaced", prompt, slot.name)
 
 
-def _other_lengths(context: ExperimentContext, rows: Rows, editor: Editor, says: dict[Tokens, Says]) -> list[_Edit]:
+def _other_lengths(
+    context: ExperimentContext, rows: Rows, editor: TokenEditor, says: dict[Tokens, Says]
+) -> list[_Edit]:
     """Return the cut and the continued prompts after which the model still gives some row's answer."""
     outputs = {tokens[0] for tokens in task_outputs(rows)}
 
@@ -136,26 +141,15 @@ def _other_lengths(context: ExperimentContext, rows: Rows, editor: Editor, says:
 def _says(context: ExperimentContext, rows: Rows, edits: Sequence[_Edit]) -> list[Says]:
     """In a dataset of candidates, the probabilities are among the task's answers and wrong answers."""
     prompts = [edit.prompt for edit in edits]
-    is_fleeting = any(edit.kind != "none" for edit in edits)
-    if not rows.dataset.spec.candidates or not prompts:
-        return _top_tokens(context, prompts, is_fleeting)
-    options = np.unique([tokens[0] for tokens in task_outputs(rows)])
-    numbers, ends = np.arange(len(prompts)), np.array([len(prompt) - 1 for prompt in prompts])
-    read = Scores(numbers.repeat(len(options)), ends.repeat(len(options)), np.tile(options, len(prompts)), False)
-    (logits,) = context.run(Plan(prompts, [read], is_fleeting=is_fleeting), "edited prompts")
-    return [
-        {int(options[index]): float(shares[index]) for index in np.argsort(-shares, kind="stable")[:_SAID]}
-        for shares in softmax(logits.reshape(len(prompts), -1), axis=1)
-    ]
+    is_temporary = any(edit.kind != "none" for edit in edits)
+    return _top_tokens(context, prompts, choice_tokens(rows), is_temporary)
 
 
-def _top_tokens(context: ExperimentContext, prompts: Sequence[Tokens], is_fleeting: bool = True) -> list[Says]:
-    if not prompts:
-        return []
-    ends = np.array([len(prompt) - 1 for prompt in prompts])
-    read = Top(np.arange(len(prompts)), ends, min(_SAID, context.architecture.d_vocab_out))
-    (top,) = context.run(Plan(prompts, [read], is_fleeting=is_fleeting), "edited prompts")
-    return [{token: float(np.exp(logprob)) for token, logprob in of_prompt} for of_prompt in top[0].tolist()]
+def _top_tokens(
+    context: ExperimentContext, prompts: Sequence[Tokens], among: list[int] | None = None, is_temporary: bool = True
+) -> list[Says]:
+    tops = likeliest_tokens(context, prompts, _TOP_K, among, is_temporary=is_temporary)
+    return [{token: math.exp(logprob) for token, logprob in top.items()} for top in tops]
 
 
 def _recorded(context: ExperimentContext, edit: _Edit, says: Says) -> EditedPrompt:

@@ -6,16 +6,16 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_position
 from glassbox.core.sites import AttentionLayer, Head, Mlp, every_component
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.ablation import Ablation
-from glassbox.experiments.methods.behavior import measure_behavior
-from glassbox.experiments.methods.gaps import check_gap, rounding_noise
-from glassbox.experiments.methods.pruning import Pruner
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.ablation import Ablation
+from glassbox.methods.model_output import measure_behavior
+from glassbox.methods.pruning import Pruner
+from glassbox.methods.rounding import check_gap, rounding_noise
 
 
 class PruningParams(Params):
@@ -27,11 +27,13 @@ class PruningParams(Params):
 
 
 def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Result:
-    """Finds a circuit of heads and MLPs at positions, and needs no corrupt prompts. It mean-ablates the parts with the
-    faintest effects, round by round, while the rest stays faithful. A part with 0.02 of the behavior stays in any case,
-    and so do heads that could stand in for the others. share is the circuit's faithfulness and left what remains
-    without it, both exact, but on the rows that chose it. A member's effect is the share that the circuit alone loses
-    without it. Unless exact is true, that is an estimate, from gradients or else from groups."""
+    """Finds a circuit of heads and MLPs at positions, without corrupt prompts.
+
+    It mean-ablates the weakest components in rounds, as long as the rest stays faithful. Components with at least 0.02
+    of the behavior are always kept, as are backup heads. share is the circuit's faithfulness and left is what remains
+    without it; both are exact, but measured on the rows that chose it. A member's effect is the faithfulness lost
+    without it, which is an estimate unless exact is true.
+    """
     named = ["end", *rows.named_positions()] if params.positions is None else params.positions
     positions = list(dict.fromkeys(map(parse_position, named)))
     spared = resolve_sites(context, params.spare) if params.spare else []

@@ -1,4 +1,4 @@
-"""Runs verification's replacement on working rows."""
+"""The `replacement` primitive: replaces a circuit's attention with a program's selectors, on working rows."""
 
 import random
 
@@ -6,13 +6,13 @@ from pydantic import Field
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.causal.replacement import measure_replacement
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
 from glassbox.experiments.primitive import Primitive, Result, Sites
-from glassbox.experiments.primitives.programs import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ModelParams, program_on
+from glassbox.programs.replacement import measure_replacement
 
 
 class ReplacementParams(ModelParams):
@@ -23,12 +23,15 @@ class ReplacementParams(ModelParams):
 
 
 def replacement(context: ExperimentContext, rows: Rows, params: ReplacementParams) -> Result:
-    """Lets the program's selectors stand in for the attention of all the circuit's heads at once, with the rest of the
-    model on. Gains are fitted on half of the rows, and the others are measured. recovered is the share of the KL that
-    is recovered against all attention on the first token, and beyond_mean_pattern how much more that is than with the
-    template's mean pattern. tables is the share that tables over the variables recover of the circuit's MLPs. A head's
-    effect is the share of its attention that goes by its selectors. Verification also asks whether what a selector
-    reads is confirmed upstream, which interchange tests."""
+    """Replaces the attention of all the circuit's heads with the program's selectors, leaving the rest of the model
+    intact.
+
+    Gains are fitted on half of the rows and measured on the others. recovered is the share of the KL recovered relative
+    to all attention on the first token, and beyond_mean_pattern its margin over the template's mean pattern. tables is
+    the share recovered by replacing the circuit's MLPs with tables over the variables. A head's effect is the share of
+    its attention that follows its selectors. Verification also requires that what a selector reads is confirmed
+    upstream; test that with interchange.
+    """
     named = [site for heads in params.selectors.values() for site in resolve_sites(context, heads)]
     circuit = resolve_sites(context, params.circuit) if params.circuit else named
     with program_on(context, rows.scorable(), params, other_sites=circuit) as (runner, rows):

@@ -14,15 +14,15 @@ from glassbox.core.schema import Json
 from glassbox.core.site_names import ARTIFACT_NAME
 from glassbox.core.sites import ERROR, Site, component
 from glassbox.core.trust import user_path
+from glassbox.execution.artifact_files import as_sae_file, sae_path
+from glassbox.execution.artifacts import Artifact
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
+from glassbox.execution.site_kinds.features import sae_inputs
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.kinds.features import sae_inputs
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.artifact_files import as_sae_file, sae_path
-from glassbox.experiments.running.artifacts import Artifact
-from glassbox.experiments.running.context import ExperimentContext
 
 _POOR_FIT = 0.5
 

@@ -1,4 +1,4 @@
-"""Steers the model along a saved direction, beside its control, and measures the damage to other text."""
+"""The `steering` primitive: steers along a saved direction and its control, and measures the damage to other text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,15 +20,15 @@ from glassbox.core.sites import Site, component
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.encode import Encoder
 from glassbox.data.rows import Label, Row, label_among, label_texts
+from glassbox.execution.artifacts import orthonormal
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.prompts import Prompts
+from glassbox.execution.rows import Rows
+from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.prompts import Prompts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.kinds import resolve_sites
-from glassbox.experiments.methods.activations import site_sizes, typical_tokens
-from glassbox.experiments.methods.generation import Match, continuation, continuations, generate, matches
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.experiments.running.artifacts import orthonormal
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.activations import site_sizes, typical_tokens
+from glassbox.methods.generation import Match, contain_phrase, continuation, continuations, generate
 
 _STRENGTHS = {"add": [0.1, 0.2, 0.4, 0.8], "project_out": [1.0]}
 _TOP_TOKENS = 5
@@ -108,7 +108,7 @@ def steering(context: ExperimentContext, rows: Rows, params: SteeringParams) -> 
         for condition in (_UNSTEERED, *at_its_sites):
             variant_at = partial(steerer.variant, condition, np.arange(len(rows)))
             texts = continuations(context, prompts.prompts, variant_at, params.generate)
-            summary["matching"][condition.name] = stats.proportion(matches(texts, params.match))
+            summary["matching"][condition.name] = stats.proportion(contain_phrase(texts, params.match))
 
     def by_strength(estimates: dict[str, Estimate]) -> dict[str, dict[float, Estimate]]:
         series: dict[str, dict[float, Estimate]] = {}
@@ -272,7 +272,7 @@ def _examples(
         )
 
     read = Top(np.arange(len(sequences)), prompts.ends[row_of], min(_TOP_TOKENS, context.architecture.d_vocab_out))
-    (top,) = context.run(Plan(sequences, [read], held=variant_at(max(map(len, sequences)))), "top tokens")
+    (top,) = context.run(Plan(sequences, [read], background=variant_at(max(map(len, sequences)))), "top tokens")
     generated = generate(context, sequences, variant_at, params.generate)
     examples: list[Json] = [
         {

@@ -11,16 +11,16 @@ from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import ARTIFACT_NAME, parse_position
 from glassbox.data.encode import without_bos
 from glassbox.data.rows import Example
+from glassbox.execution.artifacts import Artifact
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.choices import model_choices, task_outputs
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.programs.lookups import filled, read_table
-from glassbox.experiments.running.artifacts import Artifact
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.model_output import choice_tokens, model_outputs
+from glassbox.programs.lookups import filled, read_table
 from glassbox.records.primitives import Frame, SavedTable
 
-_MOST_FRAMES = 16
+_MAX_FRAMES = 16
 _FEW = 0.25
 _SHOWN = 8
 
@@ -51,18 +51,18 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
     rows = (rows.scorable() if is_choice else rows).having([at, by])
     piece = context.tokenizer.piece
     keys = [None if by is None else piece(row.prompt[row.index_of(by)]) for row in rows]
-    if len(set(keys)) > _MOST_FRAMES:
-        raise GlassboxError("bad_argument", f"by has over {_MOST_FRAMES} different tokens. Name one with fewer.")
+    if len(set(keys)) > _MAX_FRAMES:
+        raise GlassboxError("bad_argument", f"by has over {_MAX_FRAMES} different tokens. Name one with fewer.")
 
     # Each frame is the row of its key on which the model is surest.
-    choices = model_choices(context, rows)
-    by_sureness = sorted(range(len(rows)), key=lambda index: choices[index].sureness)
-    surest = {keys[index]: rows[index] for index in by_sureness}
+    choices = model_outputs(context, rows)
+    by_confidence = sorted(range(len(rows)), key=lambda index: choices[index].confidence)
+    surest = {keys[index]: rows[index] for index in by_confidence}
     frames = [Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()]
     tokens = sorted({row.prompt[row.index_of(at)] for row in rows})
     if _are_the_rows(rows, frames, tokens):
         frames = [_behind_an_example(context, frame, surest[frame.key]) for frame in frames]
-    among = sorted({output[0] for output in task_outputs(rows)}) if is_choice else None
+    among = choice_tokens(rows)
     saved = SavedTable(frames=frames, among=among, tokens=tokens)
     entries = dict(zip(map(piece, tokens), read_table(context, saved, tokens), strict=True))
 
@@ -92,14 +92,14 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
 
 
 def _are_the_rows(rows: Rows, frames: Sequence[Frame], tokens: Sequence[int]) -> bool:
-    """Say whether the filled frames would often be the dataset's own prompts, on which an entry cannot be wrong."""
+    """Return whether the filled frames would often be the dataset's own prompts, on which an entry cannot be wrong."""
     prompts = {row.prompt for row in (*rows.dataset.working, *rows.dataset.sealed)}
     overlap = prompts.intersection(filled(frame, token) for frame in frames for token in tokens)
     return len(overlap) > _FEW * len(prompts)
 
 
 def _behind_an_example(context: ExperimentContext, frame: Frame, row: Example) -> Frame:
-    """Put the row itself and its answer on a line before the frame, which is then like no row."""
+    """Prefix the frame with the row and its answer as an example, so that it differs from every row."""
     tokenizer = context.tokenizer
     example = (*row.prompt, *row.answers[0], *tokenizer.encode("\n")) if tokenizer.has_text and row.answers else ()
     prompt = [*example, *without_bos(row.prompt, tokenizer.bos)]

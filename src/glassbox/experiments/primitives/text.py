@@ -9,11 +9,11 @@ from glassbox.core import stats
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 from glassbox.data.rows import label_texts
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
-from glassbox.experiments.inputs.rows import Rows
-from glassbox.experiments.methods.generation import Match, continuations, matches
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
+from glassbox.methods.generation import Match, contain_phrase, continuations
 
 _SHOWN_ROWS = 4
 
@@ -29,7 +29,7 @@ def text(context: ExperimentContext, rows: Rows, params: TextParams) -> Result:
     texts = continuations(context, [row.prompt for row in rows], lambda length: (), params.generate)
     estimate: Callable[[Array], Estimate]
     if params.match:
-        values, estimate, axis = matches(texts, params.match), stats.proportion, "share that matches"
+        values, estimate, axis = contain_phrase(texts, params.match), stats.proportion, "share that matches"
     else:
         values, estimate, axis = np.array(list(map(len, texts))), stats.mean, "characters written"
     labels = label_texts(["all" if row.label is None else row.label for row in rows])

@@ -8,16 +8,16 @@ from pydantic import Field
 
 from glassbox.core.plan import Plan, Top
 from glassbox.core.tokenizer import Tokens
-from glassbox.experiments.inputs.datasets import overview
-from glassbox.experiments.inputs.rows import Rows
+from glassbox.execution.context import ExperimentContext
+from glassbox.execution.datasets import overview
+from glassbox.execution.rows import Rows
 from glassbox.experiments.primitive import Params, Primitive, Result
-from glassbox.experiments.running.context import ExperimentContext
 from glassbox.records.charts import TokenChart, TokenStrip
 
 _SHOWN_ROWS = 2
 _SHOWN_SET_ASIDE = 5
 _PLOTTED_ROWS = 8
-_MOST_TOKENS = 40
+_MAX_TOKENS = 40
 _TIMED_TOKENS = (128, 1024)
 _LONG_ENOUGH = 0.2
 
@@ -46,9 +46,9 @@ def tokens(context: ExperimentContext, rows: Rows, params: TokensParams) -> Resu
     examples = []
     for index, row in enumerate(rows.examples[:_SHOWN_ROWS]):
         columns = {name: per_row[name][index] for name in ("tokens", "corrupt", "answer", "wrong")}
-        shortened = {name: value[-_MOST_TOKENS:] for name, value in columns.items() if value}
-        cut = [f"{name} has {len(value):,}" for name, value in columns.items() if len(value or ()) > _MOST_TOKENS]
-        told = f"Only the last {_MOST_TOKENS} items are shown, and {' and '.join(cut)}. per_row has them all."
+        shortened = {name: value[-_MAX_TOKENS:] for name, value in columns.items() if value}
+        cut = [f"{name} has {len(value):,}" for name, value in columns.items() if len(value or ()) > _MAX_TOKENS]
+        told = f"Only the last {_MAX_TOKENS} items are shown, and {' and '.join(cut)}. per_row has them all."
         examples.append({"row": row.row, "positions": row.positions, **shortened, **({"cut": told} if cut else {})})
 
     lengths = [len(row.prompt) for row in rows]
@@ -63,11 +63,11 @@ def tokens(context: ExperimentContext, rows: Rows, params: TokensParams) -> Resu
         "examples": examples,
     }
     strips = [
-        TokenStrip(row=row.row, tokens=pieces(row.prompt[:_MOST_TOKENS]), positions=row.positions)
+        TokenStrip(row=row.row, tokens=pieces(row.prompt[:_MAX_TOKENS]), positions=row.positions)
         for row in rows.examples[:_PLOTTED_ROWS]
     ]
-    is_cut = any(len(row.prompt) > _MOST_TOKENS for row in rows.examples[:_PLOTTED_ROWS])
-    title = f"The first {_MOST_TOKENS} tokens" if is_cut else "Tokens"
+    is_cut = any(len(row.prompt) > _MAX_TOKENS for row in rows.examples[:_PLOTTED_ROWS])
+    title = f"The first {_MAX_TOKENS} tokens" if is_cut else "Tokens"
     chart = TokenChart(title=f"{title} of {rows.dataset.name}", strips=strips)
     details = {"unequal_pairs": unequal, "tokens_per_second": _speed(context, max(lengths)) if params.timed else None}
     return Result(rows, summary, chart, per_row=per_row, details=details)

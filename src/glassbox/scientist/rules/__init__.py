@@ -1,1 +1,4 @@
-"""Defines a small language of programs over tokens, and searches for the shortest that matches a model."""
+"""Bottom-up program synthesis with observational equivalence, scored by description length.
+
+A *term* is an expression in a small language over tokens, and a *rule* is a term that gives the model's output.
+"""

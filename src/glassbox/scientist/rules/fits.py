@@ -1,4 +1,4 @@
-"""Scores a rule against all that the model said. Its length is in bits: its operations, its table and its misses."""
+"""Scores a rule by its description length in bits: its operations, its table and its errors on the observations."""
 
 import math
 from collections import Counter
@@ -12,15 +12,15 @@ from glassbox.core.stats import Tally
 from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.constants import (
     EDITS_WEIGHT,
-    FEWEST_ROWS,
+    MAJORITY,
+    MIN_EXPERIMENT_ROWS,
     MISS_BITS,
-    MOST,
     NEARLY_ALL,
     OPERATION_BITS,
     OUTSIDE_THE_TASK,
 )
 from glassbox.scientist.observations import Observation
-from glassbox.scientist.rules.outputs import Output, Readout, fitted_table, table_of
+from glassbox.scientist.rules.outputs import Readout, RuleOutput, fitted_table, table_of
 from glassbox.scientist.rules.terms import Batch, Term, Values
 
 
@@ -29,21 +29,21 @@ class Rule:
     term: Term
     """Its value is the output."""
     otherwise: Term | None = None
-    """This gives the output where the term fails."""
+    """The output where the term fails."""
     table: Mapping[tuple[Any, ...], str] | None = None
     """If the term looks its arguments up, this is the table."""
     is_copy: bool = False
     fails: bool = False
-    """If so, it gives no output on some working row."""
-    is_a_stand_in: bool = False
-    """If so, it does not fit the model, and serves only so that a circuit can be verified."""
+    """Whether it gives no output on some working row."""
+    is_placeholder: bool = False
+    """Whether it does not fit the model, and serves only so that a circuit can be verified."""
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
     rule: Rule
     credits: Values
-    """This is the credit on each observation, or NaN where the rule gives no output."""
+    """The credit on each observation, or NaN where the rule gives no output."""
     agreement: float
     """This is over the working rows."""
     bits: float
@@ -54,8 +54,8 @@ class Fit:
     """Of the edits that give a table another entry or a new key, these change the model's output too."""
 
     def is_followed_on(self, share: float) -> bool:
-        """Say whether the model may follow on this share of them. If not, the key only goes with the true cause."""
-        return self.followed.count < FEWEST_ROWS or not self.followed.is_surely_below(share)
+        """Return whether the model may follow on this share of them. If not, the key only goes with the true cause."""
+        return self.followed.count < MIN_EXPERIMENT_ROWS or not self.followed.is_surely_below(share)
 
 
 class Scorer:
@@ -75,7 +75,7 @@ class Scorer:
             for index, row in enumerate(observations)
             if row.source == "replaced" and row.row in bases
         ]
-        """These are the indices of each prompt with a token replaced, and of the working row that it was made from."""
+        """The indices of each prompt with a token replaced, and of the working row that it was made from."""
         self._entry_bits = math.log2(max(2, len(said)))
         self._miss_bits = self._entry_bits + MISS_BITS
         self._constant = max(said.values()) / said.total()
@@ -103,7 +103,7 @@ class Scorer:
             # That credit is a guess, so it must not count against a rule that finds no token where the task is gone.
             credits[fails & self._has_left_the_task] = NEARLY_ALL
         fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
-        holds = recurs.sum() >= max(1, MOST * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
+        holds = recurs.sum() >= max(1, MAJORITY * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
         followed = self._followed([None if None in key else table.get(key, key) for key in values])
         return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), followed=followed)
 
@@ -121,7 +121,7 @@ class Scorer:
         """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""
         fails = np.isnan(fit.credits) & (self.weights == 1)
         kinds = [fails & (self._sources == source) for source in np.unique(self._sources[fails])]
-        kinds = [kind for kind in kinds if kind.sum() >= FEWEST_ROWS or self.is_working[kind].any()]
+        kinds = [kind for kind in kinds if kind.sum() >= MIN_EXPERIMENT_ROWS or self.is_working[kind].any()]
         for other in others:
             if any(np.nan_to_num(other.credits[kind]).mean() >= NEARLY_ALL for kind in kinds):
                 credits = np.where(np.isnan(fit.credits), other.credits, fit.credits)
@@ -141,12 +141,12 @@ class Scorer:
         return Fit(rule, credits, agreement, float(bits), may_fit and agreement >= least, may_fit)
 
     def is_surely_worse(self, fit: Fit, best: Fit) -> bool:
-        """Say whether the prompts on which both give an output separate two rules, by two standard errors."""
+        """Return whether the prompts on which both give an output separate two rules, by two standard errors."""
         gaps = np.nan_to_num(best.credits - fit.credits) * self.weights
         return bool(gaps.sum() > 2 * np.sqrt(np.square(gaps).sum()))
 
 
-def credit(row: Observation, output: Output) -> float:
+def credit(row: Observation, output: RuleOutput) -> float:
     if output is None:
         return math.nan
     if isinstance(output, str):

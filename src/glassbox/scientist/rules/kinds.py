@@ -1,11 +1,11 @@
-"""Proposes the kinds of token that a program may look for: by their looks, and by the tokens that matter."""
+"""Proposes the classes of token that a program may search for, by their shape and by the tokens that matter."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from glassbox.scientist.constants import MOST, SMALL_SET
+from glassbox.scientist.constants import MAJORITY, SMALL_SET
 from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.terms import Batch, Operation, Values, literal
 
@@ -16,7 +16,7 @@ def _marked(batch: Batch, test: Callable[[str], bool]) -> Values:
     return marked
 
 
-def _by_looks(name: str, about: str, expression: str) -> Operation:
+def _by_shape(name: str, about: str, expression: str) -> Operation:
     """The search runs the very expression that is printed. Expressions come from this file alone, never from a row."""
     test = eval(f"lambda token: {expression}")
     definition = f"def is_{name}(token):\n    return {expression}"
@@ -32,12 +32,12 @@ def _earlier(batch: Batch) -> Values:
 
 
 EARLIER = Operation("positions", (), "{i} < {end}", _earlier, "token", "earlier token")
-_LOOKS = (
-    _by_looks("name", "capitalised word", 'token[:1] == " " and token[1:2].isupper()'),
-    _by_looks("number", "number", "token.strip().isdecimal()"),
-    _by_looks("word", "word", "token.strip().isalpha()"),
-    _by_looks("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()'),
-    _by_looks("capitalised", "capitalised token", "token.strip()[:1].isupper()"),
+_SHAPES = (
+    _by_shape("name", "capitalised word", 'token[:1] == " " and token[1:2].isupper()'),
+    _by_shape("number", "number", "token.strip().isdecimal()"),
+    _by_shape("word", "word", "token.strip().isalpha()"),
+    _by_shape("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()'),
+    _by_shape("capitalised", "capitalised token", "token.strip()[:1].isupper()"),
 )
 
 
@@ -57,10 +57,10 @@ def one_of(tokens: Collection[str], cost: int) -> Operation:
 def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
     """Yield the kinds with the likeliest to hold on other prompts first, since the first of equals is kept."""
     if has_text(working):
-        yield from _LOOKS
+        yield from _SHAPES
     yield EARLIER
     rows_with = Counter(token for row in working for token in dict.fromkeys(row.tokens))
-    common = [token for token, count in rows_with.most_common() if count >= MOST * len(working)]
+    common = [token for token, count in rows_with.most_common() if count >= MAJORITY * len(working)]
     # What stands beside the tokens that matter is likelier to mark them than what is common anyway.
     beside = {offset: _beside(working, offset) for offset in (1, -1, 0, 2, -2)}
     nearness = sum(beside.values(), Counter[str]())

@@ -127,7 +127,8 @@ def _moved(code: str, name: str, about: str, function: Callable[[Values, Values]
     def compute(batch: Batch, at: Values) -> Values:
         return np.where(at < 0, -1, batch.inside(function(at, batch.ends)))
 
-    return Operation("position", ("position",), code, compute, name, about, cost, may_be_negative="{0} -" in code)
+    goes_back = bool(function(np.zeros(1, int), np.ones(1, int))[0] < 0)
+    return Operation("position", ("position",), code, compute, name, about, cost, may_be_negative=goes_back)
 
 
 def _after_match(width: int, batch: Batch, at: Values) -> Values:
@@ -354,7 +355,7 @@ END = _fixed(-1, 1)()
 
 
 def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
-    """Yield all but the kinds of token. In a text, a fixed position is dear, since one more word would move it."""
+    """Yield all operations but the token classes. In text, a fixed position is costly, since one more word moves it."""
     yield END.operation
     for index in range(min(shortest, SHORT_PROMPT)):
         yield _fixed(index, 5 if has_text else 2)

@@ -9,7 +9,7 @@ from typing import Any
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.rules.terms import Operation, Term, Type
 
-Output = str | frozenset[str] | None
+RuleOutput = str | frozenset[str] | None
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,16 @@ class Readout:
     is_copy: bool = False
 
     @property
-    def function(self) -> Callable[[Any], Output]:
+    def function(self) -> Callable[[Any], RuleOutput]:
         return _compiled(self.operation.code)
 
 
 @cache
-def _compiled(code: str) -> Callable[[Any], Output]:
+def _compiled(code: str) -> Callable[[Any], RuleOutput]:
     function = eval(f"lambda value: {code.format('value')}")
 
     @cache
-    def output(value: Any) -> Output:
+    def output(value: Any) -> RuleOutput:
         result = None if value is None else function(value)
         return frozenset(result) if isinstance(result, list) else result
 
@@ -41,7 +41,7 @@ def _readout(takes: Type, code: str, name: str, about: str, cost: int = 0) -> Re
     return Readout(operation, is_copy=takes == "token")
 
 
-COPIES = (
+MIN_COPY_SCORE = (
     _readout("token", "{0}", "copied", "{0}"),
     *(
         _readout("token", f"{space}{{0}}.strip(){case}", "copied", "{0}", 1)

@@ -1,15 +1,17 @@
-"""Finds the shortest rules that match what a model said, within a fixed amount of work.
+"""Finds the shortest rules that match a model's outputs, within a fixed amount of work.
 
-1. Build terms on a sample, from the cheapest up.
-2. Score on all observations each term that is often the output, or on which the output mostly depends.
+1. Enumerate terms bottom-up in order of cost, dropping any that is observationally equivalent to a cheaper one. The
+   sample of prompts includes edits and counterexamples, so terms that only the working rows confuse are both kept.
+2. Score on all observations each term that often equals the output, or that mostly determines it.
 3. If none fits, try tables with two keys.
-4. Once one fits, go on a little, so that it has rivals.
+4. Once one fits, continue a little, to find its rivals.
 """
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +19,14 @@ import numpy as np
 from glassbox.core.progress import Say
 from glassbox.scientist.constants import (
     CHEAP,
-    DEAREST,
-    FEWEST_ROWS,
-    MOST,
-    MOST_SCORED,
+    MAJORITY,
+    MAX_BYTES,
+    MAX_EXTRA_MODULI,
+    MAX_NUMBER_LENGTH,
+    MAX_SCORED,
+    MAX_TERM_COST,
+    MAX_TERMS,
+    MIN_EXPERIMENT_ROWS,
     NEARLY_ALL,
     RIVAL_COST,
     ROWS,
@@ -28,7 +34,6 @@ from glassbox.scientist.constants import (
     SMALL_SET,
 )
 from glassbox.scientist.observations import Observation, has_text
-from glassbox.scientist.rules.enumeration import Enumerator
 from glassbox.scientist.rules.fits import Fit, Scorer, credit
 from glassbox.scientist.rules.kinds import kinds
 from glassbox.scientist.rules.language import (
@@ -45,8 +50,67 @@ from glassbox.scientist.rules.language import (
     operations,
     wrap,
 )
-from glassbox.scientist.rules.outputs import COPIES, NUMERALS, Readout, number_sets
-from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Term, Values
+from glassbox.scientist.rules.outputs import MIN_COPY_SCORE, NUMERALS, Readout, number_sets
+from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Operation, Term, Type, Values
+
+Built = tuple[Term, Values]
+
+
+class Enumerator:
+    """The batch's first `working` prompts are working rows. A term must be defined on most of those."""
+
+    def __init__(self, batch: Batch, working: int, operations: Sequence[Operation]) -> None:
+        self._batch = batch
+        self._working = working
+        self._operations = operations
+        self._known: dict[tuple[Type, int], list[Built]] = defaultdict(list)
+        self._seen: set[tuple[Type, int]] = set()
+        self._work = 0.0
+        """The share of the search's bounds that has been used."""
+
+    def of_cost(self, cost: int) -> Iterator[Built]:
+        """Yield the new terms of a cost, after the cheaper ones. The operations share that cost's work by turns."""
+        choices = {operation: self._arguments(operation, cost - operation.cost) for operation in self._operations}
+        while choices and self._work < cost / MAX_TERM_COST:
+            for operation in list(choices):
+                of_turn = list(islice(choices[operation], MAX_SCORED))
+                if not of_turn:
+                    del choices[operation]
+                for arguments in of_turn:
+                    yield from self._built(operation, arguments, cost)
+
+    def _built(self, operation: Operation, arguments: Sequence[Built], cost: int) -> Iterator[Built]:
+        assert operation.compute
+        values = operation.compute(self._batch, *(values for _, values in arguments))
+        self._work += max(1 / MAX_TERMS, values.nbytes / MAX_BYTES)
+        signature = operation.result, hash(values.tobytes())
+        if signature in self._seen:
+            return
+        self._seen.add(signature)
+        if not self._is_useful(operation.result, values[: self._working]):
+            return
+        built = Term(operation, tuple(term for term, _ in arguments)), values
+        self._known[operation.result, cost].append(built)
+        yield built
+        # Reading a position costs nothing more. A token's earlier copy holds nothing new.
+        if operation.result == "position" and operation != EARLIER_COPY:
+            yield from self._built(TOKEN, [built], cost)
+            yield from self._built(VALUE, [built], cost)
+
+    def _is_useful(self, result: Type, values: Values) -> bool:
+        """A value that never varies says nothing, unless it is a place to read from."""
+        if result == "positions":
+            return bool(values[:, :-1].any(1).mean() >= MAJORITY)
+        defined = values[values != (-1 if result in ("position", "token") else NO_NUMBER)]
+        return len(defined) > MAJORITY * len(values) and (result == "position" or defined.min() < defined.max())
+
+    def _arguments(self, operation: Operation, cost: int) -> Iterator[tuple[Built, ...]]:
+        """Yield every choice of arguments that costs exactly this much. Cheap sets come first, and else even costs."""
+        splits = [each for each in product(range(1, cost + 1), repeat=len(operation.takes)) if sum(each) == cost]
+        if operation.takes[:1] != ("positions",):
+            splits.sort(key=lambda each: max(each, default=0))
+        for costs in splits:
+            yield from product(*(self._known[each] for each in zip(operation.takes, costs, strict=True)))
 
 
 def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
@@ -57,12 +121,14 @@ def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
     enumerator = Enumerator(sample.batch, sample.working, [*kinds(working), *operations(shortest, has_text(working))])
 
     fits: list[Fit] = []
-    enough = DEAREST
-    for cost in range(1, DEAREST + 1):
+    enough = MAX_TERM_COST
+    for cost in range(1, MAX_TERM_COST + 1):
         # A table explains less than a rule that computes the output, so none is sought once such a rule fits.
         wants_tables = not any(fit.fits and fit.rule.table is None for fit in fits)
-        promising = [each for built in enumerator.of_cost(cost) for each in sample.promises(*built, cost, wants_tables)]
-        found = _scored(promising)
+        candidate = [
+            each for built in enumerator.of_cost(cost) for each in sample.candidates(*built, cost, wants_tables)
+        ]
+        found = _scored(candidate)
         found += [whole for fit in found if not fit.rule.table for whole in scorer.with_fallback(fit, sample.fallbacks)]
         if cost == CHEAP and not any(fit.fits for fit in (*fits, *found)):
             found += _scored(list(sample.tables_with_two_keys()))
@@ -75,41 +141,44 @@ def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
         if cost >= enough:
             break
     fitting = [fit for fit in fits if fit.fits]
-    twins = [twin for fit in fitting[:1] for twin in _by_position(scorer, fit, sample.fallbacks) if twin.fits]
+    variants = [
+        variant for fit in fitting[:1] for variant in _by_position(scorer, fit, sample.fallbacks) if variant.fits
+    ]
     known = {fit.rule.term for fit in fitting}
-    return [*fitting, *(twin for twin in twins if twin.rule.term not in known)] or fits[:1]
+    return [*fitting, *(variant for variant in variants if variant.rule.term not in known)] or fits[:1]
 
 
 def _by_position(scorer: Scorer, fit: Fit, fallbacks: Sequence[Fit]) -> list[Fit]:
-    """A rule that passes over a token has a twin that passes over the position of that token's earlier copy.
+    """Return the variant of a rule that tracks a token's position where the rule tracks the token itself.
 
-    The twin is longer, so the search may stop before it. But only an interchange can tell the two apart.
+    The two give the same outputs, and only an interchange intervention decides between them. The variant is longer, so
+    the search may stop before reaching it.
     """
-    readout = next((each for each in COPIES if each.operation == fit.rule.term.operation), None)
-    twins = []
+    readout = next((each for each in MIN_COPY_SCORE if each.operation == fit.rule.term.operation), None)
+    variants = []
     for picked in fit.rule.term.parts() if readout else ():
         among = picked.arguments[0] if picked.operation in (FIRST, LAST) else None
         if readout and among and among.operation == UNLIKE and among.arguments[1].operation == TOKEN:
             others = OTHERS(among.arguments[0], EARLIER_COPY(*among.arguments[1].arguments))
             (term,) = fit.rule.term.replaced({picked: partial(_in_its_place, FIRST(others))}).arguments
-            twin = scorer.direct(readout, term)
-            twins += [twin, *scorer.with_fallback(twin, fallbacks)]
-    return sorted(twins, key=lambda twin: twin.bits)
+            variant = scorer.direct(readout, term)
+            variants += [variant, *scorer.with_fallback(variant, fallbacks)]
+    return sorted(variants, key=lambda variant: variant.bits)
 
 
 def _in_its_place(term: Term, _: Term) -> Term:
     return term
 
 
-class _Promise(NamedTuple):
+class _Candidate(NamedTuple):
     share: float
     """The rule is right on this share of the sample."""
     score: Callable[[], Fit]
 
 
-def _scored(promising: list[_Promise]) -> list[Fit]:
-    fits = (each.score() for each in sorted(promising, key=lambda each: -each.share)[:MOST_SCORED])
-    return [fit for fit in fits if fit.is_followed_on(MOST)]
+def _scored(candidate: list[_Candidate]) -> list[Fit]:
+    fits = (each.score() for each in sorted(candidate, key=lambda each: -each.share)[:MAX_SCORED])
+    return [fit for fit in fits if fit.is_followed_on(MAJORITY)]
 
 
 class _Sample:
@@ -118,7 +187,9 @@ class _Sample:
     def __init__(self, scorer: Scorer, working: Sequence[Observation]) -> None:
         self._scorer = scorer
         generator = random.Random(0)
-        count = int(np.clip(SAMPLE_CELLS // max(len(row.tokens) for row in working) // 2, 2 * FEWEST_ROWS, ROWS))
+        count = int(
+            np.clip(SAMPLE_CELLS // max(len(row.tokens) for row in working) // 2, 2 * MIN_EXPERIMENT_ROWS, ROWS)
+        )
         rows = generator.sample(working, min(count, len(working)))
         self.working = len(rows)
         others = [row for row in scorer.observations if row.source != "working"]
@@ -130,28 +201,30 @@ class _Sample:
         self._said = self.batch.respelled(np.array([self.batch.number_of(row.said) for row in self._rows]), _folded)
         self._numbers = np.array([_number(row.said) for row in self._rows])
         largest = max(_number(row.said) for row in working)
-        self._moduli = range(largest + 1, largest + 2 + min(SMALL_SET, largest // 16)) if largest > 0 else range(0)
+        self._moduli = (
+            range(largest + 1, largest + 2 + min(MAX_EXTRA_MODULI, largest // 16)) if largest > 0 else range(0)
+        )
         self._sets = list(number_sets(working))
         self._by_values: dict[bytes, Term] = {}
         self._giving: set[Term] = set()
-        """These give the output already. A rule that is built on one would only dress it up."""
+        """The output already. A rule that is built on one would only dress it up."""
         self._keys: list[Term] = []
         self._few_valued: list[Term] = []
         self.fallbacks: list[Fit] = []
-        """These cheap rules may serve where a dearer one fails."""
+        """Cheap rules to fall back on where a costlier one fails."""
 
-    def promises(self, term: Term, values: Values, cost: int, wants_tables: bool) -> list[_Promise]:
+    def candidates(self, term: Term, values: Values, cost: int, wants_tables: bool) -> list[_Candidate]:
         if term.result in ("position", "positions"):
             return []
         is_defined = values != (-1 if term.result == "token" else NO_NUMBER)
         if term.result == "token" and cost <= CHEAP / 2:
-            self.fallbacks.append(self._scorer.direct(COPIES[0], term))
+            self.fallbacks.append(self._scorer.direct(MIN_COPY_SCORE[0], term))
         if not self._giving.isdisjoint(term.parts()):
             return []
         direct = []
         for hits, score in self._readouts(term, values):
             if _is_usual(hits[: self.working][is_defined[: self.working]]):
-                direct.append(_Promise(hits.mean(), score))
+                direct.append(_Candidate(hits.mean(), score))
             if hits[: self.working].mean() >= NEARLY_ALL:
                 self._giving.add(term.arguments[0] if term.operation == TOKEN else term)
         if term.result == "number" and cost <= CHEAP and not self._sets and not direct:
@@ -171,11 +244,11 @@ class _Sample:
             return min([first, *others], key=lambda fit: fit.bits)
 
         if term.result == "token":
-            yield self.batch.respelled(values, _folded) == self._said, partial(best_of, COPIES, term)
+            yield self.batch.respelled(values, _folded) == self._said, partial(best_of, MIN_COPY_SCORE, term)
         elif term.result == "number" and self._sets:
             for readout in self._sets:
                 outputs = (readout.function(None if value == NO_NUMBER else value) for value in values.tolist())
-                hits = [credit(row, output) > MOST for row, output in zip(self._rows, outputs, strict=True)]
+                hits = [credit(row, output) > MAJORITY for row, output in zip(self._rows, outputs, strict=True)]
                 yield np.array(hits), partial(best_of, [readout], term)
         elif term.result == "number" and self._numbers.max() >= 0:
             gaps = np.where(values == NO_NUMBER, -1, values - self._numbers)
@@ -185,18 +258,18 @@ class _Sample:
             if term.operation != VALUE:  # That is a copy of the token.
                 yield gaps == 0, partial(best_of, NUMERALS, term)
 
-    def _completed(self, term: Term, values: Values) -> Iterator[_Promise]:
+    def _completed(self, term: Term, values: Values) -> Iterator[_Candidate]:
         """Look up the number whose sum or difference with this one is the output. Pairs are too many to build."""
-        said, own = self._numbers[:FEWEST_ROWS], values[:FEWEST_ROWS]
+        said, own = self._numbers[:MIN_EXPERIMENT_ROWS], values[:MIN_EXPERIMENT_ROWS]
         self._by_values.setdefault(own.tobytes(), term)
         ways = ((said - own, TOTAL, 1), (said + own, DIFFERENCE, 1), (own - said, DIFFERENCE, -1))
         for lacking, operation, order in ways:
             if said.min() >= 0 and lacking.tobytes() in self._by_values:
                 whole = operation(*(self._by_values[lacking.tobytes()], term)[::order])
                 for hits, score in self._readouts(whole, self.batch.values(whole)):
-                    yield _Promise(hits.mean() - whole.cost / MOST_SCORED, score)
+                    yield _Candidate(hits.mean() - whole.cost / MAX_SCORED, score)
 
-    def _as_key(self, term: Term, values: Values, cost: int) -> list[_Promise]:
+    def _as_key(self, term: Term, values: Values, cost: int) -> list[_Candidate]:
         # A table of first letters is shorter than one of tokens, but only by chance.
         if any(part.operation == INITIAL for part in term.parts()):
             return []
@@ -207,31 +280,31 @@ class _Sample:
             self._few_valued.append(term)
         repeats, clashes = _clashes(values[: self.working], self._said[: self.working])
         # A token that matters may give the output although no two rows share it.
-        if clashes <= (1 - NEARLY_ALL) * repeats and (repeats >= MOST * self.working or is_read):
-            return [_Promise(_purity(values, self._said), partial(self._scorer.tabulated, [term]))]
+        if clashes <= (1 - NEARLY_ALL) * repeats and (repeats >= MAJORITY * self.working or is_read):
+            return [_Candidate(_purity(values, self._said), partial(self._scorer.tabulated, [term]))]
         return []
 
     def _is_read(self, term: Term) -> bool:
-        """Say whether a token mostly stands where the edits showed that it matters."""
+        """Return whether a token mostly stands where the edits showed that it matters."""
         if term.arguments[0].result != "position":
             return False
         positions = self.batch.values(term.arguments[0]).tolist()
         hits = [position in row.matters for row, position in zip(self._rows, positions, strict=True) if row.matters]
-        return bool(hits) and sum(hits) >= MOST * len(hits)
+        return bool(hits) and sum(hits) >= MAJORITY * len(hits)
 
-    def tables_with_two_keys(self) -> Iterator[_Promise]:
+    def tables_with_two_keys(self) -> Iterator[_Candidate]:
         """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""
         scorer = self._scorer
         is_sure = scorer.weights == 1
         _, said = np.unique([row.said for row in scorer.observations], return_inverse=True)
-        for key, other in product(self._keys[:MOST_SCORED], self._few_valued[:MOST_SCORED]):
+        for key, other in product(self._keys[:MAX_SCORED], self._few_valued[:MAX_SCORED]):
             joint = scorer.batch.values(key) * (len(scorer.batch.texts) + 2) + scorer.batch.values(other).clip(-1)
             repeats, clashes = _clashes(joint[scorer.is_working], said[scorer.is_working])
             # Any second key splits a few clashes by chance. A real one settles most of them.
             _, alone = _clashes(scorer.batch.values(key)[scorer.is_working], said[scorer.is_working])
-            if clashes <= (1 - NEARLY_ALL) * repeats and clashes <= MOST * alone:
-                share = _purity(joint[is_sure], said[is_sure]) - (key.cost + other.cost) / MOST_SCORED
-                yield _Promise(share, partial(scorer.tabulated, [key, other]))
+            if clashes <= (1 - NEARLY_ALL) * repeats and clashes <= MAJORITY * alone:
+                share = _purity(joint[is_sure], said[is_sure]) - (key.cost + other.cost) / MAX_SCORED
+                yield _Candidate(share, partial(scorer.tabulated, [key, other]))
 
 
 def _wrapped(best_of: Callable[[Sequence[Readout], Term], Fit], modulus: int, term: Term) -> Fit:
@@ -250,7 +323,7 @@ def _clashes(keys: Values, outputs: Values) -> tuple[int, int]:
 
 
 def _is_usual(hits: Values) -> bool:
-    return len(hits) > 0 and int(np.count_nonzero(hits)) > (1 + MOST) / 2 * len(hits)
+    return len(hits) > 0 and int(np.count_nonzero(hits)) > (1 + MAJORITY) / 2 * len(hits)
 
 
 def _folded(text: str) -> str:
@@ -258,4 +331,4 @@ def _folded(text: str) -> str:
 
 
 def _number(text: str) -> int:
-    return int(text) if text.strip().isdecimal() and len(text) < SMALL_SET else -1
+    return int(text) if text.strip().isdecimal() and len(text) <= MAX_NUMBER_LENGTH else -1

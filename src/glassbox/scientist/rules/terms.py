@@ -1,4 +1,4 @@
-"""Declares terms, which the search builds and the program prints, and the batch of prompts on which they are evaluated.
+"""Terms, which the search builds and the program prints, and the batch of prompts on which they are evaluated.
 
 A term's value on a batch is an array with one item for each prompt:
 
@@ -96,14 +96,15 @@ class Operation:
     result: Type
     takes: tuple[Type, ...]
     code: str
-    """This is a Python expression, with `{0}` and `{1}` for its arguments. For `positions` it is a condition on `{i}`
-    and `{token}` that narrows the first argument."""
+    """A Python expression, with `{0}` and `{1}` for its arguments. For `positions` it is a condition on `{i}`
+    and `{token}` that narrows the first argument.
+    """
     compute: Callable[..., Values] | None = field(default=None, compare=False)
     """This takes a batch and the arguments' values. An operation that only the lab can run has none."""
     name: str = ""
     """A value is called this, with `{0}` and `{1}` for its arguments' names."""
     about: str = ""
-    """This is a noun phrase for the value, with its arguments' phrases likewise."""
+    """A noun phrase for the value, with its arguments' phrases likewise."""
     cost: int = 1
     definitions: tuple[str, ...] = ()
     """The code needs these at the top of the program."""
@@ -119,6 +120,8 @@ class Operation:
     """A position that is the same in every prompt has this."""
     may_be_negative: bool = False
     """The code may give a position before the prompt."""
+    is_word_class: bool = False
+    """Whether it outputs all the words of a class."""
     is_step: bool = False
     """It hands its argument on, and makes that a variable of the causal model."""
 

@@ -1,1 +1,0 @@
-"""Starts from one prompt: finds the words that matter, a counterfactual, and a family of prompts around it."""

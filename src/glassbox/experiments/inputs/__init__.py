@@ -1,1 +1,0 @@
-"""Chooses what an experiment runs on: the dataset, its rows, and their prompts as token sequences."""

@@ -1,0 +1,57 @@
+"""Greedy decoding under interventions.
+
+Each step reruns the whole sequence, so interventions act as in a single pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from glassbox.core.plan import Array, Plan, Top, Variant
+from glassbox.core.tokenizer import Tokenizer, Tokens
+from glassbox.execution.context import ExperimentContext
+
+Match = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    Field(max_length=1000, description="Phrases to look for in the generated text, in any case."),
+]
+VariantAt = Callable[[int], Variant]
+"""Returns a decoding step's interventions, given the length of the longest sequence so far."""
+
+
+def generate(context: ExperimentContext, prompts: Sequence[Tokens], variant_at: VariantAt, count: int) -> list[Tokens]:
+    """Return up to `count` tokens that follow each prompt. Any end token stops its row."""
+    sequences = list(prompts)
+    running = set(range(len(prompts)))
+    room = context.architecture.n_ctx + 1 - max(map(len, prompts))
+    for _ in range(min(count, room)):
+        lengths = np.array([len(sequence) for sequence in sequences])
+        read = Top(np.arange(len(sequences)), lengths - 1)
+        (top,) = context.run(Plan(sequences, [read], background=variant_at(int(lengths.max()))), "generating")
+        for row, token in enumerate(top["token"][0, :, 0].tolist()):
+            if token in context.tokenizer.ends or token >= context.architecture.d_vocab:
+                running.discard(row)
+            elif row in running:
+                sequences[row] += (token,)
+        if not running:
+            break
+    return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
+
+
+def continuations(
+    context: ExperimentContext, prompts: Sequence[Tokens], variant_at: VariantAt, count: int
+) -> list[str]:
+    """Return what `generate` does, as text."""
+    generated = generate(context, prompts, variant_at, count)
+    return [continuation(context.tokenizer, prompt, ids) for prompt, ids in zip(prompts, generated, strict=True)]
+
+
+def continuation(tokenizer: Tokenizer, prompt: Tokens, ids: Tokens) -> str:
+    """Decode tokens together with their prompt, since a token's text can depend on what comes before it."""
+    return tokenizer.decode(prompt + ids)[len(tokenizer.decode(prompt)) :]
+
+
+def contain_phrase(texts: Sequence[str], phrases: Sequence[str]) -> Array:
+    return np.array([any(phrase.casefold() in text.casefold() for phrase in phrases) for text in texts])

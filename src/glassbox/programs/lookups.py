@@ -1,0 +1,137 @@
+"""Implements `lookup("NAME", token)`, with which a program reads a property of one token from the model.
+
+A lookup covers words that no row had, and cannot see the rest of the prompt. There are two kinds:
+
+- A *class* lookup runs the token after one fixed opening token, and returns the class with the nearest mean activation
+  in the subspace that `alignment` saved.
+- A *table* lookup puts the token in the blank of a fixed prompt that `table` saved, and returns the model's next token.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
+from typing import Any, Protocol
+
+import numpy as np
+
+from glassbox.core.architecture import HookPoint
+from glassbox.core.plan import Array
+from glassbox.core.site_names import parse_sites
+from glassbox.core.sites import component
+from glassbox.core.tokenizer import Tokens
+from glassbox.execution.context import ExperimentContext
+from glassbox.methods.model_output import likeliest_tokens
+from glassbox.records.primitives import Frame, SavedLookup, SavedTable
+
+
+class Lookup(Protocol):
+    def prepare(self, tokens: Iterable[int]) -> None:
+        """Register the tokens of some prompts, before a program runs on them."""
+
+    def read(self, pieces: Sequence[str]) -> bool:
+        """Read the entries that a program asked for, and return whether any is new."""
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        """Return what a program may look up on this prompt."""
+
+
+def lookup_named(context: ExperimentContext, name: str) -> Lookup:
+    saved = context.artifacts.lookup(name)
+    return TableLookup(context, saved) if isinstance(saved, SavedTable) else ClassLookup(context, name, saved)
+
+
+class ClassLookup:
+    """Reading a class costs only two tokens, so every token of the prompts is read in advance."""
+
+    def __init__(self, context: ExperimentContext, name: str, saved: SavedLookup) -> None:
+        self._context = context
+        self._saved = saved
+        (site,) = parse_sites(saved.site, context.architecture)
+        self._point = site.point
+        self._vectors = context.artifacts.vectors(name, site.point)
+        self._entries: dict[int, tuple[str, Any]] = {}
+
+    def prepare(self, tokens: Iterable[int]) -> None:
+        new = sorted(set(tokens) - self._entries.keys())
+        if not new:
+            return
+        coordinates = _alone(self._context, [self._point], self._saved.opening, new)[self._point] @ self._vectors.T
+        for token, nearest in zip(new, _nearest(coordinates, np.array(self._saved.means)), strict=True):
+            self._entries[token] = self._context.tokenizer.piece(token), self._saved.values[nearest]
+
+    def read(self, pieces: Sequence[str]) -> bool:
+        return False
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        return dict(self._entries[token] for token in prompt)
+
+
+class TableLookup:
+    """Reading an entry costs a whole prompt, so it is read only when a program asks for it."""
+
+    def __init__(self, context: ExperimentContext, saved: SavedTable) -> None:
+        self._context = context
+        self._saved = saved
+        self._pieces: dict[int, str] = {}
+        self._values: dict[int, Any] = {}
+
+    def prepare(self, tokens: Iterable[int]) -> None:
+        self._pieces |= {token: self._context.tokenizer.piece(token) for token in set(tokens) - self._pieces.keys()}
+
+    def read(self, pieces: Sequence[str]) -> bool:
+        new = sorted(token for token, piece in self._pieces.items() if piece in pieces and token not in self._values)
+        self._values.update(zip(new, read_table(self._context, self._saved, new), strict=True))
+        return bool(new)
+
+    def entries(self, prompt: Tokens) -> dict[str, Any]:
+        """Return the entries, except that of a new token on the very prompt that produced it, where it could not be
+        wrong.
+        """
+        frames = [frame for frame in self._saved.frames if len(frame.prompt) == len(prompt)]
+        own = {prompt[frame.blank] for frame in frames if filled(frame, prompt[frame.blank]) == prompt}
+        hidden = own.difference(self._saved.tokens)
+        return {self._pieces[token]: value for token, value in self._values.items() if token not in hidden}
+
+
+def fitted_lookup(
+    context: ExperimentContext, opening: int, tokens_of: Mapping[Any, set[int]], bases: Mapping[HookPoint, Array]
+) -> SavedLookup:
+    """Fit a class lookup in the subspace that misclassifies the fewest tokens, preferring the earliest."""
+    tokens = [token for members in tokens_of.values() for token in sorted(members)]
+    classes = np.repeat(np.arange(len(tokens_of)), list(map(len, tokens_of.values())))
+    lookups = []
+    for point, activations in _alone(context, list(bases), opening, tokens).items():
+        coordinates = activations @ bases[point].T
+        means = np.array([coordinates[classes == number].mean(0) for number in range(len(tokens_of))])
+        misread = list(map(context.tokenizer.piece, compress(tokens, _nearest(coordinates, means) != classes)))
+        site = component(point).name
+        lookups.append(
+            SavedLookup(site=site, opening=opening, values=[*tokens_of], means=means.tolist(), misread=misread)
+        )
+    return min(lookups, key=lambda lookup: len(lookup.misread))
+
+
+def _nearest(coordinates: Array, means: Array) -> Array:
+    return np.linalg.norm(coordinates[:, None] - means, axis=-1).argmin(1)
+
+
+def _alone(
+    context: ExperimentContext, points: Sequence[HookPoint], opening: int, tokens: Sequence[int]
+) -> dict[HookPoint, Array]:
+    """Return each token's activation `[d_model]` after the opening token, since a first token has an outlier norm."""
+    chunks = [values for _, values in context.activations([(opening, token) for token in tokens], points)]
+    return {point: np.concatenate([values[point][:, 1, 0] for values in chunks]) for point in points}
+
+
+def filled(frame: Frame, token: int) -> Tokens:
+    return (*frame.prompt[: frame.blank], token, *frame.prompt[frame.blank + 1 :])
+
+
+def read_table(context: ExperimentContext, table: SavedTable, tokens: Sequence[int]) -> list[str | dict[str, str]]:
+    """Return each token's entry: what the model says in the one frame, or in each frame by its key."""
+    prompts = [filled(frame, token) for token in tokens for frame in table.frames]
+    said = np.array([next(iter(top)) for top in likeliest_tokens(context, prompts, among=table.among)], int)
+    keys = [frame.key for frame in table.frames if frame.key is not None]
+    by_token = [
+        list(map(context.tokenizer.piece, of_token)) for of_token in said.reshape(-1, len(table.frames)).tolist()
+    ]
+    return [dict(zip(keys, outputs, strict=True)) if keys else outputs[0] for outputs in by_token]
