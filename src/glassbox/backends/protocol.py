@@ -17,7 +17,9 @@ if TYPE_CHECKING:  # numpy would slow the server's start.
 FloatType = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["auto", FloatType]
 Need = Literal["activations", "interventions", "gradients", "patterns", "weights", "head inputs"]
-"""The capabilities that a plan can require of a backend."""
+"""The capabilities that a plan can require of a backend. "patterns" is reading and replacing
+attention patterns, and "head inputs" is patching one head's query, key or value input.
+"""
 
 
 @runtime_checkable
@@ -35,7 +37,7 @@ HOOKS_CHANGED = Note(
 
 @dataclass(frozen=True)
 class ModelSource:
-    """What to open, and how. A model in memory stays on its device and in its precision."""
+    """What to open and how, with the options of `Lab.load_model`. A model in memory keeps its device and precision."""
 
     model: str | InMemory
     device: str = "auto"
@@ -43,14 +45,17 @@ class ModelSource:
     tokenizer: Any = None
     revision: str | None = None
     layout: dict[str, Any] | None = None
+    """Which device holds which layers. See `local/layout.py`."""
     gpu_layers: int | None = None
     tensor_split: Sequence[float] = ()
     timeout: float = 900
+    """The seconds that an NDIF job may wait and run."""
     memory: float | None = None
+    """Gigabytes for activations."""
     withdrawn: dict[Kind, str] | None = field(default=None, compare=False)
     """The kinds of hook point that failed the self-check when these weights were last opened."""
     is_settled: bool = field(default=False, compare=False)
-    """Whether the investigation already has results from these weights, so that no remedy may suggest others."""
+    """Whether the investigation has results from these weights, so that errors must not suggest loading others."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,13 @@ class Stamp:
     backend: str
     precision: str
     grade: Literal["full", "screening"]
+    """"screening" marks quantized weights, whose results need confirming at full precision."""
     fingerprint: str
 
 
 class Backend(Protocol):
+    """A loaded model. Experiments use it only through these methods, so they run on every backend."""
+
     stamp: Stamp
     identity: Identity
     architecture: Architecture
@@ -83,10 +91,11 @@ class Backend(Protocol):
     def can_upcast(self) -> bool:
         """Return whether the model is in 16 bits, and can run a plan in float32 on the same weights."""
 
-    def weights(self, wanted: "Weights") -> "Array": ...
+    def weights(self, wanted: "Weights") -> "Array":
+        """Return one of the model's linear maps, such as the unembedding."""
 
     def attribute(self, request: "GraphRequest") -> "Attributions":
-        """Split one prompt's logit among its nodes. This needs both gradients and weights."""
+        """Compute an attribution graph for one prompt. This needs both gradients and weights."""
 
     def changed_parts(self) -> list[str]:
         """List the parts of a model in memory that the user has changed since loading it.

@@ -15,7 +15,7 @@ Function = Callable[[Tensor], Tensor]
 def intervene(
     activation: Tensor,
     lines: Tensor,
-    slots: Tensor,
+    cells: Tensor,
     source: Tensor | None,
     *,
     n_units: int,
@@ -29,11 +29,12 @@ def intervene(
     """Apply a `core.plan.Intervention` in place, at some tokens of a contiguous `[line, cell, width]`.
 
     A line is one sequence of the batch, and a cell is one of its tokens. `source` is `[token, width]`, a constant
-    `[width]`, or None for zero. Every backend's interventions end here.
+    `[width]`, or None for zero. Only the `units` (heads or neurons) change, or all if that is None. With `basis`, only
+    the component in its span changes, or with `outside` the rest. With `features`, only what those SAE features write.
     """
     by_unit = activation.view(*activation.shape[:2], n_units, -1)
     chosen = torch.arange(n_units) if units is None else torch.tensor(units)
-    index = lines[:, None], slots[:, None], chosen
+    index = lines[:, None], cells[:, None], chosen
     current = by_unit[index]  # [token, unit, d]
     if source is None:
         target = torch.zeros_like(current)
@@ -143,7 +144,7 @@ class SaeFormulas:
         return activations, scale, error
 
 
-def probed(module: Function, inputs: int, like: Tensor, columns: Any = None) -> tuple[Tensor, Tensor]:
+def recover_linear_weights(module: Function, inputs: int, like: Tensor, columns: Any = None) -> tuple[Tensor, Tensor]:
     """Recover a linear module's weights `[in, out]` and bias in float32, by calling it on scaled one-hot vectors.
 
     This works for quantized, adapted and remote weights. The probes are large, so that the bias costs no precision.
@@ -167,6 +168,7 @@ class FrozenNorm:
 
     def __init__(self, norm: Function | None, like: Tensor) -> None:
         self._norm = norm or torch.clone
+        # The probe is large, so that the norm's epsilon is negligible. A norm that centres ignores the added constant.
         probe = 64 * (-1) ** torch.arange(like.shape[-1], device=like.device).to(like.dtype)
         self.bias, plain, shifted = self._norm(torch.stack([0 * probe, probe, probe + 32])).detach().float()
         self._centres = bool((shifted - plain).norm() < 0.05 * (plain - self.bias).norm())
@@ -180,7 +182,7 @@ class FrozenNorm:
         return self._gain * self.centre(x.to(self._gain))
 
     def fold_into(self, directions: Tensor) -> Tensor:
-        """Return the directions of the input that read, up to scale, what these read of the output."""
+        """Map directions of the norm's output to directions of its input, ignoring the scale."""
         return self.centre(self._gain * directions.to(self._gain))
 
     def _scale(self, at: Tensor) -> Tensor:
@@ -207,7 +209,9 @@ class OutputProjection:
         self.weight, self._bias, self._post, self._multiplier = weight, bias, post, multiplier
 
     def by_unit(self, units: Tensor, count: int) -> Tensor:
-        """Return what each of `count` units writes, `[..., unit, d]`, under the actual scale of a norm behind them."""
+        """Return what each of `count` heads or neurons writes as `[..., unit, d]`, through any
+        post-norm at its scale.
+        """
         activations, weight = units.to(self.weight).unflatten(-1, (count, -1)), self.weight.unflatten(0, (count, -1))
         parts = torch.einsum("...ui,uid->...ud", activations, weight)
         if self._post:

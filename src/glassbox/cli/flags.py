@@ -13,7 +13,7 @@ from glassbox.core.text import command_line
 
 Data = Annotated[
     list[Path] | None,
-    typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx. Several files are as many labels."),
+    typer.Option(help="A file of rows, such as CSV, JSON Lines or xlsx. Of several, each is one label."),
 ]
 Candidates = Annotated[bool, typer.Option("--candidates", help="The behavior is preferring answer to wrong.")]
 SplitBy = Annotated[
@@ -26,7 +26,7 @@ Bos = Annotated[bool | None, typer.Option(help="Force exactly one BOS token, or 
 Columns = Annotated[list[str] | None, typer.Option(help="A field and its column, as prompt=question, or as JSON.")]
 Mark = Annotated[list[str] | None, typer.Option(help="A position and the column with its text, as subject=noun.")]
 System = Annotated[str | None, typer.Option(help="A system prompt. It makes each text prompt a user's message.")]
-Prefill = Annotated[str | None, typer.Option(help="The start of the assistant's reply. Likewise.")]
+Prefill = Annotated[str | None, typer.Option(help="The start of the reply. It makes a text prompt a chat.")]
 ChatOption = Annotated[list[str] | None, typer.Option(help="An option of the chat template, as enable_thinking=false.")]
 Numbers = Annotated[str | None, typer.Option(help="Whether answers that are bare numbers are text or ids.")]
 Mend = Annotated[bool | None, typer.Option(help="Whether to fix the space between prompt and answer. By default yes.")]

@@ -19,7 +19,7 @@ _EARLY_MARGIN = 1.25
 
 def means(samples: Array) -> list[Estimate]:
     """Return the mean of each series in `[series, row]`, with Student's interval."""
-    return _around(samples.mean(axis=-1, dtype=np.float64), samples)
+    return _t_intervals(samples.mean(axis=-1, dtype=np.float64), samples)
 
 
 def mean(sample: ArrayLike) -> Estimate:
@@ -32,7 +32,7 @@ def ratios(numerators: Array, denominator: Array) -> list[Estimate]:
     The delta method counts both sides' noise.
     """
     values = numerators.mean(axis=-1, dtype=np.float64) / denominator.mean()
-    return _around(values, (numerators - values[:, None] * denominator) / denominator.mean())
+    return _t_intervals(values, (numerators - values[:, None] * denominator) / denominator.mean())
 
 
 def ratio(numerator: Array, denominator: Array) -> Estimate:
@@ -52,7 +52,9 @@ def explained(residual: Array, total: Array) -> Estimate:
 
 
 def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
-    """Return a statistic of the rows with its bootstrap percentile interval, for statistics without a formula."""
+    """Return a statistic with its bootstrap percentile interval. `statistic` is given the indices
+    of the sampled rows.
+    """
     value = float(statistic(np.arange(count)))
     if count < 2:
         return Estimate(value, None)
@@ -62,7 +64,7 @@ def bootstrap(statistic: Callable[[Array], float], count: int) -> Estimate:
 
 
 def proportion(hits: ArrayLike) -> Estimate:
-    """Return a share with Wilson's interval, which holds at 0 and 1 too. A row may count in part, which widens it."""
+    """Return a share with Wilson's interval, which is valid at 0 and 1. With fractional hits it is conservative."""
     count = np.size(hits)
     share = float(np.mean(np.asarray(hits)))
     z = float(ndtri(_UPPER_TAIL))
@@ -96,17 +98,18 @@ class Tally:
         """Return whether the whole interval is below a threshold."""
         return self.count > 0 and self.share.is_surely_below(threshold)
 
-    def stands_out_below(self, threshold: float, among: int) -> bool:
+    def is_significantly_below(self, threshold: float, comparisons: int) -> bool:
         """Return whether so few hits are unlikely at the threshold, even in the worst of several tallies.
 
         This is a one-sided exact binomial test, with Bonferroni's correction.
         """
-        return bool(among * bdtr(self.hits, self.count, threshold) < _SIGNIFICANCE)
+        return bool(comparisons * bdtr(self.hits, self.count, threshold) < _SIGNIFICANCE)
 
 
-def _around(values: Array, scatter: Array) -> list[Estimate]:
-    count = scatter.shape[-1]
+def _t_intervals(values: Array, samples: Array) -> list[Estimate]:
+    """Give each value a t interval, from the spread of its `[series, row]` samples."""
+    count = samples.shape[-1]
     if count < 2:
         return [Estimate(value, None) for value in values.tolist()]
-    halves = stdtrit(count - 1, _UPPER_TAIL) * scatter.std(axis=-1, ddof=1) / count**0.5
+    halves = stdtrit(count - 1, _UPPER_TAIL) * samples.std(axis=-1, ddof=1) / count**0.5
     return [Estimate(v, (v - h, v + h)) for v, h in zip(values.tolist(), halves.tolist(), strict=True)]

@@ -19,7 +19,7 @@ MAX_ROWS = 200_000
 class DatasetSpec(Recipe, Layout):
     name: str = Field(min_length=1, max_length=80, description="What later calls will call it.")
     path: str | list[str] | None = Field(
-        None, description="A JSON Lines, JSON, CSV, TSV, text, Parquet or xlsx file. Several files are as many labels."
+        None, description="A JSON Lines, JSON, CSV, TSV, text, Parquet or xlsx file. Of several, each is one label."
     )
     rows: list[Json] | None = Field(
         None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
@@ -41,11 +41,11 @@ class DatasetSpec(Recipe, Layout):
         {}, description='A position\'s name to the column with its text, as {"subject": "noun"}.'
     )
     pair: str | None = Field(
-        None, description="Make corrupt prompts: rows, from another row; or a position, from another row's text there."
+        None, description='Corrupt with another row: "rows" for its prompt, or a position for only its text there.'
     )
     chat: dict[str, bool | int | str] = Field({}, description="Options of the chat template, such as enable_thinking.")
     system: str | None = Field(None, description="A system prompt. It makes each text prompt a user's message.")
-    prefill: str | None = Field(None, description="The start of the assistant's reply. Likewise.")
+    prefill: str | None = Field(None, description="The start of the reply. It makes a text prompt a chat.")
     numbers: Numbers | None = Field(None, description="Whether answers that are bare numbers are text or ids.")
     encoding: str | None = Field(None, description="A text file's, such as cp1252, if it is not UTF-8.")
     mend: bool = Field(True, description="False keeps spaces at the join of prompt and answer as they are written.")

@@ -19,7 +19,10 @@ _ENDS_A_SENTENCE = re.compile(r"[.!?。]\W*$|\n")
 
 
 def completed(context: ExperimentContext, resolved: ResolvedDataset) -> ResolvedDataset:
-    """Return the dataset with whatever the caller left out. Its notes say what was chosen."""
+    """Fill in a missing answer and, where possible, a counterfactual and a wrong answer, with a note for each.
+
+    Only a text prompt can get a counterfactual, and only a single-token answer a wrong answer.
+    """
     dataset = resolved.dataset
     (row,), (example,) = dataset.rows, dataset.working
     prober, decode = WordProber(context, dataset), context.tokenizer.decode
@@ -42,6 +45,7 @@ def completed(context: ExperimentContext, resolved: ResolvedDataset) -> Resolved
         likeliest = prober.likeliest(next(iter(example.corrupt.values()), example.prompt))
         others = [token for token in likeliest if (token,) not in example.answers]
         if others:
+            # Prefer a word of the answer's shape and class. The blank prompt allows words that the real one has.
             alike = prober.like(prober.piece(answer[0]).strip(), others, WordSequence.of(" ")) if wording else []
             wrong = next((token for token in others if prober.piece(token).strip() in alike), others[0])
             row = row.model_copy(update={"wrong": wrong})

@@ -33,20 +33,20 @@ Positions = Annotated[
 
 
 class Params(Schema):
-    """The parameters that every primitive takes. They have already been applied to the rows that it is given."""
+    """The parameters that every primitive takes. `perform` applies them to the rows before it calls the primitive."""
 
     metric: MetricName | None = Field(None, description="By default logit_diff where rows have wrong, else logprob.")
     corruption: str | None = Field(None, description="Which of the dataset's counterfactual prompts to use.")
     rows: int | None = Field(None, ge=1, description="Use only this many of the working rows, chosen at random.")
     locate: str | None = Field(
-        None, description="A program. Each of its steps that returns an index then names a position, as in 1.2@STEP."
+        None, description="A program whose steps return token indices. 1.2@STEP is then head 1.2 at that step's index."
     )
     by: int | str | None = Field(
-        None, description="Also run on the rows with each value of a column, label, answer, template or a position."
+        None, description="Also report results grouped by a column, label, answer, template or a position's token."
     )
     answer_token: int | None = Field(
         None,
-        description="Score only this token of the answer, from 0 or from -1, and add those before it to the prompts. "
+        description="Score only this token of the answer (0 is the first, -1 the last), with those before it given. "
         "prompt_end is then the prompt's own last token, and prompt_end+1 the answer's first.",
     )
 
@@ -76,11 +76,11 @@ class Result:
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Files to write into the investigation's folder, by their paths."""
     spent: Sequence[Tokens] | None = None
-    """Prompts that were run although they are not in the dataset. The primitive must declare `spends_prompts`."""
+    """Prompts that were run beyond the dataset's, and so can no longer be held out. It needs `spends_prompts`."""
     noise: float | None = None
     """In fewer than 32 bits, rounding alone can give an effect of this size."""
     arithmetic: ArithmeticResult | None = None
-    """A sweep with a tolerance says how it was computed."""
+    """The precision in which a sweep with a `tolerance` ran."""
     patched: Mapping[str, float] = field(default_factory=dict)
     """The mean metric under each site's patch, where the effects are computed from it."""
 

@@ -1,4 +1,4 @@
-"""Mean, resample and zero ablation: chooses what replaces the activation of an ablated site."""
+"""Mean ablation, resample ablation and zero ablation: chooses what replaces the activation of an ablated site."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,5 +1,6 @@
-"""Scores attention heads: previous-token, duplicate-token, induction, copying and composition scores, and the
-decomposition of a QK score by the components that wrote the query and the key.
+"""Identifies kinds of attention head: previous-token heads, duplicate-token heads, induction heads and copying heads.
+
+It also scores composition between heads, and decomposes a QK score by the components that wrote the query and the key.
 """
 
 import random

@@ -266,4 +266,4 @@ def with_further_tokens(finder: PairFinder, slot: Mapping[int, int]) -> list[Run
 
     values = {base.value(name) for base in finder.bases}
     runs = [run for run in finder.runs(edited) if run.value(name) in values]
-    return list(compress(runs, finder.described(runs))) if runs else []
+    return list(compress(runs, finder.program_agrees(runs))) if runs else []

@@ -41,7 +41,7 @@ class Outcomes:
     """The results of patching some pairs. All arrays are `[variant, pair]`."""
 
     follows: Array
-    leaves: Array
+    output_changed: Array
     """Whether the model has left the base's output, for the expected one or for any other."""
     moved: Array
     """How far the logit difference moved towards the expected output."""
@@ -123,7 +123,7 @@ class PairTest:
         is_written = greedy.values(others[-1]) > 0 if greedy else None
 
         follows = np.zeros((len(variants), len(self.pairs)), bool)
-        prefers, leaves = np.zeros_like(follows), np.zeros_like(follows)
+        prefers, output_changed = np.zeros_like(follows), np.zeros_like(follows)
         moved = np.zeros(follows.shape)
         for index, scores in enumerate(member_scores(prompts, self.metric, result)):
             pair = self.pairs[index]
@@ -139,7 +139,7 @@ class PairTest:
                 follows[:, index] = [token in pair.expected.members for token in said]
             else:
                 follows[:, index] = prefers[:, index] = expected[1:, 0] > rivals[1:].max(1)
-            leaves[:, index] = pair.shift is None and rivals[1:].argmax(1) > 0
+            output_changed[:, index] = pair.shift is None and rivals[1:].argmax(1) > 0
 
         if self._answers:
             expected_tokens = np.array([row.answers[0][0] for row in prompts.rows])
@@ -149,7 +149,7 @@ class PairTest:
                 top = answers[others[0][1:].reshape(*follows.shape, len(answers)).argmax(-1)]
                 top = self._top_tokens(variants, top, prefers & (top != expected_tokens), label)
             follows &= ~(prefers & (top != expected_tokens) & np.isin(top, list(self._answers)))
-        return Outcomes(follows, leaves | follows, moved)
+        return Outcomes(follows, output_changed | follows, moved)
 
     def _top_tokens(self, variants: Sequence[Variant], guesses: Array, in_doubt: Array, label: str) -> Array:
         """Where `in_doubt`, replace the best of the task's answers `[variant, pair]` with the top token of the

@@ -158,7 +158,7 @@ class PairFinder:
         pairs = self._one_of_each_kind(base, said, nearest + further, {"changes", "apart"})
         if not pairs:
             edited = self._one_of_each_kind(base, said, self.edits_of(base, self._generator), {"changes"})
-            pairs = list(compress(edited, self.described([pair.source for pair in edited])))
+            pairs = list(compress(edited, self.program_agrees([pair.source for pair in edited])))
         return pairs[-1] if pairs else None
 
     def runs(self, examples: Sequence[Example]) -> list[Run]:
@@ -178,7 +178,7 @@ class PairFinder:
             for other in self._companions
         )
 
-    def described(self, runs: Sequence[Run]) -> list[bool]:
+    def program_agrees(self, runs: Sequence[Run]) -> list[bool]:
         """Return for each edited prompt whether the program matches the model on it."""
         examples = [run.example for run in runs]
         self.made |= self.editor.prompts_made(examples)
@@ -207,7 +207,7 @@ class PairFinder:
                 edited += [(number, pair) for pair in pairs]
 
         merged = list(found)
-        for number, edit in compress(edited, self.described([pair.source for _, pair in edited])):
+        for number, edit in compress(edited, self.program_agrees([pair.source for _, pair in edited])):
             rivals = [pair for pair in merged[number] if pair.changes == edit.changes]
             if all(pair.strength < edit.strength for pair in rivals):
                 merged[number] = [*(pair for pair in merged[number] if pair not in rivals), edit]
@@ -298,12 +298,12 @@ class PairFinder:
                     text = self.context.tokenizer.decode(dataset.key(ids))
                     examples.append(base.example.model_copy(update={"prompt": ids, "text": text, "label": None}))
             runs = self.runs(examples)
-            if runs and self._describes_most(runs, len(examples)):
+            if runs and self._agrees_on_most(runs, len(examples)):
                 for run in runs:
                     by_row[run.example.row].append(run)
         return by_row
 
-    def _describes_most(self, runs: Sequence[Run], prompts: int) -> bool:
+    def _agrees_on_most(self, runs: Sequence[Run], prompts: int) -> bool:
         """Return whether the program matches the model on most of `prompts` corrupt prompts, of
         which it ran on `runs`.
         """

@@ -30,6 +30,14 @@ _Splice = tuple[int, int, int, int, str]
 
 
 class Program:
+    """A parsed program. Its functions are classified by their parameters:
+
+    predict(tokens, prompt)       the output
+    f(tokens, prompt)             a step
+    f(tokens, prompt, position)   a step with a value at every position
+    f(query, key)                 a selector
+    """
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_CHARACTERS:
             raise GlassboxError("bad_program", f"predict is over {MAX_CHARACTERS:,} characters. State a rule instead.")
@@ -83,6 +91,7 @@ class Program:
             raise GlassboxError(
                 "bad_program", f"'{name}' is not a selector: define {name}(query, key). {suggest(name, self.selectors)}"
             )
+        # Through the sandbox's own variables, a selector could see more than its query and its key.
         if any(isinstance(node, ast.Name) and node.id.startswith("_lab") for node in ast.walk(self._tree)):
             raise GlassboxError("bad_program", "Names that start with _lab are the lab's own. Rename them.")
 
@@ -116,7 +125,7 @@ class Program:
                     waiting.append(node.id)
 
     def identity(self, step: str | None = None) -> str:
-        """Hash the program, or one step of it, ignoring comments, layout and the choice of names."""
+        """Hash the whole program, and which step is meant if one is, ignoring comments, layout and names."""
         tree = ast.parse(self.source)
         bound = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         aliases: dict[str, str] = {}
@@ -133,7 +142,7 @@ class Program:
 
     @property
     def runnable(self) -> str:
-        """Return the source with the idioms that the sandbox lacks spelled out. Every line keeps its number."""
+        """Return the source with idioms that the sandbox lacks rewritten, unless they span lines. Line numbers stay."""
         lines = [line.encode() for line in self.source.split("\n")]
         splices = [splice for node in ast.walk(self._tree) for splice in _splices(node)]
         for first, start, last, stop, text in sorted(splices, reverse=True):

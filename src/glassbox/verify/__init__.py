@@ -1,4 +1,4 @@
 """Tests a hypothesis on held-out rows, and gives the verdict.
 
-`attempt.py` runs the measurements, `verdict.py` turns them into checks and a verdict, and `record.py` stores them.
+`attempt.py` runs the measurements, `checks.py` judges each, `verdict.py` combines them, and `record.py` stores them.
 """

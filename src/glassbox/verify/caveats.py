@@ -15,10 +15,11 @@ from glassbox.programs.source import Program
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import FamilyRecord
 from glassbox.verify.agreement import Agreement
+from glassbox.verify.checks import checks, is_faithful
 from glassbox.verify.circuit import CircuitEvidence
 from glassbox.verify.evidence import Evidence
 from glassbox.verify.explains import replacement_check, short_of_circuit
-from glassbox.verify.verdict import checks, is_faithful, is_inconclusive
+from glassbox.verify.verdict import is_inconclusive
 
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The input and the measurements of an attempt: a `Hypothesis` and its `Evidence`, which `verdict.py` judges."""
+"""The input and the measurements of an attempt: a `Hypothesis` and its `Evidence`, which `checks.py` judges."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

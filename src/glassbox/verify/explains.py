@@ -122,7 +122,7 @@ def _failing_outputs(rows: Sequence[ShiftedRow], earlier: Sequence[ShiftedResult
     return {
         output: Count(hits=own.hits, count=own.count)
         for (output, own), with_earlier in zip(by_output.items(), pooled, strict=True)
-        if any(tally.stands_out_below(SHIFTED_AGREEMENT, len(by_output)) for tally in (own, with_earlier))
+        if any(tally.is_significantly_below(SHIFTED_AGREEMENT, len(by_output)) for tally in (own, with_earlier))
     }
 
 

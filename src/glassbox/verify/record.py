@@ -19,11 +19,12 @@ from glassbox.records.verification import (
     VerificationRecord,
 )
 from glassbox.verify import caveats
+from glassbox.verify.checks import checks
 from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL
 from glassbox.verify.evidence import Evidence, Hypothesis
 from glassbox.verify.explains import explains
 from glassbox.verify.mechanism import overall_status
-from glassbox.verify.verdict import checks, verdict
+from glassbox.verify.verdict import verdict
 
 
 def record_of(

@@ -86,7 +86,7 @@ def test_a_sample_decides_whether_corrupt_prompts_serve_only_where_it_is_plain(h
     runner = SimpleNamespace(agreement=lambda rows, are_edited: shown.extend(rows) or [row < hits for row in rows])
     finder = SimpleNamespace(runner=runner, rows=SimpleNamespace(with_examples=list))
     runs = [SimpleNamespace(example=number) for number in range(64)]
-    assert PairFinder._describes_most(finder, runs, 64) == serves
+    assert PairFinder._agrees_on_most(finder, runs, 64) == serves
     assert (len(shown) < 64) == is_sampled
 
 

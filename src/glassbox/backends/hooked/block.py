@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from glassbox.backends.hooked.attention import AttentionCall
-from glassbox.backends.tensors import FrozenNorm, OutputProjection, probed
+from glassbox.backends.tensors import FrozenNorm, OutputProjection, recover_linear_weights
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -24,7 +24,7 @@ def frozen(norm: nn.Module | None, like: Tensor) -> FrozenNorm:
 def matrix(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Return a projection's weights `[in, out]` and bias, in float32."""
     if type(module) not in (nn.Linear, Conv1D) or module.weight.is_meta:
-        return probed(module.forward, inputs, like)
+        return recover_linear_weights(module.forward, inputs, like)
     weight, bias = module.weight.detach().float(), module.forward(like.new_zeros(1, inputs))[0].detach().float()
     return (weight if type(module) is Conv1D else weight.T), bias
 

@@ -26,9 +26,11 @@ class Observer(Protocol):
 
     def attend(
         self, layer: int, call: AttentionCall, project: Callable[[Tensor], AttentionCall], resid: Tensor
-    ) -> None: ...
+    ) -> None:
+        """May change the call's queries, keys and values in place. `project` computes them from another input."""
 
-    def pattern(self, layer: int, call: AttentionCall) -> None: ...
+    def pattern(self, layer: int, call: AttentionCall) -> None:
+        """May read the call's attention pattern, or impose another on it."""
 
 
 def plain_pass(hooks: Observer, ids: Tensor) -> Tensor:
@@ -66,12 +68,14 @@ class _BlockHooks:
         self._attended = self._hooks(HookPoint("attn", self._layer), write)
         if not self._block.mlp_is_the_rest:
             return self._attended
-        # All that follows must read the MLP's input, so that stands in for the residual stream until the block ends.
+        # No single module is the MLP. To patch its input, add the change (`_shift`) to the attention's output, and let
+        # `_the_rest` subtract it again.
         resid = self._resid + self._attended
         self._shift = self._hooks(HookPoint("mlp_in", self._layer), resid) - resid
         return self._attended + self._shift
 
     def _the_rest(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        """Treat all that the block adds after attention as the MLP's output. `carry` is the block's final scaling."""
         carry = self._hooks.adapter.architecture.layers[self._layer].carry
         write = output / carry - (self._resid + self._attended + self._shift)
         return output + carry * (self._hooks(HookPoint("mlp", self._layer), write) - write - self._shift)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from glassbox.backends.portable.kernel import Data, HookPoint
-from glassbox.backends.tensors import FrozenNorm, OutputProjection, probed
+from glassbox.backends.tensors import FrozenNorm, OutputProjection, recover_linear_weights
 
 
 class RemoteHost:
@@ -59,14 +59,14 @@ class RemoteHost:
 
     def columns(self, tokens: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
         if tokens not in self._known:
-            weight, bias = probed(self._module(self._wiring["head"]), len(like), like, list(tokens))
+            weight, bias = recover_linear_weights(self._module(self._wiring["head"]), len(like), like, list(tokens))
             self._known[tokens] = weight.T * self._wiring["logit_scale"], bias * self._wiring["logit_scale"]
         return self._known[tokens]
 
     def writer(self, point: HookPoint) -> OutputProjection:
         if self._known.get("point") != point:
             (out, post, multiplier), like = self._wiring["writers"][point], self._like[point]
-            weight, bias = probed(self._module(out), len(like), like)
+            weight, bias = recover_linear_weights(self._module(out), len(like), like)
             frozen = FrozenNorm(self._module(post), bias.to(like.dtype)) if post else None
             self._known |= {"point": point, "writer": OutputProjection(weight, bias, frozen, multiplier)}
         return self._known["writer"]

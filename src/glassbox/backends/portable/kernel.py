@@ -174,29 +174,29 @@ class Pass:
                 marked = marked & self.at(intervention["where"])
             if isinstance(source, int):
                 marked = marked & self.is_aligned(source)
-            lines, slots = marked.nonzero().T
+            lines, cells = marked.nonzero().T
             if not len(lines):
                 continue
             if intervention["senders"]:
-                value[lines, slots] += self._path_shift(intervention, lines, slots).to(value)
+                value[lines, cells] += self._path_shift(intervention, lines, cells).to(value)
                 continue
 
             if isinstance(source, int):
                 key = source, intervention["origin"]
                 if key not in source_values:
                     source_values[key] = self.from_source(*key)
-                source = source_values[key][lines, slots]
+                source = source_values[key][lines, cells]
             elif source is not None and source.ndim == 3:
-                source = source[self.rows[lines], slots]
-            intervene(value, lines, slots, source, **intervention["formula"])
+                source = source[self.rows[lines], cells]
+            intervene(value, lines, cells, source, **intervention["formula"])
         return value
 
-    def _path_shift(self, patch: Data, lines: Tensor, slots: Tensor) -> Tensor:
+    def _path_shift(self, patch: Data, lines: Tensor, cells: Tensor) -> Tensor:
         """Return what the senders write in the source runs, less what they write here."""
         changes = []
         for sender, units, n_units in patch["senders"]:
-            source = self.from_source(patch["source"], sender)[lines, slots]
-            base = self.seen[sender][lines, slots]
+            source = self.from_source(patch["source"], sender)[lines, cells]
+            base = self.seen[sender][lines, cells]
             if sender[0] == "head":
                 projection = self.host.writer(sender)
                 source = projection.by_unit(source.to(base), n_units)[:, units].sum(1)

@@ -1,4 +1,4 @@
-"""The `activation_patching` primitive: patches each site from the row's other prompt, or from another model."""
+"""Activation patching: patches each site from the row's other prompt, or from another model."""
 
 from dataclasses import replace
 

@@ -50,12 +50,12 @@ class AlignmentParams(ModelParams):
     step: str = Field(description="The step to look for.")
     sites: Sites = Field("resid", description="Sites or groups. Subspaces are sought in resid, attn and mlps.")
     positions: Positions = Field(
-        None, description="Take each site at each of these. By default, the residual stream goes by position."
+        None, description="Take each site at each of these. By default, the residual stream is swept over positions."
     )
     name: str | None = Field(
         None,
         pattern=f"^{ARTIFACT_NAME}$",
-        description='Saves the subspace, as resid6:NAME. At the token that decides, also lookup("NAME", token).',
+        description='Saves the subspace as resid6:NAME and, if one token determines the step, lookup("NAME", token).',
     )
     das: bool = Field(True, description="Also train a subspace, where the backend has gradients.")
     rank: int | None = Field(
@@ -75,11 +75,12 @@ class AlignmentParams(ModelParams):
 def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -> Result:
     """Finds where a step is encoded.
 
-    A site's effect is its interchange intervention accuracy when patched whole, on pairs whose output should change. At
-    sites with an effect, it then searches for the lowest-rank subspace, by difference of means and by DAS (Geiger et
-    al. 2023). accuracy is that subspace's, on the worse kind of held-out pair. shuffled is the same search with
-    shuffled labels, which must fail. found is true if both hold. With together, it finds the earliest set of heads or
-    MLPs, or the shortest run of layers, that carries the step jointly.
+    A site's effect is its interchange intervention accuracy when patched whole, on pairs whose output should change.
+    Where that patch changes the model's output on half of the pairs, it searches for the lowest-rank subspace, by
+    difference of means and by DAS (Geiger et al. 2023). accuracy is the lower of its held-out accuracies on pairs that
+    should and should not change. shuffled is the same search with shuffled labels. found is true if accuracy passes,
+    shuffled fails, and the program matches the model. With together, it finds the earliest set of heads or MLPs, or the
+    shortest run of layers, that carries the step jointly.
     """
     if params.name:
         context.artifacts.require_new(params.name)
@@ -114,7 +115,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
         if params.together and not in_layers:
             moved = outcomes.moved @ np.sign([pair.shift or 1 for pair in swept])
             carriers = find_carriers(finder, planned.pairs, dict(zip(sites, moved.tolist(), strict=True)))
-        searched = _worth_searching(sites, outcomes.leaves.mean(1), variable.at_every_position)
+        searched = _worth_searching(sites, outcomes.output_changed.mean(1), variable.at_every_position)
         trains = params.das and "gradients" in context.backend.offers
         ranks = RANKS if params.rank is None else [params.rank]
         found = None
@@ -122,7 +123,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
             found = find_in_layers(finder, planned.pairs, sorted(searched, key=lambda site: site.layer))
         elif searched and not params.together:
             found = find_subspace(finder, planned.pairs, searched, ranks if trains else ())
-        agreement = stats.proportion(finder.described(finder.bases))
+        agreement = stats.proportion(finder.program_agrees(finder.bases))
 
     whole_site = max(effects, key=lambda name: effects[name].value)
     result = Result(
@@ -162,10 +163,10 @@ def _swept_sites(context: ExperimentContext, rows: Rows, params: AlignmentParams
     return sites
 
 
-def _worth_searching(sites: Sequence[Site], leaves: Sequence[float], at_every_position: bool) -> list[Site]:
+def _worth_searching(sites: Sequence[Site], output_changed: Sequence[float], at_every_position: bool) -> list[Site]:
     shares = {
         site: share
-        for site, share in zip(sites, leaves, strict=True)
+        for site, share in zip(sites, output_changed, strict=True)
         if site.is_residual_vector and share >= _MATTERS and (at_every_position or site.position is not None)
     }
     strongest = sorted(shares, key=lambda site: -shares[site])[:_MAX_SEARCHED]
@@ -225,7 +226,7 @@ def _with_subspace(
 
 
 def _axes(finder: PairFinder, best: Candidate) -> list[Axis] | None:
-    """Put the subspace into words, unless it stands at every position."""
+    """Describe each axis of the subspace by its top tokens. Return None if the site has no position."""
     if best.site.position is None:
         return None
     prompts, variable = finder.prompts(finder.bases), finder.variable

@@ -1,4 +1,4 @@
-"""Estimates activation patching from gradients."""
+"""Attribution patching: estimates activation patching from gradients."""
 
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows

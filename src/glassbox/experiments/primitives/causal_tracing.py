@@ -1,4 +1,4 @@
-"""The `causal_tracing` primitive: corrupts a subject with noise, and restores one activation at a time."""
+"""Causal tracing: corrupts a subject with noise, and restores one activation at a time."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -1,4 +1,4 @@
-"""The `logit_attribution` primitive: direct logit attribution."""
+"""Direct logit attribution: splits the logit difference into what each component writes."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -37,9 +37,12 @@ class LogitAttributionParams(Params):
 
 def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttributionParams) -> Result:
     """Gives the direct logit attribution: what each component adds to the logit difference, in logits, under the final
-    norm's actual scale (Elhage et al. 2021). In the summary, embedding + attention + mlps + biases + soft_cap + sets =
-    total, where biases are the final norm's and the unembedding's, and sets is what the spread within answer sets
-    adds."""
+    norm's actual scale (Elhage et al. 2021).
+
+    In the summary, embedding + attention + mlps + biases + soft_cap + sets = total. biases are those of the final norm
+    and the unembedding, soft_cap is the effect of capping the logits, and sets is the nonlinear part in rows with
+    several answers.
+    """
     architecture = context.architecture
     if params.metric not in (None, "logit_diff"):
         raise GlassboxError("bad_argument", "Only logit_diff is a sum over components. Leave out metric.")
@@ -70,7 +73,8 @@ def logit_attribution(context: ExperimentContext, rows: Rows, params: LogitAttri
     points = list({*architecture.points("resid", "attn", "mlp"), *(site.point for site in sites)})
     reads = [DirectLogitAttribution(point, metric.read, weights) for point in points]
     results = context.run(Plan(clean.sequences, reads, [throughout]), "direct logit attribution")
-    written = {point: result[0] for point, result in zip(points, results, strict=True)}  # [row, unit + 1]
+    # Each is [row, unit + 1], and its last column is the bias.
+    written = {point: result[0] for point, result in zip(points, results, strict=True)}
 
     def summed(points: Iterable[HookPoint], column: int) -> Array:
         return sum((written[point][:, column] for point in points), np.zeros_like(total))

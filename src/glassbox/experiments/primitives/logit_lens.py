@@ -1,4 +1,4 @@
-"""The `logit_lens` primitive: decodes the residual stream at earlier layers."""
+"""The logit lens: decodes the residual stream at earlier layers."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Patches the direct paths from senders to receivers."""
+"""Path patching: patches the direct paths from senders to receivers."""
 
 from dataclasses import replace
 
