@@ -2,11 +2,14 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from support.planted import VOCABULARY, WORDS, Builder, at_end, words
 from support.session import Session
 
+from glassbox.methods.model_output import forced_choice
+from glassbox.programs.outputs import SetOutput, chosen_candidate
 from glassbox.scientist.builtin import run
 from glassbox.scientist.request import Request
 
@@ -76,3 +79,21 @@ def test_the_built_in_scientist_finds_the_classes_from_bare_rows(lab, planted, t
     outcome = run(lab, Request(str(folder), data=data, name="case")).dump()
     assert (outcome["verdict"], outcome["mechanism"]) == ("verified", "confirmed")
     assert set(heads) <= set(outcome["circuit"])
+
+
+def test_a_program_of_texts_is_not_held_against_a_class_that_memorizes_the_answers(lab, plant):
+    model = plant("pointer")
+    rows = [row for row in model.rows(1500) if row["answer"] < WORDS // 2 <= row["wrong"]][:300]
+    dataset = {"name": "rows", "rows": rows, "candidates": True}
+    found = Session(lab, model.folder).verify(dataset, model.program, model.circuit)
+    assert found["verdict"] == "verified" and found["checks"]["agreement"]["best_constant"] < 0.3
+
+
+def test_a_class_selects_a_candidate_by_its_first_token_unless_another_starts_alike():
+    def chosen(answer, wrong, words):
+        rows = SimpleNamespace(dataset=SimpleNamespace(spec=SimpleNamespace(candidates=True)))
+        row, tokenizer = SimpleNamespace(answers=(answer,), wrongs=(wrong,)), SimpleNamespace(piece="abcd".__getitem__)
+        return chosen_candidate(SetOutput(words), forced_choice(rows, row, tokenizer))
+
+    assert chosen((0, 2), (1, 2), ("a", "d")) == chosen((0, 2), (1, 2), ("a", "ac")) == (0, 2)
+    assert chosen((0, 2), (0, 3), ("a", "d")) is None

@@ -4,6 +4,7 @@ That is its top token or, in a forced-choice dataset (`candidates`), the likelie
 answers.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,6 +30,7 @@ class ForcedChoice:
     """The options of one row of a forced-choice dataset."""
 
     by_text: Mapping[str, Tokens]
+    """Each option by its text, and by its first token unless another option starts the same way."""
     answer_count: int
 
 
@@ -52,7 +54,10 @@ class ModelOutput:
 def forced_choice(rows: Rows, row: Example, tokenizer: Tokenizer) -> ForcedChoice | None:
     if not rows.dataset.spec.candidates:
         return None
-    return ForcedChoice({text_of(tokens, tokenizer): tokens for tokens in row.answers + row.wrongs}, len(row.answers))
+    options = set(row.answers + row.wrongs)
+    firsts = Counter(tokens[0] for tokens in options)
+    by_text = {text_of(tokens[:1], tokenizer): tokens for tokens in options if firsts[tokens[0]] == 1}
+    return ForcedChoice(by_text | {text_of(tokens, tokenizer): tokens for tokens in options}, len(row.answers))
 
 
 class _Choice(NamedTuple):

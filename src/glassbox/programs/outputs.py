@@ -81,8 +81,8 @@ def matches(output: Output | None, said: ModelOutput) -> bool:
 
 def chosen_candidate(output: Output, candidates: ForcedChoice | None) -> Tokens | None:
     """Return the one candidate that an output contains. With none or several, it predicts nothing."""
-    chosen = [tokens for text, tokens in candidates.by_text.items() if text in output.members] if candidates else []
-    return chosen[0] if len(chosen) == 1 else None
+    chosen = {tokens for text, tokens in candidates.by_text.items() if text in output.members} if candidates else set()
+    return chosen.pop() if len(chosen) == 1 else None
 
 
 def texts_of(outputs: Sequence[Output | None]) -> list[str | None]:

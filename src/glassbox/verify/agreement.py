@@ -47,9 +47,16 @@ def measure_agreement(
     predicted = runner.outputs(rows.examples)
     said = runner.model_outputs(rows)
     hits = list(map(matches, predicted, said))
+    predicts_class = [
+        bool(own and own.is_word_class(model.candidates)) for own, model in zip(predicted, said, strict=True)
+    ]
 
     def score(outputs: Iterable[Output]) -> float:
-        return sum(map(matches, outputs, said)) / len(rows)
+        """Score a baseline. It may be a word class only where the program is, or it could memorize all the answers."""
+        return sum(
+            output.matches(model) and (is_class or not output.is_word_class(model.candidates))
+            for output, model, is_class in zip(outputs, said, predicts_class, strict=True)
+        ) / len(rows)
 
     shortest = min(len(row.prompt) for row in rows)
     copied = {
