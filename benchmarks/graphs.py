@@ -31,7 +31,7 @@ PROMPTS = [
     "To be or not to be, that is the",
     "Thank you very much for your",
 ]
-LEAST, MAJORITY = 0.7, 1.3
+LEAST, MOST = 0.7, 1.3
 
 
 def measure(model: str) -> None:
@@ -42,10 +42,10 @@ def measure(model: str) -> None:
     biases = [summary["scores"]["biases"] / summary["logit"] for summary in summaries]
     for prompt, summary, share in zip(PROMPTS, summaries, biases, strict=True):
         print(f"{summary['explained']:.2f}, of which biases {share:.2f}: {prompt!r} -> {summary['answer']!r}")
-    patch_subspace = sum(LEAST <= share <= MAJORITY for share in explained)
+    within = sum(LEAST <= share <= MOST for share in explained)
     borne_out, groups = (sum(summary[count] for summary in summaries) for count in ("borne_out", "groups"))
     print(
-        f"{model}: {patch_subspace} of {len(PROMPTS)} within {LEAST} to {MAJORITY}; from {min(explained):.2f} to "
+        f"{model}: {within} of {len(PROMPTS)} within {LEAST} to {MOST}; from {min(explained):.2f} to "
         f"{max(explained):.2f}; median of the biases {median(biases):.2f}; {borne_out} of {groups} groups borne out"
     )
 

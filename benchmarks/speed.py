@@ -79,7 +79,7 @@ of_peer = cache(apart)
 
 
 def compare(work: str, device: str) -> None:
-    names, patch_subspace = WORK[work]
+    names, within = WORK[work]
     own = [apart("glassbox", work, device)]
     peers = {name: of_peer(name, ONE_SWEEP.get(work, work), device) for name in names}
     own.append(apart("glassbox", work, device))
@@ -89,10 +89,10 @@ def compare(work: str, device: str) -> None:
     for name, peer in peers.items():
         ratio = f"{peer['seconds'] / seconds:.2f} times"
         print(f"  {name} {peer['seconds']:.2f} s, {peer['peak'] / 1e9:.1f} GB: {ratio}. {peer['note']}", flush=True)
-        if patch_subspace:
+        if within:
             difference = np.abs(np.subtract(peer["results"], own[0]["results"])).max()
             print(f"    The results are apart by {difference:.0e}.", flush=True)
-            if difference > patch_subspace:
+            if difference > within:
                 sys.exit("That is too much.")
 
 

@@ -125,7 +125,7 @@ def test_a_stored_dataset_takes_other_options_under_another_name_and_keeps_its_s
     assert (again["summary"]["candidates"], again["summary"]["sealed"]) == (True, first["summary"]["sealed"])
     assert first["summary"]["sealed"] > 0
     late = refusal(gpt2.run, "tokens", {"name": "late", "task": "mine", "columns": {"prompt": "text"}})
-    assert "give them anew" in late.message
+    assert "give them again" in late.message
 
 
 def test_a_plot_is_drawn_however_its_path_is_read(gpt2, tmp_path):

@@ -136,7 +136,7 @@ def with_options(stored: Dataset, given: DatasetSpec, model: Model) -> Dataset:
     too_late = sorted(options.keys() & {"columns", "numbers", "mark", "encoding", *Layout.model_fields})
     if too_late and not spec.templates:
         raise GlassboxError(
-            "bad_dataset", f"The rows of '{stored.name}' are read already. To set {too_late[0]}, give them anew."
+            "bad_dataset", f"The rows of '{stored.name}' are read already. To set {too_late[0]}, give them again."
         )
     try:
         return build(spec, model) if spec.templates else of_source(spec, Source(stored.rows, stored.origin), model)

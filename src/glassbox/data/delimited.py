@@ -134,6 +134,6 @@ def _tab_separated(path: Path, text: str, start: int, **dialect: Any) -> list[Li
         raise refusal(
             path,
             f"the double quote in line {number} may be text, or may open a cell that goes on over several lines. Save "
-            "the rows as CSV or JSON Lines, which leave no such doubt.",
+            "the rows as CSV or JSON Lines, which are unambiguous.",
         )
     return quoted

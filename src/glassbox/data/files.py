@@ -106,7 +106,7 @@ def _record(path: Path, number: int, value: Any) -> Json:
         return {"prompt": value}
     if isinstance(value, list):
         return numbered(value)
-    raise refusal(path, f'row {number} is no object, list or text. Write each row as {{"prompt": ...}}.')
+    raise refusal(path, f'row {number} is not an object, list or text. Write each row as {{"prompt": ...}}.')
 
 
 def _is_one_prompt(value: Any) -> bool:

@@ -33,7 +33,7 @@ class DatasetSpec(Recipe, Layout):
     split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
         [], description="Hold out whole groups: template, answer, a column, or a position such as IO, for its tokens."
     )
-    corruption: str | None = Field(None, description="Which corruption serves by default; the first, if not given.")
+    corruption: str | None = Field(None, description="The default corruption; the first, if not given.")
     candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
     bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")
     columns: dict[str, str] = Field({}, description='A field of a row to its column, as {"corrupt": "corrupted_hard"}.')

@@ -61,7 +61,7 @@ def table_of(path: Path, lines: Sequence[Line], header: Header, remedy: str) -> 
             raise refusal(path, f"line {number} has {len(cells)} cells, but the header has {len(names)}. {remedy}")
         if [cell.strip() for cell in cells] != names:
             records.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
-    notes = [f"Passed over {counted(index, 'line')} above the header."] if index else []
+    notes = [f"Skipped {counted(index, 'line')} above the header."] if index else []
     return Table(records, typed=False, notes=notes)
 
 

@@ -95,13 +95,13 @@ class FamilyBuilder:
         if seed.top != self._importance.answer:
             return Family(obstacle=f"the model's own answer is {said!r}")
         if seed.confidence < MIN_CONFIDENCE:
-            return Family(obstacle=f"the model is not sure of its answer, to which it gives {seed.confidence:.0%}")
+            return Family(obstacle=f"the model is not confident of its answer, to which it gives {seed.confidence:.0%}")
 
         run = self._sliding_window(count)
         slots = self._slots(skipped=run.words if run else ())
         slots = [run, *slots] if run else slots
         if not any(slot.decides for slot in slots):
-            return Family(slots=slots, obstacle="no substitute leads the model to another answer of which it is sure")
+            return Family(slots=slots, obstacle="no substitute leads the model to another confident answer")
         self._widen(slots, count)
         swaps = self._swaps(slots)
         replies = self._drawn(slots, swaps, count)

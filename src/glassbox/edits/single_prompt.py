@@ -65,7 +65,7 @@ def own_answer(context: ExperimentContext, dataset: Dataset, example: Example) -
     ends = (at + 1 for at, token in enumerate(reply) if at and _ENDS_A_SENTENCE.search(context.tokenizer.piece(token)))
     answer = reply[: next(ends, len(reply))] or (WordProber(context, dataset).likeliest(example.prompt)[0],)
     if max(answer) >= context.architecture.d_vocab:
-        raise GlassboxError("bad_dataset", "The model's own answer is no token that it can read. Give an answer.")
+        raise GlassboxError("bad_dataset", "The model's own answer is not a token that it can read. Give an answer.")
     return answer
 
 

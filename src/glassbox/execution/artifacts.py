@@ -98,7 +98,7 @@ class ArtifactStore:
         data = self._investigation.read(sae_path(name))
         if hashlib.sha256(data).hexdigest() != record.sae:
             path = self._investigation.folder / sae_path(name)
-            raise GlassboxError("damaged", f"'{path}' is missing or was changed. Restore it, or load the SAE anew.")
+            raise GlassboxError("damaged", f"'{path}' is missing or was changed. Restore it, or load the SAE again.")
         return from_sae_file(data)
 
     # Directions

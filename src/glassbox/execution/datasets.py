@@ -130,7 +130,7 @@ def _bare_prompt(investigation: Investigation, backend: Backend, given: Json) ->
     options = {option: value for option, value in given.items() if option not in row}
     if refused := sorted(options.keys() - _OPTIONS_OF_A_PROMPT):
         remedy = suggest(refused[0], [*Row.model_fields, *sorted(_OPTIONS_OF_A_PROMPT)])
-        raise GlassboxError("bad_dataset", f"A bare prompt takes no '{refused[0]}'. {remedy}")
+        raise GlassboxError("bad_dataset", f"A single prompt takes no '{refused[0]}'. {remedy}")
     parse(Row, row, "dataset", "bad_dataset")
     spec = parse(DatasetSpec, {**options, "name": name, "rows": [row], "holdout": 0}, "dataset", "bad_dataset")
     dataset = build(spec, _model(backend)).model_copy(update={"origin": "one prompt"})
@@ -177,7 +177,7 @@ def require_same_tokens(dataset: Dataset, backend: Backend) -> None:
         if not (is_in_vocabulary and (is_ids(written) or _spells(dataset, example, backend))):
             raise GlassboxError(
                 "bad_dataset",
-                f"This model tokenizes '{dataset.name}' otherwise than it is stored. Give the rows another name.",
+                f"This model tokenizes '{dataset.name}' differently from the stored ids. Give the rows another name.",
             )
         has_bos = example.prompt[0] == dataset.bos
         wrote_bos = tokenizer.encode(example.text)[:1] == (dataset.bos,) if has_bos else False

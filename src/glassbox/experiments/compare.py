@@ -54,13 +54,13 @@ def compare(context: ExperimentContext, rows: Rows, params: CompareParams) -> Re
     if params.model_fields_set & Params.model_fields.keys():
         raise GlassboxError(
             "bad_argument",
-            "The earlier experiment's metric, corruption, rows and so on serve. Leave them out.",
+            "The earlier experiment's metric, corruption, rows and so on are reused. Leave them out.",
         )
     aliases, steps = _models_in_order(context.model.investigation, params)
     entry = context.model.investigation.entry(params.experiment)
     if not can_be_compared(entry) or entry.dataset != rows.dataset.name:
         raise GlassboxError(
-            "bad_argument", f"{entry.id} is no experiment on '{rows.dataset.name}' that can be compared."
+            "bad_argument", f"{entry.id} is not an experiment on '{rows.dataset.name}' that can be compared."
         )
 
     records, notes = _repeat(context, entry, rows, aliases)

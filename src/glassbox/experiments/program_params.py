@@ -26,7 +26,7 @@ class ProgramParams(Params):
 
 class ModelParams(ProgramParams):
     variables: dict[str, Sites] = Field({}, description="The sites of its steps, as for verify_hypothesis.")
-    selectors: dict[str, Sites] = Field({}, description="The heads of its selectors, likewise.")
+    selectors: dict[str, Sites] = Field({}, description="The heads of its selectors, as for verify_hypothesis.")
 
 
 @contextmanager

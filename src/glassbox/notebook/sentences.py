@@ -113,8 +113,10 @@ class SentenceChecker:
         return Sentence(text, cites, "checked", [], clauses[0].subjects, name, position)
 
     def _problems(self, clause: _Clause, positions: Mapping[Site, Position]) -> Iterator[str]:
-        yield from (f"{id} is no experiment of this investigation" for id in clause.cites if id not in self._entries)
-        yield from (f"{name} is no site of this model" for name in clause.unknown)
+        yield from (
+            f"{id} is not an experiment of this investigation" for id in clause.cites if id not in self._entries
+        )
+        yield from (f"{name} is not a site of this model" for name in clause.unknown)
         records = {id: self._record(id) for id in clause.cites if id in self._entries}
         if clause.claim and clause.claim.kind == "feeds":
             yield from self._backward_paths(clause, list(records.values()), positions)

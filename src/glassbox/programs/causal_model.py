@@ -147,7 +147,9 @@ def _selector(
         for read in reads[side]:
             if read not in steps:
                 remedy = suggest(read, [*GIVEN_ATTRIBUTES, *steps])
-                raise GlassboxError("bad_program", f"Selector {name} reads {side}.{read}, which is no step. {remedy}")
+                raise GlassboxError(
+                    "bad_program", f"Selector {name} reads {side}.{read}, which is not a step. {remedy}"
+                )
             if side == "key" and read not in program.token_steps:
                 raise GlassboxError(
                     "bad_program",

@@ -107,5 +107,5 @@ def _doubt(evidence: StepEvidence, threshold: float) -> str | None:
         share = f"{finer.moves.share.value:.2f} of {finer.moves.count} pairs"
         return f"it may be too coarse: {finer.name} moves the model on {share} where nothing should change"
     if evidence.control and evidence.control.value >= threshold:
-        return "other sites serve as well, so the test does not single these out"
+        return "other sites do as well, so the test does not single these out"
     return None

@@ -52,7 +52,7 @@ Name = Annotated[str, Field(description="The investigation: a folder that holds 
 _DATASET = Field(
     description="A stored dataset's name, a built-in task's name, or an object with name and one of path, rows and "
     "templates. A row has prompt and any of answer, wrong, corrupt, label, positions. One row alone, or a prompt, "
-    "serves too; its answer is by default the model's own. See backend_capabilities."
+    "works too; its answer is by default the model's own. See backend_capabilities."
 )
 Wait = Annotated[
     float | None, Field(ge=0, description="Seconds after which to reply that it is running. The same call collects it.")
@@ -304,7 +304,7 @@ class Lab:
         thresholds: Annotated[dict[str, float], Field(description='Overrides, as {"alone": 0.8}.')] = {},
         rows: Annotated[int, Field(ge=2, le=100_000, description="How many held-out rows to spend.")] = 64,
         repeat: Annotated[
-            str | None, Field(description="An earlier attempt, as v1, whose hypothesis and dataset serve again.")
+            str | None, Field(description="An earlier attempt, as v1, whose hypothesis and dataset are reused.")
         ] = None,
         model: Annotated[
             str | None, Field(description="Other weights to verify on: an alias, or with backend, a model to load.")
@@ -337,7 +337,9 @@ class Lab:
         if repeat and not (predict or circuit or variables or selectors):
             repeated = opened.entry(repeat)
             if not isinstance(repeated, VerificationEntry):
-                raise GlassboxError("bad_argument", f"{repeat} is no attempt at verification. Give an id such as v1.")
+                raise GlassboxError(
+                    "bad_argument", f"{repeat} is not an attempt at verification. Give an id such as v1."
+                )
             earlier = opened.record(repeated)
             hypothesis = Hypothesis.of_attempt(earlier, parsed_thresholds, rows)
             dataset = dataset or {"name": earlier.dataset, "corruption": earlier.corruption}

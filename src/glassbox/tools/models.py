@@ -278,13 +278,13 @@ def _require_intact(backend: Backend | None, entry: ModelEntry) -> Backend:
     if backend is None or backend.stamp.fingerprint != entry.fingerprint:
         raise GlassboxError(
             "no_model",
-            "This investigation's model was in memory. Hand it over again, or name a saved copy, with load_model.",
+            "This investigation's model was in memory. Pass it in again, or name a saved copy, with load_model.",
         )
     if changed := backend.changed_parts():
         raise GlassboxError(
             "bad_model",
-            f"These parts of the model have changed since it was handed over: {listed(changed)}. Change them back, "
-            "hand it over under a new alias, or start another investigation.",
+            f"These parts of the model have changed since it was loaded: {listed(changed)}. Change them back, "
+            "load it under a new alias, or start another investigation.",
         )
     return backend
 

@@ -151,7 +151,7 @@ def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
     for entry in investigation.entries(ExperimentEntry):
         if entry.primitive == FamilyRecord.PRIMITIVE and f"families/{dataset.origin}" in (entry.files or ()):
             yield (
-                f"The rows were grown by substituting words ({entry.id}), and kept where the model was sure. Their "
+                f"The rows were grown by substituting words ({entry.id}), and kept if the model was confident. Their "
                 "answers are the model's own, so it does the task by construction. Other wordings were not tried."
             )
             yield from dict(entry.summary).get("left_out", ())

@@ -27,7 +27,7 @@ def from_memory(model: Any, tokenizer: Any) -> Loaded:
     if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise GlassboxError(
             "bad_model",
-            f"A {type(model).__name__} is no causal language model. Give one from AutoModelForCausalLM, or a "
+            f"A {type(model).__name__} is not a causal language model. Give one from AutoModelForCausalLM, or a "
             "TransformerBridge.",
         )
     return Loaded(model, _tokenizer(model, tokenizer), _quantization(model.config))
@@ -46,7 +46,7 @@ def _tokenizer(model: Any, given: Any) -> Tokenizer:
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return HubTokenizer(given)
     if given is not None:
-        raise GlassboxError("bad_model", f"A {type(given).__name__} is no tokenizer. Give one from AutoTokenizer.")
+        raise GlassboxError("bad_model", f"A {type(given).__name__} is not a tokenizer. Give one from AutoTokenizer.")
     name = model.config.name_or_path
     if not name:
         return NumberTokenizer()

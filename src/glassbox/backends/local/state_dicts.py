@@ -61,7 +61,7 @@ def research_state_dict(name: str, revision: str | None) -> StateDict | None:
     if not isinstance(weights, Mapping) or "blocks.0.attn.W_Q" not in weights:
         raise GlassboxError(
             "bad_model",
-            f"'{name}' has no config.json, and is no state dict in TransformerLens's layout. Put its config.json "
+            f"'{name}' has no config.json, and is not a state dict in TransformerLens's layout. Put its config.json "
             "beside the weights.",
         )
     raise GlassboxError(

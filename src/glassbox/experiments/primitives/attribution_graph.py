@@ -113,7 +113,9 @@ def _one_row(rows: Rows, number: int | None) -> Rows:
     chosen = [row for row in rows if number in (None, row.row)][:1]
     if not chosen:
         numbers = listed(row.row for row in rows)
-        raise GlassboxError("bad_argument", f"Row {number} is no working row with an answer. Choose from: {numbers}.")
+        raise GlassboxError(
+            "bad_argument", f"Row {number} is not a working row with an answer. Choose from: {numbers}."
+        )
     return rows.with_examples(chosen)
 
 

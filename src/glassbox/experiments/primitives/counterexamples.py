@@ -51,7 +51,7 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
     if not shifted:
         raise GlassboxError(
             "bad_dataset",
-            "The model is unsure of every prompt that could be made from these rows. Add rows, or raise count.",
+            "The model has low confidence on every prompt made from these rows. Add rows, or raise count.",
         )
 
     shifts: list[str] = list(dict.fromkeys(row.shift for row in shifted))

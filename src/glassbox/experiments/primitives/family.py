@@ -64,7 +64,7 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
     obstacle = None
     if len(grown) < 2 * MIN_VERDICT_ROWS:
         too_few = (
-            f"only {len(grown)} prompts were found on which the model stays sure, of {2 * MIN_VERDICT_ROWS} needed"
+            f"only {len(grown)} prompts were found on which the model stays confident, of {2 * MIN_VERDICT_ROWS} needed"
         )
         obstacle = too_few if grown else families[0].obstacle or too_few
         grown = []

@@ -61,7 +61,7 @@ def _edge(sender: Site, receiver: Site) -> Edge:
     positions = {sender.position, receiver.position} - {None}
     if len(positions) > 1:
         raise GlassboxError(
-            "bad_site", f"'{sender.name}' and '{receiver.name}' stand at different positions. An edge stays at one."
+            "bad_site", f"'{sender.name}' and '{receiver.name}' are at different positions. An edge stays at one."
         )
     return Edge.between(sender, receiver).at(next(iter(positions), None))
 

@@ -123,7 +123,7 @@ def _regresses(data: LabelledPrompts, parsed: list[float | None], kind: str | No
     if None in parsed:
         raise GlassboxError(
             "bad_dataset",
-            f"The {data.target} {data.labels[parsed.index(None)]!r} is no number, so it cannot be regressed on. Leave "
+            f"The {data.target} {data.labels[parsed.index(None)]!r} is not a number, so regression fails. Leave "
             "such cells empty, or set kind to classification.",
         )
     return True

@@ -37,7 +37,7 @@ class SaeParams(Params):
     )
     site: str | None = Field(None, description="What it reads, as resid8, attn8 or mlp8. By default as its files say.")
     centre: bool | None = Field(
-        None, description="Whether it reads each vector less its mean. By default as its files say."
+        None, description="Whether it reads each vector minus its mean. By default as its files say."
     )
 
     @field_serializer("source")
@@ -54,7 +54,7 @@ def sae(context: ExperimentContext, rows: Rows, params: SaeParams) -> Result:
     variance that they reconstruct. spliced is the metric with the error term taken out, and kl how far that moves the
     next token. Features are then sites: SITE:NAME.123, SITE:NAME.error, and SITE:NAME.* for all."""
     if params.source is None and params.model_fields_set & {"site", "centre"}:
-        raise GlassboxError("bad_argument", "A saved SAE stays as it is. Give source and a new name, to load it anew.")
+        raise GlassboxError("bad_argument", "A saved SAE stays as it is. Give source and a new name, to load it again.")
     loaded = _load(context, params, params.source) if params.source else context.artifacts.sae(params.name)
     if not any(row.answers for row in rows):
         rows = rows.with_metric("kl")
@@ -114,7 +114,8 @@ def _site_read(context: ExperimentContext, name: object) -> Site:
         raise GlassboxError("bad_argument", "The SAE's files do not say what it reads. Give site, as resid8.")
     if "resid_mid" in str(name):
         raise GlassboxError(
-            "bad_site", "This SAE reads the residual stream between attention and MLP, which is no site. Use another."
+            "bad_site",
+            "This SAE reads the residual stream between attention and MLP, which is not a site. Use another.",
         )
     try:
         site, *others = resolve_sites(context, str(name))
