@@ -104,7 +104,7 @@ def test_every_head_needs_a_selector(attempt, truth):
     ("body", "heads", "message"),
     [
         ("key.slot == 1", "{head}", "a key holds only steps that have a value at every position"),
-        ("query.slto == 1", "{head}", "which is no step"),
+        ("query.slto == 1", "{head}", "which is not a step"),
         ("key.token == _lab_tokens[1]", "{head}", "the lab's own"),
         ("slot(tokens, prompt)", "{head}", "It sees its query and its key alone"),
         ("'yes'", "{head}", "not a number"),

@@ -248,7 +248,7 @@ def test_whole_numbers_that_seldom_repeat_are_regressed_on(gpt2, checkpoint, col
 
 def test_a_missing_number_does_not_turn_a_quantity_into_classes(gpt2):
     rows = [row | {"label": str(1900 + n // 3) if n else "NA"} for n, row in enumerate(pairs([4] * 48))]
-    assert "'NA' is no number" in refusal(gpt2.run, "probe", rows, sites=["resid1"]).message
+    assert "'NA' is not a number" in refusal(gpt2.run, "probe", rows, sites=["resid1"]).message
 
 
 def test_a_probe_is_refused_classes_that_it_could_never_learn(gpt2):
