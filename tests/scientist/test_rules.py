@@ -136,6 +136,14 @@ def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
     assert any(fit.fits for fit in search(Scorer(rows + edits))) == is_followed
 
 
+def test_the_summary_says_which_capitalised_words_the_code_skips():
+    draw = random.Random(0)
+    prompts = [(*draw.sample([name, " a", " b", " c"], 4), " to") for name in NAMES * 8]
+    rows = [Observation(("Then", *prompt), {max(prompt, key=str.istitle): 1}) for prompt in prompts]
+    rule = search(Scorer(rows))[0].rule
+    assert Theory(rule, Places([rule.term], rows)).in_words.endswith("A word that opens a line does not count.")
+
+
 def test_a_table_goes_by_tokens_and_not_by_their_spelling():
     words = {
         f" {initial}{letter}": said for initial, said in (("n", " any"), ("a", " some")) for letter in "bcdfghjklm"

@@ -134,6 +134,7 @@ class Theory:
         sentences.append(f"Answer with {about(rule.term)}.".replace("that is not that", "other than that one"))
         if rule.otherwise:
             sentences.append(f"Where that fails, answer with {names.about(rule.otherwise)}.")
+        sentences += dict.fromkeys(part.operation.caveat for part in rule.term.parts() if part.operation.caveat)
         return " ".join(sentences)
 
     def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,13 +17,12 @@ def _marked(batch: Batch, test: Callable[[str], bool]) -> Values:
     return marked
 
 
-def _by_shape(name: str, about: str, expression: str) -> Operation:
+def _by_shape(name: str, about: str, expression: str, caveat: str = "") -> Operation:
     """The search runs the very expression that is printed. Expressions come from this file alone, never from a row."""
     test = eval(f"lambda token: {expression}")
     definition = f"def is_{name}(token):\n    return {expression}"
-    return Operation(
-        "positions", (), f"is_{name}({{token}})", lambda batch: _marked(batch, test), name, about, 1, (definition,)
-    )
+    code, compute = f"is_{name}({{token}})", partial(_marked, test=test)
+    return Operation("positions", (), code, compute, name, about, definitions=(definition,), caveat=caveat)
 
 
 def _earlier(batch: Batch) -> Values:
@@ -33,7 +33,12 @@ def _earlier(batch: Batch) -> Values:
 
 EARLIER = Operation("positions", (), "{i} < {end}", _earlier, "token", "earlier token")
 _SHAPES = (
-    _by_shape("name", "capitalised word", 'token[:1] == " " and token[1:2].isupper()'),
+    _by_shape(
+        "name",
+        "capitalised word",
+        'token[:1] == " " and token[1:2].isupper()',
+        "A word that opens a line does not count.",
+    ),
     _by_shape("number", "number", "token.strip().isdecimal()"),
     _by_shape("word", "word", "token.strip().isalpha()"),
     _by_shape("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()'),

@@ -120,6 +120,8 @@ class Operation:
     """A position that is the same in every prompt has this."""
     may_be_negative: bool = False
     """The code may give a position before the prompt."""
+    caveat: str = ""
+    """A sentence for the program's summary, where `about` alone would overstate what the code matches."""
     is_word_class: bool = False
     """Whether it outputs all the words of a class."""
     is_step: bool = False
