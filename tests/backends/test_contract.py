@@ -195,6 +195,19 @@ def test_gradients_are_right_or_the_error_names_a_backend_that_has_them(case):
     close(case.run("attribution_patching", sites=["0.1"])["per_row"]["change"]["0.1"], expected, case.within)
 
 
+def test_the_gradient_estimates_an_edge(case):
+    if case.session.loaded["backend"] == "local-gguf" or "trusted keys" in str(case.session.loaded["notes"]):
+        pytest.skip("no gradients")
+    oracle, expected = case.oracle, []
+    for row in ROWS:
+        clean, corrupt = (oracle.write("0.1", oracle.run(row[side])[1]) for side in ("prompt", "corrupt"))
+        share = torch.zeros((), requires_grad=True)
+        value = oracle.logit_diff(row["corrupt"], row, None, {"mlp1.in": share * (clean - corrupt).detach()})
+        expected.append(torch.autograd.grad(value, share)[0])
+    (found,) = case.run("attribution_patching", sites=["0.1->mlp1"])["per_row"]["change"].values()
+    close(found, expected, case.within)
+
+
 def test_a_selector_stands_in_for_a_heads_attention(case):
     source = "def predict(tokens, prompt):\n    return 'a'\n"
     source += "def before(query, key):\n    return key.position == query.position - 1\n"

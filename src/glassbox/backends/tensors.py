@@ -64,26 +64,6 @@ def projected(vectors: Tensor, basis: Any) -> Tensor:
     return vectors @ basis.T @ basis
 
 
-def top_tokens(logits: Tensor, k: int) -> Tensor:
-    """Return the likeliest tokens as `[..., k, 2]`, in pairs of an id and its log-probability."""
-    top = logits.log_softmax(-1).topk(k)
-    return torch.stack([top.indices.float(), top.values], -1)
-
-
-def kl_divergence(reference_logits: Tensor, logits: Tensor) -> Tensor:
-    reference = reference_logits.log_softmax(-1)
-    return (reference.exp() * (reference - logits.log_softmax(-1))).sum(-1)
-
-
-def attribution_terms(gradient: Tensor, base: Tensor, source: Tensor, basis: Any, features: Any) -> Tensor:
-    """Compute `core.plan.GradientAttribution` for each token, as `[..., unit]`, from a gradient `[..., unit, d]`."""
-    if features:
-        sae, direction = SaeFormulas(features, gradient.device), gradient.flatten(-2)
-        return sae.along(source, direction) - sae.along(base, direction)
-    change = projected((source - base).to(gradient), basis)
-    return (gradient * change.unflatten(-1, (-1, gradient.shape[-1]))).sum(-1)
-
-
 class SaeFormulas:
     """Applies the formulas of `core.sae` to `[..., d_model]`. The index -1 is the error term."""
 

@@ -291,6 +291,24 @@ class Weights:
     tokens: Tokens = ()
 
 
+def read_data(read: Read, architecture: Architecture) -> dict[str, Any]:
+    """Return a read as a dict for `backends/reads.py`, with what that needs to know about the architecture."""
+    data = {"kind": type(read).__name__, **vars(read)}
+    if not isinstance(read, OutputRead):
+        data["units"] = architecture.units(read.point)
+    if isinstance(read, DirectLogitAttribution):
+        data["along"] = read_data(read.along, architecture)
+        data["carried"] = architecture.carried(read.point, architecture.final)
+    if isinstance(read, GradientAttribution):
+        data["origin"] = HookPoint("resid", read.point.layer) if read.point.kind in QKV else read.point
+        data["senders"] = [
+            (tuple(sender), architecture.units(sender), architecture.carried(sender, read.point))
+            for sender in read.senders
+        ]
+        data["features"] = read.features and read.features.data()
+    return data
+
+
 TOP_FIELDS = np.dtype([("token", np.int64), ("logprob", np.float64)])
 
 

@@ -6,32 +6,31 @@ what a sender wrote, is that sender's exact contribution, even with rotary embed
 
 from contextlib import ExitStack
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.block import frozen, is_norm
 from glassbox.backends.hooked.hooks import Hooks
-from glassbox.core.plan import Array, ScoreAttribution
+from glassbox.backends.reads import Data
 
 
-def score_terms(read: ScoreAttribution, hooks: Hooks, lines: Array) -> Tensor:
-    """Return `[line, side, unit + 1]`. The lines are whole rows, so a cell is a position."""
-    rows = hooks.batch.rows[lines]
+def score_terms(read: Data, hooks: Hooks, lines: Tensor) -> Tensor:
+    """Return a `ScoreAttribution`, as `[line, side, unit + 1]`. The lines are whole rows, so a cell is a position."""
+    point, rows = read["point"], torch.from_numpy(hooks.batch.rows)[lines]
     with torch.enable_grad():
-        sides = [hooks.seen[read.point][lines].detach().requires_grad_() for _ in ("query", "key")]
-        of_query, of_key = (_projections(hooks, read.point.layer, resid) for resid in sides)
-        query = of_query.q[np.arange(len(lines)), read.head, read.queries[rows]].float()
-        keys = of_key.k[:, read.head].float()
-        weights = torch.from_numpy(read.weights[rows, : keys.shape[1]]).to(keys)
+        sides = [hooks.seen[point][lines].detach().requires_grad_() for _ in ("query", "key")]
+        of_query, of_key = (_projections(hooks, point.layer, resid) for resid in sides)
+        query = of_query.q[torch.arange(len(lines)), read["head"], read["queries"][rows]].float()
+        keys = of_key.k[:, read["head"]].float()
+        weights = read["weights"][rows, : keys.shape[1]].to(keys)
         scores = of_query.scaling * torch.einsum("ld,lk,lkd->l", query, weights, keys)
         directions = torch.stack(torch.autograd.grad(scores.sum(), sides), 1).float()  # [line, side, pos, d_model]
 
     parts = []
-    for sender in read.senders:
+    for sender in read["senders"]:
         writes = hooks.adapter.writes(sender, hooks.seen[sender][lines]).to(directions)
-        carried = hooks.adapter.architecture.carried(sender, read.point)
+        carried = hooks.adapter.architecture.carried(sender, point)
         parts.append(carried * torch.einsum("lspd,lpud->lsu", directions, writes))
     terms = torch.cat(parts, -1)
     return torch.cat([terms, scores.detach()[:, None, None] - terms.sum(-1, keepdim=True)], -1)

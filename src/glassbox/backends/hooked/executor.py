@@ -17,8 +17,9 @@ from glassbox.backends.hooked.hooks import Hooks
 from glassbox.backends.hooked.kernels import Kernels, with_forwards
 from glassbox.backends.hooked.memory_budget import MemoryBudget, needed_points, resumable_points
 from glassbox.backends.hooked.plain import plain_pass
-from glassbox.backends.hooked.readout import Readout, watched
-from glassbox.backends.hooked.schedule import PADDING, Batch, Schedule, Segment, batches_of
+from glassbox.backends.hooked.readout import Results, watched
+from glassbox.backends.hooked.schedule import Batch, Schedule, Segment, batches_of
+from glassbox.backends.reads import PADDING
 from glassbox.core.architecture import HookPoint
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array, Plan, Variant
@@ -52,7 +53,7 @@ class Executor:
             alone.fast, alone.budget = False, replace(alone.budget, runs_rows_alone=True)
             return alone.run(plan, progress)
         schedule = Schedule(plan, self.adapter.architecture)
-        readout = Readout(plan)
+        results = Results(plan, self.adapter.architecture)
         scored = None if plan.looks_inside else schedule.scored
         tokens = self.budget.batch_tokens(plan, watched(plan))
         done = 0.0
@@ -63,11 +64,11 @@ class Executor:
                 total = sum(map(self._cost, batches))
                 for batch in batches:
                     with torch.set_grad_enabled(plan.objective is not None):
-                        self._run(cached, batch, watched(plan), scored, readout.take)
+                        self._run(cached, batch, watched(plan), scored, results.take)
                     done += self._cost(batch) / total * len(rows) / len(plan.rows)
                 del cached
         progress(1.0)
-        return readout.results()
+        return results.arrays()
 
     def _exceeds_short_context(self, plan: Plan) -> bool:
         architecture = self.adapter.architecture

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from glassbox.backends.hooked.adapter import ModelAdapter
 from glassbox.backends.hooked.attention import AttentionCall
 from glassbox.backends.hooked.cache import CachedRuns, Lookup
-from glassbox.backends.hooked.schedule import PADDING, Batch
+from glassbox.backends.hooked.schedule import Batch
+from glassbox.backends.reads import PADDING
 from glassbox.backends.tensors import intervene, projected
 from glassbox.core.architecture import EMBEDDING, QKV, HookPoint
 from glassbox.core.plan import Array, Intervention, PathPatch, SourceRuns

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from glassbox.backends.hooked.fast import CACHED_KINDS
-from glassbox.backends.hooked.readout import is_its_own_base
 from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.plan import Divergence, GradientAttribution, Intervention, PathPatch, Plan, SourceRuns
 
@@ -35,7 +34,7 @@ def needed_points(plan: Plan, architecture: Architecture) -> tuple[set[HookPoint
         elif isinstance(read, GradientAttribution):
             points = read.senders or [Intervention(read.point, None).read_at]
             source_points[read.toward].update(points)
-            base_points.update(() if is_its_own_base(plan, read) else points)
+            base_points.update(points if any(plan.variants) or read.senders else ())  # Else the pass is its own base.
     return base_points, source_points
 
 

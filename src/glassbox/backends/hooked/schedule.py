@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassbox.backends.reads import PADDING
 from glassbox.core.architecture import EMBEDDING, QKV, Architecture, HookPoint
 from glassbox.core.plan import (
     Activations,
@@ -28,8 +29,6 @@ from glassbox.core.plan import (
     Variant,
 )
 from glassbox.core.tokenizer import shared_prefix
-
-PADDING = -1
 
 _LINE = 64
 """Segments share a line of up to this many tokens. Attention is quadratic in a line's length."""

@@ -22,8 +22,8 @@ from glassbox.backends.local.hub import refusal
 from glassbox.backends.local.quantization import quantization_of
 from glassbox.backends.ndif.service import MAIN, Service, key_settings, revision_of
 from glassbox.backends.portable.backend import PortableBackend
-from glassbox.backends.portable.kernel import Data
 from glassbox.backends.protocol import ModelSource, Stamp
+from glassbox.backends.reads import Data
 from glassbox.backends.tokenizers import HubTokenizer, end_ids, tokenizer_digest
 from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.errors import GlassboxError

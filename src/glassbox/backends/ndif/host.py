@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassbox.backends.portable.kernel import Data, HookPoint
+from glassbox.backends.portable.kernel import HookPoint
+from glassbox.backends.reads import Data
 from glassbox.backends.tensors import FrozenNorm, OutputProjection, recover_linear_weights
 
 

@@ -15,7 +15,7 @@ import websocket
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from torch import Tensor
 
-from glassbox.backends import tensors
+from glassbox.backends import reads, tensors
 from glassbox.backends.ndif import host
 from glassbox.backends.ndif.service import REQUEST_TIMEOUT, Service, is_transient, with_retries
 from glassbox.backends.portable import kernel
@@ -61,14 +61,14 @@ class _Sender(RemoteBackend):  # type: ignore[misc]
 
 
 class Queue:
-    def __init__(self, service: Service, model: Any, key: str, wiring: kernel.Data, timeout: float) -> None:
+    def __init__(self, service: Service, model: Any, key: str, wiring: reads.Data, timeout: float) -> None:
         self._service, self._model, self._key, self._wiring, self._timeout = service, model, key, wiring, timeout
         self.seconds = 0.0
         """The last job ran for this long, without its wait."""
-        for module in (tensors, kernel, host):
+        for module in (tensors, reads, kernel, host):
             nnsight.register(module)
 
-    def submit(self, job: kernel.Data, progress: PlanProgress) -> list[Tensor]:
+    def submit(self, job: reads.Data, progress: PlanProgress) -> list[Tensor]:
         """Run a job, and send it again after a transient failure."""
         deadline = time.monotonic() + self._timeout
 
@@ -84,7 +84,7 @@ class Queue:
                 raise self._service.unreachable(self._last_line(str(error) or repr(error))) from None
             raise self._refusal(str(error)) from None
 
-    def _run(self, job: kernel.Data, progress: PlanProgress, deadline: float) -> list[Tensor]:
+    def _run(self, job: reads.Data, progress: PlanProgress, deadline: float) -> list[Tensor]:
         model, wiring, run_job, remote_host = self._model, self._wiring, kernel.run_job, host.RemoteHost
         sender = _Sender(self._key, host=self._service.host, api_key=self._service.key, env=model._remoteable_get_env())
         address = f"{sender.ws_host}/subscribe"

@@ -11,8 +11,8 @@ from torch import Tensor
 from glassbox.backends.identity import Identity
 from glassbox.backends.load_checks import LoadCheck, unreproducible
 from glassbox.backends.portable.jobs import entries_of, job_of
-from glassbox.backends.portable.kernel import Data
 from glassbox.backends.protocol import ModelSource, Need, Stamp
+from glassbox.backends.reads import Data
 from glassbox.backends.registry import BACKENDS, lacking
 from glassbox.core.architecture import QKV, Architecture
 from glassbox.core.graph import Attributions, GraphRequest
@@ -76,7 +76,8 @@ class PortableExecutor:
         """Count the rows whose source activations and results stay within the bounds of one job."""
         architecture, longest = self.architecture, plan.longest
         points = {intervention.point for intervention in plan.interventions()}
-        points |= {read.point for read in plan.reads if isinstance(read, GradientAttribution)}
+        attributions = [read for read in plan.reads if isinstance(read, GradientAttribution)]
+        points |= {point for read in attributions for point in read.senders or [read.point]}
         per_token = sum(architecture.numbers_per_token(point, longest) for point in points)
         kept = longest * (per_token + architecture.n_layers * architecture.d_model)
         returned = 0

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassbox.backends.portable.kernel import Data
+from glassbox.backends.reads import Data
 from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.plan import (
     Activations,
@@ -22,10 +22,9 @@ from glassbox.core.plan import (
     Plan,
     Read,
     ScoreAttribution,
-    Scores,
     SourceRuns,
-    Top,
     Variant,
+    read_data,
 )
 
 
@@ -86,46 +85,30 @@ class _JobWriter:
         }
 
     def read(self, read: Read) -> Data:
+        """Write the part of a read that concerns this job's rows."""
+        data = read_data(read, self._architecture)
         if isinstance(read, OutputRead):
-            return self._output(read)
-        common = {"point": tuple(read.point), "units": self._architecture.units(read.point), "count": len(self._rows)}
+            entries = entries_of(read, self._rows)
+            data |= {name: _tensor(data[name][entries]) for name in ("positions", "tokens") if name in data}
+            data |= {"rows": _tensor(self._number_in_job[read.rows[entries]]), "count": len(entries)}
+        else:
+            data |= {"point": tuple(read.point), "count": len(self._rows)}
         match read:
-            case Activations():
-                return {"kind": "activations", "positions": self._table(read.positions), **common}
+            case Divergence():
+                data["reference"] = self._want(read.reference, self._architecture.final)
+            case Activations() | Gradients():
+                data["positions"] = self._table(read.positions)
             case DirectLogitAttribution():
-                weights = _tensor(read.weights[entries_of(read.along, self._rows)])
-                return {"kind": "direct", "along": self._output(read.along), "weights": weights, **common}
-            case Gradients():
-                return {"kind": "gradients", "positions": self._table(read.positions), **common}
+                data["along"] = self.read(read.along)
+                data["weights"] = _tensor(read.weights[entries_of(read.along, self._rows)])
+            case GradientAttribution():
+                points = read.senders or [read.point]
+                self._want(self._base, *points)
+                data["origin"], data["toward"] = data["point"], self._want(read.toward, *points)
+                data["masks"] = [self._table(mask) for mask in read.masks]
             case ScoreAttribution():
                 raise NotImplementedError("A score is split by the heads' inputs, which these backends do not offer.")
-            case GradientAttribution():
-                self._want(self._base, read.point)
-                return {
-                    "kind": "gradient",
-                    "toward": self._want(read.toward, read.point),
-                    "masks": [self._table(mask) for mask in read.masks],
-                    "basis": self._sendable(read.basis),
-                    "features": self._sendable(read.features.data()) if read.features else None,
-                    **common,
-                }
-
-    def _output(self, read: OutputRead) -> Data:
-        entries = entries_of(read, self._rows)
-        common = {
-            "rows": _tensor(self._number_in_job[read.rows[entries]]),
-            "positions": _tensor(read.positions[entries]),
-            "count": len(entries),
-        }
-        match read:
-            case Scores():
-                tokens = _tensor(read.tokens[entries])
-                return {"kind": "scores", "tokens": tokens, "normalized": read.normalized, **common}
-            case Top():
-                return {"kind": "top", "k": read.k, **common}
-            case Divergence():
-                reference = self._want(read.reference, self._architecture.final)
-                return {"kind": "divergence", "reference": reference, **common}
+        return self._sendable(data)
 
     def _intervention(self, intervention: Intervention | PathPatch) -> Data:
         common: Data = {"point": tuple(intervention.point), "where": self._table(intervention.where)}

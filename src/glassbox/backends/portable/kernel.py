@@ -21,16 +21,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glassbox.backends.tensors import FrozenNorm, attribution_terms, intervene, kl_divergence, projected, top_tokens
+from glassbox.backends.reads import PADDING, Data, Readout
+from glassbox.backends.tensors import FrozenNorm, OutputProjection, intervene, projected
 
-Data = dict[str, Any]
 HookPoint = tuple[str, int]
 Activations = dict[HookPoint, Tensor]
 Line = tuple[int, int]
 """A line of a batch is one variant on one row."""
-
-FULL_LOGITS = 128
-"""How many positions are unembedded over the whole vocabulary at once."""
 
 
 def run_job(job: Data, host: Any, progress: Any = None) -> list[Tensor]:
@@ -44,7 +41,7 @@ def run_job(job: Data, host: Any, progress: Any = None) -> list[Tensor]:
         if progress:
             progress(number / len(batches))
         forward = Pass(job, source_means, lines, host)
-        for index, where, values in forward.run(job["watch"], job["final"], Readout(forward).take):
+        for index, where, values in forward.run(job["watch"], job["final"], forward.take_reads):
             if index not in results:
                 shape = len(job["variants"]), job["reads"][index]["count"], *values.shape[1:]
                 results[index] = torch.zeros(shape, device="cpu", dtype=torch.float32)
@@ -93,10 +90,12 @@ def batched(run: Data, host: Any) -> Iterator[list[Line]]:
 class Pass:
     """Runs one forward pass. Tensors are `[line, pos, ...]`, padded on the right, where a causal model cannot look."""
 
+    unembeds_columns = False
+
     def __init__(self, run: Data, source_means: list[Activations], lines: list[Line], host: Any) -> None:
         self.job = run
         self.host = host
-        self.variants, self.rows = torch.tensor(lines).T
+        variants, self.rows = torch.tensor(lines).T
         self.seen: Activations = {}
         self._source_means = source_means
         self._start = run["starts"][lines[0][0]]
@@ -104,13 +103,14 @@ class Pass:
         sequences = [torch.tensor(run["rows"][row]) for _, row in lines]
         lengths = torch.tensor([len(sequence) for sequence in sequences])
         self._ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-        self.inside = torch.arange(self._ids.shape[1]) < lengths[:, None]
-
+        self.position = torch.arange(self._ids.shape[1]).expand_as(self._ids)
+        self.inside = self.position < lengths[:, None]
+        self.variant = torch.where(self.inside, variants[:, None], PADDING)
         # A resumed run has had the background interventions up to the residual stream that it starts from.
         done = order(("resid", self._start)) if self._start else (-1, 0)
         scheduled = [(background, self.inside) for background in run["held"] if order(background["point"]) > done]
-        for variant in self.variants.unique().tolist():
-            of_variant = self.inside & (self.variants == variant)[:, None]
+        for variant in variants.unique().tolist():
+            of_variant = self.variant == variant
             scheduled += [(intervention, of_variant) for intervention in run["variants"][variant]]
         self._interventions: dict[HookPoint, list[tuple[Data, Tensor]]] = {}
         for intervention, marked in scheduled:
@@ -132,7 +132,7 @@ class Pass:
         def visit(point: HookPoint, value: Tensor) -> Tensor:
             unvisited.discard(point)
             if point == first and self._start:
-                value = self.from_source(self.job["base"], point).to(value)
+                value = self.from_source(None, point).to(value)
             if point[0] == "imposed":
                 padded = torch.nn.functional.pad(value, (0, self.job["longest"] - value.shape[-1]))
                 return self._intervened(point, padded.flatten(2)).view_as(padded)[..., : value.shape[-1]]
@@ -155,8 +155,9 @@ class Pass:
         """Return these lines' part of a `[row, pos]` table."""
         return table[self.rows, : self._ids.shape[1]]
 
-    def from_source(self, source: int, point: HookPoint) -> Tensor:
-        """Return each token's value in some source runs. It is garbage where `is_aligned` is false."""
+    def from_source(self, source: int | None, point: HookPoint) -> Tensor:
+        """Return each token's value in some source runs, or the base run. It is garbage where it is not aligned."""
+        source = self.job["base"] if source is None else source
         positions = self.at(self.job["sources"][source]["aligned"]).clamp_min(0)
         groups = self.job["sources"][source]["group_of"][self.rows]
         return self._source_means[source][point][groups[:, None], positions]
@@ -164,6 +165,26 @@ class Pass:
     def is_aligned(self, source: int) -> Tensor:
         """Mark the tokens that have a counterpart in some source runs."""
         return self.at(self.job["sources"][source]["aligned"]) >= 0
+
+    def take_reads(self) -> list[Any]:
+        return list(Readout(self.job, self, self.seen[self.job["final"]]).take())
+
+    def base(self, point: HookPoint) -> Tensor:
+        return self.from_source(None, point)
+
+    def logits(self, resid: Tensor) -> Tensor:
+        return self.host.logits(resid).float()
+
+    def columns(self, tokens: Tensor, entries: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        # A host may have to measure them, so it is asked for all of the job's tokens, which it remembers.
+        columns, biases = self.host.columns(tuple(tokens.tolist()), like)
+        return columns[entries], biases[entries]
+
+    def frozen_norm(self, like: Tensor) -> FrozenNorm:
+        return FrozenNorm(self.host.norm, like)
+
+    def writer(self, point: HookPoint, value: Tensor) -> OutputProjection:
+        return self.host.writer(point)
 
     def _intervened(self, point: HookPoint, value: Tensor) -> Tensor:
         value = value.clone(memory_format=torch.contiguous_format)
@@ -203,107 +224,3 @@ class Pass:
                 base = projection.by_unit(base, n_units)[:, units].sum(1)
             changes.append((source - base.to(source)).cpu())
         return projected(torch.stack(changes).sum(0), patch["basis"])
-
-
-class Readout:
-    """Takes a job's reads from a pass that has come to its last hook point."""
-
-    def __init__(self, forward: Pass) -> None:
-        self._pass = forward
-        self._job = forward.job
-        self._host = forward.host
-        self._logits: dict[tuple[int, ...], Tensor] = {}
-
-    def take(self) -> list[tuple[int, tuple[Tensor, Tensor], Tensor]]:
-        """Return each read's index, the variants and entries that this pass holds, and their values."""
-        gradients = self._gradients()
-        every_line = self._pass.variants, self._pass.rows
-        taken = []
-        for index, read in enumerate(self._job["reads"]):
-            if read["kind"] == "activations":
-                taken.append((index, every_line, self._activations(read)))
-            elif read["kind"] == "direct":
-                taken.append((index, every_line, self._direct_attribution(read)))
-            elif read["kind"] == "gradients":
-                lines = torch.arange(len(self._pass.rows))[:, None]
-                taken.append((index, every_line, gradients[read["point"]][lines, read["positions"][self._pass.rows]]))
-            elif read["kind"] == "gradient":
-                taken.append((index, every_line, self._gradient_attribution(read, gradients[read["point"]])))
-            else:
-                taken += [(index, where, values) for where, values in self._outputs(read)]
-        return taken
-
-    def _outputs(self, read: Data) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
-        forward = self._pass
-        final = forward.seen[self._job["final"]]
-        lines, entries = (forward.rows[:, None] == read["rows"]).nonzero().T
-        # Several entries may read one token's logits, which are computed once.
-        tokens, token_of = (lines * final.shape[1] + read["positions"][entries]).unique(return_inverse=True)
-        for start in range(0, len(tokens), FULL_LOGITS):
-            chunk = tokens[start : start + FULL_LOGITS]
-            in_chunk = (token_of >= start) & (token_of < start + FULL_LOGITS)
-            key = tuple(chunk.tolist())
-            if key not in self._logits:
-                self._logits = {key: self._host.logits(final.flatten(0, 1)[chunk]).float()}
-            logits = self._logits[key]
-            token = token_of[in_chunk] - start
-            if read["kind"] == "scores":
-                scores = logits.log_softmax(-1) if read["normalized"] else logits
-                values = scores[token, read["tokens"][entries[in_chunk]]]
-            elif read["kind"] == "top":
-                values = top_tokens(logits, read["k"])[token]
-            else:
-                reference = forward.from_source(read["reference"], self._job["final"]).flatten(0, 1)[chunk]
-                values = kl_divergence(self._host.logits(reference.to(final)).float(), logits)[token]
-            yield (forward.variants[lines[in_chunk]], entries[in_chunk]), values
-
-    def _activations(self, read: Data) -> Tensor:
-        forward, longest = self._pass, self._job["longest"]
-        value = forward.seen[read["point"]].detach().float().cpu()
-        if read["point"][0] == "pattern":
-            value = torch.nn.functional.pad(value, (0, longest - value.shape[-1]))
-        else:
-            value = value.unflatten(-1, (read["units"], -1))
-        if read["positions"] is not None:
-            return value[torch.arange(len(value))[:, None], read["positions"][forward.rows]]
-        value = torch.where(forward.inside[..., None, None], value, 0)
-        return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, longest - value.shape[1]))
-
-    def _direct_attribution(self, read: Data) -> Tensor:
-        forward, along = self._pass, read["along"]
-        final = forward.seen[self._job["final"]]
-        of_line = forward.rows[:, None] == along["rows"]  # [line, entry]
-        scored = torch.arange(len(of_line)), along["positions"][of_line.int().argmax(1)]
-        columns, biases = self._host.columns(tuple(along["tokens"].tolist()), final[0, 0])
-        weights = (of_line * read["weights"]).to(columns)
-        readout = weights @ columns
-        norm = FrozenNorm(self._host.norm, final[0, 0])
-        direction = norm.pull(readout, final[scored])
-        value = forward.seen[read["point"]][scored]
-        if read["point"][0] in ("head", "neuron"):
-            return self._host.writer(read["point"]).along(value, read["units"], direction)
-        written = (value.to(direction) * direction).sum(-1)
-        constant = torch.zeros_like(written)
-        if read["point"] == self._job["final"]:
-            constant = readout.to(direction) @ norm.bias + (weights @ biases).to(direction)
-        return torch.stack([written, constant], -1)
-
-    def _gradients(self) -> Activations:
-        objective = self._job["objective"]
-        if objective is None:
-            return {}
-        total = sum((values * objective["weights"][at].to(values)).sum() for at, values in self._outputs(objective))
-        points = list({read["point"] for read in self._job["reads"] if read["kind"] in ("gradient", "gradients")})
-        inputs = [self._pass.seen[point] for point in points]
-        gradients = torch.autograd.grad(torch.as_tensor(total), inputs, materialize_grads=True)
-        return dict(zip(points, gradients, strict=True))
-
-    def _gradient_attribution(self, read: Data, gradient: Tensor) -> Tensor:
-        forward = self._pass
-        source = forward.from_source(read["toward"], read["point"])
-        base = forward.from_source(self._job["base"], read["point"])
-        gradient = gradient.to(base).unflatten(-1, (read["units"], -1))
-        terms = attribution_terms(gradient, base, source, read["basis"], read["features"])
-        counted = forward.inside & forward.is_aligned(read["toward"])
-        masks = [counted if mask is None else counted & forward.at(mask) for mask in read["masks"]]
-        return torch.stack(masks, 1).to(terms) @ terms
