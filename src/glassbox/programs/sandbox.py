@@ -197,7 +197,7 @@ class Sandbox:
                                 "[(str(_lab_n), str(_lab_t)) for _lab_n, _lab_t in _lab_missing]"
                             )
         except monty.MontyError as error:
-            if "TimeoutError" in str(error) or isinstance(error, monty.MontyCrashedError):
+            if isinstance(error.exception(), TimeoutError) or isinstance(error, monty.MontyCrashedError):
                 self._overruns += 1
             frames = error.traceback() if isinstance(error, monty.MontyRuntimeError | monty.MontySyntaxError) else []
             lines = [frame.line for frame in frames if frame.filename == _PROGRAM_FEED]

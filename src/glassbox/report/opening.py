@@ -151,7 +151,7 @@ def _of_outputs(case: Case) -> Iterator[Item]:
 def _of_step(case: Case, step: str) -> Item:
     result, compiled = case.attempt.variables.get(step), case.attempt.causal_model
     status = compiled.steps[step].status
-    about = case.docstring(step).removeprefix("This is ").rstrip(".")
+    about = case.docstring(step).rstrip(".")
     label = f"Step {step}" + (f" ({about})" if about and len(about) <= 100 else "")
     if result:
         text = _tested(result, place_of(case.parsed(result.needed)))
@@ -211,7 +211,7 @@ def _of_attention(case: Case) -> Iterator[Item]:
 def _of_scope(case: Case) -> Item:
     templates = len({example.template for example in case.attempt.examples})
     wordings = "this one wording" if templates == 1 else "the dataset's wordings"
-    how = ", and how the MLPs or the tables compute their part" if "lookup(" in case.attempt.predict else ""
+    how = ", and how the MLPs or the tables compute their part" if case.calls("lookup") else ""
     is_grown = any(isinstance(record, FamilyRecord) and record.summary.found for record in case.experiments)
     unsure = ", those on which the model is unsure" if is_grown else ""
     return Item(

@@ -22,12 +22,12 @@ def kind_of(token):
 
 
 def kind(tokens, prompt, position):
-    \"\"\"This is the sequence that a token belongs to.\"\"\"
+    \"\"\"The sequence that a token belongs to.\"\"\"
     return kind_of(tokens[position])
 
 
 def index(tokens, prompt, position):
-    \"\"\"This is a token's place in its sequence, which is the same for like items of all kinds.\"\"\"
+    \"\"\"A token's place in its sequence, which is the same for like items of all kinds.\"\"\"
     token = tokens[position]
     {numeral_index}return SEQUENCES[kind_of(token)][token] if kind_of(token) else None
 

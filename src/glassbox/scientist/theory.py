@@ -104,7 +104,7 @@ class Theory:
 
         def marked(variable: Term, rebuilt: Term) -> Term:
             about = self.places.names.about(variable)
-            first = step(self.name_of(variable), f"This is {about}.", rebuilt)
+            first = step(self.name_of(variable), f"{about[0].upper()}{about[1:]}.", rebuilt)
             if self.moved(variable) in (*self.alignments, also):
                 return step(self.moved(variable), "Attention brings that value to the last token.", first)
             return first
