@@ -1,8 +1,12 @@
 """Takes a plan's reads (logits, activations, gradients, attributions) from a forward pass, on every backend.
 
-It imports only torch, because it is sent to remote servers as source. So a read arrives as a dict with the fields of
-its class in `core/plan.py`, that class's name as `kind`, and what `core.plan.read_data` adds. The pass is any
-object with these members, whose tensors are `[line, cell, ...]`:
+A *row* is a prompt, and a *variant* is a set of interventions. A *line* is one sequence of the batch. It belongs to one
+row, and may hold several variants end to end. A *cell* is one token of a line. An *entry* is one (row, position) at
+which a read asks for the model's output.
+
+This file and `tensors.py` depend on torch alone, because they are sent to remote servers as source. So a read arrives
+as the dict that `core.plan.read_data` makes of it. The pass is any object with these members, whose tensors are
+`[line, cell, ...]`:
 
     rows, variant, position          each line's row, and each cell's variant (or PADDING) and position in that row
     seen                             the watched hook points' values
@@ -41,7 +45,7 @@ class Readout:
         self._gradients = self._backward(job["objective"]) if job["objective"] else {}
 
     def take(self) -> Iterator[tuple[int, tuple[Any, Tensor], Tensor]]:
-        """Yield a read's index, the variants and the entries or rows that this pass holds of it, and their values."""
+        """Yield (read's index, (variants, indices), values). The indices are entries or, inside the model, rows."""
         forward = self._pass
         variants = [variant for variant in forward.variant.unique().tolist() if variant != PADDING]
         for index, read in enumerate(self._job["reads"]):
@@ -56,7 +60,7 @@ class Readout:
                 yield index, (variant, forward.rows[lines]), values
 
     def of_lines(self, read: Data, lines: Tensor, cells: Tensor) -> Tensor:
-        """Take a read of one variant, which has the marked cells of these lines."""
+        """Take a read for one variant. `lines` lists the lines that hold it, and `cells` masks its tokens."""
         forward = self._pass
         if read["kind"] == "Activations":
             return self._activations(read, lines)
@@ -76,23 +80,24 @@ class Readout:
         step = max(1, len(every_line)) if needs_few_columns else _FULL_LOGITS
         for start in range(0, len(every_line), step):
             at = every_line[start : start + step], every_cell[start : start + step]
+            # The sorted entries from `low` to `high` belong to a cell. `cell` gives each entry's index into `at`.
             counts = high[at] - low[at]
-            token = torch.repeat_interleave(counts)
-            entries = order[(high[at] - counts.cumsum(0))[token] + torch.arange(len(token))]
+            cell = torch.repeat_interleave(counts)
+            entries = order[(high[at] - counts.cumsum(0))[cell] + torch.arange(len(cell))]
             if needs_few_columns:
                 columns, column = read["tokens"][entries].unique(return_inverse=True)
-                values = forward.logits(self._final[at], columns)[token, column]
+                values = forward.logits(self._final[at], columns)[cell, column]
             elif read["kind"] == "Scores":
                 scores = self._logits(at).log_softmax(-1) if read["normalized"] else self._logits(at)
-                values = scores[token, read["tokens"][entries]]
+                values = scores[cell, read["tokens"][entries]]
             elif read["kind"] == "Top":
                 top = self._logits(at).log_softmax(-1).topk(read["k"])
-                values = torch.stack([top.indices.float(), top.values], -1)[token]
-            else:
+                values = torch.stack([top.indices.float(), top.values], -1)[cell]
+            else:  # KL(reference || this run)
                 resid = forward.from_source(read["reference"], self._job["final"])[at].to(self._final)
                 reference = forward.logits(resid).log_softmax(-1)
-                values = (reference.exp() * (reference - self._logits(at).log_softmax(-1))).sum(-1)[token]
-            yield (forward.variant[at][token], entries), values
+                values = (reference.exp() * (reference - self._logits(at).log_softmax(-1))).sum(-1)[cell]
+            yield (forward.variant[at][cell], entries), values
 
     def _logits(self, at: Cells) -> Tensor:
         """Unembed some cells. The last result is kept, since a plan's reads mostly want the same cells."""
@@ -115,6 +120,10 @@ class Readout:
         return torch.nn.functional.pad(value, (0, 0, 0, 0, 0, longest - value.shape[1]))
 
     def _direct_attribution(self, read: Data, lines: Tensor) -> Tensor:
+        """Project each unit's output on the logit direction, pulled back through the frozen final norm.
+
+        `along` names the logits, and `carried` is the factor by which later blocks scale the residual stream.
+        """
         forward, along, like = self._pass, read["along"], self._final[0, 0]
         of_line = forward.rows[lines, None] == along["rows"]  # [line, entry]
         entries = of_line.any(0).nonzero()[:, 0]

@@ -1,6 +1,6 @@
 """The worker: a process that keeps a lab and its model in memory between calls of `glassbox tool`.
 
-It serves one call at a time, cancels the call if its command exits, and ends after some idle seconds. All state is in
+It serves one call at a time, cancels the call if the client exits, and ends after some idle seconds. All state is in
 the investigation's folder, so it is safe to kill.
 """
 
@@ -24,8 +24,8 @@ from glassbox.tools.workers import PACKAGE, REPLY_SECONDS, receive, send
 _POLL_SECONDS = 0.5
 
 
-class _CommandGone(BaseException):
-    """Raised to cancel a call whose command has exited."""
+class _ClientGone(BaseException):
+    """Raised to cancel a call whose client has exited."""
 
 
 class Worker:
@@ -39,7 +39,7 @@ class Worker:
         self._idle_since = time.monotonic()
         self._errors_sent = 0
         with tempfile.TemporaryFile() as errors:
-            os.dup2(errors.fileno(), 2)
+            os.dup2(errors.fileno(), 2)  # Standard error now goes to this file, and keeps it open.
 
     def run(self) -> NoReturn:
         while True:
@@ -52,6 +52,7 @@ class Worker:
     def _accept(self) -> None:
         connection = Connection(self._listener.accept()[0].detach())
         request = receive(connection, REPLY_SECONDS)
+        # A client from another installation is turned away as if the worker were busy.
         if self._serving or not request or request.get("package", PACKAGE) != PACKAGE:
             with connection:
                 send(connection, busy=True)
@@ -62,7 +63,7 @@ class Worker:
             threading.Thread(target=self._serve, args=(connection, request)).start()
 
     def _serve(self, connection: Connection, request: Json) -> None:
-        with connection, suppress(_CommandGone, OSError):
+        with connection, suppress(_ClientGone, OSError):
             try:
                 send(connection, accepted=True)
                 reply = call(self._lab, request["name"], request["arguments"])
@@ -77,10 +78,10 @@ class Worker:
         try:
             send(self._serving, label=label, done=done, errors=self._new_errors())
         except OSError:
-            raise _CommandGone from None
+            raise _ClientGone from None
 
     def _new_errors(self) -> str:
-        """Return what has been written to standard error since the last time. The command shows it as its own."""
+        """Return what has been written to standard error since the last time. The client shows it as its own."""
         written = os.pread(2, os.fstat(2).st_size - self._errors_sent, self._errors_sent)
         self._errors_sent += len(written)
         return written.decode(errors="replace")

@@ -13,7 +13,7 @@ from glassbox.core.plan import Array, Plan, Scores, Top, Weights
 from glassbox.core.tokenizer import Tokens, joined, shared_prefix
 from glassbox.data.dataset import Dataset
 from glassbox.edits.naturalness import token_logprobs
-from glassbox.edits.unseen_tokens import list_continuations
+from glassbox.edits.unseen_tokens import next_list_items
 from glassbox.edits.word_edits import WordSequence, word_shape
 from glassbox.execution.context import ExperimentContext
 from glassbox.methods.model_output import likeliest_tokens
@@ -133,7 +133,7 @@ class WordProber:
         for word, start, tokens in zip(words, starts, expected["token"][0].tolist(), strict=True):
             alike = self._known.neighbours.get(spelled[word][0], []) if len(spelled[word]) == 1 else []
             if not start:  # Nothing comes before the first word, so the model goes on from a list of it.
-                tokens = list_continuations(self.context, spelled[word][-1:])[:_PROPOSALS]
+                tokens = next_list_items(self.context, spelled[word][-1:])[:_PROPOSALS]
             in_turn = zip_longest(self.like(word, alike, wording), self.like(word, tokens, wording))
             substitutes[word] = list(dict.fromkeys(other for pair in in_turn for other in pair if other))
         return substitutes
@@ -141,7 +141,7 @@ class WordProber:
     def more_like(self, words: Sequence[str], wording: WordSequence) -> list[str]:
         """Propose words by asking the model to continue a list of these."""
         tokens = [self.context.tokenizer.encode(f"a {word}")[-1] for word in words]
-        return self.like(words[0], list_continuations(self.context, tokens)[: 5 * _PROPOSALS], wording)
+        return self.like(words[0], next_list_items(self.context, tokens)[: 5 * _PROPOSALS], wording)
 
     def like(self, word: str, tokens: Sequence[int], wording: WordSequence) -> list[str]:
         """Keep the tokens that are whole words of the same shape and class as `word`, and not already in the prompt."""

@@ -25,10 +25,8 @@ _PROPOSALS = 2000
 def unseen_tokens(
     context: ExperimentContext, editor: TokenEditor, values: Sequence[int], excluded: Collection[int], side: Side
 ) -> list[int]:
-    """Return tokens with the same shape as a slot's values, with the likeliest first."""
-    proposed = (
-        list_continuations(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
-    )
+    """Return tokens that are spelled like a slot's values (leading space, case, digits), with the likeliest first."""
+    proposed = next_list_items(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
     shapes = {editor.shape(value) for value in values}
     return [
         token
@@ -41,7 +39,7 @@ def _side_of(token: int) -> Side:
     return "held out" if hashlib.sha256(str(token).encode()).digest()[0] % 2 else "working"
 
 
-def list_continuations(context: ExperimentContext, values: Sequence[int]) -> list[int]:
+def next_list_items(context: ExperimentContext, values: Sequence[int]) -> list[int]:
     """Show the model comma-separated lists of the values, and rank the tokens by their probability of coming next."""
     tokenizer, architecture = context.tokenizer, context.architecture
     comma = tokenizer.encode("a,")[-1]

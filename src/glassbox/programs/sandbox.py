@@ -124,7 +124,7 @@ class Sandbox:
 
         For a step with a value at every position, the forced value is a dict by position.
         """
-        reads = ", ".join(f"_lab_attempt(lambda: {self._call_of(step)})" for step in steps)
+        reads = ", ".join(f"_lab_try(lambda: {self._call_of(step)})" for step in steps)
         code = f"{self._forcing(forced or {})}[predict(list(_lab_tokens), _lab_prompt), [{reads}]]"
         missing: list[tuple[str, str]] = []
         result = self._run(code, given, forced, missing)
@@ -134,7 +134,7 @@ class Sandbox:
         """Return whether a per-position step depends on later tokens, by running it on each prefix of the prompt."""
         cut = "_lab_tokens[: _lab_at + 1]"
         alone = f"[{step}({cut}, ''.join({cut}), _lab_at) for _lab_at in range(len(_lab_tokens))]"
-        code = f"_lab_attempt(lambda: {alone}) != _lab_attempt(lambda: {self._call_of(step)})"
+        code = f"_lab_try(lambda: {alone}) != _lab_try(lambda: {self._call_of(step)})"
         return self._run(code, given, None) is True
 
     def scores(

@@ -12,13 +12,13 @@ PRELUDE = """
 def _lab_next(items, *default):
     return next(iter(items), *default)
 
-def _lab_attempt(compute):
+def _lab_try(compute):
     try:
         return [compute()]
     except Exception:
         return []
 """
-
+"""Helpers that the sandbox defines before the program."""
 LABEL = "label"
 """A program that calls `label(tokens, prompt)` without defining it gets the row's label. That is a step too."""
 LOOKUP = "lookup"
@@ -35,7 +35,7 @@ class Program:
     predict(tokens, prompt)       the output
     f(tokens, prompt)             a step
     f(tokens, prompt, position)   a step with a value at every position
-    f(query, key)                 a selector
+    f(query, key)                 a selector, which says where a head attends
     """
 
     def __init__(self, source: str) -> None:
@@ -80,7 +80,10 @@ class Program:
         return [call for call in calls if isinstance(call, ast.Call)]
 
     def require_step(self, name: str) -> None:
-        """Refuse a name that cannot be a step. Any function of two arguments can, whatever it calls them."""
+        """Refuse a name that cannot be a step.
+
+        A function of two arguments may be named as one, even if `steps` lacks it.
+        """
         if name not in self.steps and (name == "predict" or len(self._parameters.get(name, ())) != 2):
             raise GlassboxError(
                 "bad_program", f"'{name}' is not a step: define {name}(tokens, prompt). {suggest(name, self.steps)}"

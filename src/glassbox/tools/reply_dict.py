@@ -24,13 +24,13 @@ R_co = TypeVar("R_co", bound=TypedReply, covariant=True)
 class Reply(dict[str, Any], Generic[R_co]):
     """A reply is a dict of plain JSON. Within glassbox, `typed` gives the object that it was dumped from.
 
-    Its plot is drawn when the path is first read, in any way. That takes longer than a small experiment does.
+    Drawing takes longer than a small experiment, so the plot is drawn only when `reply["plot"]` is first read.
     """
 
     _typed: R_co
     _draw: Callable[[], object] | None = None
 
-    def _reading(self, key: object = "plot") -> None:
+    def _draw_if_plot(self, key: object = "plot") -> None:
         if self._draw and key == "plot":
             draw, self._draw = self._draw, None
             try:
@@ -41,31 +41,31 @@ class Reply(dict[str, Any], Generic[R_co]):
                 remarks.append(f"The plot was not drawn; get_plot tries again. {error.message}")
 
     def __getitem__(self, key: str) -> Any:
-        self._reading(key)
+        self._draw_if_plot(key)
         return super().__getitem__(key)
 
     def __iter__(self) -> Iterator[str]:
-        """With an iterator of its own, a dict is copied and unpacked through `__getitem__`."""
+        """Overriding this makes `dict(reply)` and `**reply` call `__getitem__`, which draws the plot."""
         return super().__iter__()
 
     def __repr__(self) -> str:
-        self._reading()
+        self._draw_if_plot()
         return super().__repr__()
 
     def get(self, key: str, default: Any = None, /) -> Any:
-        self._reading(key)
+        self._draw_if_plot(key)
         return super().get(key, default)
 
     def pop(self, key: str, /, *default: Any) -> Any:
-        self._reading(key)
+        self._draw_if_plot(key)
         return super().pop(key, *default)
 
     def items(self) -> Any:
-        self._reading()
+        self._draw_if_plot()
         return super().items()
 
     def values(self) -> Any:
-        self._reading()
+        self._draw_if_plot()
         return super().values()
 
     def to_frame(self, by: Literal["estimate", "row"] = "estimate") -> Any:

@@ -1,4 +1,7 @@
-"""Chooses held-out rows for an attempt. A prompt counts as held out only while nothing has run on it."""
+"""Chooses held-out rows for an attempt.
+
+A dataset sets its `sealed` rows apart. They count as held out only until something runs on them; then they are *spent*.
+"""
 
 import random
 
@@ -31,7 +34,7 @@ def _seen_prompts(investigation: Investigation, datasets: list[Dataset]) -> set[
     return seen
 
 
-def _seen_wordings(datasets: list[Dataset], seen: set[Tokens]) -> set[str]:
+def _seen_texts(datasets: list[Dataset], seen: set[Tokens]) -> set[str]:
     """Return the seen prompts as their authors wrote them.
 
     Other options, another tokenizer or another chat template give a row other tokens, and do not make it new.
@@ -51,7 +54,7 @@ def fresh_rows(model: ModelContext, dataset: Dataset, count: int, seed: str) -> 
     """Return up to `count` held-out rows. If the stored ones run short, templates draw more."""
     datasets = [dataset, *_stored_datasets(model.investigation)]
     seen = _seen_prompts(model.investigation, datasets)
-    used = _seen_wordings(datasets, seen)
+    used = _seen_texts(datasets, seen)
     unseen = [row for row in dataset.unseen(seen) if used.isdisjoint(wordings(dataset.rows[row.row]))]
     # They are sampled, because a file's order often follows its templates or its labels.
     rows = sorted(random.Random(seed).sample(unseen, min(count, len(unseen))), key=lambda row: row.row)

@@ -31,7 +31,7 @@ class ModelAdapter:
         embedding = model.get_input_embeddings()
         with align_module_device(embedding):
             self.device: torch.device = embedding.weight.device
-        self.listens = True
+        self.hooks_attention = True
         """Whether attention runs through our implementation.
 
         It is off for a family whose attention that cannot reproduce.
@@ -156,7 +156,7 @@ class ModelAdapter:
                 self.model.eval()
                 undo.callback(self.model.train)
             undo.enter_context(reference_kernels(self._attentions))
-            if self.listens:
+            if self.hooks_attention:
                 undo.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
                 self.config._attn_implementation = IMPLEMENTATION
                 undo.enter_context(routed(self._attentions))
@@ -168,12 +168,12 @@ class ModelAdapter:
         def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             calls[module] = (args[0] if args else kwargs.get("hidden_states"), output)
 
-        self.listens = False
+        self.hooks_attention = False
         with ExitStack() as handles, torch.no_grad(), self.prepared():
             for module in (inner for block in blocks for inner in block.modules()):
                 handles.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self.forward(torch.arange(2)[None])
-        self.listens = True
+        self.hooks_attention = True
         return calls
 
     def _layer(self, block: Block, calls: "Calls") -> Layer:
@@ -257,9 +257,9 @@ def _block(module: nn.Module, calls: Calls) -> Block:
             like=made.flatten(0, -2)[0],
         )
 
-    is_the_rest = _named(module, families.BESIDE_MLP) is not None
-    of_mlp = sublayer(mlp, None if is_the_rest else mlp_out) if mlp else None
-    return Block(module, sublayer(attention, _named(attention, families.ATTENTION_OUT)), of_mlp, is_the_rest)
+    has_implicit_mlp = _named(module, families.BESIDE_MLP) is not None
+    of_mlp = sublayer(mlp, None if has_implicit_mlp else mlp_out) if mlp else None
+    return Block(module, sublayer(attention, _named(attention, families.ATTENTION_OUT)), of_mlp, has_implicit_mlp)
 
 
 def _is_parallel(block: Block, calls: Calls) -> bool:

@@ -134,7 +134,7 @@ class Block:
     module: nn.Module
     attention: Sublayer
     mlp: Sublayer | None
-    mlp_is_the_rest: bool = False
+    has_implicit_mlp: bool = False
     """Whether the MLP's output is defined as all that the block adds after attention, because no
     one module gives it.
     """

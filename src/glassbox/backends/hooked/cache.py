@@ -58,10 +58,6 @@ class RunCache:
         self._outputs = _Runs(budget * _OUTPUTS_SHARE)
         self._runs = _Runs(budget * (1 - _OUTPUTS_SHARE), self._keep_output)
 
-    @property
-    def size(self) -> int:
-        return int(self._runs.currsize + self._outputs.currsize)
-
     def get(self, group: Group, points: set[HookPoint]) -> ActivationCache | None:
         return self._runs.having(group, points) or self._outputs.having(group, points)
 

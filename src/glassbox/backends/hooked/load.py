@@ -21,10 +21,10 @@ def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]
     check = LoadCheck(executor.run, adapter.architecture, adapter.like.dtype)
 
     def untouched(row: Tokens, columns: Array) -> Array:
-        listens, adapter.listens = adapter.listens, False
+        hooks_attention, adapter.hooks_attention = adapter.hooks_attention, False
         with torch.no_grad(), adapter.prepared():
             logits = adapter.forward(torch.tensor([row])).logits[0, -1].float().cpu().numpy()
-        adapter.listens = listens
+        adapter.hooks_attention = hooks_attention
         return logits[columns]
 
     def quickly(plan: Plan) -> list[Array]:
@@ -37,14 +37,14 @@ def checked_executor(model: nn.Module, memory: int) -> tuple[Executor, list[str]
         return check.same_as(quickly)
 
     if not holds(lambda: check.logits(untouched)):
-        adapter.listens = False
+        adapter.hooks_attention = False
         if not holds(lambda: check.logits(untouched)):
             raise unreproducible()
     adapter.architecture, notes = check.sites()
     executor.fast = _has_shortcuts(adapter) and holds(fast_pass_agrees)
     if not executor.fast:
         notes.append("Every variant runs a whole forward pass, since the shortcuts do not hold in this model.")
-    if any(block.mlp_is_the_rest for block in adapter.blocks):
+    if any(block.has_implicit_mlp for block in adapter.blocks):
         notes.append(
             "An MLP's site is all that its block adds after attention, with any experts and per-layer inputs. Those "
             "inputs bring the tokens in again, past the residual stream."
@@ -68,6 +68,6 @@ def _has_shortcuts(adapter: ModelAdapter) -> bool:
         architecture.withdrawn.keys() - {"neuron"}
         or any(layer.recurrent for layer in architecture.layers)
         or (is_local and not has_route(adapter.blocks[0].attention.module))
-        or any(block.mlp_is_the_rest for block in adapter.blocks)
+        or any(block.has_implicit_mlp for block in adapter.blocks)
         or any(parameter.is_meta for parameter in adapter.model.parameters())
     )

@@ -49,13 +49,17 @@ class _BlockHooks:
         self._hooks, self._layer, self._block, self._handles = hooks, layer, block, handles
         self._resid = self._attended = self._shift = torch.empty(0)
         self._before(block.module, self._enter)
-        self._write(block.attention, HookPoint("head", layer), self._attention_write)
-        if hooks.adapter.listens and not hooks.adapter.architecture.layers[layer].recurrent:
-            handles.enter_context(block.attention.module.register_forward_pre_hook(self._listen, with_kwargs=True))
-        if block.mlp_is_the_rest:
-            handles.enter_context(block.module.register_forward_hook(self._the_rest))
+        self._hook_sublayer(block.attention, HookPoint("head", layer), self._attention_write)
+        if hooks.adapter.hooks_attention and not hooks.adapter.architecture.layers[layer].recurrent:
+            handles.enter_context(
+                block.attention.module.register_forward_pre_hook(self._hook_attention, with_kwargs=True)
+            )
+        if block.has_implicit_mlp:
+            handles.enter_context(block.module.register_forward_hook(self._implicit_mlp))
         elif block.mlp:
-            self._write(block.mlp, HookPoint("neuron", layer), lambda write: hooks(HookPoint("mlp", layer), write))
+            self._hook_sublayer(
+                block.mlp, HookPoint("neuron", layer), lambda write: hooks(HookPoint("mlp", layer), write)
+            )
             if hooks.touches(HookPoint("mlp_in", layer)):
                 self._before(block.mlp.entry, self._mlp_input)
 
@@ -66,15 +70,15 @@ class _BlockHooks:
 
     def _attention_write(self, write: Tensor) -> Tensor:
         self._attended = self._hooks(HookPoint("attn", self._layer), write)
-        if not self._block.mlp_is_the_rest:
+        if not self._block.has_implicit_mlp:
             return self._attended
         # No single module is the MLP. To patch its input, add the change (`_shift`) to the attention's output, and let
-        # `_the_rest` subtract it again.
+        # `_implicit_mlp` subtract it again.
         resid = self._resid + self._attended
         self._shift = self._hooks(HookPoint("mlp_in", self._layer), resid) - resid
         return self._attended + self._shift
 
-    def _the_rest(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def _implicit_mlp(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
         """Treat all that the block adds after attention as the MLP's output. `carry` is the block's final scaling."""
         carry = self._hooks.adapter.architecture.layers[self._layer].carry
         write = output / carry - (self._resid + self._attended + self._shift)
@@ -86,7 +90,7 @@ class _BlockHooks:
         resid = self._resid if self._hooks.adapter.architecture.parallel else self._resid + self._attended
         return self._block.mlp.read(self._hooks(HookPoint("mlp_in", self._layer), resid))
 
-    def _listen(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _hook_attention(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         others = {name: value for name, value in kwargs.items() if name != "hidden_states"}
 
         def listener(call: AttentionCall) -> None:
@@ -107,10 +111,11 @@ class _BlockHooks:
 
         self._handles.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _write(self, sublayer: Sublayer, units: HookPoint, change: Callable[[Tensor], Tensor]) -> None:
+    def _hook_sublayer(self, sublayer: Sublayer, units: HookPoint, change: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             scale = sublayer.multiplier
-            value = self._by_line(change, first(output) * scale) / scale  # Some blocks add to this copy in place.
+            # The division also makes a copy, which is needed because some blocks modify this output in place.
+            value = self._by_line(change, first(output) * scale) / scale
             return value if isinstance(output, Tensor) else (value, *output[1:])
 
         if sublayer.out:
