@@ -1,7 +1,7 @@
 """Upgrades what earlier releases stored, as it is loaded. The files themselves are never rewritten.
 
-This is the only module that knows about older files. Each migration adds the fields that are missing, so it leaves
-current files unchanged.
+Each migration adds the fields that are missing, so it leaves current files unchanged. Older fingerprints of models and
+datasets cannot be upgraded without the model, so `backends/identity.py` and `execution/datasets.py` handle them.
 """
 
 from contextlib import suppress
