@@ -39,7 +39,7 @@ def subjects(group: str, lab: Lab, home: Path, seeds: int) -> Iterator[tuple[str
                 if model.variables:
                     yield f"{task}{seed}", small.untrained_subject(model)
     else:
-        for task in training.RECIPES:
+        for task in ("addition", "induction"):
             case = cases.build(task, Path(__file__).with_name("work"))
             rows = json.loads(Path(case.flags[1]).read_bytes())
             if task == "addition":
