@@ -29,6 +29,11 @@ class HookPoint(NamedTuple):
         """Sort by this to follow the forward pass."""
         return self.layer, _ORDER.index(self.kind)
 
+    @property
+    def origin(self) -> "HookPoint":
+        """Return where this point's activation is read: for a head's inputs, in the residual stream."""
+        return HookPoint("resid", self.layer) if self.kind in QKV else self
+
 
 EMBEDDING = HookPoint("resid", 0)
 

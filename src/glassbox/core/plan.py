@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from glassbox.core.architecture import QKV, Architecture, HookPoint
+from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.sae import SaeFeatures
 from glassbox.core.tokenizer import Tokens
 
@@ -73,7 +73,7 @@ class Intervention:
     @property
     def read_at(self) -> HookPoint:
         """Return the hook point at which the source runs are read."""
-        return self.origin or (HookPoint("resid", self.point.layer) if self.point.kind in QKV else self.point)
+        return self.origin or self.point.origin
 
     @property
     def is_a_copy(self) -> bool:
@@ -300,7 +300,7 @@ def read_data(read: Read, architecture: Architecture) -> dict[str, Any]:
         data["along"] = read_data(read.along, architecture)
         data["carried"] = architecture.carried(read.point, architecture.final)
     if isinstance(read, GradientAttribution):
-        data["origin"] = HookPoint("resid", read.point.layer) if read.point.kind in QKV else read.point
+        data["origin"] = read.point.origin
         data["senders"] = [
             (tuple(sender), architecture.units(sender), architecture.carried(sender, read.point))
             for sender in read.senders

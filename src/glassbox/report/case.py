@@ -133,10 +133,6 @@ class Case:
                 return "" if checker.makes_claims(text) else text
         return ""
 
-    def calls(self, function: str) -> bool:
-        calls = (node.func for node in ast.walk(ast.parse(self.attempt.predict)) if isinstance(node, ast.Call))
-        return any(isinstance(called, ast.Name) and called.id == function for called in calls)
-
     def parsed(self, names: Sequence[str] | str) -> list[Site]:
         try:
             return parse_sites(names, self.investigation.model(self.attempt.model).architecture)

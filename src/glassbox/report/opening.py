@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from glassbox.core.text import counted, printable
 from glassbox.core.thresholds import MIN_VERDICT_ROWS
+from glassbox.programs.source import Program
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
 from glassbox.records.verification import UNVERIFIED, VariableResult, VerificationRecord
@@ -211,7 +212,7 @@ def _of_attention(case: Case) -> Iterator[Item]:
 def _of_scope(case: Case) -> Item:
     templates = len({example.template for example in case.attempt.examples})
     wordings = "this one wording" if templates == 1 else "the dataset's wordings"
-    how = ", and how the MLPs or the tables compute their part" if case.calls("lookup") else ""
+    how = ", and how the MLPs or the tables compute their part" if Program(case.attempt.predict).lookups else ""
     is_grown = any(isinstance(record, FamilyRecord) and record.summary.found for record in case.experiments)
     unsure = ", those on which the model is unsure" if is_grown else ""
     return Item(

@@ -148,12 +148,8 @@ class Hooks:
         self._replacements.clear()
         return pick
 
-    def sender_change(
-        self, source: SourceRuns, sender: HookPoint, base: Tensor, cells: Array | EllipsisType = ...
-    ) -> Tensor:
-        """Return what a sender's units write in the source runs minus what they write from `base`,
-        as `[..., unit, d]`.
-        """
+    def _sender_change(self, source: SourceRuns, sender: HookPoint, base: Tensor, cells: Array) -> Tensor:
+        """Return what a sender's units write in the source runs minus from `base`, as `[cell, unit, d]`."""
         both = torch.stack([self.from_cache(sender, source, cells), base])
         source_writes, base_writes = self.adapter.writes(sender, both)
         change = source_writes - base_writes
@@ -271,6 +267,6 @@ class Hooks:
             key = source, sender, variant
             if key not in self._sender_changes:
                 base = self.seen[sender][cells] if sender in self.seen else self.from_cache(sender, None, cells)
-                self._sender_changes[key] = self.sender_change(source, sender, base, cells).to(device)
+                self._sender_changes[key] = self._sender_change(source, sender, base, cells).to(device)
             total += torch.from_numpy(selection).to(device) @ self._sender_changes[key]
         return total

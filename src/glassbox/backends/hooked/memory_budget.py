@@ -32,7 +32,7 @@ def needed_points(plan: Plan, architecture: Architecture) -> tuple[set[HookPoint
         if isinstance(read, Divergence):
             source_points[read.reference].add(architecture.final)
         elif isinstance(read, GradientAttribution):
-            points = read.senders or [Intervention(read.point, None).read_at]
+            points = read.senders or [read.point.origin]
             source_points[read.toward].update(points)
             base_points.update(points if any(plan.variants) or read.senders else ())  # Else the pass is its own base.
     return base_points, source_points

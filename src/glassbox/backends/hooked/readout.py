@@ -28,7 +28,7 @@ from glassbox.core.plan import (
 def watched(plan: Plan) -> set[HookPoint]:
     points = {read.point for read in plan.reads if not isinstance(read, OutputRead)}
     points |= {sender for read in plan.reads if isinstance(read, ScoreAttribution) for sender in read.senders}
-    return points | {HookPoint("resid", point.layer) for point in points if point.kind in QKV}
+    return points | {point.origin for point in points}
 
 
 class Results:
