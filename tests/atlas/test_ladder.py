@@ -69,6 +69,28 @@ def test_a_ladder_of_ones_own(glassbox, own):
         Path(name).write_text(before)
 
 
+def test_several_files_are_found_beside_the_ladder_and_registered(glassbox, own):
+    Path("inner").mkdir()
+    rows = own.rows(32)
+    for name, part in (("a", rows[:16]), ("b", rows[16:])):
+        Path(f"inner/{name}.json").write_text(json.dumps(part))
+    text = Path("own.toml").read_text().replace('"rows.json"', '["a.json", "b.json"]').replace('"model"', '"../model"')
+    Path("inner/own.toml").write_text(text)
+    assert glassbox("ladder", "inner/own.toml", "--rung", "planted").exit_code == 0
+    assert json.loads(Path("inner/runs/planted/records/e1.json").read_bytes())["rows"] == 32
+    Path("inner/b.json").write_text(json.dumps(rows[17:]))
+    assert "have changed since 'planted' ran" in glassbox("ladder", "inner/own.toml").stderr
+
+
+def test_heads_are_ranked_on_the_rows_that_they_are_patched_on(glassbox, own):
+    text = Path("own.toml").read_text().replace('"few_heads"', '"few_heads", params = { rows = 8 }')
+    Path("own.toml").write_text(text)
+    assert glassbox("ladder", "own.toml", "--rung", "planted").exit_code == 0
+    cited = re.findall(r"\be\d+", cells("planted")[2])
+    ranked, patched = (json.loads(Path(f"runs/planted/records/{id}.json").read_bytes()) for id in cited)
+    assert ranked["rows"] == 8 and ranked["per_row"]["row"] == patched["per_row"]["row"]
+
+
 def test_a_variable_is_sought_in_each_rung_and_may_be_added_later(glassbox, own):
     other = planted.TASKS["pointer"](Path("other"), 1)
     Path("rows.json").write_text(json.dumps(own.rows(96)))
@@ -99,6 +121,9 @@ def test_a_variable_is_sought_in_each_rung_and_may_be_added_later(glassbox, own)
         ("format = 1", "format = 2", "Upgrade"),
         ("format = 1", "format =", "as TOML"),
         (", at_least = 0.7", "", "needs at_least or at_most"),
+        ("at_least = 0.7", "at_least = 0.7, at_most = 0.6", "at_least is above at_most"),
+        ('early = "0"', 'early = "0", params = { corruptoin = "abc" }', "Did you mean 'corruption'"),
+        ("count = 1", "count = 1, params = { row = 8 }", "Did you mean 'rows'"),
         ('sites_of="few"', 'sites_of="moved"', "earlier prediction"),
         ('"baseline"', '"baselin"', "Did you mean 'baseline'"),
         ("on_request = true", 'options = { backend = "ndif" }', "sets backend itself"),

@@ -18,7 +18,7 @@ from typing import Self
 from pydantic import Field, JsonValue, model_validator
 
 from glassbox.atlas.cluster import Failure, spread
-from glassbox.atlas.predictions import Bound, FewHeads, NoEstimate, Outcome, Prediction, Subject, Variable
+from glassbox.atlas.predictions import Bound, FewHeads, ModelUnderTest, NoEstimate, Outcome, Prediction, Variable
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.progress import Progress, Say
 from glassbox.core.schema import Json, Schema, parse
@@ -84,18 +84,22 @@ class _RungRun:
         return Investigation(self.folder / RUNS, self.rung.name)
 
     @property
+    def files(self) -> list[Path]:
+        given = self.ladder.dataset.get("path", [])
+        return [self.folder / str(path) for path in (given if isinstance(given, list) else [given])]
+
+    @property
     def dataset(self) -> Json:
         given: Json = {"name": "ladder", "holdout": 0, **self.ladder.dataset}
-        return given | ({"path": str(self.folder / str(given["path"]))} if "path" in given else {})
+        return given | ({"path": list(map(str, self.files))} if self.files else {})
 
     def registration(self, count: int) -> str:
         """Return all that the results of the first predictions depend on, as it is entered in the notebook."""
         fixed = self.ladder.model_dump(
             include={"dataset": True, "predictions": set(range(count))}, exclude_defaults=True
         )
-        rows = Path(self.dataset.get("path", ""))
-        if rows.is_file():
-            fixed["rows"] = hashlib.sha256(rows.read_bytes()).hexdigest()
+        if digests := [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.files if file.is_file()]:
+            fixed["rows"] = " ".join(digests)
         return json.dumps(fixed | self.rung.model_dump(exclude={"name", "on_request"}), sort_keys=True)
 
 
@@ -142,7 +146,7 @@ def outcomes(ladder: Ladder, rung: Rung, folder: Path) -> dict[str, Outcome]:
 
 
 def registered(ladder: Ladder, rung: Rung, folder: Path) -> list[int]:
-    """Return how many predictions the notebook held, each time that some were entered. Refuse any that have changed."""
+    """Return the number of predictions at each registration in the notebook. Refuse any that have changed."""
     run = _RungRun(ladder, rung, folder)
     count_of = {run.registration(count): count for count in range(1, len(ladder.predictions) + 1)}
     notes = [note.text for note in run.investigation.entries(NoteEntry) if note.kind == "hypothesis"]
@@ -173,13 +177,13 @@ def _judged(run: _RungRun, lab: Lab | None) -> Iterator[tuple[str, Outcome]]:
     """Judge each prediction in turn. With a lab, what the notebook lacks is run."""
     experiment = partial(_experiment, run, lab)
     experiment("tokens", {})
-    subject = Subject(experiment, run.investigation.model().architecture, outcomes={})
+    model = ModelUnderTest(experiment, run.investigation.model().architecture, outcomes={})
     for prediction in run.ladder.predictions:
         try:
-            subject.outcomes[prediction.name] = prediction.judge(subject)
+            model.outcomes[prediction.name] = prediction.judge(model)
         except NoEstimate as reason:
-            subject.outcomes[prediction.name] = Outcome(None, str(reason), [reason.id])
-        yield prediction.name, subject.outcomes[prediction.name]
+            model.outcomes[prediction.name] = Outcome("not measured", str(reason), [reason.id])
+        yield prediction.name, model.outcomes[prediction.name]
 
 
 def _experiment(run: _RungRun, lab: Lab | None, primitive: str, params: Json) -> ExperimentRecord:

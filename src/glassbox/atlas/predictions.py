@@ -1,4 +1,7 @@
-"""The kinds of prediction that a ladder can make about a model, and how each is measured."""
+"""The kinds of preregistered prediction that a ladder (see `ladder.py`) tests on each model of a series.
+
+Each states its `criterion` in words, and measures it in `judge`. Point estimates decide, and not their intervals.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,14 +22,12 @@ from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import AlignmentRecord, InterchangeRecord
 
 Run = Callable[[str, Json], ExperimentRecord]
-"""The record of a primitive with some parameters."""
+"""Runs a primitive with some parameters, or fetches its record if it has run already."""
 _SEARCH_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The model that a prediction is judged on."""
-
+class ModelUnderTest:
     run: Run
     architecture: Architecture
     outcomes: dict[str, "Outcome"]
@@ -35,21 +36,18 @@ class Subject:
 
 @dataclass(frozen=True)
 class Outcome:
-    holds: bool | None
-    """None where it could not be measured."""
+    status: Literal["holds", "FAILS", "undecided", "not measured"]
+    """A prediction is undecided if it was measured, and neither confirmed nor refuted."""
     measured: str
     cites: list[str]
     sites: list[str] = field(default_factory=list)
-    is_undecided: bool = False
-    """Whether it was measured, and neither shown nor refuted."""
 
     def __str__(self) -> str:
-        result = {True: "holds", False: "FAILS", None: "undecided" if self.is_undecided else "not measured"}[self.holds]
-        return f"{result}: {self.measured} ({', '.join(self.cites)})"
+        return f"{self.status}: {self.measured} ({', '.join(self.cites)})"
 
 
 class NoEstimate(Exception):
-    """An experiment was refused or lacks the number. There is no share of a behavior that is not there."""
+    """An experiment was refused or lacks the number, as with a normalized effect where the model fails the task."""
 
     def __init__(self, id: str, reason: str) -> None:
         super().__init__(reason)
@@ -60,6 +58,17 @@ class _Prediction(Schema):
     name: str = Field(pattern=r"^\w+$", description="Letters and digits, as P1.")
     claim: str = Field(description="The prediction, in words.")
     params: dict[str, JsonValue] = Field({}, description="The parameters of its experiments, such as the corruption.")
+
+    def _experiments(self) -> dict[str, Json]:
+        """Return the primitives that get `params`, each with an example of the parameters that `judge` adds."""
+        return {"activation_patching": {"sites": "heads"}}
+
+    @model_validator(mode="after")
+    def _validate_params(self) -> Self:
+        """Refuse a mistake now, since a prediction cannot be corrected once it is registered."""
+        for primitive, added in self._experiments().items():
+            primitive_named(primitive).parse(self.params | added)
+        return self
 
 
 class Bound(_Prediction):
@@ -73,54 +82,56 @@ class Bound(_Prediction):
     at_most: float | None = None
 
     @model_validator(mode="after")
-    def _can_fail(self) -> Self:
+    def _validate_bounds(self) -> Self:
         if self.at_least is None and self.at_most is None:
             raise ValueError("A bound needs at_least or at_most")
-        primitive_named(self.primitive).parse(self.params | ({"sites": "heads"} if self.sites_of else {}))
+        if self.at_least is not None and self.at_most is not None and self.at_least > self.at_most:
+            raise ValueError("at_least is above at_most, so the prediction cannot hold. Swap them")
         return self
 
+    def _experiments(self) -> dict[str, Json]:
+        return {self.primitive: {"sites": "heads"} if self.sites_of else {}}
+
     @property
-    def test(self) -> str:
+    def criterion(self) -> str:
         limits = {"at least": self.at_least, "at most": self.at_most}
         bounds = [f"{words} {limit}" for words, limit in limits.items() if limit is not None]
         return f"{self.field} of {self.primitive} is {' and '.join(bounds)}"
 
-    def judge(self, subject: Subject) -> Outcome:
+    def judge(self, model: ModelUnderTest) -> Outcome:
         params: Json = dict(self.params)
         if self.sites_of:
-            earlier = subject.outcomes[self.sites_of]
+            earlier = model.outcomes[self.sites_of]
             if not earlier.sites:
-                return Outcome(None, f"{self.sites_of} named no heads", earlier.cites)
+                return Outcome("not measured", f"{self.sites_of} named no heads", earlier.cites)
             params["sites"] = earlier.sites
-        record = subject.run(self.primitive, params)
+        record = model.run(self.primitive, params)
         estimate = _estimate(record, self.field)
         is_above = self.at_least is None or estimate.value >= self.at_least
         is_below = self.at_most is None or estimate.value <= self.at_most
-        return Outcome(is_above and is_below, _text(estimate), [record.id])
+        return Outcome("holds" if is_above and is_below else "FAILS", _text(estimate), [record.id])
 
 
 class HandOff(_Prediction):
-    """Patching the residual stream works at one position early, and at another late."""
+    """Patching the residual stream works at one token position in early layers, and at another in late ones."""
 
     kind: Literal["hand_off"]
-    early: str
-    late: str = "end"
+    early: str = Field(description="The token position that has the information in early layers.")
+    late: str = Field("end", description="The token position that has it in late layers.")
     at_least: float
 
     @property
-    def test(self) -> str:
+    def criterion(self) -> str:
         return (
             f"the residual stream restores at least {self.at_least} at {self.early} after a quarter of the layers, and "
             f"at {self.late} before the last layer. The hand-off is the first layer from which {self.late} "
             "restores more"
         )
 
-    def judge(self, subject: Subject) -> Outcome:
-        n_layers = subject.architecture.n_layers
+    def judge(self, model: ModelUnderTest) -> Outcome:
+        n_layers = model.architecture.n_layers
         sites = [f"resid{layer}" for layer in range(n_layers + 1)]
-        record = subject.run(
-            "activation_patching", self.params | {"sites": sites, "positions": [self.early, self.late]}
-        )
+        record = model.run("activation_patching", self.params | {"sites": sites, "positions": [self.early, self.late]})
         at_early = [_estimate(record, f"{site}@{self.early}") for site in sites]
         at_late = [_estimate(record, f"{site}@{self.late}") for site in sites]
         first = at_early[max(1, n_layers // 4)]
@@ -129,38 +140,40 @@ class HandOff(_Prediction):
         hand_off = max(not_yet, default=-1) + 1
         where = f"hand-off at {sites[hand_off]}" if hand_off < len(sites) else "no hand-off"
         measured = f"{where}; early {_text(first)}, late {_text(last)}"
-        return Outcome(min(first.value, last.value) >= self.at_least, measured, [record.id])
+        return Outcome("holds" if min(first.value, last.value) >= self.at_least else "FAILS", measured, [record.id])
 
 
 class FewHeads(_Prediction):
-    """The heads that write the answer most are late ones, and patching them restores much of the behavior."""
+    """The heads with the largest direct logit attribution are late, and patching them restores the behavior."""
 
     kind: Literal["few_heads"]
     count: int = Field(ge=1, le=64)
     at_least: float
 
     @property
-    def test(self) -> str:
+    def criterion(self) -> str:
         return (
             f"the {self.count} heads with the largest direct effects lie in the later half of the layers, and patched "
             f"together at the last token they restore at least {self.at_least}"
         )
 
-    def judge(self, subject: Subject) -> Outcome:
-        direct = subject.run("logit_attribution", {"sites": "heads"})
-        ranked = sorted(every_component(subject.architecture, "head"), key=lambda head: -direct.effects[head.name])
+    def judge(self, model: ModelUnderTest) -> Outcome:
+        same_rows = {name: self.params[name] for name in ("rows", "answer_token") if name in self.params}
+        direct = model.run("logit_attribution", same_rows | {"sites": "heads"})
+        ranked = sorted(every_component(model.architecture, "head"), key=lambda head: -direct.effects[head.name])
         heads = ranked[: self.count]
         at_end = [head.at(-1).name for head in heads]
-        patched = subject.run("activation_patching", self.params | {"sites": at_end, "together": True})
+        patched = model.run("activation_patching", self.params | {"sites": at_end, "together": True})
         restored = _estimate(patched, "together")
-        are_late = all(head.layer >= subject.architecture.n_layers / 2 for head in heads)
+        are_late = all(head.layer >= model.architecture.n_layers / 2 for head in heads)
         names = [head.name for head in heads]
         measured = f"{', '.join(names)} restore {_text(restored)}"
-        return Outcome(are_late and restored.value >= self.at_least, measured, [direct.id, patched.id], names)
+        holds = are_late and restored.value >= self.at_least
+        return Outcome("holds" if holds else "FAILS", measured, [direct.id, patched.id], names)
 
 
 class Variable(_Prediction):
-    """A causal variable that one rung's model has is in the others too, wherever each keeps it."""
+    """A causal variable that was found in one model is in the others too, at any of their sites."""
 
     kind: Literal["variable"]
     found_in: str = Field(description="The rung in whose model the variable was found.")
@@ -175,31 +188,36 @@ class Variable(_Prediction):
             raise ValueError(f"The program has no step '{self.step}', only {listed(steps) or 'none'}")
         return self
 
+    def _experiments(self) -> dict[str, Json]:
+        added = {"predict": self.predict, "step": self.step, "sites": self.sites}
+        return {"alignment": added, "interchange": added}
+
     @property
-    def test(self) -> str:
+    def criterion(self) -> str:
         return (
             f"alignment finds a set among {self.sites} that carries the step {self.step}, on {_SEARCH_ROWS} of the "
             f"rows, and on all rows interchange confirms it as informative. It was found in {self.found_in}"
         )
 
-    def judge(self, subject: Subject) -> Outcome:
-        asked = self.params | {"predict": self.predict, "step": self.step}
-        how = {"name": self.name} if self.sites.startswith("resid") else {"screen": True}
-        search = subject.run("alignment", asked | how | {"sites": self.sites, "together": True, "rows": _SEARCH_ROWS})
+    def judge(self, model: ModelUnderTest) -> Outcome:
+        shared = self.params | {"predict": self.predict, "step": self.step}
+        method = {"name": self.name} if self.sites.startswith("resid") else {"screen": True}
+        search = model.run("alignment", shared | method | {"sites": self.sites, "together": True, "rows": _SEARCH_ROWS})
         assert isinstance(search, AlignmentRecord)
         agreement = _estimate(search, "agreement")
-        if agreement.value < Thresholds().behavior:
-            return Outcome(None, f"the model does as the program says on only {_text(agreement)}", [search.id])
+        if agreement.value < Thresholds().behavior:  # The model does not do the task that the program describes.
+            measured = f"the model does as the program says on only {_text(agreement)}"
+            return Outcome("not measured", measured, [search.id])
         if not search.summary.carriers:
-            return Outcome(False, "no set of these sites moves the model as the step would", [search.id])
-        tested = subject.run("interchange", asked | {"sites": search.summary.carriers})
+            return Outcome("FAILS", "no set of these sites moves the model as the step would", [search.id])
+        tested = model.run("interchange", shared | {"sites": search.summary.carriers})
         assert isinstance(tested, InterchangeRecord)
         accuracies = tested.summary_estimates()
         shares = [f"{kind} {_text(accuracies[kind])}" for kind in ("changed", "unchanged") if kind in accuracies]
         measured = f"{tested.summary.status} at {listed(search.summary.carriers)}; {', '.join(shares)}"
         if tested.summary.status == "untested":
-            return Outcome(None, measured, [search.id, tested.id], is_undecided=True)
-        return Outcome(tested.summary.status == "confirmed", measured, [search.id, tested.id])
+            return Outcome("undecided", measured, [search.id, tested.id])
+        return Outcome("holds" if tested.summary.status == "confirmed" else "FAILS", measured, [search.id, tested.id])
 
 
 Prediction = Annotated[Bound | HandOff | FewHeads | Variable, Field(discriminator="kind")]
