@@ -15,7 +15,7 @@ from support import zoo
 from glassbox.backends.tokenizers import HubTokenizer
 from glassbox.core.architecture import Architecture
 from glassbox.data.dataset import Model, build
-from glassbox.data.spec import DatasetSpec, tasks, with_task
+from glassbox.data.spec import DatasetSpec, spec_from_task, tasks
 
 COMMITTED = Path(__file__).parents[2] / "atlas" / "atlas.json"
 STORED = json.loads(COMMITTED.read_bytes())["entries"]
@@ -110,7 +110,7 @@ def test_every_task_gives_enough_aligned_rows_with_each_tokenizer(model):
     # A task writes its own spaces, so the model is asked about no join.
     reader = Model(tokenizer, Architecture((), 8, 60_000, 60_000, 64, False), "", lambda pairs: [])
     for name in tasks():
-        made = build(with_task(DatasetSpec(name=name), name), reader)
+        made = build(spec_from_task(DatasetSpec(name=name), name), reader)
         lined_up = [
             row
             for row in made.working

@@ -11,7 +11,7 @@ from support import zoo
 
 from glassbox.cli import app
 from glassbox.data.spec import DatasetSpec
-from glassbox.data.templates import Recipe
+from glassbox.data.templates import TemplateOptions
 from glassbox.notebook.investigation import Investigation
 
 SUMS = [(f"{a} and {b} is", a + b, a + b + 1) for a in range(1, 11) for b in range(1, 13)]
@@ -32,7 +32,7 @@ def stored(outcome, id="d1"):
 
 def test_every_option_has_a_flag():
     flags = {parameter.name for parameter in typer.main.get_command(app).commands["investigate"].params}
-    assert DatasetSpec.model_fields.keys() - Recipe.model_fields.keys() - flags == {"path", "rows"}
+    assert DatasetSpec.model_fields.keys() - TemplateOptions.model_fields.keys() - flags == {"path", "rows"}
 
 
 def test_the_flags_reach_the_dataset(investigate):

@@ -191,6 +191,14 @@ def test_several_files_are_as_many_labels(gpt2, tmp_path):
     assert gpt2.run("tokens", dataset)["per_row"]["label"] == ["cats", "cats", "parks"]
 
 
+def test_a_source_that_is_null_counts_as_not_given(gpt2):
+    nulls = dict.fromkeys(("path", "rows", "templates", "task"))
+    dataset = nulls | {"name": "inline", "rows": [{"prompt": [5, 6]}], "holdout": 0}
+    for given in (dataset, nulls | {"name": "inline"}):
+        assert gpt2.run("tokens", given)["per_row"]["ids"] == [[5, 6]]
+    assert "has path and rows" in refusal(gpt2.run, "tokens", dataset | {"path": "rows.csv"}).message
+
+
 def test_a_long_prompt_says_that_it_is_cut(gpt2):
     short, long = gpt2.run("tokens", [{"prompt": [5] * 40}, {"prompt": [5] * 41}])["summary"]["examples"]
     assert "cut" not in short and "tokens has 41" in long["cut"]

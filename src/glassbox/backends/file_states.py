@@ -9,22 +9,32 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 1024
 
-FileState = tuple[str, int, int, int, str]
+
+class FileState(NamedTuple):
+    path: str
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    sample_hash: str
 
 
-def file_states(places: Iterable[Path]) -> list[FileState]:
-    """Describe some files, and those in some folders.
+def file_states(paths: Iterable[Path]) -> list[FileState]:
+    """Snapshot each file, and the files directly inside each folder.
 
-    A copy can keep a file's time of modification, but not its time of change. Windows gives the time of creation in
-    its place, so a sample of the contents counts too.
+    A copy can preserve a file's mtime, but not its ctime. On Windows, ctime is the time of creation, so a sample of
+    the contents is hashed too.
     """
-    paths = (path for place in places for path in (sorted(place.iterdir()) if place.is_dir() else [place]))
-    stats = {path.resolve(): path.stat() for path in paths if path.is_file()}
-    return [(str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns, _sample(path, s.st_size)) for path, s in stats.items()]
+    files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
+    stats = {file.resolve(): file.stat() for file in files if file.is_file()}
+    return [
+        FileState(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, _sample(file, stat.st_size))
+        for file, stat in stats.items()
+    ]
 
 
 def _sample(path: Path, size: int) -> str:
@@ -37,26 +47,26 @@ def _sample(path: Path, size: int) -> str:
 
 
 _MIN_CACHED_BYTES = 2**26
-"""Files of fewer bytes are hashed each time."""
+"""If the files total less than this, the weights are hashed each time."""
 
 
 class WeightFiles:
     """The files of some weights, as they were before loading."""
 
-    def __init__(self, places: Iterable[Path]) -> None:
-        """A place is a file or a folder. A file that arrives in a folder during the load counts as a change."""
-        self._places = list(places)
-        self._before = file_states(self._places)
+    def __init__(self, paths: Iterable[Path]) -> None:
+        """A path is a file or a folder. A file that arrives in a folder during the load counts as a change."""
+        self._paths = list(paths)
+        self._before = file_states(self._paths)
 
     def fingerprint(self, compute: Callable[[], str], *settings: object) -> str:
-        """Return the cached fingerprint, or else `compute` it.
+        """Return the cached fingerprint, or else `compute` it. It has 16 hexadecimal digits.
 
         `settings` is anything else the loaded weights depend on.
         """
-        is_small = sum(size for _, size, *_ in self._before) < _MIN_CACHED_BYTES
-        if is_small or file_states(self._places) != self._before:
+        is_small = sum(file.size for file in self._before) < _MIN_CACHED_BYTES
+        if is_small or file_states(self._paths) != self._before:
             return compute()
-        from huggingface_hub import cached_assets_path  # It would slow the server's start.
+        from huggingface_hub import cached_assets_path  # Imported late, so that the server starts quickly.
 
         name = hashlib.sha256(json.dumps([self._before, settings]).encode()).hexdigest()
         with suppress(OSError, ValueError):

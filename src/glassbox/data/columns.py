@@ -9,7 +9,7 @@ from glassbox.core.text import has_half_a_character
 from glassbox.data import layouts
 from glassbox.data.cells import Numbers, spell_answers, structured, type_cells
 from glassbox.data.choices import ask_choices, choice_columns, picked_choices
-from glassbox.data.layouts import Layout, fill_placeholders, require_columns, subject_column
+from glassbox.data.layouts import LayoutOptions, fill_placeholders, require_columns, subject_column
 from glassbox.data.matching import column_named, columns_of_fields
 from glassbox.data.names import SUBJECT, WHOLE_LINE, plain
 from glassbox.data.rows import Row
@@ -25,7 +25,7 @@ def to_rows(
     chosen: Mapping[str, str],
     numbers: Numbers | None,
     mark: Mapping[str, str],
-    layout: Layout | None = None,
+    layout: LayoutOptions | None = None,
 ) -> list[Row]:
     """Return the rows, and note in the table which columns were renamed or unused.
 
@@ -37,7 +37,7 @@ def to_rows(
     wholes = [{} if has_half_a_character(record) else _flat(record, wanted) for record in table.records]
     if not any(wholes) and any(table.records):
         return [Row(prompt="")] * len(wholes)
-    layout = layout or Layout()
+    layout = layout or LayoutOptions()
     of_fields = {field: name for field, name in chosen.items() if field not in (SUBJECT, "choices")}
     if layout.prompt_template:
         wholes = [whole and whole | {_TEMPLATE_COLUMN: layout.prompt_template} for whole in wholes]
@@ -72,7 +72,7 @@ def _read_cells(
     table: Table,
     chosen: Mapping[str, str],
     numbers: Numbers | None,
-    layout: Layout,
+    layout: LayoutOptions,
 ) -> list[str]:
     """Turn each record's cells into a row's fields, in place. Return the further columns that this used."""
     columns, notes = table.columns, table.notes

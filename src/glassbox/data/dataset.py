@@ -13,7 +13,7 @@ from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.chats import as_chat
 from glassbox.data.encode import Encoder, without_bos
 from glassbox.data.joins import Scorer, unclear
-from glassbox.data.layouts import Layout
+from glassbox.data.layouts import LayoutOptions
 from glassbox.data.pairing import corruption_name, paired
 from glassbox.data.rows import Example, Prompt, Row, SetAside
 from glassbox.data.sources import Source, source_of
@@ -133,7 +133,7 @@ def with_options(stored: Dataset, given: DatasetSpec, model: Model) -> Dataset:
     """Return a stored dataset under the caller's name and options. Unless those alter the split, it stays the same."""
     options = given.model_dump(exclude_unset=True, exclude={"task"})
     spec = DatasetSpec.model_validate(stored.spec.model_dump(exclude_defaults=True) | options)
-    too_late = sorted(options.keys() & {"columns", "numbers", "mark", "encoding", *Layout.model_fields})
+    too_late = sorted(options.keys() & {"columns", "numbers", "mark", "encoding", *LayoutOptions.model_fields})
     if too_late and not spec.templates:
         raise GlassboxError(
             "bad_dataset", f"The rows of '{stored.name}' are read already. To set {too_late[0]}, give them again."

@@ -29,7 +29,9 @@ _BLANK_OR_UNDERSCORE = re.compile(rf"{_BLANK.pattern}|(?<!\S)_(?=[ .,!?])")
 """Code has lone underscores too, so one is a blank only beside choices, or if the option `blank` is set."""
 
 
-class Layout(Schema):
+class LayoutOptions(Schema):
+    """The options that turn other layouts, such as cloze or multiple choice, into prompts and answers."""
+
     prompt_template: str | None = Field(
         None,
         description='One prompt for all of a file\'s rows, filled from its columns: "The capital of {country} is".',

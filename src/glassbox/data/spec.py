@@ -3,23 +3,28 @@
 import hashlib
 import json
 from importlib.resources import files
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from glassbox.core.errors import GlassboxError, suggest
 from glassbox.core.schema import Json
 from glassbox.data.cells import Numbers
-from glassbox.data.layouts import Layout
-from glassbox.data.templates import Recipe
+from glassbox.data.layouts import LayoutOptions
+from glassbox.data.templates import TemplateOptions
 
 MAX_ROWS = 200_000
+_SOURCES = ("path", "rows", "templates", "task")
 
 
-class DatasetSpec(Recipe, Layout):
-    name: str = Field(min_length=1, max_length=80, description="What later calls will call it.")
+class DatasetSpec(TemplateOptions, LayoutOptions):
+    """Where a dataset's rows come from, how they are read and tokenized, and which of them are held out."""
+
+    name: str = Field(min_length=1, max_length=80, description="The dataset's name, by which later calls refer to it.")
     path: str | list[str] | None = Field(
-        None, description="A JSON Lines, JSON, CSV, TSV, text, Parquet or xlsx file. Of several, each is one label."
+        None,
+        description="A JSON Lines, JSON, CSV, TSV, text, Parquet or xlsx file. With several files, each file's name "
+        "is the class label of its rows.",
     )
     rows: list[Json] | None = Field(
         None, description="Rows, each with prompt and any of answer, wrong, corrupt, label, positions, template."
@@ -28,30 +33,45 @@ class DatasetSpec(Recipe, Layout):
         None, description="A built-in task or a stored dataset, to be stored under this name with these options."
     )
     count: int = Field(128, ge=1, le=MAX_ROWS, description="How many rows to draw from templates.")
-    seed: int = Field(0, description="Of the draw.")
+    seed: int = Field(0, description="The random seed.")
     holdout: float = Field(0.5, ge=0, le=1, description="The share of rows held out (sealed) for verification.")
     split_by: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
-        [], description="Hold out whole groups: template, answer, a column, or a position such as IO, for its tokens."
+        [], description="Hold out whole groups of rows that share a template, answer, column or a position's token."
     )
-    corruption: str | None = Field(None, description="The default corruption; the first, if not given.")
-    candidates: bool = Field(False, description="True defines the behavior as preferring answer to wrong.")
+    corruption: str | None = Field(None, description="The kind of counterfactual to use. By default the first.")
+    candidates: bool = Field(False, description="True makes the task a forced choice between answer and wrong.")
     bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")
-    columns: dict[str, str] = Field({}, description='A field of a row to its column, as {"corrupt": "corrupted_hard"}.')
+    columns: dict[str, str] = Field(
+        {},
+        description='Maps a field of a row to its column, as {"corrupt": "corrupted_hard"}. With "prompt": "", answer '
+        "and wrong are whole sentences.",
+    )
     mark: dict[str, str] = Field(
-        {}, description='A position\'s name to the column with its text, as {"subject": "noun"}.'
+        {}, description='Maps a position\'s name to the column with its text, as {"subject": "noun"}.'
     )
     pair: str | None = Field(
-        None, description='Corrupt with another row: "rows" for its prompt, or a position for only its text there.'
+        None,
+        description='Take each counterfactual from another row: "rows" takes its whole prompt, and a position\'s name '
+        "takes only its text there.",
     )
     chat: dict[str, bool | int | str] = Field({}, description="Options of the chat template, such as enable_thinking.")
     system: str | None = Field(None, description="A system prompt. It makes each text prompt a user's message.")
     prefill: str | None = Field(None, description="The start of the reply. It makes a text prompt a chat.")
     numbers: Numbers | None = Field(None, description="Whether answers that are bare numbers are text or ids.")
-    encoding: str | None = Field(None, description="A text file's, such as cp1252, if it is not UTF-8.")
-    mend: bool = Field(True, description="False keeps spaces at the join of prompt and answer as they are written.")
+    encoding: str | None = Field(None, description="A text file's encoding, such as cp1252, if not UTF-8.")
+    mend: bool = Field(True, description="False leaves the whitespace between prompt and answer as it is written.")
     space: bool | None = Field(
-        None, description="Whether a space joins a prompt and an answer that have none. By default the model is asked."
+        None,
+        description="Whether to add a space between a prompt and an answer that have none. By default, the spelling "
+        "that the model finds more likely is used.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_null_sources(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None or name not in _SOURCES}
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -68,10 +88,10 @@ class DatasetSpec(Recipe, Layout):
 
     @property
     def sources(self) -> list[str]:
-        return [source for source in ("path", "rows", "templates", "task") if source in self.model_fields_set]
+        return [source for source in _SOURCES if source in self.model_fields_set]
 
 
-def bare_name(given: Json) -> str:
+def single_prompt_name(given: Json) -> str:
     """Return the name under which a single prompt is stored."""
     return f"prompt-{hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]}"
 
@@ -94,7 +114,7 @@ def tasks() -> dict[str, Task]:
     }
 
 
-def with_task(spec: DatasetSpec, task: str) -> DatasetSpec:
+def spec_from_task(spec: DatasetSpec, task: str) -> DatasetSpec:
     """Return a task's description, under the caller's name and options."""
     known = tasks()
     if task not in known:

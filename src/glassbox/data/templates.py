@@ -39,7 +39,9 @@ class Template(Schema):
     """Templates with the same name here share their means, as if they were one."""
 
 
-class Recipe(Schema):
+class TemplateOptions(Schema):
+    """The options of a dataset whose rows are drawn from templates."""
+
     templates: list[StrictStr | Template] = Field(
         [],
         description="Prompts with {placeholders}, or objects with prompt and any of corrupt, answer, wrong, label and "
@@ -64,30 +66,30 @@ class Recipe(Schema):
 
 
 class Drawer:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._recipe = recipe
+    def __init__(self, options: TemplateOptions, tokenizer: Tokenizer) -> None:
+        self._options = options
         self.notes: list[str] = []
-        shared = {"answer": recipe.answer, "wrong": recipe.wrong}
+        shared = {"answer": options.answer, "wrong": options.wrong}
         self._templates = [
             Template.model_validate(
                 {**shared, **({"prompt": t} if isinstance(t, str) else t.model_dump(exclude_none=True))}
             )
-            for t in recipe.templates
+            for t in options.templates
         ]
         pieces = [piece for template in self._templates for text in _texts(template) for piece in _pieces(text)]
         placeholders = {name for _, name in pieces if name}
         for name in [
-            *(n for change in recipe.corruptions.values() for n in change),
-            *(n for p in recipe.swap for n in p),
+            *(n for change in options.corruptions.values() for n in change),
+            *(n for p in options.swap for n in p),
         ]:
             if name not in placeholders:
                 raise GlassboxError("bad_dataset", f"No template has {{{name}}}. {suggest(name, sorted(placeholders))}")
-        references = {recipe.fill.get(name, name) for name in placeholders}
-        references.update(name for change in recipe.corruptions.values() for name in change.values())
+        references = {options.fill.get(name, name) for name in placeholders}
+        references.update(name for change in options.corruptions.values() for name in change.values())
         self._variables: dict[str, list[str]] = defaultdict(list)
         for variable in sorted({reference.partition(".")[0] for reference in references}):
             self._variables[self._slot(variable)].append(variable)
-        spaced = {self._slot(recipe.fill.get(name, name)) for before, name in pieces if name and before.endswith(" ")}
+        spaced = {self._slot(options.fill.get(name, name)) for before, name in pieces if name and before.endswith(" ")}
         self._values = {slot: self._fitting(slot, " " if slot in spaced else "", tokenizer) for slot in self._variables}
 
     def rows(self, seed: str) -> Iterator[Row]:
@@ -104,10 +106,10 @@ class Drawer:
                 yield row
 
     def _row(self, generator: random.Random, turn: int) -> Row:
-        recipe = self._recipe
-        turn, swaps = divmod(turn, 2 ** len(recipe.swap))
+        options = self._options
+        turn, swaps = divmod(turn, 2 ** len(options.swap))
         template = self._templates[turn % len(self._templates)]
-        traded = {a: b for bit, pair in enumerate(recipe.swap) if swaps >> bit & 1 for a, b in (pair, pair[::-1])}
+        traded = {a: b for bit, pair in enumerate(options.swap) if swaps >> bit & 1 for a, b in (pair, pair[::-1])}
         bound = {
             variable: value
             for slot, variables in self._variables.items()
@@ -122,7 +124,7 @@ class Drawer:
                 name = trade.get(name, name)
                 if name:
                     start = len(result)
-                    result += _lookup(bound, change.get(name) or recipe.fill.get(name, name))
+                    result += _lookup(bound, change.get(name) or options.fill.get(name, name))
                     if len(result) > _MAX_CHARACTERS:
                         raise GlassboxError("bad_dataset", "A template expands to over 100,000 characters. Shorten it.")
                     spans[name.partition(".")[0]] = start, len(result)
@@ -131,14 +133,14 @@ class Drawer:
         def answer(texts: Texts | None) -> list[str | int] | None:
             if texts is None:
                 return None
-            return [member for text in _as_list(texts) for member in _members(text, bound, recipe.fill)]
+            return [member for text in _as_list(texts) for member in _members(text, bound, options.fill)]
 
         prompt, spans = written(template.prompt, {}, traded)
         corrupt: dict[str, Prompt] = (
             {DEFAULT_CORRUPTION: written(template.corrupt, {}, traded)[0]} if template.corrupt else {}
         )
         corrupt.update(
-            {name: written(template.prompt, change, traded)[0] for name, change in recipe.corruptions.items()}
+            {name: written(template.prompt, change, traded)[0] for name, change in options.corruptions.items()}
         )
         return Row(
             prompt=prompt,
@@ -153,14 +155,14 @@ class Drawer:
 
     def _slot(self, reference: str) -> str:
         variable = reference.partition(".")[0]
-        slot = variable if variable in self._recipe.slots else re.sub(r"\d+$", "", variable)
-        if slot not in self._recipe.slots:
-            raise GlassboxError("bad_dataset", f"No slot fills {{{variable}}}. {suggest(slot, self._recipe.slots)}")
+        slot = variable if variable in self._options.slots else re.sub(r"\d+$", "", variable)
+        if slot not in self._options.slots:
+            raise GlassboxError("bad_dataset", f"No slot fills {{{variable}}}. {suggest(slot, self._options.slots)}")
         return slot
 
     def _fitting(self, slot: str, space: str, tokenizer: Tokenizer) -> list[Value]:
         """Return the slot's values that have its most common token count, so that any two line up."""
-        values = list({repr(value): value for value in self._recipe.slots[slot]}.values())
+        values = list({repr(value): value for value in self._options.slots[slot]}.values())
         sizes = [frozenset(len(tokenizer.encode(f"{space}{text}")) for text in _single(value)) for value in values]
         tally = Counter(sizes)
         usual = min(tally, key=lambda size: (-tally[size], sorted(size)), default=None)

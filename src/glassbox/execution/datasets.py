@@ -16,7 +16,7 @@ from glassbox.core.tokenizer import Tokens
 from glassbox.data.dataset import Dataset, Model, build, of_source, stored_spec, with_options
 from glassbox.data.rows import Example, Row, is_ids
 from glassbox.data.sources import source_of
-from glassbox.data.spec import DatasetSpec, bare_name, tasks, with_task
+from glassbox.data.spec import DatasetSpec, single_prompt_name, spec_from_task, tasks
 from glassbox.execution.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
 from glassbox.records.entries import DatasetEntry, DatasetOverview, ExperimentEntry
@@ -37,7 +37,7 @@ class ResolvedDataset:
     is_new: bool
     """A new dataset is stored only with the first result that uses it, so a refused call leaves nothing behind."""
 
-    is_bare: bool = False
+    is_single_prompt: bool = False
     """Whether it is a new single prompt, which may still lack its answer and its counterfactual."""
 
     def working_rows(self) -> Rows:
@@ -50,7 +50,7 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
     if isinstance(given, str) and _is_a_prompt(given, entries):
         given = {"prompt": given}
     if isinstance(given, dict) and "prompt" in given:
-        return _bare_prompt(investigation, backend, given)
+        return _single_prompt(investigation, backend, given)
     spec = parse(DatasetSpec, {"name": given} if isinstance(given, str) else given, "dataset", "bad_dataset")
     stored = load_dataset(investigation, entries[spec.name]) if spec.name in entries else None
     if stored and not spec.sources:
@@ -75,7 +75,7 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
         built = with_options(load_dataset(investigation, entries[spec.task]), spec, _model(backend))
     else:
         if spec.task or not spec.sources:
-            spec = with_task(spec, spec.task or spec.name)
+            spec = spec_from_task(spec, spec.task or spec.name)
         built = _built(spec, backend, stored)
     if stored and not _same(stored, built):
         raise _name_taken(spec.name)
@@ -121,9 +121,9 @@ def _is_a_prompt(text: str, names: Collection[str]) -> bool:
     return len(text.split()) > 1 and not difflib.get_close_matches(text, names, cutoff=0.8)
 
 
-def _bare_prompt(investigation: Investigation, backend: Backend, given: Json) -> ResolvedDataset:
+def _single_prompt(investigation: Investigation, backend: Backend, given: Json) -> ResolvedDataset:
     """Resolve one row, with any options of a dataset. It is stored once, so its answer stays the same on any model."""
-    name = bare_name(given)
+    name = single_prompt_name(given)
     if name in _entries(investigation):
         return resolve_dataset(investigation, backend, name)
     row = {field: value for field, value in given.items() if field in Row.model_fields}
@@ -134,7 +134,7 @@ def _bare_prompt(investigation: Investigation, backend: Backend, given: Json) ->
     parse(Row, row, "dataset", "bad_dataset")
     spec = parse(DatasetSpec, {**options, "name": name, "rows": [row], "holdout": 0}, "dataset", "bad_dataset")
     dataset = build(spec, _model(backend)).model_copy(update={"origin": "one prompt"})
-    return ResolvedDataset(dataset, None, is_new=True, is_bare=True)
+    return ResolvedDataset(dataset, None, is_new=True, is_single_prompt=True)
 
 
 def store_dataset(investigation: Investigation, writer: NotebookWriter, dataset: Dataset) -> None:

@@ -36,7 +36,7 @@ def run_experiment(
     """Run an experiment, and return its entry and its record as they were stored."""
     investigation = model.investigation
     dataset = resolve_dataset(investigation, model.backend, given_dataset)
-    if dataset.is_bare:
+    if dataset.is_single_prompt:
         dataset = completed(ExperimentContext(model, saved_artifacts(investigation)), dataset)
     started = time.perf_counter()
     checkpoints = checkpoints_for(model, dataset, primitive.name, params)

@@ -38,7 +38,7 @@ class Patcher:
 
         `alone` is the result of `around`. As a background, it lets the backend share one base run between the variants.
         """
-        if all(kind.stacks for kind in by_kind(circuit)):
+        if all(kind.ablations_compose for kind in by_kind(circuit)):
             return [self.of([member]) for member in circuit], alone
         return [self.keeping(circuit, [site for site in circuit if site != member]) for member in circuit], ()
 

@@ -134,6 +134,10 @@ class Checks(Record):
     def by_name(self) -> dict[str, Check]:
         return {name: check for name, check in self if isinstance(check, Check)}
 
+    @property
+    def circuit_passed(self) -> bool:
+        return self.alone.passed and self.ablated.passed and self.control.passed
+
     def failed(self) -> list[str]:
         """List the failed checks that the verdict rests on."""
         return [name for name, check in self.by_name().items() if not check.passed and check is not self.replacement]

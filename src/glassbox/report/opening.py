@@ -193,8 +193,7 @@ def _of_circuit(case: Case) -> Item:
             share = percent(other.alone.value)
             text += f" With the rest switched off in a second way, which the verdict ignores, they keep {share}."
         text += "" if checks.control.passed else " They were not shown to beat random parts."
-    holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
-    return Item(text, link=case.anchor("circuit"), mark=SHOWN if holds else FAILED, label="Circuit")
+    return Item(text, link=case.anchor("circuit"), mark=SHOWN if checks.circuit_passed else FAILED, label="Circuit")
 
 
 def _of_attention(case: Case) -> Iterator[Item]:

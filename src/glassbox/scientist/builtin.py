@@ -219,8 +219,7 @@ def _verify(
 def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
     """Only a circuit is revised. The program and its steps stay as they were tested."""
     checks = attempt.checks
-    holds = checks.alone.passed and checks.ablated.passed and checks.control.passed
-    return checks.behavior.passed and checks.agreement.passed and not holds
+    return checks.behavior.passed and checks.agreement.passed and not checks.circuit_passed
 
 
 def expected_duration(client: LabClient, record: TokensRecord) -> str:

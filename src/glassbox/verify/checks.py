@@ -1,7 +1,6 @@
 """Judges an attempt's measurements against the thresholds, as named checks.
 
-To add a check, measure it into `Evidence`, declare it in `records.verification.Checks`, judge it in `checks` below, and
-word it in `report/checks.py`.
+`docs/architecture.md` lists the steps that add a check.
 """
 
 from collections.abc import Sequence

@@ -27,7 +27,7 @@ class SiteKind(ABC, Generic[S]):
     A `source` is what replaces the sites' activations on `prompts`: other runs, or None for zero.
     """
 
-    stacks = True
+    ablations_compose = True
     """Whether ablating one more site on top of a circuit's complement gives the complement of the smaller circuit."""
 
     def __init__(self, context: ExperimentContext) -> None:

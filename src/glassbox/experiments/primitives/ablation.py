@@ -1,4 +1,4 @@
-"""The `ablation` primitive: mean, resample or zero ablation of sites, or of a circuit's complement."""
+"""The `ablation` primitive: mean ablation, resample ablation or zero ablation of sites or of their complement."""
 
 from pydantic import Field
 

@@ -1,4 +1,7 @@
-"""The `alignment` primitive: searches for the sites and subspace that carry a program's step, and saves the best."""
+"""The `alignment` primitive: searches for the sites and subspace that carry a program's step, and saves the best.
+
+Subspaces come from a difference of means or from distributed alignment search (DAS).
+"""
 
 import random
 from collections import defaultdict

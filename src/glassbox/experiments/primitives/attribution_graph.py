@@ -26,7 +26,7 @@ from glassbox.experiments.primitive import Params, Primitive, Result
 from glassbox.methods.activations import top_tokens
 from glassbox.methods.node_groups import GroupKey, example_texts, examples_of, grouped, site_of
 from glassbox.methods.patcher import Patcher
-from glassbox.records.graph import GraphNode, GroupExample, GroupTest, Link, NodeGroup, PromptGraph
+from glassbox.records.graph import GraphEdge, GraphNode, GroupAblation, GroupExample, NodeGroup, PromptGraph
 
 _EDGE_SHARE = 0.8
 """The strongest edges are kept, up to this share of all their sizes."""
@@ -67,7 +67,7 @@ def attribution_graph(context: ExperimentContext, rows: Rows, params: GraphParam
         raise GlassboxError("bad_dataset", "The answer's logit is zero, so it has no shares. Give another answer.")
 
     members = grouped(graph, context.architecture.n_layers)
-    (whole, *tests) = _tests(context, rows, weights, graph, list(members.values()))
+    (whole, *tests) = _ablations(context, rows, weights, graph, list(members.values()))
     opening = row.prompt[:1] if row.prompt[0] == context.tokenizer.bos else ()
     texts = [*(prompt for prompt in others if prompt != row.prompt), *example_texts(context, opening)]
     tokens = list(map(piece, row.prompt))
@@ -155,9 +155,9 @@ def _strongest(count: int, scores: ByNode, influences: ByNode) -> list[NodeAt]:
     return nodes[:count]
 
 
-def _tests(
+def _ablations(
     context: ExperimentContext, rows: Rows, weights: Array, graph: Attributions, groups: Sequence[list[int]]
-) -> list[GroupTest]:
+) -> list[GroupAblation]:
     """Run the real model as it is, and then with each group set to zero."""
     row, prompts, piece = rows[0], Prompts.clean(rows, tails=False), context.tokenizer.piece
     patcher = Patcher(context, prompts, None)
@@ -167,7 +167,7 @@ def _tests(
     (logprobs,) = context.run(Plan(prompts.sequences, [every_token], variants), "testing the groups")
     lost = (logprobs[0] - logprobs) @ weights
     return [
-        GroupTest(lost=logits, probability=np.exp(of_all[row.answers[0][0]]), says=piece(int(of_all.argmax())))
+        GroupAblation(lost=logits, probability=np.exp(of_all[row.answers[0][0]]), says=piece(int(of_all.argmax())))
         for logits, of_all in zip(lost, logprobs, strict=True)
     ]
 
@@ -176,7 +176,7 @@ def _stored(
     context: ExperimentContext,
     graph: Attributions,
     members: Mapping[GroupKey, list[int]],
-    tests: Sequence[GroupTest],
+    tests: Sequence[GroupAblation],
     tokens: list[str],
     examples: Sequence[list[GroupExample]],
 ) -> PromptGraph:
@@ -222,13 +222,14 @@ def _inputs_kept(graph: Attributions) -> float | None:
     return float(np.sign(influences) @ inflow / np.abs(influences).sum()) if influences.any() else None
 
 
-def _links(values: Array) -> list[Link]:
+def _links(values: Array) -> list[GraphEdge]:
     sizes = np.abs(values).ravel()
     order = np.argsort(-sizes, kind="stable")[:_MAX_EDGES]
     kept = order[sizes[order].cumsum() - sizes[order] < _EDGE_SHARE * sizes.sum()]
     ends = zip(*np.unravel_index(kept, values.shape), strict=True)
     return [
-        Link(sender=int(sender), receiver=int(receiver), value=values[sender, receiver]) for sender, receiver in ends
+        GraphEdge(sender=int(sender), receiver=int(receiver), value=values[sender, receiver])
+        for sender, receiver in ends
     ]
 
 

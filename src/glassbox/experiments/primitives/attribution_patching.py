@@ -1,4 +1,4 @@
-"""Attribution patching: estimates activation patching from gradients."""
+"""Attribution patching: estimates activation patching from gradients or integrated gradients."""
 
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
