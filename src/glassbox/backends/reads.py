@@ -95,7 +95,9 @@ class Readout:
                 values = torch.stack([top.indices.float(), top.values], -1)[cell]
             else:  # KL(reference || this run)
                 resid = forward.from_source(read["reference"], self._job["final"])[at].to(self._final)
-                reference = forward.logits(resid).log_softmax(-1)
+                tokens, token = cell_keys[at].unique(return_inverse=True)  # A token's variants share its reference.
+                resid = resid.new_empty(len(tokens), resid.shape[-1]).index_copy(0, token.to(resid.device), resid)
+                reference = forward.logits(resid).log_softmax(-1)[token]
                 values = (reference.exp() * (reference - self._logits(at).log_softmax(-1))).sum(-1)[cell]
             yield (forward.variant[at][cell], entries), values
 

@@ -9,7 +9,9 @@ from typer.core import TyperGroup
 
 from glassbox.cli import atlas, browse, run
 
-atexit.register(gc.freeze)  # Otherwise the last collection walks through all of torch, which takes a second.
+# A full collection walks through all of torch's objects. Make them rare, and skip the one at exit.
+gc.set_threshold(*gc.get_threshold()[:2], 100)
+atexit.register(gc.freeze)
 
 
 class _Literal(TyperGroup):

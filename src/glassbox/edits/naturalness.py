@@ -1,6 +1,7 @@
 """Measures how natural an edited prompt is, by the likelihood that the model gives its tokens."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,8 +14,18 @@ MAX_LIKELIHOOD_LOSS = 8.0
 
 
 def token_logprobs(context: ExperimentContext, prompts: Sequence[Tokens]) -> list[Array]:
-    """Return the log-probability of each token of each prompt, with 0 for the first."""
-    entries = [(row, at, token) for row, prompt in enumerate(prompts) for at, token in enumerate(prompt[1:])]
+    """Return the log-probability of each token of each prompt, with 0 for the first.
+
+    Edits of one prompt share its opening. Each token is read from the first prompt that has the same prefix, so that
+    a prefix is unembedded only once.
+    """
+    first_with: dict[tuple[int, int, int], int] = {}
+    entries = []
+    for row, prompt in enumerate(prompts):
+        first = -1
+        for at, (last, token) in enumerate(pairwise(prompt)):
+            first = first_with.setdefault((first, at, last), row)
+            entries.append((first, at, token))
     scores = np.zeros(0)
     if entries:
         plan = Plan(prompts, [Scores(*np.array(entries).T)], is_temporary=True)
