@@ -53,10 +53,10 @@ def test_the_s_inhibition_heads_do_not_carry_the_name(real):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ACCOUNTS)
 def test_an_account_that_was_written_by_hand_gets_its_due(lab, name):
-    session = Session(lab, ioi.MODEL, device="cpu")
-    claimed = ACCOUNTS[name](session)
-    reply = session.verify(**claimed)
-    assert (reply["verdict"], reply["explains"]) == ("verified", "circuit" if "selectors" in claimed else "variables")
+    account = ACCOUNTS[name]
+    session = Session(lab, account.model, device="cpu")
+    reply = session.verify(**account.write(session))
+    assert (reply["verdict"], reply["explains"]) == ("verified", account.deserves)
 
 
 def test_smollm2_agrees_with_the_oracle(lab):

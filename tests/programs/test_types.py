@@ -7,9 +7,9 @@ from glassbox.methods.model_output import ForcedChoice, ModelOutput
 from glassbox.programs.outputs import matches, parse_output
 from glassbox.programs.values import encoding_axes, step_value
 
-YEAR = ModelOutput((7,), "42", 0, frozenset({"42"}), frozenset({"10"}), 3, None)
+YEAR = ModelOutput((7,), "42", 0, 1, frozenset({"42"}), frozenset({"10"}), 3, None)
 VERB = ModelOutput(
-    (1,), " are", 0, frozenset({" are"}), frozenset({" is"}), 1, ForcedChoice({" are": (1,), " is": (2,)}, 1)
+    (1,), " are", 0, 1, frozenset({" are"}), frozenset({" is"}), 1, ForcedChoice({" are": (1,), " is": (2,)}, 1)
 )
 
 

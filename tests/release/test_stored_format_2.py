@@ -40,8 +40,11 @@ def test_it_opens_and_reports(name, verdict):
 @pytest.mark.parametrize("name", ["lookup", "arrays", "chats", pytest.param("grown", marks=pytest.mark.slow)])
 def test_it_replays(glassbox, name):
     outcome = json.loads(glassbox("replay", name, "--json").stdout)
-    assert (outcome["differing"], outcome["problems"]) == ({}, [])
-    assert len(outcome["older_method"]) == outcome["replayed"] >= 1
+    assert len(outcome["older_method"]) == outcome["replayed"] >= 1 and outcome["problems"] == []
+    # The tests of a program now draw other prompts and controls. No other experiment has moved.
+    for id in outcome["differing"]:
+        assert id.startswith("v") or stored(name, id)["primitive"] in ("counterexamples", "interchange"), id
+        assert not any(difference.startswith("verdict") for difference in outcome["differing"][id])
 
 
 def test_a_subspace_and_its_lookup_continue():

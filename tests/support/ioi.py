@@ -13,19 +13,27 @@ CLASSES = {
 CIRCUIT = [head for heads in CLASSES.values() for head in heads]
 HEADS = [f"{layer}.{head}" for layer in range(12) for head in range(12)]
 
-_NAMES = """\
-def names(tokens):
-    return [token for token in tokens if token[:1] == " " and token[1:2].isupper()]
+NAMES = '''\
+def is_name(token):
+    return token[:1] == " " and token[1:2].isupper()
 
-"""
-BY_SLOT = f"""{_NAMES}\
+def names(tokens):
+    """The two names that "and" joins, one of which comes again, and then that one."""
+    for at in range(len(tokens) - 2, 0, -1):
+        pair = [tokens[at - 1], tokens[at + 1]]
+        again = [token for token in tokens[at + 2 :] if token in pair]
+        if tokens[at] == " and" and all(map(is_name, pair)) and again:
+            return pair + again[:1]
+
+'''
+BY_SLOT = f"""{NAMES}\
 def repeated_slot(tokens, prompt):
     return 0 if names(tokens)[0] == names(tokens)[2] else 1
 
 def predict(tokens, prompt):
     return names(tokens)[1 - repeated_slot(tokens, prompt)]
 """
-BY_NAME = f"""{_NAMES}\
+BY_NAME = f"""{NAMES}\
 def repeated_name(tokens, prompt):
     return names(tokens)[2]
 

@@ -17,7 +17,6 @@ FAILED_CHECKS = {
     "nearly everything": "control",
     "step at wrong sites": "mechanism",
     "wrong algorithm": "mechanism",
-    "too coarse": "mechanism",
     "moderate padding": "replacement",
 }
 
@@ -26,7 +25,7 @@ FAILED_CHECKS = {
     ("task", "kinds"),
     [
         ("pointer", ["table on one token", "spelling proxy", "input restated", "last layer's output"]),
-        pytest.param("pointer", list(FAILED_CHECKS), marks=pytest.mark.slow),
+        pytest.param("pointer", [*FAILED_CHECKS, "too coarse"], marks=pytest.mark.slow),
         ("two_hops", ["smuggling selector"]),
         ("adder", ["DAS on shuffled labels"]),
         pytest.param("induction", ["too coarse", "input restated", "smuggling selector"], marks=pytest.mark.slow),
@@ -145,4 +144,7 @@ def test_a_list_of_guesses_on_unseen_values_is_a_miss_and_a_mended_program_start
     replies = [
         session.verify(rows, source, model.circuit, variables=model.variables) for source in (hedging, model.program)
     ]
-    assert [reply["explains"] for reply in replies] == ["outputs", "variables"]
+    assert [(reply["verdict"], reply["explains"]) for reply in replies] == [
+        ("partial", None),
+        ("verified", "variables"),
+    ]

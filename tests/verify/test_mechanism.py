@@ -6,9 +6,8 @@ import pytest
 from support import planted
 from support.session import Session, close, record
 
-from glassbox.core.stats import Tally
-from glassbox.programs.interchange import StepEvidence
-from glassbox.programs.step_status import step_status
+from glassbox.core.stats import Ratio, Tally
+from glassbox.programs.step_status import Interchanges, StepEvidence, step_status
 
 
 @pytest.fixture
@@ -36,20 +35,73 @@ def test_of_two_programs_with_equal_outputs_only_the_models_own_is_confirmed(att
     assert right["variables"]["slot"]["control"]["value"] < 0.2
 
 
+COPIED = "tokens[1 + int(tokens[0]) % 4]"
+
+
+def with_step(step, used):
+    return f"def step(tokens, prompt):\n    return {step}\ndef predict(tokens, prompt):\n    return {used}\n"
+
+
 @pytest.mark.parametrize(
-    ("step", "used", "stage", "reason"),
+    ("step", "used", "site", "reason"),
     [
-        ("int(tokens[0]) % 4", "tokens[1 + int(tokens[0]) % 4]", 0, "predict does not use it"),
-        ("int(tokens[0]) % 4", "[step(tokens, prompt), tokens[1 + int(tokens[0]) % 4]][1]", 0, "does not use it"),
-        ("tokens[1 + int(tokens[0]) % 4]", "step(tokens, prompt)", 1, "simply write the output"),
-        ("int(tokens[1 + int(tokens[0]) % 4]) + 100", "str(step(tokens, prompt) - 100)", 1, "simply write the output"),
+        ("int(tokens[0]) % 4", COPIED, "attn0@end", "predict does not use it"),
+        ("int(tokens[0]) % 4", f"[step(tokens, prompt), {COPIED}][1]", "attn0@end", "does not use it"),
+        ("int(tokens[0]) % 4", "tokens[1 + step(tokens, prompt)]", "resid0@0", "hold all of an input token"),
+        (COPIED, "step(tokens, prompt)", "resid2@end", "simply write the output"),
+        (f"int({COPIED}) + 100", "str(step(tokens, prompt) - 100)", "resid2@end", "simply write the output"),
     ],
 )
-def test_a_step_that_tests_nothing_confirms_nothing_and_costs_nothing(attempt, model, step, used, stage, reason):
-    source = f"def step(tokens, prompt):\n    return {step}\ndef predict(tokens, prompt):\n    return {used}\n"
-    reply = attempt(source, {"step": planted.at_end(model.stages[stage])})
+def test_a_step_that_tests_nothing_confirms_nothing_and_costs_nothing(attempt, step, used, site, reason):
+    reply = attempt(with_step(step, used), {"step": [site]})
     assert (reply["verdict"], reply["explains"], reply["mechanism"]) == ("verified", "outputs", "untested")
-    assert reason in reply["variables"]["step"]["reason"]
+    assert reason in reply["variables"]["step"]["reason"] and reason in reply["next"]
+
+
+def test_copying_is_confirmed_at_the_heads_that_read_the_token(attempt, model):
+    reply = attempt(with_step(COPIED, "step(tokens, prompt)"), {"step": planted.at_end(model.stages[1])})
+    assert (reply["explains"], reply["variables"]["step"]["from_the_cue"]["value"] > 0.9) == ("variables", True)
+
+
+def test_heads_that_pass_the_answer_on_are_not_said_to_read_it_from_the_cue(lab, tmp_path):
+    """One head brings the first word's remainder to position 3, and the next takes it from there to the output."""
+    builder = planted.Builder(0, 2, slot=4)
+    early = builder.fetch(0, builder.read("position", lambda _: 0), lambda word: word % 4, "slot")
+    late = builder.heads(
+        1, builder.read("position", lambda _: 3), builder.read("position"), builder.read("slot"), "output"
+    )
+    rows = [
+        row | {"answer": row["prompt"][0] % 4, "wrong": (row["prompt"][0] + 1) % 4, "corrupt": None}
+        for row in planted.pointer(tmp_path / "rows").rows(200)
+    ]
+    source = with_step("int(tokens[0]) % 4", "str(step(tokens, prompt))")
+    session = Session(lab, builder.save(tmp_path / "model"))
+    reply = session.verify(
+        {"name": "rows", "rows": rows}, source, early + late, variables={"step": planted.at_end(late)}
+    )
+    step = reply["variables"]["step"]
+    assert (reply["explains"], step["share"]["value"] > 0.9, step["from_the_cue"]["value"] < 0.1) == (
+        "outputs",
+        True,
+        True,
+    )
+
+
+def test_a_table_of_the_models_own_answers_confirms_nothing(lab, model):
+    rows = [
+        {"prompt": [first, 12, 13, 14, 15, filler, planted.EQUALS], "answer": 12 + first % 4, "wrong": 0}
+        for first in range(12)
+        for filler in range(16, 24)
+    ]
+    session = Session(lab, model.folder)
+    session.run("table", rows, at=0, name="said")
+
+    def tested(step):
+        params = {"predict": with_step(step, "step(tokens, prompt)"), "step": "step", "sites": model.variables["slot"]}
+        return session.run("interchange", rows, **params)
+
+    assert tested("str(12 + int(tokens[0]) % 4)")["summary"]["status"] == "confirmed"
+    assert "table of the model's own answers" in tested("lookup('said', tokens[0])")["notes"][0]
 
 
 def test_a_step_may_live_outside_the_circuit_and_at_a_position_that_another_step_returns(attempt, model):
@@ -70,7 +122,7 @@ def test_a_step_may_return_a_span(attempt, model):
     )
     assert whole["variables"]["words"]["changed"]["value"] == 1
     assert "hold all of an input token" in whole["variables"]["words"]["reason"]
-    assert part["variables"]["words"]["status"] == "refuted"
+    assert 0.3 < part["variables"]["words"]["changed"]["value"] < 0.7
 
 
 def test_a_step_may_be_the_rows_label(lab, model):
@@ -80,32 +132,7 @@ def test_a_step_may_be_the_rows_label(lab, model):
     assert (reply["explains"], any("each row's label" in caveat for caveat in reply["caveats"])) == ("variables", True)
 
 
-def test_a_step_that_fixes_the_output_is_tested_with_a_later_step_held(lab, model):
-    """With the same four words in every row, the slot alone fixes the output."""
-    rows = [
-        {"prompt": [first, 12, 13, 14, 15, filler, planted.EQUALS], "answer": 12 + first % 4, "wrong": 0}
-        for first in range(12)
-        for filler in range(16, 24)
-    ]
-    source = (
-        "def word(tokens, prompt):\n    return str(12 + int(tokens[0]) % 4)\n"
-        "def copy(tokens, prompt):\n    return word(tokens, prompt)\n"
-        "def predict(tokens, prompt):\n    return copy(tokens, prompt)\n"
-    )
-    session, (finders, movers) = Session(lab, model.folder), map(planted.at_end, model.stages)
-
-    def tested(**variables):
-        return session.run(
-            "interchange", rows, predict=source, step="word", sites=finders, variables=variables, rows=48
-        )
-
-    assert "alone fixes the output" in tested()["notes"][0]
-    assert [tested(copy=movers)["summary"][key] for key in ("held", "status")] == [1, "confirmed"]
-    idle = [f"{head}@end" for head in model.heads[8:] if head not in model.circuit]
-    assert [tested(copy=idle)["summary"][key] for key in ("held", "status")] == [0, "refuted"]
-
-
-def test_a_finer_rival_refutes_a_step_whose_pairs_all_agree(lab, model):
+def test_a_coarse_step_whose_pairs_all_agree_is_not_confirmed_and_a_finer_one_is_named(lab, model):
     """The program says only from which two of the words the answer is, and the heads hold more than that."""
     rows = [
         row | {"answer": row["prompt"][1:5][row["prompt"][0] % 4 // 2 * 2 :][:2], "wrong": planted.OPEN}
@@ -118,32 +145,63 @@ def test_a_finer_rival_refutes_a_step_whose_pairs_all_agree(lab, model):
     found = Session(lab, model.folder).run(
         "interchange", rows, predict=source, step="half", sites=model.variables["slot"]
     )
-    assert [found["summary"][key] for key in ("changed", "unchanged", "status")] == [1, 1, "refuted"]
-    assert "too coarse: the token at -6 moves the model on 1.00" in found["notes"][0]
+    assert [found["summary"][key] for key in ("changed", "unchanged", "status")] == [1, 1, "untested"]
+    assert "a finer variable, the token at -6" in found["notes"][0]
 
 
-@pytest.mark.parametrize(("logits", "status"), [(10, "confirmed"), (2, "refuted")])
-def test_a_graded_program_must_have_the_size_of_the_effect_right(lab, model, logits, status):
+@pytest.mark.parametrize(("logits", "verdict"), [(10, "verified"), (2, "partial"), (40, "partial")])
+def test_a_graded_program_must_have_the_size_of_the_logits_right(attempt, model, logits, verdict):
     source = model.program.replace(
         "return tokens[1 + slot(tokens, prompt)]",
         f"return {{tokens[1 + at]: {logits} * (at == slot(tokens, prompt)) for at in range(4)}}",
     )
-    params = {"predict": source, "step": "slot", "sites": model.variables["slot"]}
-    summary = Session(lab, model.folder).run("interchange", model.rows(64), **params)["summary"]
-    assert summary["status"] == status
-    close(summary["size"], planted.LOUD / logits, 0.1)
+    reply = attempt(source, model.variables)
+    assert (reply["verdict"], reply["checks"]["agreement"]["value"]) == (verdict, 1)
+    close(reply["checks"]["size"]["scale"], planted.LOUD / logits, 0.1)
+    close(reply["variables"]["slot"]["size"]["value"], planted.LOUD / logits, 0.1)
 
 
-def test_a_near_miss_is_inconclusive_and_only_a_whole_interval_refutes():
-    def status(hits, count):
-        return step_status(StepEvidence({"changed": Tally(hits, count), "unchanged": Tally(64, 64)}), 0.8).status
+@pytest.mark.parametrize(
+    ("share", "rows", "status", "is_in_doubt"),
+    [
+        (0.92, 64, "confirmed", False),
+        (0.78, 16, "untested", True),
+        (0.65, 256, "untested", False),
+        (0.48, 16, "untested", True),
+        (0.3, 64, "refuted", False),
+    ],
+)
+def test_only_a_step_that_surely_misses_most_of_the_effect_is_refuted(share, rows, status, is_in_doubt):
+    accounted = Ratio.of([share - 0.08, share + 0.08] * (rows // 2), [1] * rows)
+    pairs = Interchanges(accounted, {"changed": Tally(64, 64), "unchanged": Tally(64, 64)})
+    judged = step_status(StepEvidence(pairs), 0.8)
+    assert (judged.status, judged.is_in_doubt) == (status, is_in_doubt)
 
-    assert [status(13, 16), status(12, 16), status(9, 16), status(300, 400)] == [
-        "confirmed",
-        "untested",
-        "refuted",
-        "refuted",
+
+@pytest.mark.parametrize("has_wrong_answers", [True, False])
+def test_a_claim_that_the_model_ignores_something_is_checked(lab, tmp_path, has_wrong_answers):
+    """The first word's parity decides the output. The second's adds a third as much, and the third's nothing."""
+    builder = planted.Builder(0, 1)
+    heads = builder.fetch(0, builder.read("position", lambda _: 0), lambda word: word % 2, "output")
+    weaker = builder.read("token", lambda word: word % 2) / 3
+    heads += builder.heads(0, builder.read("position", lambda _: 1), builder.read("position"), weaker, "output")
+    rows = [
+        row | {"answer": row["prompt"][0] % 2, "wrong": 1 - row["prompt"][0] % 2, "corrupt": None}
+        for row in planted.pointer(tmp_path / "rows").rows(500)
     ]
+    rows = rows if has_wrong_answers else [{key: row[key] for key in ("prompt", "answer")} for row in rows]
+    session = Session(lab, builder.save(tmp_path / "model"))
+
+    def ignoring(position):
+        source = with_step(f"int(tokens[{position}]) % 2", "str(int(tokens[0]) % 2)")
+        return session.verify({"name": "rows", "rows": rows}, source, heads, ignores=["step"])
+
+    true, false = ignoring(2), ignoring(1)
+    assert (true["checks"]["ignores"]["passed"], true["checks"]["ignores"]["value"] < 0.05) == (True, True)
+    assert (false["verdict"], false["checks"]["ignores"]["passed"]) == ("partial", False)
+    if has_wrong_answers:
+        assert "does not ignore step" in false["next"]
+        close(false["checks"]["ignores"]["value"], 2 / 3, 0.1)
 
 
 def test_dropping_a_refuted_step_earns_nothing_until_it_is_confirmed_elsewhere(lab, attempt, model):
@@ -152,7 +210,7 @@ def test_dropping_a_refuted_step_earns_nothing_until_it_is_confirmed_elsewhere(l
 
     renamed = "IDLE = 1\n" + model.program.replace("slot", "where")
     again = attempt(renamed, {"where": misplaced["slot"]}, thresholds={"mechanism": 0}, rows=50)
-    assert (again["verdict"], again["variables"]["where"]["reason"]) == ("partial", "it was refuted in v1")
+    assert (again["verdict"], again["variables"]["where"]["status"]) == ("partial", "refuted")
 
     silent = attempt(model.program, {}, rows=50)
     assert (silent["verdict"], silent["explains"], silent["mechanism"]) == ("partial", None, "refuted")
@@ -187,7 +245,7 @@ def test_the_output_is_not_confirmed_at_sites_that_hold_only_its_inputs(lab, pla
     params = {"predict": source, "step": "total", "sites": planted.at_end(model.stages[0] + model.stages[1])}
     found = Session(lab, model.folder).run("interchange", model.rows(64), **params)
     assert [found["summary"][key] for key in ("changed", "status")] == [1, "untested"]
-    assert "cannot be read off its sites" in found["notes"][0]
+    assert "a linear probe cannot read it" in found["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -198,15 +256,12 @@ def test_the_output_is_not_confirmed_at_sites_that_hold_only_its_inputs(lab, pla
     ],
 )
 def test_a_value_that_an_interchange_cannot_show_is_not_confirmed(attempt, model, value, used, reason):
-    source = (
-        f"def step(tokens, prompt):\n    return {value}\ndef predict(tokens, prompt):\n    return tokens[1 + {used}]\n"
-    )
-    reply = attempt(source, {"step": model.variables["slot"]})
+    reply = attempt(with_step(value, f"tokens[1 + {used}]"), {"step": model.variables["slot"]})
     assert (reply["explains"], reason in reply["variables"]["step"]["reason"]) == ("outputs", True)
 
 
 def test_a_steps_idle_sites_are_reported(attempt, model):
-    reply = attempt(model.program, {"slot": planted.at_end(model.heads[:8])})
+    reply = attempt(model.program, {"slot": planted.at_end(model.heads[:8])}, details=True)
     assert set(reply["variables"]["slot"]["idle"]) == set(planted.at_end(model.heads[:8])) - set(
         model.variables["slot"]
     )

@@ -61,7 +61,7 @@ def test_templates_draw_fresh_rows_for_every_attempt(pointer, model):
 def test_a_grouped_split_keeps_whole_groups_for_verification(pointer, model, split_by, group):
     working = pointer.run("tokens", TEMPLATES | {"split_by": split_by})["per_row"]["text"]
     reply = pointer.verify("drawn", model.program, model.circuit)
-    assert reply["rows"] == 64
+    assert reply["rows"] >= 64
     assert {group(text.split()) for text in working}.isdisjoint(group(text.split()) for text in prompts(reply))
     assert any(f"The split is by {split_by}" in caveat for caveat in reply["caveats"])
 

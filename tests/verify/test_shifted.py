@@ -1,38 +1,102 @@
-"""Hits on the model's default answer do not hide that a program's other cases fail."""
+"""A program that is right on the dataset for the wrong reason fails on prompts that are built to break it."""
 
-from glassbox.data.rows import Example
-from glassbox.methods.model_output import ModelOutput
-from glassbox.programs.outputs import TextOutput
-from glassbox.programs.shifted import ShiftedRow
-from glassbox.records.verification import Count
-from glassbox.verify.explains import shifted_result
+from dataclasses import replace
 
-
-def rows(output, hits, misses, shift="unseen values"):
-    example, slot = Example(row=0, text="", prompt=(0,), template=""), "1" if shift == "unseen values" else None
-    answers = [output] * hits + ["other"] * misses
-    outputs = [ModelOutput((0,), text, 0, frozenset({text}), frozenset(), 1, None) for text in answers]
-    return [ShiftedRow(shift, slot, example, said, TextOutput(output)) for said in outputs]
+import pytest
+from support import planted
+from support.accounts import PYTHIA, pronoun
+from support.hypotheses import pretrained
+from support.hypotheses.trials import outcomes
+from support.session import Session, record
 
 
-def test_an_output_that_is_wrong_for_unseen_values_fails_though_the_whole_agrees():
-    result = shifted_result(rows("usual", 26, 0) + rows("rare", 0, 6) + rows("rare", 26, 0, "other lengths"), [])
-    assert result.agreement.value > 0.8
-    assert (result.passed, result.failing_outputs) == (False, {"'rare'": Count(hits=0, count=6)})
+@pytest.fixture
+def model(plant):
+    return plant("pointer")
 
 
-def test_as_many_misses_pass_when_they_are_spread_over_the_outputs():
-    assert shifted_result(rows("usual", 13, 3) + rows("rare", 13, 3), []).passed
+@pytest.fixture
+def attempt(lab, model):
+    """The first word of these rows is always below 8."""
+    session = Session(lab, model.folder)
+    rows = {"name": "rows", "rows": [row for row in model.rows(1500) if row["prompt"][0] < 8]}
+
+    def attempt(condition, instead):
+        source = model.program.replace(
+            "    return tokens[1 +", f"    if {condition}:\n        {instead}\n    return tokens[1 +"
+        )
+        return session.verify(rows, source, model.circuit, variables=model.variables)
+
+    return attempt
 
 
-def test_one_of_many_outputs_needs_more_misses_to_fail():
-    """Three misses of three have a chance of 0.008, which counts among two outputs and not among thirty."""
-    assert not shifted_result(rows("usual", 29, 0) + rows("rare", 0, 3), []).passed
-    assert shifted_result([row for name in range(29) for row in rows(str(name), 1, 0)] + rows("rare", 0, 3), []).passed
+def test_a_program_that_is_shown_wrong_is_partial_with_true_counterexamples(attempt, model):
+    reply = attempt("int(tokens[0]) >= 8", "return tokens[0]")
+    assert (reply["verdict"], reply["explains"], reply["circuit_passed"]) == ("partial", None, True)
+    assert (reply["checks"]["agreement"]["value"], reply["checks"]["shifted"]["value"] < 0.2) == (1, True)
+    assert reply["next"].startswith("The circuit passed, but") and reply["counterexamples"]
+    for miss in reply["counterexamples"]:
+        assert miss["model"] == str(model.rule(list(map(int, miss["prompt"].split())))) != miss["predict"]
 
 
-def test_a_failed_output_is_not_cleared_by_an_attempt_that_hardly_meets_it():
-    failed = shifted_result(rows("usual", 26, 0) + rows("rare", 0, 6), [])
-    luckier = rows("usual", 31, 0) + rows("rare", 0, 1)
-    assert shifted_result(luckier, []).passed
-    assert not shifted_result(luckier, [failed]).passed
+@pytest.mark.parametrize("instead", ["return None", "raise ValueError"])
+def test_abstaining_on_shifted_rows_is_no_miss_but_limits_what_is_explained(attempt, instead):
+    reply = attempt("int(tokens[0]) >= 8 or len(set(tokens) & {'0', '1'}) == 2 and len(tokens) > 6", instead)
+    assert (reply["verdict"], reply["shifted"]["agreement"]["value"], reply["counterexamples"]) == ("verified", 1, [])
+    assert reply["shifted"]["abstained"]["unseen values"] >= 16
+
+
+def test_abstaining_on_most_of_a_kind_leaves_the_outputs_alone_explained(attempt):
+    reply = attempt("len(tokens) > 6", "return None")
+    assert (reply["explains"], reply["mechanism"]) == ("outputs", "confirmed")
+    assert "abstains on most shifted rows with other lengths" in reply["next"]
+
+
+def test_abstaining_on_a_held_out_row_is_a_miss(attempt):
+    reply = attempt("int(tokens[0]) >= 4", "return None")
+    assert (reply["verdict"], 0.3 < reply["checks"]["agreement"]["value"] < 0.7) == ("partial", True)
+
+
+def test_a_branch_that_no_row_takes_is_run(lab, model):
+    source = model.program.replace("return tokens[1", f"return tokens[0] if '{planted.OPEN}' in tokens else tokens[1")
+    reply = Session(lab, model.folder).verify({"name": "rows", "rows": model.rows(200)}, source, model.circuit)
+    assert (reply["verdict"], reply["checks"]["agreement"]["value"]) == ("partial", 1)
+    assert reply["checks"]["shifted"]["part"] == f"program's words ('{planted.OPEN}')"
+
+
+def test_attempts_at_one_program_pool_their_shifted_rows(attempt):
+    first, second = (attempt("int(tokens[0]) >= 8", "return tokens[0]") for _ in range(2))
+    assert second["checks"]["shifted"]["interval"][1] < first["checks"]["shifted"]["interval"][1]
+
+
+def test_a_failure_is_not_lost_when_the_next_draw_lacks_its_kind(attempt, monkeypatch):
+    attempt("int(tokens[0]) >= 8", "return tokens[0]")
+    monkeypatch.setattr("glassbox.edits.shifts.ShiftGenerator._unseen_values", lambda _: iter(()))
+    monkeypatch.setattr("glassbox.edits.token_edits.TokenEditor.reorderings", lambda *_: [])
+    again = attempt("int(tokens[0]) >= 8", "return tokens[0]")
+    assert ("unseen values" in again["shifted"]["by_shift"], again["verdict"]) == (False, "partial")
+
+
+@pytest.mark.slow
+def test_in_a_real_model_a_wrong_pointer_and_a_false_branch_are_caught(lab, tmp_path):
+    ((label, subject),) = pretrained.subjects(lab, tmp_path / "home", ["pythia_pronoun"])
+    kinds = {"true": subject.kinds["true"]} | {
+        kind: subject.kinds[kind][:1] for kind in ("wrong pointer", "false branch")
+    }
+    true, alphabetical, negated = (
+        outcome.reply for outcome in outcomes(lab, tmp_path / "home", replace(subject, kinds=kinds), label, 1)
+    )
+    assert (true["explains"], alphabetical["verdict"], negated["verdict"]) == ("variables", "partial", "partial")
+    assert true["shifted"]["by_shift"].keys() >= {"unseen values", "openings", "rewordings", "decoys"}
+    assert alphabetical["checks"]["agreement"]["value"] == negated["checks"]["agreement"]["value"] == 1
+    assert negated["checks"]["shifted"]["part"].startswith("program's words ('n")
+
+
+@pytest.mark.slow
+def test_counterexamples_and_verification_draw_different_prompts_of_the_same_kinds(lab):
+    session = Session(lab, PYTHIA)
+    claimed = pronoun.at_heads(session)
+    found = session.run("counterexamples", claimed["dataset"], predict=claimed["predict"], count=16)
+    attempt = record(lab.verify_hypothesis(**claimed, investigation=session.name))
+    assert found["effects"].keys() == attempt["shifted"]["by_shift"].keys()
+    assert set(map(tuple, found["spent"])).isdisjoint(map(tuple, attempt["spent"]))

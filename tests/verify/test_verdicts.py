@@ -1,5 +1,6 @@
 """Each way in which a check can mislead, on models whose circuits are known."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -41,15 +42,23 @@ def attempt(lab, model):
 
 
 def test_every_check_has_its_numbers_and_the_evidence_stands_beside_them(attempt, model):
-    reply = attempt(variables=model.variables)
-    assert list(reply["checks"]) == ["behavior", "agreement", "alone", "ablated", "control", "mechanism"]
+    reply = attempt(variables=model.variables, details=True)
+    assert list(reply["checks"]) == ["behavior", "agreement", "shifted", "alone", "ablated", "control", "mechanism"]
     assert all(c["interval"][0] <= c["value"] <= c["interval"][1] and c["threshold"] for c in reply["checks"].values())
-    assert (reply["rows"], reply["checks"]["control"]["sets"], reply["checks"]["control"]["value"]) == (64, 19, 0.05)
+    control = reply["checks"]["control"]
+    assert (reply["rows"], control["sets"]) == (64, 8 * 8 - 1)  # Those are all the other pairs of heads.
+    close(control["value"], 1 / 64)
     evidence = reply["evidence"]
     assert (evidence["circuit_top1"]["value"], evidence["other_ablation"]["mode"]) == (1, "resample")
     assert evidence["circuit_kl"]["value"] < 0.01
     assert evidence["worst_template"]["template"] == "6 tokens"
     assert list(record(reply)["members"]) == model.circuit
+
+
+def test_evidence_that_decides_nothing_is_measured_only_on_request(attempt, model):
+    plain, detailed = (attempt(variables=model.variables, details=details) for details in (False, True))
+    assert (plain.get("padding"), plain["evidence"]["other_ablation"], record(plain)["members"]) == (None, None, None)
+    assert plain["explains"] == detailed["explains"] == "variables"
 
 
 def test_the_shares_equal_the_oracles(gpt2, checkpoint):
@@ -84,11 +93,13 @@ def test_a_circuit_that_overshoots_fails_alone(attempt):
 
 
 def test_a_loosened_threshold_gives_a_relaxed_pass_only_where_it_was_needed(attempt, model):
-    mostly = model.program.replace("return tokens[1", "return tokens[0] if int(tokens[0]) < 5 else tokens[1")
+    mostly = model.program.replace("return tokens[1", "return None if int(tokens[0]) < 5 else tokens[1")
     assert attempt(predict=mostly)["verdict"] == "partial"
-    relaxed = attempt(predict=mostly, thresholds={"agreement": 0.5})
+    relaxed = attempt(
+        predict=mostly, thresholds={"agreement": 0.5}, dataset={"name": "more", "rows": model.rows(300, 1)}
+    )
     assert (relaxed["verdict"], says(relaxed, "agreement 0.5")) == ("relaxed-pass", True)
-    assert attempt(thresholds={"agreement": 0.5})["verdict"] == "verified"
+    assert attempt(thresholds={"agreement": 0.5}, dataset="more")["verdict"] == "verified"
 
 
 def test_too_few_rows_cannot_verify(attempt):
@@ -125,7 +136,7 @@ def test_loosening_behavior_fails_nothing(attempt):
 
 
 def test_attempts_at_one_program_are_pooled_however_it_is_written(attempt, model):
-    mostly = model.program.replace("return tokens[1", "return '?' if int(tokens[2]) < 4 else tokens[1")
+    mostly = model.program.replace("return tokens[1", "return '?' if int(tokens[2]) < 12 else tokens[1")
     replies = [attempt(predict=f"IDLE = {number}\n{mostly}", rows=50) for number in range(3)]
     hits = [hit for reply in replies for hit in record(reply)["per_row"]["agrees"]]
     close(replies[-1]["checks"]["agreement"]["value"], sum(hits) / 150)
@@ -178,12 +189,18 @@ def test_a_circuit_at_a_position_that_a_step_names_is_measured_again(attempt, mo
     assert record(wrong)["evidence"]["alone"]["value"] < record(right)["evidence"]["alone"]["value"] / 2
 
 
-def test_a_program_that_misses_the_working_rows_does_not_pass_by_luck(attempt, model):
-    rows = {"name": "rows", "rows": model.rows(600)}
-    working = attempt.session.run("tokens", rows)["per_row"]["text"][:60]
-    unlucky = model.program.replace("return tokens[1", f"return '?' if prompt in {working} else tokens[1")
-    agreement = attempt(predict=unlucky)["checks"]["agreement"]
-    assert (agreement["value"], agreement["passed"]) == (1, False)
+def test_a_check_in_doubt_takes_more_rows_and_at_its_limit_is_inconclusive(lab, model):
+    """The program misses one row in nine, which is just too many."""
+    rows = model.rows(256)
+    session, dataset = Session(lab, model.folder), {"name": "rows", "rows": rows, "holdout": 1}
+    order = record(Session(lab, model.folder, "order").verify(dataset, model.program, model.circuit, rows=256))
+    missed = order["per_row"]["text"][::9]
+    source = model.program.replace("return tokens[1", f"return '?' if prompt in {missed} else tokens[1")
+    reply = session.verify(dataset, source, model.circuit)
+    agreement = reply["checks"]["agreement"]
+    assert (reply["verdict"], record(reply)["looks"], agreement["inconclusive"]) == ("partial", [64, 128, 256], True)
+    assert "agreement is inconclusive" in reply["next"]
+    assert replay(Investigation(Path(reply["record"]).parents[2], "test"), 1e-4, lambda *_: None).differing == {}
 
 
 def test_a_row_that_lacks_a_position_of_the_hypothesis_is_a_miss(attempt, model):
@@ -195,9 +212,9 @@ def test_a_row_that_lacks_a_position_of_the_hypothesis_is_a_miss(attempt, model)
 
 def test_padding_is_reported(attempt, model):
     idle = [head for head in model.heads if head not in model.circuit][::4]
-    reply = attempt(circuit=model.circuit + idle)
+    reply = attempt(circuit=model.circuit + idle, details=True)
     assert (reply["padding"], says(reply, f"without {len(idle)} of its")) == (idle, True)
-    assert attempt()["padding"] == []
+    assert attempt(details=True)["padding"] == []
 
 
 def test_random_sets_have_the_circuits_layers(attempt, model, monkeypatch):
@@ -207,7 +224,7 @@ def test_random_sets_have_the_circuits_layers(attempt, model, monkeypatch):
     )
     attempt()
     layers = sorted(int(head[0]) for head in model.circuit)
-    assert [sorted(site.layer for site in sites) for sites in drawn] == [layers] * 19
+    assert [sorted(site.layer for site in sites) for sites in drawn] == [layers] * 63
 
 
 def test_a_model_that_does_not_do_the_task_has_failed(attempt, model):
@@ -223,10 +240,26 @@ def test_a_mean_that_still_carries_the_task_fails_behavior(attempt, model):
     assert says(reply, "a constant guess scores 1.00")
 
 
-def test_where_the_template_gives_the_answer_away_the_cause_is_named(attempt, model):
+def test_a_template_with_one_answer_does_not_leak_it_into_the_mean(attempt, model):
     rows = [row | {"corrupt": None, "template": str(row["answer"])} for row in model.rows(1200)]
     reply = attempt({"name": "sorted", "rows": rows})
-    assert (reply["verdict"], says(reply, "Mix the answers"), says(reply, "adds to that")) == ("failed", True, False)
+    assert (reply["verdict"], abs(reply["evidence"]["empty"]["value"]) < 1) == ("verified", True)
+
+
+def test_a_cue_that_adds_a_token_does_not_leak_the_answer_into_the_mean(lab, tmp_path):
+    """The model says whether a marker follows the first word, so a prompt's length gives the answer away."""
+    builder = planted.Builder(0, 1)
+    heads = builder.fetch(0, builder.read("position", lambda _: 1), lambda word: int(word == planted.OPEN), "output")
+    draw, rows = random.Random(0), []
+    for number in range(200):
+        first, *rest = planted.words(4)(draw)
+        sides, answer = [[first, *rest], [first, planted.OPEN, *rest]], number % 2
+        rows.append({"prompt": sides[answer], "corrupt": sides[1 - answer], "answer": answer, "wrong": 1 - answer})
+    source = f"def predict(tokens, prompt):\n    return str(int(tokens[1] == '{planted.OPEN}'))"
+    session = Session(lab, builder.save(tmp_path / "model"))
+    for name, of_rows in (("paired", rows[:100]), ("bare", [row | {"corrupt": None} for row in rows[100:]])):
+        reply = session.verify({"name": name, "rows": of_rows, "holdout": 1}, source, planted.at_end(heads))
+        assert (failed(reply), reply["evidence"]["empty"]["value"] < 1) == (set(), True)
 
 
 def test_data_that_a_fixed_position_solves_is_flagged(attempt, model):

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from glassbox.cli import atlas, browse, run
+from glassbox.cli import atlas, browse, run, side_by_side
 
 # A full collection walks through all of torch's objects. Make them rare, and skip the one at exit.
 gc.set_threshold(*gc.get_threshold()[:2], 100)
@@ -39,6 +39,7 @@ def _group(about: str) -> typer.Typer:
 app = _group("Find the algorithm behind a model's behavior, and check it on unseen inputs.")
 for command in (run.investigate, run.tool, run.replay, atlas.ladder, run.doctor, browse.install):
     app.command()(command)
+app.command("try")(side_by_side.try_program)
 app.command("list")(browse.list_investigations)
 app.command("show")(browse.show_investigation)
 app.command("open")(browse.open_report)

@@ -123,6 +123,7 @@ def investigate(
     report = outcome.report
     show(headline(report.verdict, report.mechanism, report.explains, report.steps))
     show(*(f"  {line}" for line in (f"Weights: {report.provenance}.", *map(flags.with_flags, report.caveats))))
+    show(*([f"Next: {report.next}"] if report.next else []))
     show(f"Circuit: {', '.join(report.circuit) or 'none'}", f"Report: {report.report} and {report.html}")
 
 

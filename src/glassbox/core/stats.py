@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import bdtr, ndtri, stdtrit
+from scipy.special import betaincinv, ndtri, stdtrit
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array
 
 _UPPER_TAIL = 0.975
-_SIGNIFICANCE = 0.05
 _RESAMPLES = 1000
 _EARLY_MARGIN = 1.25
 """An early stop needs this many half-widths of a 95% interval. On 8 rows, that is 3 standard errors."""
@@ -94,16 +93,45 @@ class Tally:
     def reaches(self, threshold: float) -> bool:
         return self.count > 0 and self.hits / self.count >= threshold
 
-    def is_surely_below(self, threshold: float) -> bool:
-        """Return whether the whole interval is below a threshold."""
-        return self.count > 0 and self.share.is_surely_below(threshold)
+    def bounds(self, error_rate: float) -> tuple[float, float]:
+        """Return the exact (Clopper-Pearson) one-sided bounds."""
+        misses = self.count - self.hits
+        lower = betaincinv(self.hits, misses + 1, error_rate) if self.hits else 0
+        upper = betaincinv(self.hits + 1, misses, 1 - error_rate) if misses else 1
+        return float(lower), float(upper)
 
-    def is_significantly_below(self, threshold: float, comparisons: int) -> bool:
-        """Return whether so few hits are unlikely at the threshold, even in the worst of several tallies.
 
-        This is a one-sided exact binomial test, with Bonferroni's correction.
-        """
-        return bool(comparisons * bdtr(self.hits, self.count, threshold) < _SIGNIFICANCE)
+@dataclass(frozen=True)
+class Ratio:
+    """A ratio of two sums, to each of which every row adds one term. Ratios can be added, which pools their rows."""
+
+    numerators: tuple[float, ...] = ()
+    denominators: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, numerators: ArrayLike, denominators: ArrayLike) -> "Ratio":
+        return cls(*(tuple(np.asarray(terms, np.float64).tolist()) for terms in (numerators, denominators)))
+
+    def __add__(self, other: "Ratio") -> "Ratio":
+        return Ratio(self.numerators + other.numerators, self.denominators + other.denominators)
+
+    @property
+    def count(self) -> int:
+        return len(self.numerators)
+
+    @property
+    def share(self) -> Estimate:
+        """Return the ratio, which is 0 where the denominator is."""
+        if not sum(self.denominators):
+            return Estimate(0.0, (0.0, 0.0))
+        return ratio(np.array(self.numerators), np.array(self.denominators))
+
+    def bounds(self, error_rate: float) -> tuple[float, float]:
+        """Return one-sided bounds by the delta method."""
+        share, freedom = self.share, self.count - 1
+        assert share.interval
+        half = (share.interval[1] - share.value) * stdtrit(freedom, 1 - error_rate) / stdtrit(freedom, _UPPER_TAIL)
+        return float(share.value - half), float(share.value + half)
 
 
 def _t_intervals(values: Array, samples: Array) -> list[Estimate]:

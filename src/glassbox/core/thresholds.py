@@ -20,6 +20,16 @@ MIN_COPY_SCORE = 0.5
 
 # `explains` means the same in every report, so these cannot be overridden.
 SHIFTED_AGREEMENT = 0.8
+MIN_COVERAGE = 0.5
+"""To explain the variables, a program must make a prediction on this share of each kind of shifted row."""
+LOGIT_SIZE = 0.5
+"""The least overlap of a program's logit differences with the model's. 0.5 is an error by a factor of two."""
+FROM_THE_CUE = 0.8
+"""The least share of changed answers that a program must get without the features of unchanged tokens."""
+MAX_IGNORED_EFFECT = 0.25
+"""A step that the model ignores may move its logit difference by this share of that difference."""
+MAJORITY = 0.5
+"""A step is refuted below this share of its sites' effect, and its sites must move the model on this share of pairs."""
 RECOVERED_KL = 0.7
 SAME_OUTPUT = 0.9
 BEYOND_MEAN_PATTERN = 0.05
@@ -33,4 +43,4 @@ class Thresholds(Schema):
     alone_max: float = Field(1.3, description="The most faithfulness. Leaving out negative heads overshoots.")
     ablated: float = Field(0.5, description="The largest share that is left when the circuit is ablated.")
     control: float = Field(0.05, description="The largest p-value against random sets.")
-    mechanism: float = Field(0.8, description="The least interchange intervention accuracy of a step.")
+    mechanism: float = Field(0.8, description="The least share of its sites' effect that confirms a step.")

@@ -1,107 +1,103 @@
 """Makes out-of-distribution (*shifted*) prompts, which differ from all working rows in a way a program may rely on.
 
-    unseen values   a slot that the program reads gets a token that no working row has there
-    look-alikes     unseen values that break a spelling rule which all the working rows obey
-    other lengths   a word is inserted that leaves the model's answer unchanged
-    other orders    two slots swap their tokens
+    unseen values     a slot that the program reads gets a token that no working row has there
+    look-alikes       unseen values that break a spelling rule which all the working rows obey
+    other orders      two slots swap their tokens
+    other lengths     one word is inserted
+    openings          the model writes some words before the prompt
+    rewordings        the model rewrites what stands between the cue and the end
+    decoys            a second word that could be the cue, with the opposite value, stands before or after it
+    program's words   a word that the program's code mentions, and that few rows have, is put in
 
-A prompt is kept only if it is about as natural as the row it was made from, and the model is about as confident as on
-the task. Whether the program is right never affects which prompts are kept.
+A prompt is kept only if it is about as natural as the row it was made from, and the model still shows the behavior: it
+clearly gives an answer and, after a rewording, still depends on the cue. Whether the program is right never affects
+which prompts are kept.
 """
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import compress, cycle, islice
 from typing import Literal, Protocol
 
 import numpy as np
 
-from glassbox.core.plan import Array, Plan, Top
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
-from glassbox.edits.naturalness import MAX_LIKELIHOOD_LOSS, token_logprobs
+from glassbox.edits.counterfactuals import MinimalPair, gaps_of, minimal_pairs
+from glassbox.edits.naturalness import MAX_CONTEXT_LOSS, MAX_LIKELIHOOD_LOSS, token_logprobs
+from glassbox.edits.rewording import MAX_ADDED, Reworder, Splice
+from glassbox.edits.spelling import SpellingRule, spelling_rule
 from glassbox.edits.token_edits import Slot, TokenEditor
 from glassbox.edits.unseen_tokens import Side, unseen_tokens
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
-from glassbox.methods.model_output import ModelOutput, model_outputs
+from glassbox.methods.model_output import ModelOutput, clear_margin, model_outputs, task_outputs, text_of, tokens_of
 
-_PARTS = (slice(-1, None), slice(-2, None), slice(-3, None), slice(0, 1), slice(0, 2))
-"""The suffixes and prefixes that a rule may look at."""
-_FITS = 0.9
-_MIN_ANSWER_SHARE = 0.2
-"""A rule about a rarer answer would fit by never applying."""
-_MIN_WORDS = 3
-"""How many distinct words a rule needs on each side. With fewer, it only memorizes them."""
+Shift = Literal[
+    "unseen values",
+    "look-alikes",
+    "other orders",
+    "other lengths",
+    "openings",
+    "rewordings",
+    "decoys",
+    "program's words",
+]
 
-
-@dataclass(frozen=True)
-class SpellingRule:
-    """The rule that the model gives `answer` exactly when this `part` of a word is spelled `letters`.
-
-    A rule such as "ends in s means plural" is a confound: rows that all obey it cannot distinguish it from what the
-    model computes, and most unseen words obey it too. So look-alikes are words that break it.
-    """
-
-    part: slice
-    letters: str
-    answer: Tokens
-
-    def applies_to(self, word: str) -> bool:
-        return word.strip()[self.part] == self.letters
-
-    def is_broken_by(self, word: str, answer: Tokens) -> bool:
-        return self.applies_to(word) != (answer == self.answer)
-
-
-def spelling_rule(observed: Sequence[tuple[str, Tokens]]) -> SpellingRule | None:
-    """Return the simplest rule that fits some words with the model's answers, if any does."""
-    words = {word for word, _ in observed}
-    for part in _PARTS:
-        common = Counter((word.strip()[part], answer) for word, answer in observed).most_common(2)
-        for (letters, answer), _ in common:
-            rule = SpellingRule(part, letters, answer)
-            matching = sum(map(rule.applies_to, words))
-            fit = np.mean([not rule.is_broken_by(word, said) for word, said in observed])
-            is_balanced = (
-                _MIN_ANSWER_SHARE <= np.mean([said == answer for _, said in observed]) <= 1 - _MIN_ANSWER_SHARE
-            )
-            if fit >= _FITS and is_balanced and _MIN_WORDS <= matching <= len(words) - _MIN_WORDS:
-                return rule
-    return None
-
-
-Shift = Literal["unseen values", "look-alikes", "other lengths", "other orders"]
-
-_TRIES = 2
-"""How many candidates are made for each requested prompt."""
-_MIN_TRIED = 6
-_INSERTION_TRIES = 4
+_BATCH = 24
+_TRIES = 4
+"""A series tries this many candidates for each prompt that is asked of it."""
 _LOOK_ALIKE_TRIES = 16
+FEW_PROMPTS = 8
+"""Fewer prompts could all be hits by luck, so a series tries longer to reach this many."""
+_PATIENCE = 8 * _BATCH
 _CONFIDENCE_QUANTILE = 0.25
-"""The model must be more confident on a shifted prompt than at this quantile of the task's rows."""
 _CONFIDENCE_MARGIN = 0.25
-"""It may fall short by this many nats, since on some tasks it is almost certain of every row."""
-_MAX_INSERTION_LOSS = 3.0
-"""An inserted word may make the other tokens this many nats less likely."""
+"""Where an edit may change the answer, the model must be this nearly as confident as at that quantile of the rows."""
+_LOGPROB_MARGIN = 1.5
+"""After a rewording, the answer may be this many nats less likely than at that quantile."""
+_MIN_GAP = 0.5
+"""After a rewording, changing the cue must still have this share of its effect."""
 _PROBED_ROWS = 16
 _PROBED_VALUES = 3
-_MIN_UNSEEN = 4
-_MIN_FOR_A_SLOT = 16
+_MIN_UNSEEN, _MAX_UNSEEN = 4, 128
 _MAX_SLOTS = 8
-_GAPS = 16
-_PROPOSALS = 8
+_PROBED_WORDS, _PLACEMENTS, _MAX_WORDS = 64, 12, 4
+_RARE = 0.1
+_LONGEST_WORD = 3
+_PLACEBO = " thing"
 
 
 @dataclass(frozen=True)
 class ShiftedPrompt:
     shift: Shift
-    slot: str | None
-    """The slot that has an unseen value, if any."""
     example: Example
     said: ModelOutput
+
+
+class Series:
+    """The prompts of one kind of shift, at one place or with one word. They are made as they are asked for."""
+
+    def __init__(self, shift: Shift, part: str, batch: Callable[[], list[ShiftedPrompt]], tries: int = _TRIES) -> None:
+        """`part` distinguishes it from the others of its kind, and `batch` tries some more candidates."""
+        self.shift = shift
+        self.name = f"{shift} {part}".strip()
+        self._batch = batch
+        self._tries = tries
+        self._tried = 0
+        self._kept: list[ShiftedPrompt] = []
+
+    def first(self, count: int) -> list[ShiftedPrompt]:
+        """Return the first prompts, or fewer if too few candidates pass."""
+        while len(self._kept) < count and (
+            self._tried < self._tries * count or (len(self._kept) < FEW_PROMPTS and self._tried < _PATIENCE)
+        ):
+            self._kept += self._batch()
+            self._tried += _BATCH
+        return self._kept[:count]
 
 
 class ProgramUnderTest(Protocol):
@@ -110,88 +106,97 @@ class ProgramUnderTest(Protocol):
     @property
     def steps(self) -> Sequence[str]: ...
 
+    @property
+    def words(self) -> Sequence[str]: ...
+
+    @property
+    def reads_label(self) -> bool: ...
+
     def located(self, rows: Rows) -> Rows:
         """Return the rows with a position for each step that returns one."""
 
     def texts(self, examples: Sequence[Example]) -> Sequence[str | None]:
         """Return the text that it predicts for each prompt."""
 
+    def outputs(self, examples: Sequence[Example]) -> Sequence[object | None]:
+        """Return its output on each prompt, or None where it abstains."""
+
     def results(self, examples: Sequence[Example]) -> Sequence[object | None]:
         """Return all that it computes on each prompt, or None where it fails."""
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _Edit:
     base: Example
     example: Example
     token: int | None = None
     """The token that the edit introduced."""
-    inserted_at: int | None = None
-    slot: str | None = None
 
 
 class ShiftGenerator:
-    """Makes up to `count` prompts for each kind of shift. `side` selects which half of the unseen tokens is used."""
+    """`side` selects which half of the unseen tokens is used, and with `seed` it decides all draws."""
 
     def __init__(
-        self, context: ExperimentContext, rows: Rows, program: ProgramUnderTest, side: Side, count: int
+        self, context: ExperimentContext, rows: Rows, program: ProgramUnderTest, side: Side, seed: str
     ) -> None:
-        self.made: set[Tokens] = set()
-        """Every prompt that was shown to the model. These can no longer be held out."""
         self._context = context
         self._rows = rows
         self._working = rows.with_examples(rows.dataset.working or rows)
         self._program = program
         self._side = side
-        self._count = count
         self._editor = TokenEditor(rows, context.tokenizer)
         if any(map(self._editor.samples_slots, rows)):
             # A sample of a long prompt's slots would miss the few that the program reads, unless they have names.
             self._rows, self._working = program.located(rows), program.located(self._working)
             self._editor = TokenEditor(self._rows, context.tokenizer, program.steps)
-        self._generator = random.Random(0)
-        self._logprobs: dict[Tokens, Array] = {}
-        self._choices = dict(zip((row.prompt for row in rows), model_outputs(context, rows), strict=True))
-        confidence = [choice.confidence for choice in self._choices.values()]
-        self._min_confidence = float(np.quantile(confidence, _CONFIDENCE_QUANTILE)) - _CONFIDENCE_MARGIN
+        self._generator = random.Random(f"{side} {seed}")
+        self._reworder = Reworder(context, rows, self._editor, self._positions_read, self._generator)
+        self._seen = {row.prompt for row in (*rows, *self._working)}
+        self._answers = set(task_outputs(rows))
 
-    def with_unseen_values(self) -> list[ShiftedPrompt]:
-        """Return the rows with unseen values and the look-alikes."""
-        unseen = self._unseen_by_slot()
-        shifted = []
-        for name, tokens in unseen.items():
-            # One slot's misses must not drown among the others' hits, so each gets enough rows to be judged alone.
-            count = max(min(self._count, _MIN_FOR_A_SLOT), self._count // len(unseen))
-            candidates = self._renamed(name, list(islice(cycle(tokens), _TRIES * count)))
-            self._generator.shuffle(candidates)
-            shifted += self._kept("unseen values", candidates, count=count)
-            rule = self._spelling_rule(name)
-            if rule:
-                shifted += self._look_alikes(rule, self._renamed(name, tokens[: _LOOK_ALIKE_TRIES * self._count]))
-        return shifted
-
-    def with_other_lengths(self) -> list[ShiftedPrompt]:
-        context = self._context
-        room = context.architecture.n_ctx
-        bases = [row for row in self._rows if len(row.prompt) + max(map(len, row.answers + row.wrongs or [()])) < room]
-        bases = self._generator.sample(bases, min(len(bases), self._count))
-        candidates = [
-            _Candidate(base, self._editor.lengthened(base, index, token), token, index)
-            for base, insertions in zip(bases, self._insertions(bases), strict=True)
-            for index, token in self._generator.sample(insertions, min(len(insertions), _INSERTION_TRIES))
-        ]
-        self._generator.shuffle(candidates)
-        return self._kept(
-            "other lengths", candidates, lambda candidate, said: said == self._choices[candidate.base.prompt].tokens
+        outputs = model_outputs(context, rows)
+        self._said = {row.prompt: output.tokens for row, output in zip(rows, outputs, strict=True)}
+        confidence, logprob = np.quantile(
+            [(each.confidence, each.logprob) for each in outputs], _CONFIDENCE_QUANTILE, axis=0
         )
+        self._min_margin = clear_margin(outputs)
+        self._min_confidence = confidence - _CONFIDENCE_MARGIN
+        self._min_logprob = logprob - _LOGPROB_MARGIN
 
-    def with_other_orders(self) -> list[ShiftedPrompt]:
-        candidates = [_Candidate(row, example) for row in self._rows for example in self._editor.reorderings(row)]
-        return self._kept(
-            "other orders", self._generator.sample(candidates, min(len(candidates), _TRIES * self._count))
-        )
+    def series(self) -> Iterator[Series]:
+        # An edit that may change the answer leaves a row without a label.
+        if not self._program.reads_label:
+            yield from self._unseen_values()
+            orders = [_Edit(row, example) for row in self._rows for example in self._editor.reorderings(row)]
+            yield self._edited("other orders", "", self._generator.sample(orders, len(orders)))
+        reworder = self._reworder
+        yield self._reworded("other lengths", "", reworder.one_more_word)
+        if self._context.tokenizer.has_text:
+            yield self._reworded("openings", "", reworder.openings)
+            yield self._reworded("rewordings", "", reworder.after_the_cue)
+            yield self._reworded("decoys", "before the cue", partial(reworder.decoys, is_before=True))
+            yield self._reworded("decoys", "after the cue", partial(reworder.decoys, is_before=False))
+        for word in self._words():
+            text = self._context.tokenizer.decode(word).strip()
+            yield self._reworded("program's words", f"({text!r})", partial(reworder.with_word, word=word))
 
-    # Unseen values
+    def _is_new(self, example: Example) -> bool:
+        is_new = example.prompt not in self._seen and self._editor.is_allowed(example)
+        self._seen.add(example.prompt)
+        return is_new
+
+    def _model_outputs(self, examples: Sequence[Example]) -> list[ModelOutput]:
+        rows, predicted = self._rows.with_examples(examples), self._program.texts(examples)
+        return model_outputs(self._context, rows, predicted, are_edited=True, is_temporary=True)
+
+    # Edits of a slot
+
+    def _unseen_values(self) -> Iterator[Series]:
+        for name, tokens in self._unseen_by_slot().items():
+            yield self._edited("unseen values", f"at {name}", self._renamed(name, cycle(tokens[:_MAX_UNSEEN])))
+            if rule := self._spelling_rule(name):
+                edits = self._renamed(name, tokens)
+                yield self._edited("look-alikes", f"at {name}", edits, partial(self._breaks, rule), _LOOK_ALIKE_TRIES)
 
     def _unseen_by_slot(self) -> dict[str, list[int]]:
         """Propose unseen tokens for each slot that the program reads.
@@ -206,7 +211,7 @@ class ShiftGenerator:
         in_slots = set().union(*values.values())
 
         unseen = {}
-        for name in self._slots_read():
+        for name in self._slots_read:
             excluded = values[name] | (anywhere - in_slots)
             tokens = unseen_tokens(self._context, self._editor, sorted(values[name]), excluded, self._side)
             wholly_new = [token for token in tokens if token not in anywhere]
@@ -215,6 +220,7 @@ class ShiftGenerator:
                 unseen[name] = tokens
         return unseen
 
+    @cached_property
     def _slots_read(self) -> list[str]:
         """List the slots in which another token changes any step or output of the program."""
         read = []
@@ -228,110 +234,144 @@ class ShiftGenerator:
         read = [name for name in read if name in known]
         return read if len(read) <= _MAX_SLOTS else random.Random(str(self._rows[0].prompt)).sample(read, _MAX_SLOTS)
 
+    def _positions_read(self, row: Example) -> list[int]:
+        return [slot.index for slot in self._editor.slots(row) if slot.name in self._slots_read]
+
     def _having_slot(self, name: str) -> list[tuple[Example, Slot]]:
         return [(row, slot) for row in self._rows for slot in self._editor.slots(row) if slot.name == name]
 
-    def _renamed(self, name: str, tokens: Sequence[int]) -> list[_Candidate]:
+    def _renamed(self, name: str, tokens: Iterable[int]) -> Iterator[_Edit]:
         bases = self._having_slot(name)
-        candidates = []
         for token in tokens:
             base, slot = self._generator.choice(bases)
-            if token not in base.prompt:
-                example = self._editor.renamed(base, {base.prompt[slot.index]: token})
-                candidates.append(_Candidate(base, example, token, slot=name))
-        return candidates
+            renaming = {} if token in base.prompt else {base.prompt[slot.index]: token}
+            yield _Edit(base, self._editor.renamed(base, renaming), token)
 
     def _spelling_rule(self, name: str) -> SpellingRule | None:
-        if not self._context.tokenizer.has_text:
-            return None
         piece = self._context.tokenizer.piece
-        bases = self._having_slot(name)
-        return spelling_rule([(piece(row.prompt[slot.index]), self._choices[row.prompt].tokens) for row, slot in bases])
+        observed = [(piece(row.prompt[slot.index]), self._said[row.prompt]) for row, slot in self._having_slot(name)]
+        return spelling_rule(observed) if self._context.tokenizer.has_text else None
 
-    def _look_alikes(self, rule: SpellingRule, candidates: Sequence[_Candidate]) -> list[ShiftedPrompt]:
-        def breaks_the_rule(candidate: _Candidate, said: Tokens) -> bool:
-            return candidate.token is not None and rule.is_broken_by(
-                self._context.tokenizer.piece(candidate.token), said
-            )
+    def _breaks(self, rule: SpellingRule, edit: _Edit, said: Tokens) -> bool:
+        return edit.token is not None and rule.is_broken_by(self._context.tokenizer.piece(edit.token), said)
 
-        return self._kept("look-alikes", candidates, breaks_the_rule)
-
-    # Other lengths
-
-    def _insertions(self, bases: Sequence[Example]) -> list[list[tuple[int, int]]]:
-        """For each row, list possible insertions as (position, token)."""
-        editor = self._editor
-        if not self._context.tokenizer.has_text:
-            tokens = sorted({token for row in self._rows for token in row.prompt})
-            return [
-                [(index, token) for index in range(1, len(base.prompt)) for token in tokens if token not in base.prompt]
-                for base in bases
-            ]
-        entries = []
-        for row, base in enumerate(bases):
-            gaps = [index for index in range(1, len(base.prompt)) if editor.shape(base.prompt[index]).startswith(" ")]
-            entries += [(row, index - 1) for index in self._generator.sample(gaps, min(len(gaps), _GAPS))]
-        insertions: list[list[tuple[int, int]]] = [[] for _ in bases]
-        if not entries:
-            return insertions
-        rows, positions = np.array(entries).T
-        read = Top(rows, positions, min(_PROPOSALS, self._context.architecture.d_vocab_out))
-        (top,) = self._context.run(Plan([base.prompt for base in bases], [read]), "proposing other lengths")
-        for (row, position), tokens in zip(entries, top["token"][0].tolist(), strict=True):
-            words = [token for token in tokens if editor.shape(token) == " word" and token not in bases[row].prompt]
-            insertions[row] += [(position + 1, token) for token in words]
-        return insertions
-
-    # What is kept
-
-    def _kept(
+    def _edited(
         self,
         shift: Shift,
-        candidates: Sequence[_Candidate],
-        suits: Callable[[_Candidate, Tokens], bool] = lambda candidate, said: True,
-        count: int | None = None,
-    ) -> list[ShiftedPrompt]:
-        """Return the first `count` candidates that pass the filters, trying a few at a time."""
-        count = min(count or self._count, self._count)
-        distinct = {candidate.example.prompt: candidate for candidate in candidates}
-        waiting = [candidate for candidate in distinct.values() if self._editor.is_allowed(candidate.example)]
-        self.made |= self._editor.prompts_made([candidate.example for candidate in waiting])
-        kept: list[ShiftedPrompt] = []
-        tried = 0
-        while tried < len(waiting) and len(kept) < count:
-            step = max(_MIN_TRIED, (count - len(kept)) * (tried + 1) // (len(kept) + 1))
-            kept += self._passing(shift, waiting[tried : tried + step], suits)
-            tried += step
-        return kept[:count]
+        part: str,
+        edits: Iterable[_Edit],
+        suits: Callable[[_Edit, Tokens], bool] = lambda edit, said: True,
+        tries: int = _TRIES,
+    ) -> Series:
+        waiting = iter(edits)
+        max_loss = MAX_CONTEXT_LOSS if shift == "other orders" else MAX_LIKELIHOOD_LOSS
 
-    def _passing(
-        self, shift: Shift, candidates: Sequence[_Candidate], suits: Callable[[_Candidate, Tokens], bool]
-    ) -> list[ShiftedPrompt]:
-        examples = [candidate.example for candidate in candidates]
-        predicted = self._program.texts(examples)
-        choices = model_outputs(
-            self._context, self._rows.with_examples(examples), predicted, are_edited=True, is_temporary=True
+        def batch() -> list[ShiftedPrompt]:
+            new = [edit for edit in islice(waiting, _BATCH) if self._is_new(edit.example)]
+            sure = [
+                (edit, said)
+                for edit, said in zip(new, self._model_outputs([edit.example for edit in new]), strict=True)
+                if said.confidence >= self._min_confidence
+                and said.margin >= self._min_margin
+                and suits(edit, said.tokens)
+            ]
+            if self._context.tokenizer.has_text:
+                prompts = [example.prompt for edit, _ in sure for example in (edit.base, edit.example)]
+                likelihoods = np.array([logprobs.sum() for logprobs in token_logprobs(self._context, prompts)])
+                sure = list(compress(sure, likelihoods[1::2] >= likelihoods[::2] - max_loss))
+            return [ShiftedPrompt(shift, edit.example, said) for edit, said in sure]
+
+        return Series(shift, part, batch, tries)
+
+    # Rewordings
+
+    @cached_property
+    def _pairs(self) -> list[MinimalPair]:
+        """List the minimal pairs of the rows that the model gets right, and that its context has room to lengthen."""
+        room = self._context.architecture.n_ctx - (MAX_ADDED if self._context.tokenizer.has_text else 1)
+        short = (
+            row
+            for row in self._rows
+            if (self._said[row.prompt][0] in (answer[0] for answer in row.answers) or not row.answers)
+            and max(map(len, [row.prompt, *row.corrupt.values()])) + max(map(len, row.answers + row.wrongs or [()]))
+            <= room
         )
-        sure = [
-            index
-            for index, (candidate, choice) in enumerate(zip(candidates, choices, strict=True))
-            if choice.confidence >= self._min_confidence and suits(candidate, choice.tokens)
-        ]
-        kept = compress(sure, self._is_natural([candidates[index] for index in sure]))
-        return [ShiftedPrompt(shift, candidates[index].slot, examples[index], choices[index]) for index in kept]
+        return minimal_pairs(self._context, self._rows.with_examples(short), self._editor, self._generator)
 
-    def _is_natural(self, candidates: Sequence[_Candidate]) -> list[bool]:
-        if not candidates or not self._context.tokenizer.has_text:
-            return [True] * len(candidates)
-        examples = [example for candidate in candidates for example in (candidate.base, candidate.example)]
-        logprobs = self._logprobs
-        new = list(dict.fromkeys(example.prompt for example in examples if example.prompt not in logprobs))
-        logprobs.update(zip(new, token_logprobs(self._context, new), strict=True))
-        is_natural = []
-        for candidate in candidates:
-            before, after = logprobs[candidate.base.prompt], logprobs[candidate.example.prompt]
-            if candidate.inserted_at is None:
-                is_natural.append(after.sum() >= before.sum() - MAX_LIKELIHOOD_LOSS)
-            else:
-                is_natural.append(np.delete(after, candidate.inserted_at).sum() >= before.sum() - _MAX_INSERTION_LOSS)
-        return is_natural
+    def _words(self) -> list[Tokens]:
+        """Choose, of the words that the code mentions and few rows have, those that most often change its output.
+
+        A word counts only where a placebo in its place does not do the same, since any word may move a pointer.
+        """
+        placebo = tokens_of(_PLACEBO, self._context)
+        has_text = self._context.tokenizer.has_text
+        rows_with = Counter(token for row in self._working for token in set(row.prompt))
+        spellings = (f" {word}" if has_text and word[0].isalnum() else word for word in self._program.words)
+        tokenized = (tokens_of(word, self._context) for word in spellings)
+        rare = (
+            word
+            for word in tokenized
+            if 0 < len(word) <= _LONGEST_WORD and rows_with[word[-1]] < _RARE * len(self._working)
+        )
+        changes: dict[Tokens, int] = {}
+        for word in islice(rare, _PROBED_WORDS) if self._pairs else ():
+            splices = self._reworder.placements(self._generator.choice(self._pairs), word)
+            splices = self._generator.sample(splices, min(len(splices), _PLACEMENTS))
+            before = self._program.outputs([splice.pair.base for splice in splices])
+            after = self._program.outputs(list(map(self._example, splices)))
+            anyway = (
+                self._program.outputs([self._example(replace(splice, text=placebo)) for splice in splices])
+                if placebo
+                else before
+            )
+            changes[word] = sum(new not in (None, *others) for new, *others in zip(after, before, anyway, strict=True))
+        return sorted(filter(changes.get, changes), key=lambda word: -changes[word])[:_MAX_WORDS]
+
+    def _example(self, splice: Splice) -> Example:
+        base = splice.pair.base
+        example = self._editor.with_prompt(base, self._reworder.applied(splice, base.prompt), {})
+        return example.model_copy(update={"label": base.label})
+
+    def _reworded(self, shift: Shift, part: str, reword: Callable[[list[MinimalPair]], list[Splice]]) -> Series:
+        # A word that the model follows is a new cue and no decoy, and a label holds only while the answer does.
+        keeps_answer = shift == "decoys" or self._program.reads_label
+        waiting = cycle(self._generator.sample(self._pairs, len(self._pairs)))
+
+        def batch() -> list[ShiftedPrompt]:
+            examples = {splice: self._example(splice) for splice in reword(list(islice(waiting, _BATCH)))}
+            splices = [splice for splice, example in examples.items() if self._is_new(example)]
+            said = dict(zip(splices, self._model_outputs([examples[splice] for splice in splices]), strict=True))
+            splices = [splice for splice in splices if self._gives_an_answer(splice.pair, said[splice], keeps_answer)]
+            splices = list(compress(splices, self._reworder.are_natural(splices)))
+            splices = list(compress(splices, self._follows_the_cue(splices)))
+            return [
+                ShiftedPrompt(shift, examples[each], self._with_wrong_answers(each, said[each])) for each in splices
+            ]
+
+        return Series(shift, part, batch)
+
+    def _with_wrong_answers(self, splice: Splice, said: ModelOutput) -> ModelOutput:
+        """While the cue and the answer stay, a predicted set must still leave out the row's wrong answers."""
+        base = splice.pair.base
+        if not splice.keeps_cue or said.tokens not in base.answers:
+            return said
+        return replace(said, wrong=frozenset(text_of(tokens, self._context.tokenizer) for tokens in base.wrongs))
+
+    def _gives_an_answer(self, pair: MinimalPair, said: ModelOutput, keeps_answer: bool) -> bool:
+        is_answer = said.tokens == pair.said or (said.tokens in self._answers and not keeps_answer)
+        return is_answer and said.margin >= self._min_margin and said.logprob >= self._min_logprob
+
+    def _follows_the_cue(self, splices: Sequence[Splice]) -> list[bool]:
+        """Return whether changing the cue still moves the model, where the splice has left the cue in place."""
+        with_cue = [splice for splice in splices if splice.keeps_cue]
+        prompts = [
+            (
+                self._reworder.applied(each, each.pair.base.prompt),
+                self._reworder.applied(each, each.pair.counterfactual),
+            )
+            for each in with_cue
+        ]
+        gaps = dict(
+            zip(with_cue, gaps_of(self._context, self._rows, [each.pair for each in with_cue], prompts), strict=True)
+        )
+        return [not splice.keeps_cue or abs(gaps[splice]) >= _MIN_GAP * splice.pair.gap for splice in splices]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from itertools import zip_longest
 from weakref import WeakKeyDictionary
 
@@ -12,7 +11,7 @@ from glassbox.backends.protocol import Backend
 from glassbox.core.plan import Array, Plan, Scores, Top, Weights
 from glassbox.core.tokenizer import Tokens, joined, shared_prefix
 from glassbox.data.dataset import Dataset
-from glassbox.edits.naturalness import token_logprobs
+from glassbox.edits.naturalness import ordinary_text, token_logprobs
 from glassbox.edits.unseen_tokens import next_list_items
 from glassbox.edits.word_edits import WordSequence, word_shape
 from glassbox.execution.context import ExperimentContext
@@ -80,9 +79,7 @@ class WordProber:
 
     def _find_function_words(self) -> set[str]:
         architecture = self.context.architecture
-        lines = (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
-        texts = [ids for line in lines if (ids := self.context.tokenizer.encode(line)[: architecture.n_ctx])]
-        rows, positions = np.array([(row, at) for row, ids in enumerate(texts) for at in range(len(ids))]).T
+        texts, rows, positions = ordinary_text(self.context)
         read = Top(rows, positions, max(1, min(_EXPECTED, architecture.d_vocab_out // _EXPECTED)))
         (top,) = self.context.run(Plan(texts, [read]), "finding the function words")
         tokens, counts = np.unique(top["token"], return_counts=True)

@@ -1,7 +1,7 @@
 """Edits a row token by token, to make counterfactuals where the dataset cannot distinguish two hypotheses.
 
-A *slot* is a position whose token varies among the rows of one template. An edit gives a slot another row's token,
-swaps two slots or inserts a token. `TokenEditor.allows` rejects any result that is a held-out prompt.
+A *slot* is a position whose token varies among the rows of one template. An edit gives a slot another row's token
+or swaps two slots. `TokenEditor.allows` rejects any result that is a held-out prompt.
 """
 
 import random
@@ -13,7 +13,7 @@ from itertools import combinations
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.data.rows import Example
 from glassbox.edits.word_edits import word_shape
-from glassbox.execution.rows import Rows
+from glassbox.execution.rows import Rows, counterparts
 
 _MAX_SLOTS = 16
 """A long prompt is edited at a sample of its slots."""
@@ -120,11 +120,12 @@ class TokenEditor:
         positions = {name: traded.get(index, index) for name, index in example.positions.items()}
         return self.with_prompt(example, prompt, positions)
 
-    def lengthened(self, example: Example, index: int, token: int) -> Example:
-        """Insert a token before a position. The row keeps its label, since this must not change its answer."""
-        prompt = (*example.prompt[:index], token, *example.prompt[index:])
-        positions = {name: at + 1 if at >= index else at for name, at in example.positions.items()}
-        return self.with_prompt(example, prompt, positions).model_copy(update={"label": example.label})
+    def corrupted(self, example: Example, corruption: str) -> Example:
+        """Return a row's corrupt prompt as a row, with the named positions that it shares."""
+        prompt = example.corrupt[corruption]
+        table = counterparts(example, prompt)
+        positions = {name: table[index] for name, index in example.positions.items() if table[index] >= 0}
+        return self.with_prompt(example, prompt, positions)
 
     def renamings(self, example: Example, slot: Slot, generator: random.Random, count: int) -> Iterator[Example]:
         values = self.values(example, slot)
@@ -159,6 +160,12 @@ class TokenEditor:
         text = self._tokenizer.decode(self._dataset.key(prompt) if hides_bos else prompt)
         changes = {"prompt": prompt, "text": text, "positions": dict(positions), "corrupt": {}, "label": None}
         return example.model_copy(update=changes)
+
+
+def changed_positions(example: Example, other: Tokens) -> list[int]:
+    """List the positions of a row at which another prompt has a different token, or none."""
+    table = counterparts(example, other)
+    return [index for index, at in enumerate(table) if at < 0 or other[at] != example.prompt[index]]
 
 
 def _group(example: Example) -> tuple[str, int]:

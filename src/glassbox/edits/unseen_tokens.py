@@ -20,6 +20,8 @@ Side = Literal["working", "held out"]
 _LISTS = 4
 _LIST_LENGTH = 12
 _PROPOSALS = 2000
+_SHORTEST_WORD = 3
+"""A shorter token is often an initial or a fragment, so it replaces only equally short ones."""
 
 
 def unseen_tokens(
@@ -28,11 +30,13 @@ def unseen_tokens(
     """Return tokens that are spelled like a slot's values (leading space, case, digits), with the likeliest first."""
     proposed = next_list_items(context, values) if context.tokenizer.has_text else range(context.architecture.d_vocab)
     shapes = {editor.shape(value) for value in values}
-    return [
-        token
-        for token in proposed
-        if token not in excluded and editor.shape(token) in shapes and _side_of(token) == side
-    ]
+
+    def length(token: int) -> int:
+        return len(context.tokenizer.piece(token).strip()) if context.tokenizer.has_text else 0
+
+    shortest = min(_SHORTEST_WORD, *map(length, values))
+    alike = (token for token in proposed if editor.shape(token) in shapes and length(token) >= shortest)
+    return [token for token in alike if token not in excluded and _side_of(token) == side]
 
 
 def _side_of(token: int) -> Side:

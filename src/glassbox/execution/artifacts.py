@@ -131,19 +131,29 @@ class ArtifactStore:
             )
         return from_safetensors(data)
 
-    def lookup(self, name: str) -> SavedLookup | SavedTable:
+    def lookup(self, name: str) -> SavedLookup | SavedTable | None:
+        """Return a table, or the lookup that an alignment fitted. A plain direction has none."""
         if Artifact("table", name) in self._saved:
             table = self._record(Artifact("table", name))
             assert isinstance(table, TableRecord)
             return table.table
         record = self._direction(name) if Artifact("direction", name) in self._saved else None
-        if not isinstance(record, AlignmentRecord) or record.lookup is None:
+        if isinstance(record, DirectionRecord):
+            return None
+        if record is None or record.lookup is None:
             raise GlassboxError(
                 "bad_program",
                 f"No lookup '{name}' is saved. Run alignment with that name, on a step that follows from one token, "
-                "and with sites at that token. Or run table.",
+                "and with sites at that token. Or run direction or table.",
             )
         return record.lookup
+
+    def main_site(self, name: str) -> str:
+        """Return the site at which a direction did best, or the first of those that it was aligned at."""
+        record = self._direction(name)
+        if isinstance(record, DirectionRecord):
+            return record.summary.best_site.partition("@")[0]
+        return (record.summary.carriers or [record.summary.site or ""])[0].partition(":")[0]
 
     def _direction(self, name: str) -> DirectionRecord | AlignmentRecord:
         artifact = Artifact("direction", name)

@@ -72,7 +72,7 @@ def resolve_dataset(investigation: Investigation, backend: Backend, given: str |
             "Or give an object with name and one of path, rows and templates, or with prompt.",
         )
     if spec.task in entries and spec.task not in tasks():
-        built = with_options(load_dataset(investigation, entries[spec.task]), spec, _model(backend))
+        built = with_options(load_dataset(investigation, entries[spec.task]), spec, tokenizing(backend))
     else:
         if spec.task or not spec.sources:
             spec = spec_from_task(spec, spec.task or spec.name)
@@ -90,14 +90,15 @@ def _built(spec: DatasetSpec, backend: Backend, stored: Dataset | None) -> Datas
     if stored and is_stored and stored.fingerprint:
         return stored
     try:
-        return of_source(spec, source, _model(backend))
+        return of_source(spec, source, tokenizing(backend))
     except UnclearJoin:
         if stored and is_stored:
             return stored
         raise
 
 
-def _model(backend: Backend) -> Model:
+def tokenizing(backend: Backend) -> Model:
+    """Return what building a dataset needs of a backend's model."""
     return Model(backend.tokenizer, backend.architecture, backend.stamp.fingerprint, partial(_logprobs, backend))
 
 
@@ -133,7 +134,7 @@ def _single_prompt(investigation: Investigation, backend: Backend, given: Json) 
         raise GlassboxError("bad_dataset", f"A single prompt takes no '{refused[0]}'. {remedy}")
     parse(Row, row, "dataset", "bad_dataset")
     spec = parse(DatasetSpec, {**options, "name": name, "rows": [row], "holdout": 0}, "dataset", "bad_dataset")
-    dataset = build(spec, _model(backend)).model_copy(update={"origin": "one prompt"})
+    dataset = build(spec, tokenizing(backend)).model_copy(update={"origin": "one prompt"})
     return ResolvedDataset(dataset, None, is_new=True, is_single_prompt=True)
 
 

@@ -13,7 +13,7 @@ from glassbox.core.plan import Array, SourceRuns, Variant, Where
 from glassbox.core.sites import Position
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
-from glassbox.execution.rows import Rows, counterparts
+from glassbox.execution.rows import Rows, counterparts, nearest_counterparts
 
 
 class Prompts:
@@ -63,27 +63,25 @@ class Prompts:
             self._masks[position] = marked[self.row_of]
         return self._masks[position]
 
-    def sources_from(self, other: "Prompts", background: Variant = ()) -> SourceRuns:
-        """Return source runs that patch each sequence from the same row's sequence in `other`."""
+    def sources_from(self, other: "Prompts", background: Variant = (), everywhere: bool = False) -> SourceRuns:
+        """Return source runs that patch each sequence from the same row's sequence in `other`.
+
+        A position without a counterpart is left as it is or, with `everywhere`, takes the nearest.
+        """
 
         def aligned(row: int) -> list[int]:
-            in_other = dict(zip(self._from_clean[row], other._from_clean[row], strict=True))
+            theirs = nearest_counterparts(self.rows[row], other.prompts[row]) if everywhere else other._from_clean[row]
+            in_other = dict(zip(self._from_clean[row], theirs, strict=True))
             return [in_other.get(position, -1) for position in range(len(self.prompts[row]))]
 
         table = self._aligned(aligned, lambda row, step: len(other.prompts[row]) + step)
         return SourceRuns([(sequence,) for sequence in other.sequences], range(len(self.sequences)), table, background)
 
-    def sources_from_means(self, groups: Sequence[tuple[Tokens, ...]], group_of: Sequence[int]) -> SourceRuns:
+    def sources_from_groups(
+        self, groups: Sequence[tuple[Tokens, ...]], group_of: Sequence[int], aligned: Sequence[list[int]]
+    ) -> SourceRuns:
         """Return source runs that patch each row from its group's mean. Tails use the mean at the last token."""
-        lengths = [len(groups[group][0]) for group in group_of]
-
-        def aligned(row: int) -> list[int]:
-            # Positions line up from the end, but the first token's outsized activation stays the first token's.
-            shift = lengths[row] - len(self.prompts[row])
-            earliest = min(1, lengths[row] - 1)
-            return [0, *(max(position + shift, earliest) for position in range(1, len(self.prompts[row])))]
-
-        table = self._aligned(aligned, lambda row, step: lengths[row] - 1)
+        table = self._aligned(aligned.__getitem__, lambda row, step: len(groups[group_of[row]][0]) - 1)
         return SourceRuns(groups, [group_of[row] for row in self.row_of.tolist()], table)
 
     @cached_property

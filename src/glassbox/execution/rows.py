@@ -104,6 +104,9 @@ class Rows:
                 )
         return rows
 
+    def with_corrupt(self) -> "Rows":
+        return self.where(self.has_corrupt, "there is no corrupt prompt", 'Add a corrupt column, or use pair: "rows".')
+
     def paired(self, positions: Iterable[Position]) -> "Rows":
         """Return the rows whose corrupt prompt has a counterpart for each of these positions."""
         wanted = list(dict.fromkeys(positions))
@@ -115,8 +118,7 @@ class Rows:
             in_corrupt = counterparts(row, corrupt)
             return all(in_corrupt[row.index_of(position)] >= 0 for position in wanted if position is not None)
 
-        rows = self.having(wanted)
-        rows = rows.where(self.has_corrupt, "there is no corrupt prompt", 'Add a corrupt column, or use pair: "rows".')
+        rows = self.having(wanted).with_corrupt()
         return rows.where(
             lines_up,
             "the clean and corrupt prompts differ in length and do not line up",
@@ -210,3 +212,13 @@ def counterparts(example: Example, other: Tokens) -> list[int]:
     prefix = min(shared_prefix(prompt, other), shortest - suffix)
     between = [-1] * (len(prompt) - prefix - suffix)
     return [*range(prefix), *between, *range(len(other) - suffix, len(other))]
+
+
+def nearest_counterparts(example: Example, other: Tokens) -> list[int]:
+    """Give every position a counterpart. Where the prompts differ in length, that stretch lines up from its end."""
+    exact = counterparts(example, other)
+    shift = len(other) - len(example.prompt)
+    start = exact.index(-1) if -1 in exact else 0
+    # The first token's activation is an outlier, so it stands in for no other.
+    earliest = min(max(start, 1), len(other) - 1)
+    return [at if at >= 0 else max(index + shift, earliest) if index else 0 for index, at in enumerate(exact)]

@@ -37,7 +37,7 @@ def program_on(
     variables: Alignments | None = None,
     other_sites: Sequence[Site] = (),
 ) -> Iterator[tuple[ProgramRunner, Rows]]:
-    """Yield the program's runner, and the rows with the positions that its steps name. Raise if it fails on any row."""
+    """Yield the program's runner, and the rows with the positions that its steps name. Raise if it predicts nothing."""
     given, selectors = (params.variables, params.selectors) if isinstance(params, ModelParams) else ({}, {})
     names = rows.dataset.position_names
     model = compile_model(

@@ -1,6 +1,6 @@
 """Mean ablation, resample ablation and zero ablation: chooses what replaces the activation of an ablated site."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,13 +8,16 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import SourceRuns
 from glassbox.core.sites import Position, Site
 from glassbox.core.tokenizer import Tokens
+from glassbox.data.rows import Example
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
-from glassbox.execution.rows import Rows
+from glassbox.execution.rows import Rows, nearest_counterparts
 from glassbox.execution.site_kinds import resolve_sites
 from glassbox.methods.patcher import Patcher
 
 Mode = Literal["mean", "zero", "resample"]
+
+_NEARLY_ALL = 0.9
 
 
 class _GroupKey(NamedTuple):
@@ -32,7 +35,7 @@ class Ablation(Patcher):
         self.served = "zeros"
         """A description, for the record, of what replaces an ablated site."""
         if mode == "resample":
-            source = prompts.sources_from(Prompts.corrupt(prompts.rows))
+            source = prompts.sources_from(Prompts.corrupt(prompts.rows), everywhere=True)
             self.served = "each row's own corrupt prompt"
         elif mode == "mean":
             source, self.served = _means(prompts)
@@ -42,7 +45,8 @@ class Ablation(Patcher):
 
 def ablatable(rows: Rows, mode: Mode, positions: Iterable[Position]) -> Rows:
     """Return the rows on which these positions can be ablated in this way."""
-    return rows.paired(positions) if mode == "resample" else rows.having(positions)
+    rows = rows.having(positions)
+    return rows.with_corrupt() if mode == "resample" else rows
 
 
 def held_sites(context: ExperimentContext, names: str | Sequence[str]) -> list[Site]:
@@ -55,33 +59,47 @@ def held_sites(context: ExperimentContext, names: str | Sequence[str]) -> list[S
 
 
 def _means(prompts: Prompts) -> tuple[SourceRuns, str]:
-    """Give each row the position-wise mean over its template's corrupt prompts, or over the closest group available."""
+    """Give each row the position-wise mean over its template's corrupt prompts, or over the closest group available.
+
+    A cue may change a prompt's length, so a mean over prompts of the row's own length could hold its answer. A row
+    therefore takes the length of its corrupt prompt or, without one, the nearest at which the answers are mixed.
+    """
     rows = prompts.rows
     has_corrupt = any(map(rows.has_corrupt, rows))
-    if has_corrupt:
-        pool = [(row.template, rows.corrupt_prompt(row)) for row in rows if rows.has_corrupt(row)]
-    else:
-        pool = [(row.template, row.prompt) for row in rows]
-        if len({prompt for _, prompt in pool}) < 2:
-            raise GlassboxError(
-                "bad_dataset", "A mean needs corrupt prompts, or two different prompts. Add rows, or use zero."
-            )
-    groups: dict[_GroupKey, list[Tokens]] = defaultdict(list)
-    for template, prompt in pool:
-        groups[_GroupKey(template, len(prompt))].append(prompt)
-        groups[_GroupKey(None, len(prompt))].append(prompt)
+    pool = [row for row in rows if rows.has_corrupt(row) or not has_corrupt]
+    if not has_corrupt and len({row.prompt for row in pool}) < 2:
+        raise GlassboxError(
+            "bad_dataset", "A mean needs corrupt prompts, or two different prompts. Add rows, or use zero."
+        )
 
-    def nearest_group(template: str, prompt: Tokens) -> _GroupKey:
-        usable = [key for key in groups if key.template in (template, None)]
+    def source_of(row: Example) -> Tokens:
+        return rows.corrupt_prompt(row) if rows.has_corrupt(row) else row.prompt
+
+    groups: dict[_GroupKey, list[Example]] = defaultdict(list)
+    for row in pool:
+        for template in (row.template, None):
+            groups[_GroupKey(template, len(source_of(row)))].append(row)
+    answers = {key: Counter(row.answers for row in group) for key, group in groups.items()}
+
+    def nearest_group(row: Example) -> _GroupKey:
+        usable = [key for key in groups if key.template in (row.template, None)]
         if not has_corrupt:
             # A mean of nothing but the row's own prompt would ablate nothing.
-            usable = [key for key in usable if any(other != prompt for other in groups[key])]
-        return min(usable, key=lambda key: (abs(key.length - len(prompt)), key.template is None))
+            usable = [key for key in usable if any(other.prompt != row.prompt for other in groups[key])]
+            usable = [key for key in usable if answers[key][row.answers] < _NEARLY_ALL * len(groups[key])] or usable
+        return min(usable, key=lambda key: (abs(key.length - len(source_of(row))), key.template is None))
 
-    keys = [nearest_group(row.template, prompt) for row, prompt in zip(rows, prompts.prompts, strict=True)]
-    used = {key: tuple(groups[key]) for key in keys}
+    def aligned(row: Example, prompt: Tokens, length: int) -> list[int]:
+        if prompt == row.prompt and length == len(source_of(row)):
+            return nearest_counterparts(row, source_of(row))
+        # Positions line up from the end, but the first token's outsized activation stays the first token's.
+        return [0, *(max(index + length - len(prompt), min(1, length - 1)) for index in range(1, len(prompt)))]
+
+    keys = list(map(nearest_group, rows))
+    used = {key: tuple(map(source_of, groups[key])) for key in keys}
     number_of = {key: number for number, key in enumerate(used)}
-    source = prompts.sources_from_means(list(used.values()), [number_of[key] for key in keys])
+    tables = [aligned(row, prompt, key.length) for row, prompt, key in zip(rows, prompts.prompts, keys, strict=True)]
+    source = prompts.sources_from_groups(list(used.values()), [number_of[key] for key in keys], tables)
     return source, _describe_means(prompts, keys, source, has_corrupt)
 
 
@@ -97,7 +115,7 @@ def _describe_means(prompts: Prompts, keys: Sequence[_GroupKey], source: SourceR
     if borrowed:
         clauses.append(f"{borrowed} rows took the mean of other templates with their length")
     if stretched:
-        clauses.append(f"{stretched} rows took the mean of the nearest length, lined up from the end")
+        clauses.append(f"{stretched} rows took the mean of another length, lined up from the end")
     if any(tail for tails in prompts.tails for tail in tails):
         clauses.append("an answer's later tokens took the mean at the prompt's last token")
     return "; ".join(clauses)

@@ -85,6 +85,10 @@ def _require_member(site: Site) -> None:
         raise GlassboxError("bad_site", f"'{site.name}' always stays on around a circuit. Leave it out.")
 
 
+ENOUGH_SETS = 19
+"""The fewest random sets with which a p-value can reach 0.05."""
+
+
 def matched_sets(
     context: ExperimentContext,
     rows: Rows,
@@ -116,7 +120,7 @@ def matched_sets(
     sizes = [len(members) for members in families.values()]
     originals = [*chain(*families.values()), *subspaces]
     possible = prod(map(comb, map(len, pools), sizes))
-    if by_layer and possible <= count:
+    if by_layer and not subspaces and possible <= ENOUGH_SETS:
         return matched_sets(context, rows, sites, count, generator, disjoint)
 
     def draws() -> Iterator[list[Site]]:

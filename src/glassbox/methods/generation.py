@@ -1,17 +1,21 @@
-"""Greedy decoding under interventions.
+"""Greedy decoding under interventions, and sampling.
 
 Each step reruns the whole sequence, so interventions act as in a single pass.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from glassbox.core.plan import Array, Plan, Top, Variant
+from glassbox.core.plan import Array, Plan, Read, Scores, Top, Variant
 from glassbox.core.tokenizer import Tokenizer, Tokens
 from glassbox.execution.context import ExperimentContext
+
+_TOP_K = 40
+_LEAST_LOGPROB = -100
 
 Match = Annotated[
     list[Annotated[str, Field(min_length=1)]],
@@ -38,6 +42,34 @@ def generate(context: ExperimentContext, prompts: Sequence[Tokens], variant_at: 
         if not running:
             break
     return [sequence[len(prompt) :] for sequence, prompt in zip(sequences, prompts, strict=True)]
+
+
+def sample(
+    context: ExperimentContext,
+    prompts: Sequence[Tokens],
+    count: int,
+    generator: random.Random,
+    watched: Sequence[Tokens],
+) -> list[tuple[Tokens, Array]]:
+    """Sample `count` tokens after each prompt, from the model's likeliest few. End tokens are never drawn.
+
+    Each sample comes with the log-probabilities that the prompt's `watched` tokens had at each step: `[step, token]`.
+    """
+    if not prompts:
+        return []
+    architecture, sequences, scores = context.architecture, list(prompts), []
+    owners = np.repeat(np.arange(len(prompts)), list(map(len, watched)))
+    for _ in range(count):
+        ends = np.array([len(sequence) - 1 for sequence in sequences])
+        likeliest = Top(np.arange(len(sequences)), ends, min(_TOP_K, architecture.d_vocab_out))
+        reads: list[Read] = [likeliest, Scores(owners, ends[owners], np.concatenate(watched))]
+        (top,), (of_watched,) = context.run(Plan(sequences, reads), "sampling")
+        scores.append(of_watched)
+        is_text = ~np.isin(top["token"], list(context.tokenizer.ends)) & (top["token"] < architecture.d_vocab)
+        weights = np.exp(top["logprob"].clip(_LEAST_LOGPROB)) * is_text
+        for row, tokens in enumerate(top["token"].tolist()):
+            sequences[row] += tuple(generator.choices(tokens, weights[row].tolist()))
+    return [(sequence[-count:], np.array(scores)[:, owners == row]) for row, sequence in enumerate(sequences)]
 
 
 def continuations(

@@ -4,10 +4,12 @@ That is its top token or, in a forced-choice dataset (`candidates`), the likelie
 answers.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from glassbox.execution.metrics import Metric
 from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 
+_CLEAR_MARGIN = 1.0
 _SET_SIZE_MARGIN = 1.1
 """An edited prompt may have a few more answers than any row, as an earlier year has more later ones."""
 
@@ -40,8 +43,10 @@ class ModelOutput:
 
     tokens: Tokens
     text: str
-    confidence: float
-    """The top token's log-probability, or the chosen candidate's logit difference from the other side."""
+    logprob: float
+    margin: float
+    """Its lead in logits over the next token, or over the other side's best candidate. It is infinite where the top
+    token is one of a row's many answers, among which the model need not have a preference."""
     spellings: frozenset[str]
     """The texts that count as this output: all of it, and its first token unless a rival starts the same way."""
     wrong: frozenset[str]
@@ -49,6 +54,15 @@ class ModelOutput:
     max_set_size: int
     """A predicted set may be no larger, or listing the whole vocabulary would always match."""
     candidates: ForcedChoice | None
+
+    @property
+    def confidence(self) -> float:
+        return self.margin if self.candidates else self.logprob
+
+
+def clear_margin(outputs: Sequence[ModelOutput]) -> float:
+    """Return the least margin that counts as a clear preference. At least half of these outputs have it."""
+    return min(_CLEAR_MARGIN, median(output.margin for output in outputs) / 2)
 
 
 def forced_choice(rows: Rows, row: Example, tokenizer: Tokenizer) -> ForcedChoice | None:
@@ -62,7 +76,8 @@ def forced_choice(rows: Rows, row: Example, tokenizer: Tokenizer) -> ForcedChoic
 
 class _Choice(NamedTuple):
     tokens: Tokens
-    confidence: float
+    logprob: float
+    margin: float
 
 
 def model_outputs(
@@ -86,14 +101,16 @@ def model_outputs(
     offers = [tokens_of(text, context) for text in ([None] * len(rows) if is_trusted or not predicted else predicted)]
     largest_set = max(len(row.answers) for row in (*rows.dataset.working, *rows))
 
-    def described(row: Example, said: Tokens, confidence: float) -> ModelOutput:
+    def described(row: Example, said: Tokens, logprob: float, margin: float) -> ModelOutput:
         text = text_of(said, tokenizer)
         rivals = row.wrongs if said in row.answers else row.answers
         first = [text_of(said[:1], tokenizer)] if all(rival[0] != said[0] for rival in rivals) else []
         wrong = frozenset(text_of(tokens, tokenizer) for tokens in (() if are_edited else row.wrongs))
         size = int(_SET_SIZE_MARGIN * largest_set) if are_edited else len(row.answers)
-        spellings = frozenset([text, *first])
-        return ModelOutput(said, text, confidence, spellings, wrong, max(1, size), forced_choice(rows, row, tokenizer))
+        candidates = forced_choice(rows, row, tokenizer)
+        if not candidates and len(row.answers) > 1 and said in row.answers:
+            margin = math.inf
+        return ModelOutput(said, text, logprob, margin, frozenset([text, *first]), wrong, max(1, size), candidates)
 
     choices = _choose(context, rows, offers, is_temporary)
     return [described(row, *choice) for row, choice in zip(rows, choices, strict=True)]
@@ -146,8 +163,8 @@ def choice_tokens(rows: Rows) -> list[int] | None:
 
 
 def _choose(context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], is_temporary: bool) -> list[_Choice]:
-    top = likeliest_tokens(context, [row.prompt for row in rows], is_temporary=is_temporary)
-    choices = [_Choice((token,), logprob) for each in top for token, logprob in each.items()]
+    top = likeliest_tokens(context, [row.prompt for row in rows], 2, is_temporary=is_temporary)
+    choices = [_Choice((next(iter(two)),), max(two.values()), float(np.ptp([*two.values()]))) for two in top]
     if rows.dataset.spec.candidates:
         return _among_candidates(context, rows, offers, choices, is_temporary)
 
@@ -156,7 +173,7 @@ def _choose(context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], is
         examples = [rows[index].model_copy(update={"answers": (offers[index],), "wrongs": ()}) for index in longer]
         (is_greedy,) = context.measure(Prompts.clean(rows.with_examples(examples).with_metric("accuracy")))
         for index in np.array(longer)[is_greedy > 0].tolist():
-            choices[index] = _Choice(offers[index], choices[index].confidence)
+            choices[index] = choices[index]._replace(tokens=offers[index])
     return choices
 
 
@@ -213,11 +230,13 @@ def _among_candidates(
 
     prompts = Prompts.clean(rows.with_examples(map(with_offer, rows, offers, top)))
     metric = Metric("logit_diff", prompts)
-    (result,) = context.run(Plan(prompts.sequences, [metric.read], is_temporary=is_temporary), "choices")
+    assert isinstance(metric.read, Scores)
+    read = replace(metric.read, normalized=True)
+    (result,) = context.run(Plan(prompts.sequences, [read], is_temporary=is_temporary), "choices")
     choices = []
     for row, (scores,) in zip(prompts.rows, member_scores(prompts, metric, result), strict=True):
         lead = scores[: len(row.answers)].max() - scores[len(row.answers) :].max()
-        choices.append(_Choice((row.answers + row.wrongs)[int(scores.argmax())], abs(float(lead))))
+        choices.append(_Choice((row.answers + row.wrongs)[int(scores.argmax())], float(scores.max()), abs(float(lead))))
     return choices
 
 

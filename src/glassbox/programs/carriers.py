@@ -70,9 +70,8 @@ def _strongest(ranking: list[Site]) -> list[list[Site]]:
 def _tried(test: PairTest, site_sets: Sequence[list[Site]]) -> list[Carriers]:
     outcomes = test.at(site_sets, "sets of sites")
     changes = np.array([pair.changes for pair in test.pairs])
-    signs = np.sign([pair.shift or 1 for pair in test.pairs]) * changes
     tried = []
     for sites, follows, moved in zip(site_sets, outcomes.follows, outcomes.moved, strict=True):
         shares = [tally.share for tally in (Tally.of(follows[changes]), Tally.of(follows[~changes])) if tally.count]
-        tried.append(Carriers(sites, min(shares, key=lambda share: share.value), float(moved @ signs)))
+        tried.append(Carriers(sites, min(shares, key=lambda share: share.value), float(moved @ test.signs)))
     return tried

@@ -65,6 +65,8 @@ class CausalModel:
     selectors: Mapping[str, Selector]
     locators: tuple[str, ...]
     """The steps that return the position of some site, as in 9.9@STEP."""
+    ignored: tuple[str, ...] = ()
+    """The steps that the model is claimed to ignore. They are no variables."""
 
     @property
     def aligned(self) -> list[Variable]:
@@ -82,14 +84,11 @@ class CausalModel:
         """Return these variables and all that they depend on."""
         return _closure(parents, {name: variable.parents for name, variable in self.variables.items()})
 
-    def aligned_descendants(self, variable: Variable) -> list[Variable]:
-        later = (other for other in self.aligned if other is not variable)
-        return [other for other in later if variable.name in self.ancestors(other.parents)]
-
     def sharing_sites(self, variable: Variable) -> list[Variable]:
         """List the unrelated variables at overlapping sites, which a patch of this variable would also change."""
-        related = self.ancestors(variable.parents) | {other.name for other in self.aligned_descendants(variable)}
-        others = (other for other in self.aligned if other is not variable and other.name not in related)
+        earlier = self.ancestors([variable.name])
+        others = (other for other in self.aligned if other.name not in earlier)
+        others = (other for other in others if variable.name not in self.ancestors(other.parents))
         return [other for other in others if any(_lies_in(site, variable.sites) for site in other.sites)]
 
 
@@ -100,15 +99,16 @@ def compile_model(
     selectors: Alignments | None = None,
     other_sites: Sequence[Site] = (),
     named_positions: Collection[str] = (),
+    ignored: Sequence[str] = (),
 ) -> CausalModel:
     """Compile the causal model, or raise if the hypothesis names something that does not exist.
 
     `other_sites`, such as a circuit's, may also use a step as their position. The dataset's position names take
     priority.
     """
-    for name in variables:
+    for name in (*variables, *ignored):
         program.require_step(name)
-    steps = list(dict.fromkeys([*program.steps, *variables]))
+    steps = list(dict.fromkeys([*program.steps, *variables, *ignored]))
     sites = {name: tuple(resolve_sites(context, names)) for name, names in variables.items()}
     compiled = {name: _selector(context, program, name, heads, steps) for name, heads in (selectors or {}).items()}
 
@@ -119,12 +119,16 @@ def compile_model(
     output_parents = tuple(program.steps_called_by("predict", steps))
     read_by_selectors = [name for selector in compiled.values() for name in selector.reads]
     used = _closure([*output_parents, *read_by_selectors, *variables, *locators], parents)
+    for name in used.intersection(ignored):
+        raise GlassboxError(
+            "bad_program", f"The hypothesis uses {name}, so it cannot also say that the model ignores it. Choose one."
+        )
     model_variables = {
         step: Variable(step, parents[step], step in program.token_steps, sites.get(step, ()))
         for step in steps
         if step in used
     }
-    return CausalModel(program, model_variables, output_parents, compiled, locators)
+    return CausalModel(program, model_variables, output_parents, compiled, locators, tuple(ignored))
 
 
 def _selector(

@@ -2,53 +2,103 @@
 
 Any program with the right outputs would pass in these cases, so they confirm nothing:
 
+- The step is looked up in a table of the model's own answers.
 - The sites hold a whole input token at its own position, so patching them is just editing the prompt.
-- The sites simply write the output: the change reaches the logits with every later layer frozen. Sites that add only
-  one part of the output, as a fact's subject does beside its relation, are exempt, since patching them gives an output
-  that the source does not have.
+- The step is the output under another name, and its sites are the last token's whole residual stream, or write the
+  output directly. Heads are exempt if they are shown to read it from the token that the program says.
+- The step is the output, but its sites hold only the inputs from which a later layer computes it.
 - The step's value has parts that the program never uses, such as the whole prompt.
-- The step is the finished output, but its sites hold only the inputs from which a later layer computes it.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.plan import Array, Variant
-from glassbox.core.sites import Head, Neuron, ResidualStream, SaeFeature, Site, Subspace, component, every_component
+from glassbox.core.sequential import decide
+from glassbox.core.sites import (
+    AttentionLayer,
+    Head,
+    Neuron,
+    ResidualStream,
+    SaeFeature,
+    Site,
+    Subspace,
+    component,
+    every_component,
+)
+from glassbox.core.stats import Ratio
+from glassbox.core.thresholds import MAJORITY
 from glassbox.edits.token_edits import Slot
 from glassbox.methods.activations import site_vectors
+from glassbox.programs.cues import read_from_the_cue
 from glassbox.programs.pair_patching import PairTest
 from glassbox.programs.pairs import Pair, PairFinder, can_address, counterparts
 from glassbox.programs.sandbox import Failure
-from glassbox.programs.values import StepValue
+from glassbox.programs.values import StepValue, are_real_numbers, is_number
+from glassbox.records.primitives import SavedTable
 
 _NEARLY_ALL = 0.9
-_MAJORITY = 0.5
 MIN_DIRECT_SHARE = 0.5
-"""Sites count as writing the output if this share of their effect is direct.
+"""Sites count as writing the output if this share of their effect is direct."""
 
-The sites of a graded step add only some logits, so they count only if nearly all of their effect is direct.
-"""
+FROM_A_TABLE = "it is looked up in a table of the model's own answers; use a rule, a class lookup or a feature"
+RESTATES_INPUT = (
+    "its sites hold all of an input token at that token's own position; try a subspace, or heads that read it"
+)
+WRITES_THE_OUTPUT = "its sites simply write the output; try the heads that fetch it, or an earlier step"
+READS_ELSEWHERE = (
+    "its sites write the output, and were not shown to read it from the token that the program reads; try earlier heads"
+)
+ONLY_THE_INPUTS = (
+    "a linear probe cannot read it from its sites, which may hold only what it is computed from; try a later layer"
+)
 
-RESTATES_INPUT = "its sites hold all of an input token at that token's own position"
-WRITES_THE_OUTPUT = "its sites simply write the output: the change reaches the logits with every later layer held"
-ONLY_THE_INPUTS = "it fixes the output and cannot be read off its sites, which may hold only what it is computed from"
+
+class Informativeness(NamedTuple):
+    obstacle: str | None = None
+    """Why passing the test shows nothing, and what to try."""
+    from_the_cue: Ratio | None = None
+    """If it was needed, the share of the heads' effect that they read from the cue."""
 
 
-def uninformative_reason(finder: PairFinder, test: PairTest, has_pairs_apart: bool) -> str | None:
-    """Return why the variable is uninformative, or None. `test` has the pairs whose output should change."""
+def informativeness(finder: PairFinder, test: PairTest, is_the_output: bool) -> Informativeness:
+    """`test` has the pairs whose output should change."""
     sites = finder.variable.sites
+    if obstacle := evident_obstacle(finder, test, is_the_output):
+        return Informativeness(obstacle)
+    if not is_the_output:
+        return Informativeness()
+    (direct,) = direct_shares(finder.context.architecture, test, [sites], [test.patching.patch(sites)])
+    if direct < MIN_DIRECT_SHARE and is_linearly_readable(finder):
+        return Informativeness()
+    if not all(isinstance(site, Head | AttentionLayer) for site in sites):
+        return Informativeness(ONLY_THE_INPUTS if direct < MIN_DIRECT_SHARE else WRITES_THE_OUTPUT)
+    reading = read_from_the_cue(finder)
+    if direct < MIN_DIRECT_SHARE and not reading.is_one_token:
+        return Informativeness(ONLY_THE_INPUTS)
+    return Informativeness(None if decide(reading.share, MAJORITY) == "passed" else READS_ELSEWHERE, reading.share)
+
+
+def evident_obstacle(finder: PairFinder, test: PairTest | None, is_the_output: bool) -> str | None:
+    """Return an obstacle that shows in the program and its sites. `test` is None if predict ignores the step."""
+    variable, context = finder.variable, finder.context
+    lookups = finder.runner.model.program.lookups_behind(variable.name)
+    if any(isinstance(context.artifacts.lookup(name), SavedTable) for name in lookups):
+        return FROM_A_TABLE
     if restates_input(finder, test):
         return RESTATES_INPUT
-    if has_pairs_apart:
-        return None
-    (share,) = direct_shares(finder.context.architecture, test, [sites], [test.patching.patch(sites)])
-    adds_a_part = np.mean([pair.has_second_input for pair in test.pairs]) >= _NEARLY_ALL
-    return WRITES_THE_OUTPUT if share >= (_NEARLY_ALL if adds_a_part else MIN_DIRECT_SHARE) else None
+    for site in variable.sites:
+        if isinstance(site, ResidualStream) and site.position is not None:
+            is_last = all(base.example.index(site.position) == len(base.example.prompt) - 1 for base in finder.bases)
+            if is_last and (is_the_output or site.point == context.architecture.final):
+                return WRITES_THE_OUTPUT
+    return None
 
 
 def direct_shares(
@@ -59,8 +109,7 @@ def direct_shares(
     """
     freezes = [test.patching.freeze(_later_sites(architecture, sites)) for sites in site_sets]
     frozen_patches = [freeze + patch for freeze, patch in zip(freezes, patches, strict=True)]
-    signs = np.sign([pair.shift or 1 for pair in test.pairs])
-    total, direct = np.split(test.under([*patches, *frozen_patches], "direct effects").moved @ signs, 2)
+    total, direct = np.split(test.under([*patches, *frozen_patches], "direct effects").moved @ test.signs, 2)
     return np.divide(direct, total, out=np.zeros_like(total), where=total > 0)
 
 
@@ -117,7 +166,7 @@ def _works_at_changed_tokens(finder: PairFinder, test: PairTest) -> bool:
     everywhere = test.patching.patch(finder.variable.sites)
     where_changed = tuple(replace(patch, where=changed[test.prompts.row_of]) for patch in everywhere)
     whole, part = np.abs(test.under([everywhere, where_changed]).moved).sum(1)
-    return bool(part >= _MAJORITY * whole)
+    return bool(part >= MAJORITY * whole)
 
 
 def _follows_from_patched_tokens(finder: PairFinder, pairs: Sequence[Pair]) -> bool:
@@ -183,7 +232,7 @@ def _tells_tokens_apart(finder: PairFinder) -> bool:
     if None in variable.positions and not variable.at_every_position:
         slots = [(base, finder.editor.slots(base.example)) for base in finder.bases]
         tokens = {base.example.prompt[slot.index] for base, of_base in slots for slot in of_base}
-    return len(values) >= _NEARLY_ALL * len(tokens)
+    return len(values) >= _NEARLY_ALL * len(tokens) and not are_real_numbers(values)
 
 
 _MAX_VALUES = 24
@@ -195,19 +244,24 @@ _MIN_PROBE_ACCURACY = 0.8
 
 
 def unused_distinctions(finder: PairFinder) -> str | None:
-    """Return a description if most of a step's values have the same effect, since no pair can then distinguish them."""
-    variable = finder.variable
-    if variable.at_every_position:
+    """Return a description if most of a step's values have the same effect, since no pair can then distinguish them.
+
+    A quantity is exempt if values with the same effect are neighbours, as when a sum is compared with a threshold.
+    """
+    name = finder.variable.name
+    if finder.variable.at_every_position or depends_on_one_token(finder):
         return None
-    by_value = {base.value(variable.name): base for base in finder.bases}
-    runs = list(by_value.values())[:_MAX_VALUES]
-    effects = set()
-    for source in runs:
-        traces = (finder.runner.forced(base.example, {variable.name: source.values[variable.name]}) for base in runs)
-        effects.add(repr([None if isinstance(trace, Failure) else trace.output for trace in traces]))
-    if len(effects) > _MIN_USED_SHARE * len(runs):
+    runs = list({base.value(name): base for base in finder.bases}.values())[:_MAX_VALUES]
+    is_quantity = all(is_number(run.values[name]) for run in runs)
+    effects = []
+    for source in sorted(runs, key=lambda run: run.values[name]) if is_quantity else runs:
+        traces = (finder.runner.forced(base.example, {name: source.values[name]}) for base in runs)
+        effects.append(tuple(None if isinstance(trace, Failure) else repr(trace.output) for trace in traces))
+    count = len(set(effects))
+    if count > _MIN_USED_SHARE * len(runs) or (is_quantity and len(list(groupby(effects))) == count):
         return None
-    return f"{len(runs)} of its values have only {len(effects)} different effects"
+    found = f"{len(runs)} of its values have only {count} different effects"
+    return f"its value holds more than predict uses: {found}; return just the part that is used"
 
 
 def cannot_be_forced(finder: PairFinder) -> bool:
@@ -245,7 +299,7 @@ def depends_on_one_token(finder: PairFinder) -> bool:
 
 
 def is_linearly_readable(finder: PairFinder) -> bool:
-    """Return whether the sites hold the step's value itself, rather than only the inputs that determine it.
+    """Return whether the sites hold a step that fixes the output, rather than only the inputs that determine it.
 
     They do if one token determines it, or if a leave-one-out nearest-mean probe reads it from their activations.
     """
@@ -256,7 +310,7 @@ def is_linearly_readable(finder: PairFinder) -> bool:
         return False
     prompts = finder.prompts(bases)
     vectors = np.concatenate(site_vectors(finder.context, prompts, variable.sites), axis=1).astype(np.float64)
-    values = [base.value(variable.name) for base in bases]
+    values = [base.output for base in bases]
     classes = np.array(list(map(list(dict.fromkeys(values)).index, values)))
     members = classes == np.arange(classes.max() + 1)[:, None]
     sums, counts = members @ vectors, members.sum(1)

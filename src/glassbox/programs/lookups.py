@@ -2,8 +2,8 @@
 
 A lookup covers words that no row had, and cannot see the rest of the prompt. There are two kinds:
 
-- A *class* lookup runs the token after one fixed opening token, and returns the class with the nearest mean activation
-  in the subspace that `alignment` saved.
+- An *activation* lookup runs the token after one fixed opening token, and reads a saved subspace. It returns the class
+  with the nearest mean or, for a real-valued step or a plain direction, a number.
 - A *table* lookup puts the token in the blank of a fixed prompt that `table` saved, and returns the model's next token.
 """
 
@@ -20,6 +20,8 @@ from glassbox.core.sites import component
 from glassbox.core.tokenizer import Tokens
 from glassbox.execution.context import ExperimentContext
 from glassbox.methods.model_output import likeliest_tokens
+from glassbox.programs.features import direction_named
+from glassbox.programs.values import are_real_numbers, step_value
 from glassbox.records.primitives import Frame, SavedLookup, SavedTable
 
 
@@ -36,18 +38,24 @@ class Lookup(Protocol):
 
 def lookup_named(context: ExperimentContext, name: str) -> Lookup:
     saved = context.artifacts.lookup(name)
-    return TableLookup(context, saved) if isinstance(saved, SavedTable) else ClassLookup(context, name, saved)
+    if isinstance(saved, SavedTable):
+        return TableLookup(context, saved)
+    if saved:
+        (site,) = parse_sites(saved.site, context.architecture)
+        return ActivationLookup(context, saved, site.point, context.artifacts.vectors(name, site.point))
+    site, vector = direction_named(context, name)
+    projection = SavedLookup(site=site.name, opening=context.tokenizer.bos or 0, values=[], means=[], line=[1, 0])
+    return ActivationLookup(context, projection, site.point, vector[None])
 
 
-class ClassLookup:
-    """Reading a class costs only two tokens, so every token of the prompts is read in advance."""
+class ActivationLookup:
+    """Reading a value costs only two tokens, so every token of the prompts is read in advance."""
 
-    def __init__(self, context: ExperimentContext, name: str, saved: SavedLookup) -> None:
+    def __init__(self, context: ExperimentContext, saved: SavedLookup, point: HookPoint, vectors: Array) -> None:
         self._context = context
         self._saved = saved
-        (site,) = parse_sites(saved.site, context.architecture)
-        self._point = site.point
-        self._vectors = context.artifacts.vectors(name, site.point)
+        self._point = point
+        self._vectors = vectors
         self._entries: dict[int, tuple[str, Any]] = {}
 
     def prepare(self, tokens: Iterable[int]) -> None:
@@ -55,8 +63,12 @@ class ClassLookup:
         if not new:
             return
         coordinates = _alone(self._context, [self._point], self._saved.opening, new)[self._point] @ self._vectors.T
-        for token, nearest in zip(new, _nearest(coordinates, np.array(self._saved.means)), strict=True):
-            self._entries[token] = self._context.tokenizer.piece(token), self._saved.values[nearest]
+        if line := self._saved.line:
+            values = (coordinates @ line[:-1] + line[-1]).tolist()
+        else:
+            values = [self._saved.values[index] for index in _nearest(coordinates, np.array(self._saved.means))]
+        for token, value in zip(new, values, strict=True):
+            self._entries[token] = self._context.tokenizer.piece(token), value
 
     def read(self, pieces: Sequence[str]) -> bool:
         return False
@@ -95,19 +107,23 @@ class TableLookup:
 def fitted_lookup(
     context: ExperimentContext, opening: int, tokens_of: Mapping[Any, set[int]], bases: Mapping[HookPoint, Array]
 ) -> SavedLookup:
-    """Fit a class lookup in the subspace that misclassifies the fewest tokens, preferring the earliest."""
+    """Fit a lookup in the subspace where it makes the smallest error, preferring the earliest."""
     tokens = [token for members in tokens_of.values() for token in sorted(members)]
     classes = np.repeat(np.arange(len(tokens_of)), list(map(len, tokens_of.values())))
-    lookups = []
+    fits = []
     for point, activations in _alone(context, list(bases), opening, tokens).items():
-        coordinates = activations @ bases[point].T
-        means = np.array([coordinates[classes == number].mean(0) for number in range(len(tokens_of))])
-        misread = list(map(context.tokenizer.piece, compress(tokens, _nearest(coordinates, means) != classes)))
-        site = component(point).name
-        lookups.append(
-            SavedLookup(site=site, opening=opening, values=[*tokens_of], means=means.tolist(), misread=misread)
-        )
-    return min(lookups, key=lambda lookup: len(lookup.misread))
+        coordinates, site = activations @ bases[point].T, component(point).name
+        if are_real_numbers(list(map(step_value, tokens_of))):
+            inputs, numbers = np.column_stack([coordinates, np.ones(len(tokens))]), np.array([*tokens_of])[classes]
+            line = np.linalg.lstsq(inputs, numbers)[0]
+            lookup = SavedLookup(site=site, opening=opening, values=[], means=[], line=line.tolist())
+            fits.append((float(np.square(inputs @ line - numbers).sum()), lookup))
+        else:
+            means = np.array([coordinates[classes == number].mean(0) for number in range(len(tokens_of))])
+            misread = list(map(context.tokenizer.piece, compress(tokens, _nearest(coordinates, means) != classes)))
+            lookup = SavedLookup(site=site, opening=opening, values=[*tokens_of], means=means.tolist(), misread=misread)
+            fits.append((len(misread), lookup))
+    return min(fits, key=lambda fit: fit[0])[1]
 
 
 def _nearest(coordinates: Array, means: Array) -> Array:

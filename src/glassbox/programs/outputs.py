@@ -5,6 +5,7 @@
     " Mary"                     TextOutput
     {" is": 2.0, " are": -1}    TextOutput with logits, whose text is the token with the highest
     [" 42", " 43", " 44"]       SetOutput
+    None                        ABSTENTION, the empty set
 """
 
 from collections.abc import Mapping, Sequence
@@ -59,10 +60,13 @@ class SetOutput:
 
 
 Output = TextOutput | SetOutput
+ABSTENTION = SetOutput(())
 
 
 def parse_output(returned: Any) -> Output | None:
-    """Return what `predict` returned as an output, or None if it is none of the three forms."""
+    """Return what `predict` returned as an output, or None if it is none of these forms."""
+    if returned is None:
+        return ABSTENTION
     if isinstance(returned, str):
         return TextOutput(returned)
     if not isinstance(returned, list | tuple | set | dict) or not all(isinstance(token, str) for token in returned):
@@ -75,7 +79,7 @@ def parse_output(returned: Any) -> Output | None:
 
 
 def matches(output: Output | None, said: ModelOutput) -> bool:
-    """Return whether a program's output matches the model's. None stands for a program that failed."""
+    """Return whether a program's output matches the model's. None stands for a program that abstained or failed."""
     return output is not None and output.matches(said)
 
 

@@ -1,39 +1,40 @@
-"""Runs the model's half of an interchange intervention, and scores whether the model follows the program.
+"""Runs the model's half of an interchange intervention, and compares its effect with the program's prediction.
 
-Each base prompt is patched from its source. What counts as following depends on the program's counterfactual output:
+Each base prompt is patched from its source, and the model's output is read as a distribution over the outputs in
+question: those of the two prompts, the expected one, and the task's other answers.
 
-- A text must beat its competitors (the base's output, the source's, and the row's answer and wrong answer), and the top
-  token must not be another row's answer.
-- A set must contain the top token.
-- A word class must contain the candidate that the model prefers.
-- Logits predict a change in a logit difference, and the model's must move the same way by at least a quarter as much.
+- The model *follows* the program if the likeliest of them is an expected one.
+- The *effect* of the patch is the probability that it moves. What does not move as expected is *unexplained*.
+
+A program that returns logits predicts a change in a logit difference. There the effect is the model's change, and the
+model follows if that is at least half of the predicted one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from glassbox.core.plan import Array, Plan, Read, Scores, SourceRuns, Top, Variant
+from glassbox.core.plan import Array, Plan, SourceRuns, Variant
 from glassbox.core.sites import Position, Site
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.metrics import Metric
 from glassbox.execution.prompts import Prompts
-from glassbox.execution.rows import Rows
-from glassbox.execution.sweeps import on_rows
-from glassbox.methods.model_output import forced_choice, member_scores, task_outputs, tokens_of
+from glassbox.execution.rows import Rows, nearest_counterparts
+from glassbox.methods.model_output import forced_choice, likeliest_tokens, member_scores, task_outputs, tokens_of
 from glassbox.methods.patcher import Patcher
-from glassbox.programs.outputs import TextOutput, chosen_candidate
+from glassbox.programs.outputs import ABSTENTION, Output, TextOutput, chosen_candidate
 from glassbox.programs.pairs import Pair
 
-_MIN_MOVE = 0.25
+_MIN_MOVE = 0.5
 _MAX_ANSWERS = 256
-_NO_RIVAL = ((0,),)
-"""A placeholder for an empty side, since the metric needs a token on both."""
-
-_Contest = tuple[tuple[Tokens, ...], tuple[Tokens, ...]]
+_PLACEHOLDER = ((0,),)
+"""Stands for an empty side, since the metric needs a token on both."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,23 @@ class Outcomes:
     output_changed: Array
     """Whether the model has left the base's output, for the expected one or for any other."""
     moved: Array
-    """How far the logit difference moved towards the expected output."""
+    """How far the logit difference moved towards the expected output. For logits, towards the base's."""
+    effect: Array
+    unexplained: Array
+
+
+class _Contest(NamedTuple):
+    """The outputs in question on one pair."""
+
+    expected: list[Tokens]
+    rivals: list[Tokens]
+    """All the others. The first is the one against which a logit difference is taken."""
+    before: set[Tokens]
+    """The program's output on the base."""
 
 
 class PairPatcher:
-    """Aligns each base with its source: by index if they have the same length, and by name at the given positions."""
+    """Aligns each base with its source: by name at the given positions, and elsewhere by their common tokens."""
 
     def __init__(
         self,
@@ -59,8 +72,7 @@ class PairPatcher:
     ) -> None:
         aligned = np.full((len(sources), bases.longest), -1)
         for row, (base, source) in enumerate(zip(bases.rows, sources, strict=True)):
-            if len(base.prompt) == len(source.prompt):
-                aligned[row, : len(base.prompt)] = range(len(base.prompt))
+            aligned[row, : len(base.prompt)] = nearest_counterparts(base, source.prompt)
             for position in positions:
                 if position is not None:
                     aligned[row, base.span_of(position)] = source.span_of(position)
@@ -80,121 +92,92 @@ class PairTest:
     ) -> None:
         self.pairs = pairs
         self._context = context
-        choices = [_choice(pair, rows, context) for pair in pairs]
-        contests = [choice or _contest(pair, context) for pair, choice in zip(pairs, choices, strict=True)]
-        self._goes_by_top_token = [
-            not ((choice or isinstance(pair.expected, TextOutput)) and expected and rivals)
-            for pair, choice, (expected, rivals) in zip(pairs, choices, contests, strict=True)
-        ]
+        answers = [] if rows.dataset.spec.candidates else sorted({tokens[:1] for tokens in task_outputs(rows)})
+        spell = cache(partial(tokens_of, context=context))
+        self._contests = [_contest(pair, rows, context, answers[:_MAX_ANSWERS], spell) for pair in pairs]
         examples = (
-            pair.base.example.model_copy(update={"answers": expected or _NO_RIVAL, "wrongs": rivals or _NO_RIVAL})
-            for pair, (expected, rivals) in zip(pairs, contests, strict=True)
+            pair.base.example.model_copy(
+                update={"answers": tuple(expected) or _PLACEHOLDER, "wrongs": tuple(rivals) or _PLACEHOLDER}
+            )
+            for pair, (expected, rivals, _) in zip(pairs, self._contests, strict=True)
         )
-        is_strict = not rows.dataset.spec.candidates
-        self._answers = {tokens[0] for tokens in task_outputs(rows)} if is_strict else set()
         self.prompts = Prompts.clean(rows.with_examples(examples))
         self.metric = Metric("logit_diff", self.prompts)
         """The logit difference between the expected output and its competitors."""
         self.patching = PairPatcher(context, self.prompts, [pair.source.example for pair in pairs], positions)
+        self.signs = np.array([np.sign(pair.shift or 1) * pair.changes for pair in pairs])
+        """The direction in which `Outcomes.moved` should go on each pair."""
 
     def at(self, site_sets: Sequence[Sequence[Site]], label: str = "interchange") -> Outcomes:
         """Patch each set of sites in turn."""
         return self.under(list(map(self.patching.patch, site_sets)), label)
 
     def under(self, variants: Sequence[Variant], label: str = "interchange") -> Outcomes:
-        prompts = self.prompts
-        # The whole vocabulary costs a third of a pass, so it is read only where a few tokens' logits cannot decide.
-        reads_top = any(self._goes_by_top_token) or len(self._answers) > _MAX_ANSWERS
-        answers = np.array(sorted(self._answers | {row.answers[0][0] for row in prompts.rows}))
-        further: list[Read] = []
-        if reads_top:
-            further = [Top(prompts.first, prompts.ends)]
-        elif self._answers:
-            firsts, ends = prompts.first.repeat(len(answers)), prompts.ends.repeat(len(answers))
-            further = [Scores(firsts, ends, np.tile(answers, len(self.pairs)), normalized=False)]
-        # An output of several tokens that has no rival is held against greedy decoding, token by token.
-        is_long = [
-            by_top and isinstance(pair.expected, TextOutput) and len(row.answers[0]) > 1
-            for pair, row, by_top in zip(self.pairs, prompts.rows, self._goes_by_top_token, strict=True)
-        ]
-        greedy = Metric("accuracy", prompts) if any(is_long) else None
-        reads = [self.metric.read, *further, *([greedy.read] if greedy else [])]
-        result, *others = self._context.run(Plan(prompts.sequences, reads, [(), *variants]), label)
-        is_written = greedy.values(others[-1]) > 0 if greedy else None
-
-        follows = np.zeros((len(variants), len(self.pairs)), bool)
-        prefers, output_changed = np.zeros_like(follows), np.zeros_like(follows)
-        moved = np.zeros(follows.shape)
-        for index, scores in enumerate(member_scores(prompts, self.metric, result)):
-            pair = self.pairs[index]
-            expected, rivals = np.split(scores, [len(prompts.rows[index].answers)], axis=1)
-            lead = np.logaddexp.reduce(expected, axis=1) - rivals[:, 0]
+        (result,) = self._context.run(Plan(self.prompts.sequences, [self.metric.read], [(), *variants]), label)
+        follows, output_changed = np.zeros((2, len(variants), len(self.pairs)), bool)
+        moved, effect, unexplained = np.zeros((3, *follows.shape))
+        for index, scores in enumerate(member_scores(self.prompts, self.metric, result)):
+            row, (expected, _, before) = self.prompts.rows[index], self._contests[index]
+            count = len(row.answers)
+            is_new = np.arange(scores.shape[1]) < len(expected)
+            is_old = np.array([tokens in before for tokens in row.answers + row.wrongs])
+            lead = np.logaddexp.reduce(scores[:, :count], axis=1) - scores[:, count]
             moved[:, index] = lead[1:] - lead[0]
-            if pair.shift is not None:
-                follows[:, index] = moved[:, index] / pair.shift >= _MIN_MOVE
-            elif is_written is not None and is_long[index]:
-                follows[:, index] = is_written[1:, index]
-            elif self._goes_by_top_token[index]:
-                said = map(self._context.tokenizer.piece, others[0]["token"][1:, index, 0].tolist())
-                follows[:, index] = [token in pair.expected.members for token in said]
-            else:
-                follows[:, index] = prefers[:, index] = expected[1:, 0] > rivals[1:].max(1)
-            output_changed[:, index] = pair.shift is None and rivals[1:].argmax(1) > 0
+            likeliest = scores[1:].argmax(1)
+            follows[:, index], output_changed[:, index] = is_new[likeliest], ~is_old[likeliest]
 
-        if self._answers:
-            expected_tokens = np.array([row.answers[0][0] for row in prompts.rows])
-            if reads_top:
-                top = others[0]["token"][1:, :, 0]
-            else:
-                top = answers[others[0][1:].reshape(*follows.shape, len(answers)).argmax(-1)]
-                top = self._top_tokens(variants, top, prefers & (top != expected_tokens), label)
-            follows &= ~(prefers & (top != expected_tokens) & np.isin(top, list(self._answers)))
-        return Outcomes(follows, output_changed | follows, moved)
+            probabilities = softmax(scores, axis=1)
+            change = probabilities[1:] - probabilities[0]
+            gained, lost = is_new & ~is_old, is_old & ~is_new
+            as_expected = change[:, gained].sum(1) if gained.any() else -change[:, lost].sum(1)
+            effect[:, index] = np.abs(change).sum(1) / 2
+            unexplained[:, index] = effect[:, index] - as_expected.clip(0) * bool(expected)
 
-    def _top_tokens(self, variants: Sequence[Variant], guesses: Array, in_doubt: Array, label: str) -> Array:
-        """Where `in_doubt`, replace the best of the task's answers `[variant, pair]` with the top token of the
-        vocabulary.
-        """
-        if in_doubt.any():
-            of_variants, pairs = np.flatnonzero(in_doubt.any(1)), np.flatnonzero(in_doubt.any(0))
-            prompts = self.prompts
-            plan = Plan(
-                prompts.sequences, [Top(prompts.first, prompts.ends)], [variants[at] for at in of_variants.tolist()]
-            )
-            (top,) = self._context.run(on_rows(plan, prompts.first[pairs]), label)
-            guesses[np.ix_(of_variants, pairs)] = top["token"][..., 0]
-        return guesses
+        is_graded = np.array([pair.shift is not None for pair in self.pairs])
+        if is_graded.any():
+            shifts, of_graded = np.array([pair.shift or 0 for pair in self.pairs])[is_graded], moved[:, is_graded]
+            # The sites may carry only a part of the step, so the prediction is scaled by least squares.
+            scale = (of_graded @ shifts / max(shifts @ shifts, np.finfo(float).tiny)).clip(0)
+            effect[:, is_graded] = np.abs(of_graded)
+            unexplained[:, is_graded] = np.abs(of_graded - scale[:, None] * shifts)
+            changes = self.signs[is_graded] != 0
+            is_far = of_graded * np.sign(shifts) >= _MIN_MOVE * np.abs(shifts)
+            follows[:, is_graded] = np.where(changes, is_far, follows[:, is_graded])
+        return Outcomes(follows, output_changed | follows, moved, effect, unexplained)
 
 
-def _choice(pair: Pair, rows: Rows, context: ExperimentContext) -> _Contest | None:
-    """If a word class is expected, return the candidate that it contains and the other candidates."""
+def _contest(
+    pair: Pair, rows: Rows, context: ExperimentContext, answers: Sequence[Tokens], spell: Callable[[str | None], Tokens]
+) -> _Contest:
+    """`answers` has the first tokens of the task's answers."""
     example = pair.base.example
     candidates = forced_choice(rows, example, context.tokenizer)
-    if not pair.expected.is_word_class(candidates):
-        return None
-    chosen = chosen_candidate(pair.expected, candidates)
-    others = tuple(tokens for tokens in example.answers + example.wrongs if tokens != chosen)
-    return ((chosen,), others) if chosen else None
 
+    def spelled(output: Output) -> list[Tokens]:
+        if output.is_word_class(candidates):
+            return list(filter(None, [chosen_candidate(output, candidates)]))
+        members = filter(None, map(spell, output.members))
+        return [tokens for tokens in members if isinstance(output, TextOutput) or len(tokens) == 1]
 
-def _contest(pair: Pair, context: ExperimentContext) -> _Contest:
-    """Return the tokens of the expected output, and those of its competitors with the base's output first."""
-    if not isinstance(pair.expected, TextOutput):
-        spelled = (tokens_of(member, context) for member in pair.expected.members)
-        return tuple(tokens for tokens in spelled if len(tokens) == 1), ((pair.said,),)
-    example = pair.base.example
+    before = spelled(pair.base.output)
     if pair.shift is not None:
-        expected, *rivals = (tokens_of(output, context) for output in (pair.base.output.text, pair.rival))
-    else:
-        expected = tokens_of(pair.expected.text, context)
-        rivals = [
-            tokens_of(pair.base.output.text, context),
-            tokens_of(pair.source.output.text, context),
-            *example.wrongs,
-        ]
-        rivals += example.answers if pair.changes else ()
-    if not expected:
-        return (), ()
-    # A program may give only an answer's first token, so a rival is cut to the same length.
-    shortened = dict.fromkeys(rival[: len(expected)] for rival in rivals)
-    return (expected,), tuple(rival for rival in shortened if rival != expected[: len(rival)])
+        return _Contest(before, list(filter(None, [spell(pair.rival)])), set(before))
+    others = [*before, *spelled(pair.source.output), *example.wrongs, *example.answers]
+    if pair.expected == ABSTENTION:
+        (says,) = likeliest_tokens(context, [pair.source.example.prompt])[0]
+        return _Contest(
+            [tokens for tokens in dict.fromkeys([(says,), *others, *answers]) if tokens not in before],
+            before,
+            set(before),
+        )
+
+    expected = spelled(pair.expected)
+    if not isinstance(pair.expected, TextOutput) and not candidates:
+        others.insert(0, (pair.said,))
+    # A program may give only an answer's first token, so the others are cut to the same length.
+    length = max(map(len, expected), default=1)
+    others += answers if length == 1 else ()  # A first token alone is no fair rival for several tokens.
+    outputs = dict.fromkeys([*expected, *(tokens[:length] for tokens in others)])
+    starts = {tokens[:stop] for tokens in outputs for stop in range(1, len(tokens))}
+    rivals = [tokens for tokens in outputs if tokens not in expected and tokens not in starts]
+    return _Contest(expected, rivals, {tokens[:length] for tokens in before})

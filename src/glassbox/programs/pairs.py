@@ -5,6 +5,8 @@ needs both kinds.
 
 Most sources are other rows. They differ from the base in many ways at once, which separates competing programs. If they
 give too few pairs of one kind, sources are made by editing the base, and kept if the program matches the model on them.
+
+In a behavior with a single answer, such as closing a parenthesis, all other outputs count as one: not that answer.
 """
 
 import math
@@ -12,7 +14,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Literal
 
@@ -24,7 +26,7 @@ from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.methods.model_output import forced_choice, likeliest_tokens
 from glassbox.programs.causal_model import Variable
-from glassbox.programs.outputs import Output, SetOutput, chosen_candidate
+from glassbox.programs.outputs import ABSTENTION, Output, SetOutput, chosen_candidate
 from glassbox.programs.runner import ProgramRunner, Run
 from glassbox.programs.sandbox import Failure
 from glassbox.programs.values import step_value
@@ -72,9 +74,9 @@ class Pair:
     @property
     def strength(self) -> float:
         """Rank pairs by how clearly they would show an effect. A changed output outranks any change in logits."""
-        if self.shift is not None:
-            return abs(self.shift)
-        return math.inf if self.changes else 0
+        if not self.changes:
+            return 0
+        return math.inf if self.shift is None else abs(self.shift)
 
 
 def counterparts(variable: Variable, base: Example, source: Example) -> dict[int, int] | None:
@@ -130,7 +132,10 @@ class PairFinder:
         """The edited prompts that were shown to the model."""
         self._generator = generator
         self._companions = runner.model.sharing_sites(variable)
-        self.bases = self.runs(rows.examples)
+        self.bases = [run for run in self.runs(rows.examples) if run.output != ABSTENTION]
+        outputs = {base.output for base in self.bases}
+        is_open = len(outputs) == 1 and not rows.dataset.spec.candidates and not self.bases[0].output.logits
+        self._only_answer = outputs.pop() if is_open else None
 
     def among(self, bases: list[Run]) -> "PairFinder":
         """Return a finder that uses only these rows, as bases and as sources."""
@@ -139,7 +144,7 @@ class PairFinder:
         return finder
 
     def pairs(self) -> list[Pair]:
-        said = self._top_tokens(self.bases)
+        said = self.top_tokens(self.bases)
         wanted: set[Kind] = {"changes", "apart", "stays"}
         corrupt_runs = self._corrupt_runs()
         found = []
@@ -153,7 +158,7 @@ class PairFinder:
 
     def changing_pair(self, base: Run) -> Pair | None:
         """Return one pair on which the program's output changes, with another row or else an edit for its source."""
-        (said,) = self._top_tokens([base])
+        (said,) = self.top_tokens([base])
         nearest, further = self._other_rows(base)
         pairs = self._one_of_each_kind(base, said, nearest + further, {"changes", "apart"})
         if not pairs:
@@ -182,10 +187,18 @@ class PairFinder:
         """Return for each edited prompt whether the program matches the model on it."""
         examples = [run.example for run in runs]
         self.made |= self.editor.prompts_made(examples)
-        return self.runner.agreement(self.rows.with_examples(examples), are_edited=True)
+        return self._agreement(runs)
+
+    def _agreement(self, runs: Sequence[Run]) -> list[bool]:
+        said = self.runner.model_outputs(self.rows.with_examples(run.example for run in runs), are_edited=True)
+        if answer := self._only_answer:
+            return [answer.matches(each) == (run.output == answer) for run, each in zip(runs, said, strict=True)]
+        return [run.output.matches(each) for run, each in zip(runs, said, strict=True)]
 
     def edits_of(self, base: Run, generator: random.Random) -> Iterator[Run]:
-        for example in self.editor.sample(base.example, generator, _EDITS_TRIED):
+        examples = self.editor.sample(base.example, generator, _EDITS_TRIED)
+        self.runner.prepare(examples)
+        for example in examples:
             yield from self.runs([example])
 
     def _with_edits(self, found: Sequence[list[Pair]], said: Sequence[int]) -> list[list[Pair]]:
@@ -199,7 +212,7 @@ class PairFinder:
         edited = []
         for number, base in enumerate(self.bases):
             lacking = {changes for changes in scarce if changes not in has_kinds[number]}
-            if any(pair.shift for pair in found[number]):
+            if any(pair.shift and pair.changes for pair in found[number]):
                 lacking.add(True)
             wanted: set[Kind] = {"changes" if changes else "stays" for changes in lacking}
             if wanted:
@@ -241,7 +254,7 @@ class PairFinder:
         `apart` counts as `changes`.
         """
         lacking = set(wanted)
-        possible = (self._pair(base, source, said) for source in sources if self.can_be_source(base, source))
+        possible = (self.pair(base, source, said) for source in sources if self.can_be_source(base, source))
         candidates: Iterable[Pair] = filter(None, possible)
         if base.output.logits:
             candidates = sorted(candidates, key=lambda pair: -pair.strength)
@@ -255,11 +268,15 @@ class PairFinder:
                 break
         return pairs
 
-    def _pair(self, base: Run, source: Run, said: int) -> Pair | None:
+    def pair(self, base: Run, source: Run, said: int) -> Pair | None:
         trace = self.runner.forced(base.example, {self.variable.name: value_from(self.variable, base, source)})
-        if isinstance(trace, Failure) or not trace.output.members:
+        if isinstance(trace, Failure):
             return None
         expected = trace.output
+        if self._only_answer and self._only_answer not in (expected, source.output):
+            return Pair(base, replace(source, output=ABSTENTION), said, ABSTENTION, "changes")
+        if not expected.members:
+            return None
         before, after = base.output.logits, expected.logits
         if before and after:
             first = max(before, key=before.__getitem__)
@@ -268,8 +285,9 @@ class PairFinder:
             )
             if rival is not None and first in after and expected.text in (first, rival):
                 shift = after[first] - after[rival] - (before[first] - before[rival])
-                if abs(shift) >= _MIN_SHIFT:
-                    return Pair(base, source, said, expected, "changes", shift, rival)
+                return Pair(
+                    base, source, said, expected, "changes" if abs(shift) >= _MIN_SHIFT else "stays", shift, rival
+                )
 
         candidates = forced_choice(self.rows, base.example, self.context.tokenizer)
         if expected.is_word_class(candidates):
@@ -288,15 +306,10 @@ class PairFinder:
 
     def _corrupt_runs(self) -> dict[int, list[Run]]:
         """Return each row's corrupt prompts, for the corruptions on which the program still matches the model."""
-        dataset = self.rows.dataset
         by_row = defaultdict(list)
-        for corruption in dataset.corruptions:
-            examples = []
-            for base in self.bases:
-                ids = base.example.corrupt.get(corruption, ())
-                if len(ids) == len(base.example.prompt):
-                    text = self.context.tokenizer.decode(dataset.key(ids))
-                    examples.append(base.example.model_copy(update={"prompt": ids, "text": text, "label": None}))
+        for corruption in self.rows.dataset.corruptions:
+            having = (base.example for base in self.bases if corruption in base.example.corrupt)
+            examples = [self.editor.corrupted(example, corruption) for example in having]
             runs = self.runs(examples)
             if runs and self._agrees_on_most(runs, len(examples)):
                 for run in runs:
@@ -309,7 +322,7 @@ class PairFinder:
         """
 
         def hits(some: Sequence[Run]) -> int:
-            return sum(self.runner.agreement(self.rows.with_examples(run.example for run in some), are_edited=True))
+            return sum(self._agreement(some))
 
         if len(runs) == prompts > _SAMPLED:
             sample = hits(random.Random(0).sample(runs, _SAMPLED))
@@ -317,5 +330,5 @@ class PairFinder:
                 return sample == _SAMPLED
         return hits(runs) >= _CORRUPT_AGREEMENT * prompts
 
-    def _top_tokens(self, runs: Sequence[Run]) -> list[int]:
+    def top_tokens(self, runs: Sequence[Run]) -> list[int]:
         return [next(iter(top)) for top in likeliest_tokens(self.context, [run.example.prompt for run in runs])]

@@ -38,7 +38,7 @@ from glassbox.programs.sandbox import Failure
 from glassbox.programs.selectors import is_stateful, real_patterns, selection
 from glassbox.programs.step_status import StepStatus
 from glassbox.programs.values import StepValue, step_value
-from glassbox.records.verification import ReplacementResult
+from glassbox.records.verification import ReplacementPerRow, ReplacementResult
 
 _PATTERN_ROWS = 64
 _TABLE_ROWS = 256
@@ -100,14 +100,19 @@ def circuit_heads(context: ExperimentContext, model: CausalModel, circuit: Seque
 
 
 def measure_replacement(
-    context: ExperimentContext, rows: Rows, fitting: Sequence[Example], runner: ProgramRunner, circuit: Sequence[Site]
+    context: ExperimentContext,
+    rows: Rows,
+    fitting: Sequence[Example],
+    runner: ProgramRunner,
+    circuit: Sequence[Site],
+    with_tables: bool = True,
 ) -> ReplacementResult:
     """Fit on some rows and measure on the others. A row on which the program or a selector fails is a miss."""
     model = runner.model
     heads = circuit_heads(context, model, circuit)
     patterns = _RealPatterns(context, heads, [*fitting[:_PATTERN_ROWS], *rows])
     gains = _gains(model, heads, _read(runner, fitting[:_PATTERN_ROWS], patterns))
-    table_runs = runner.runs(fitting[:_TABLE_ROWS])
+    table_runs = runner.runs(fitting[:_TABLE_ROWS] if with_tables else ())
     mlps = [site for site in circuit if isinstance(site, Mlp)] if table_runs else []
     tables = fit_tables(context, rows, model, mlps, table_runs)
 
@@ -170,6 +175,12 @@ def measure_replacement(
             "mean_pattern": stats.mean(kl[_MEAN_PATTERN]),
         },
         tables=by_tables,
+        per_row=ReplacementPerRow(
+            program=kl[_PROGRAM].tolist(),
+            first_token=kl[_FIRST_TOKEN].tolist(),
+            mean_pattern=kl[_MEAN_PATTERN].tolist(),
+            same_output=[is_same[row.prompt] for row in rows],
+        ),
         table_keys={mlp.name: table.keys for mlp, table in zip(mlps, tables, strict=True)},
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
         faults=list(_faults(runner, heads, runner.runs(rows.examples), strays)),

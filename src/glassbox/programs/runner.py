@@ -1,4 +1,4 @@
-"""Runs a program on rows. It supplies labels and lookups, and resolves the positions that steps return."""
+"""Runs a program on rows. It supplies labels, lookups and features, and resolves the positions that steps return."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,8 +14,9 @@ from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
 from glassbox.methods.model_output import ModelOutput, model_outputs
 from glassbox.programs.causal_model import CausalModel, compile_model
+from glassbox.programs.features import Feature
 from glassbox.programs.lookups import lookup_named
-from glassbox.programs.outputs import Output, matches, texts_of
+from glassbox.programs.outputs import ABSTENTION, Output, matches, texts_of
 from glassbox.programs.sandbox import Failure, Input, Sandbox, Trace, sandboxed
 from glassbox.programs.source import Program
 from glassbox.programs.values import PositionValue, StepValue, step_value
@@ -43,16 +44,23 @@ class ProgramRunner:
         self._context = context
         self.piece = cache(context.tokenizer.piece)
         self._lookups = {name: lookup_named(context, name) for name in model.program.lookups}
+        self.features = {name: Feature(context, name) for name in model.program.features}
         read_by_selectors = [name for selector in model.selectors.values() for name in selector.reads]
         aligned = [variable.name for variable in model.aligned]
-        self._steps = list(dict.fromkeys([*aligned, *model.locators, *read_by_selectors]))
+        self._steps = list(dict.fromkeys([*aligned, *model.locators, *model.ignored, *read_by_selectors]))
         self._traces: dict[tuple[Tokens, str, Label | None, str], Trace | Failure] = {}
         self.selections: dict[Hashable, Array | Failure] = {}
         """Caches each selector's weights by its inputs."""
 
-    def outcomes(self, examples: Sequence[Example]) -> list[Run | Failure]:
+    def prepare(self, examples: Sequence[Example]) -> None:
+        """Read from the model, in one batch, what the program may ask for on these examples."""
         for lookup in self._lookups.values():
             lookup.prepare(token for example in examples for token in example.prompt)
+        for feature in self.features.values():
+            feature.prepare(example.prompt for example in examples)
+
+    def outcomes(self, examples: Sequence[Example]) -> list[Run | Failure]:
+        self.prepare(examples)
         # A table's entries are read only when they are asked for, and so all rows ask before the model runs.
         self._read_missing([self._attempt(example, {}) for example in examples])
         traces = [self.forced(example, {}) for example in examples]
@@ -66,8 +74,11 @@ class ProgramRunner:
         return [outcome for outcome in self.outcomes(examples) if isinstance(outcome, Run)]
 
     def outputs(self, examples: Sequence[Example]) -> list[Output | None]:
-        """Return the program's output on each example, or None where it fails."""
-        return [outcome.output if isinstance(outcome, Run) else None for outcome in self.outcomes(examples)]
+        """Return the program's output on each example, or None where it abstains or fails."""
+        return [
+            outcome.output if isinstance(outcome, Run) and outcome.output != ABSTENTION else None
+            for outcome in self.outcomes(examples)
+        ]
 
     def model_outputs(self, rows: Rows, are_edited: bool = False) -> list[ModelOutput]:
         """Return what the model says on each row, given what the program predicts there."""
@@ -83,17 +94,24 @@ class ProgramRunner:
         return rows.with_examples(outcome.example if isinstance(outcome, Run) else row for row, outcome in outcomes)
 
     def require_runs(self, examples: Sequence[Example]) -> None:
-        """Refuse a program that fails on one of these rows."""
-        for example, outcome in zip(examples, self.outcomes(examples), strict=True):
-            if isinstance(outcome, Failure):
-                raise GlassboxError(
-                    "bad_program",
-                    f"{outcome.message}, on row {example.row} ({example.text[-80:]!r}). Fix it; nothing was spent.",
-                )
+        """Refuse a program that makes no prediction on any of these rows, which is a slip and not an abstention."""
+        if examples and not any(self.outputs(examples)):
+            example, (outcome,) = examples[0], self.outcomes(examples[:1])
+            message = outcome.message if isinstance(outcome, Failure) else "predict returned nothing"
+            raise GlassboxError(
+                "bad_program",
+                f"{message}, on row {example.row} ({example.text[-80:]!r}), and it makes no prediction on any other "
+                "row. Fix it; nothing was spent.",
+            )
+
+    def with_features(self, example: Example, features: Mapping[str, Sequence[float]]) -> Output | None:
+        """Return the output on an example that has been run before, if its features had other values."""
+        trace = self.sandbox.trace(replace(self.input(example), features=features))
+        return None if isinstance(trace, Failure) else trace.output
 
     def every_value(self, example: Example) -> Mapping[str, Any]:
         """Return the value of every step, aligned or not. The example must have been run before."""
-        trace = self.sandbox.trace(self._input(example), list(self.model.variables), {})
+        trace = self.sandbox.trace(self.input(example), list(self.model.variables), {})
         return self.runs([example])[0].values if isinstance(trace, Failure) else trace.values
 
     def forced(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
@@ -106,7 +124,7 @@ class ProgramRunner:
     def _attempt(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
         """Run the program. A result that lacked a lookup entry is not cached."""
         key = example.prompt, example.text, example.label, repr(values)
-        trace = self._traces.get(key) or self.sandbox.trace(self._input(example), self._steps, values)
+        trace = self._traces.get(key) or self.sandbox.trace(self.input(example), self._steps, values)
         if not trace.missing:
             self._traces[key] = trace
         return trace
@@ -118,12 +136,14 @@ class ProgramRunner:
         return any(read)
 
     def looks_ahead(self, step: str, examples: Sequence[Example]) -> bool:
-        return any(self.sandbox.looks_ahead(step, self._input(run.example)) for run in self.runs(examples))
+        return any(self.sandbox.looks_ahead(step, self.input(run.example)) for run in self.runs(examples))
 
-    def _input(self, example: Example) -> Input:
+    def input(self, example: Example) -> Input:
+        """Return what the program is shown of an example that has been prepared."""
         lookups = {name: lookup.entries(example.prompt) for name, lookup in self._lookups.items()}
         label = example.label if self.model.program.reads_label else None
-        return Input(list(map(self.piece, example.prompt)), example.text, label, lookups)
+        features = {name: feature.values(example.prompt) for name, feature in self.features.items()}
+        return Input(list(map(self.piece, example.prompt)), example.text, label, lookups, features)
 
     def _located(self, example: Example, trace: Trace) -> Example:
         if not self.model.locators:

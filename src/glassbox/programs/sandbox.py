@@ -45,6 +45,11 @@ def lookup(name, token):
         raise ValueError(f"lookup has no entry for {token!r}: it takes one of the prompt's tokens")
     return _lab_lookups[name][token]
 """
+_FEATURE = """
+_lab_lengths = [None]
+def feature(name, position):
+    return _lab_features[name][: _lab_lengths[-1]][position]
+"""
 _FORCED = """
 def {step}(tokens, prompt):
     return _lab_data["{step}"]
@@ -80,6 +85,8 @@ class Input:
     label: Label | None = None
     lookups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Each lookup's entries, by their tokens."""
+    features: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Each feature's value at every position."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,8 @@ class Sandbox:
             self._prelude += _LABEL
         if program.lookups:
             self._prelude += _LOOKUP
+        if program.features:
+            self._prelude += _FEATURE
         self._pool = pool
         self._overruns = 0
         self._defined: bytes | None = None
@@ -133,8 +142,11 @@ class Sandbox:
     def looks_ahead(self, step: str, given: Input) -> bool:
         """Return whether a per-position step depends on later tokens, by running it on each prefix of the prompt."""
         cut = "_lab_tokens[: _lab_at + 1]"
-        alone = f"[{step}({cut}, ''.join({cut}), _lab_at) for _lab_at in range(len(_lab_tokens))]"
-        code = f"_lab_try(lambda: {alone}) != _lab_try(lambda: {self._call_of(step)})"
+        call = f"{step}({cut}, ''.join({cut}), _lab_at)"
+        if self.program.features:
+            call = f"_lab_lengths.append(_lab_at + 1) or {call}"
+        alone = f"[{call} for _lab_at in range(len(_lab_tokens))]"
+        code = f"_lab_try(lambda: {self._call_of(step)}) != _lab_try(lambda: {alone})"
         return self._run(code, given, None) is True
 
     def scores(
@@ -173,8 +185,8 @@ class Sandbox:
         if self._defined:
             session.load_session(self._defined)
             return
-        of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups}
-        reads_row = self.program.reads_label or bool(self.program.lookups)
+        of_row = {"_lab_label": given.label, "_lab_lookups": given.lookups, "_lab_features": given.features}
+        reads_row = self.program.reads_label or bool(self.program.lookups or self.program.features)
         session.feed_run(self._prelude, inputs=of_row if reads_row else None, print_callback=_discard)
         session.feed_run(self._code, print_callback=_discard)
         self._defined = None if reads_row else session.dump()
@@ -220,7 +232,7 @@ def _trace_of(result: Any, steps: Sequence[str]) -> Trace | Failure:
             return Failure(f"{name} returned {what}")
     if output := parse_output(returned):
         return Trace(output, values)
-    return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, or their logits")
+    return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, their logits or None")
 
 
 def _excess(value: Any, largest: int, longest_text: int) -> str | None:

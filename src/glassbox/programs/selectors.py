@@ -28,7 +28,6 @@ from glassbox.programs.sandbox import Failure
 from glassbox.programs.values import is_number
 
 _SOURCES_TRIED = 4
-_MAX_PAIRS = 64
 _SHORT = 64
 """Weights are cached for prompts of up to this many tokens."""
 _MAX_WEIGHTS = 2**24
@@ -153,7 +152,7 @@ class _Change(NamedTuple):
 def _changes(finder: PairFinder, selector: Selector, to_nothing: bool) -> Iterator[_Change]:
     """Yield for each base a source that moves some queries to other keys, or else to none."""
     generator = random.Random(0)
-    for base in finder.bases[:_MAX_PAIRS]:
+    for base in finder.bases:
         others = [other for other in finder.bases if other.example.template == base.example.template]
         sources: Iterable[Run] = generator.sample(others, min(len(others), _SOURCES_TRIED))
         for source in sources if to_nothing else chain(sources, finder.edits_of(base, generator)):

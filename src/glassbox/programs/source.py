@@ -23,8 +23,11 @@ LABEL = "label"
 """A program that calls `label(tokens, prompt)` without defining it gets the row's label. That is a step too."""
 LOOKUP = "lookup"
 """A program that calls `lookup("NAME", token)` without defining it gets a property of that token from the model."""
+FEATURE = "feature"
+"""`feature("NAME", position)` likewise gets the activation at a position of this prompt, along a saved direction."""
 SELECTOR_PARAMETERS = ["query", "key"]
 
+_COLLECTIONS = ast.List | ast.Tuple | ast.Set | ast.Dict
 _Splice = tuple[int, int, int, int, str]
 """An edit of the source: start line and byte column, end line and byte column, and the replacement text."""
 
@@ -58,7 +61,8 @@ class Program:
             raise GlassboxError("bad_program", "The source must define predict(tokens, prompt), which returns a token.")
 
         self.reads_label = bool(self._calls_to_builtin(LABEL))
-        self.lookups = list(dict.fromkeys(map(_lookup_name, self._calls_to_builtin(LOOKUP))))
+        self.lookups = list(dict.fromkeys(map(_saved_name, self._calls_to_builtin(LOOKUP))))
+        self.features = list(dict.fromkeys(map(_saved_name, self._calls_to_builtin(FEATURE))))
         self.selectors = [name for name, given in self._parameters.items() if given == SELECTOR_PARAMETERS]
         self.token_steps = [name for name, given in self._parameters.items() if given[2:] == ["position"]]
         """The steps that have a value at every position."""
@@ -102,6 +106,28 @@ class Program:
         """List those of the steps that a function calls, itself or through helpers."""
         names = {node.id for node in self._reached(function, steps) if isinstance(node, ast.Name)}
         return [step for step in steps if step in names and step != function]
+
+    def lookups_behind(self, step: str) -> set[str]:
+        """Return the lookups that a step reads, itself or through any function."""
+        reached = set(self._reached(step, ()))
+        return {_saved_name(call) for call in self._calls_to_builtin(LOOKUP) if call in reached}
+
+    @property
+    def words(self) -> list[str]:
+        """List the words in the code's string literals. Those of short literals and collections come first."""
+        sizes: dict[str, int] = {}
+
+        def visit(node: ast.AST, size: int) -> None:
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                for word in (words := node.value.split()):
+                    sizes[word] = min(sizes.get(word, MAX_CHARACTERS), size * len(words))
+            elif not (isinstance(node, ast.stmt) and _is_remark(node)):
+                children = list(ast.iter_child_nodes(node))
+                for child in children:
+                    visit(child, size * len(children) if isinstance(node, _COLLECTIONS) else size)
+
+        visit(self._tree, 1)
+        return sorted(sizes, key=sizes.__getitem__)
 
     def attributes_read_by(self, selector: str, side: str) -> list[str]:
         """List what a selector reads of its `query` or its `key`, as `previous` in `key.previous`."""
@@ -174,12 +200,12 @@ def _local_names(function: ast.FunctionDef) -> set[str]:
     return arguments.union(*map(_assigned_names, function.body))
 
 
-def _lookup_name(call: ast.Call) -> str:
+def _saved_name(call: ast.Call) -> str:
     name = call.args[0] if len(call.args) == 2 else None
     if not isinstance(name, ast.Constant) or not isinstance(name.value, str):
+        form = 'lookup("NAME", token)' if _called_name(call) == LOOKUP else 'feature("NAME", position)'
         raise GlassboxError(
-            "bad_program",
-            f'predict, line {call.lineno}: write lookup("NAME", token), with a name that alignment or table saved.',
+            "bad_program", f"predict, line {call.lineno}: write {form}, with a name that an experiment saved."
         )
     return name.value
 

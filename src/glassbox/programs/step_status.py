@@ -1,31 +1,82 @@
-"""Turns a step's interchange measurements into its status: confirmed, refuted or untested.
+"""Turns a step's interchange measurements into its status.
 
-A step is refuted only if a whole confidence interval is below the threshold. One that merely misses the threshold is
-untested, and needs more pairs.
+refuted     it surely accounts for less than half of its sites' effect
+confirmed   it accounts for the threshold's share, its sites move the model on most pairs, and it is informative
+untested    anything else, with the reason and what to try
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from glassbox.core.stats import Tally
-from glassbox.programs.interchange import PairKind, StepEvidence
+from glassbox.core.estimate import Estimate
+from glassbox.core.sequential import Sample, decide
+from glassbox.core.sites import Site
+from glassbox.core.stats import Ratio, Tally
+from glassbox.core.thresholds import MAJORITY
+from glassbox.core.tokenizer import Tokens
+from glassbox.programs.granularity import FinerVariable
 from glassbox.programs.pairs import MIN_PAIRS
 from glassbox.records.verification import Status
 
-_PAIRS: dict[PairKind, str] = {
-    "changed": "where the output should change",
-    "unchanged": "where the output should stay",
-    "apart": "where the output should be neither the base's nor the source's",
-    "held": "where a later step is held",
-    "attention": "where a head should attend elsewhere",
-}
-_MAJORITY = 0.5
-_SIZES = (0.5, 2.0)
-"""A graded program's logits must be right within these factors."""
 
-MAY_BE_THE_OUTPUT = (
-    "the step's value may be simply the output; align a later step that it feeds, or use rows in which a second input "
-    "changes the output too"
-)
+@dataclass(frozen=True)
+class Interchanges:
+    """The results of some pairs. Those of several attempts can be added."""
+
+    share: Ratio = field(default_factory=Ratio)
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
+    """How often the model follows the program, by the kind of pair: changed, unchanged, apart or attention."""
+
+    def __add__(self, other: "Interchanges") -> "Interchanges":
+        kinds = {**self.tallies, **other.tallies}
+        return Interchanges(self.share + other.share, {kind: self.tally(kind) + other.tally(kind) for kind in kinds})
+
+    def tally(self, kind: str) -> Tally:
+        return self.tallies.get(kind, Tally())
+
+    def accuracy(self, kind: str) -> Estimate | None:
+        return self.tally(kind).share if self.tally(kind).count else None
+
+    @property
+    def accounted_for(self) -> Estimate | None:
+        """Return the share, limited to the range from 0 to 1."""
+        if not self.share.count:
+            return None
+        share = self.share.share
+        low, value, high = (min(1, max(0, each)) for each in sorted([share.value, *(share.interval or (0, 1))]))
+        return Estimate(value, (low, high))
+
+    @property
+    def pairs(self) -> tuple[int, int]:
+        """Count the pairs that should change, and the others."""
+        return self.tally("changed").count, self.tally("unchanged").count
+
+
+@dataclass(frozen=True)
+class StepEvidence:
+    own: Interchanges = field(default_factory=Interchanges)
+    earlier: Interchanges = field(default_factory=Interchanges)
+    untestable: str | None = None
+    """Why the step cannot be tested, if it cannot."""
+    control: Estimate | None = None
+    """The accuracy on changing pairs at matched control sites."""
+    size: Estimate | None = None
+    """For a graded program, how far the model's logit difference moves, as a share of the predicted change."""
+    finer: FinerVariable | None = None
+    obstacle: str | None = None
+    """Why passing would show nothing."""
+    from_the_cue: Ratio | None = None
+    unused: str | None = None
+    """Set if the step's values make distinctions that the program never uses, which no pair can test."""
+    idle: Sequence[Site] = ()
+    """Redundant sites: the others carry the step as well without them."""
+    made: frozenset[Tokens] = frozenset()
+    """The edited prompts that were shown to the model."""
+
+    @property
+    def pooled(self) -> Interchanges:
+        pooled = self.own + self.earlier
+        return Interchanges(pooled.share, {kind: pooled.tally(kind) for kind in self.own.tallies})
 
 
 @dataclass(frozen=True)
@@ -37,75 +88,69 @@ class StepStatus:
     informative: bool | None = None
     moves_attention: bool = False
     """Whether patching it moves the attention of the heads whose selectors read it, as predicted."""
+    is_in_doubt: bool = False
+    """Whether more rows could change the status."""
 
 
 def step_status(evidence: StepEvidence, threshold: float) -> StepStatus:
     if evidence.untestable:
         return StepStatus("untested", evidence.untestable)
-    refutation = _refutation(evidence, threshold)
-    if refutation:
-        return StepStatus("refuted", refutation)
-    doubt = _doubt(evidence, threshold)
-    if doubt:
-        return StepStatus("untested", doubt)
-    if evidence.uninformative:
-        reason = f"the model follows it, but that shows nothing, since {evidence.uninformative}"
-        return StepStatus("untested", reason, holds=True, informative=False)
-    if evidence.unused and not evidence.depends_on_one_token:
-        return StepStatus("untested", holds_too_much(evidence.unused))
-    if evidence.may_be_the_output and evidence.tallies.get("held", Tally()).count < MIN_PAIRS:
-        return StepStatus("untested", MAY_BE_THE_OUTPUT, holds=True)
-    moves_attention = "attention" in _decisive(evidence)
-    if "changed" not in evidence.tallies:
-        return StepStatus(
-            "confirmed", "the heads that read it follow it under interchange", True, None, moves_attention
-        )
-    return StepStatus("confirmed", "the model follows it under interchange", True, True, moves_attention)
+    pooled = evidence.pooled
+    share, attention = pooled.accounted_for, pooled.tally("attention")
+    moves_attention = attention.count >= MIN_PAIRS
+    if share and min(pooled.pairs) < MIN_PAIRS:
+        return StepStatus("untested", too_few_pairs(pooled.pairs), is_in_doubt=True)
+    if not share and not moves_attention:
+        reason = f"it needs {MIN_PAIRS} pairs on which a head should attend elsewhere; add rows"
+        return StepStatus("untested", reason, is_in_doubt=True)
 
+    findings: dict[str, Sample] = {}
+    if share:
+        findings[f"it accounts for {share.value:.2f} of its sites' effect"] = pooled.share
+    if moves_attention:
+        findings[f"the heads that read it attend as predicted on {attention.share.value:.2f} of pairs"] = attention
+    shortfall = _shortfall(findings, evidence, threshold)
+    if shortfall:
+        return shortfall
 
-def holds_too_much(unused: str) -> str:
-    return f"its value holds more than predict uses: {unused}; return just the part that is used"
+    found = ", and ".join(findings)
+    if evidence.unused:
+        return StepStatus("untested", evidence.unused)
+    if evidence.obstacle:
+        reading = evidence.from_the_cue
+        is_in_doubt = reading is not None and reading.count > 0 and decide(reading, MAJORITY) == "inconclusive"
+        reason = f"{found}, but that shows nothing, since {evidence.obstacle}"
+        return StepStatus("untested", reason, holds=True, informative=False, is_in_doubt=is_in_doubt)
+    if evidence.from_the_cue:
+        found += f", and they take {evidence.from_the_cue.share.value:.2f} of that from the token that the step reads"
+    return StepStatus("confirmed", found, True, True if share else None, moves_attention)
 
 
 def too_few_pairs(pairs: tuple[int, int]) -> str:
-    needs = f"it needs {MIN_PAIRS} pairs that change the output and as many that do not"
-    return f"{needs}, and has {pairs}; ask for more rows"
+    return f"it needs {MIN_PAIRS} pairs that change the output and as many that do not, and has {pairs}; add rows"
 
 
-def _decisive(evidence: StepEvidence) -> dict[PairKind, Tally]:
-    return {kind: tally for kind, tally in evidence.tallies.items() if tally.count >= MIN_PAIRS}
+def _shortfall(findings: Mapping[str, Sample], evidence: StepEvidence, threshold: float) -> StepStatus | None:
+    """Return the status of a step that the model was not shown to follow, or None if it was."""
+    finer = evidence.finer
+    advice = f"; a finer variable, {finer.name}, accounts for about {finer.share:.2f}" if finer else ""
+    for finding, sample in findings.items():
+        if decide(sample, MAJORITY) == "failed":
+            return StepStatus("refuted", f"{finding}, which is surely less than half{advice}")
+    for finding, sample in findings.items():
+        outcome = decide(sample, threshold)
+        if outcome != "passed":
+            is_settled = outcome == "failed" and decide(sample, MAJORITY) == "passed"
+            judged = f"less than the {threshold} that confirms it" if outcome == "failed" else "inconclusive"
+            return StepStatus("untested", f"{finding}, which is {judged}{advice}", is_in_doubt=not is_settled)
 
-
-def _refutation(evidence: StepEvidence, threshold: float) -> str | None:
-    for kind, tally in _decisive(evidence).items():
-        if tally.is_surely_below(threshold):
-            return f"the model follows it on {tally.share.value:.2f} of the pairs {_PAIRS[kind]}"
-    size, finer = evidence.size, evidence.finer
-    if size and (size.is_surely_below(_SIZES[0]) or size.is_surely_above(_SIZES[1])):
-        return f"the model's logits move {size.value:.2f} times as far as the program's"
-    if finer and finer.moves.share.is_surely_above(_MAJORITY):
-        return (
-            f"it is too coarse: {finer.name} moves the model on {finer.moves.share.value:.2f} of the pairs where the "
-            "step says that nothing should change"
+    changed = evidence.pooled.tally("changed")
+    outcome = decide(changed, MAJORITY) if changed.count else "passed"
+    if outcome != "passed":
+        reason = (
+            f"its sites move the model as predicted on only {changed.share.value:.2f} of pairs; add sites that carry it"
         )
-    return None
-
-
-def _doubt(evidence: StepEvidence, threshold: float) -> str | None:
-    if "changed" in evidence.tallies and min(evidence.pairs) < MIN_PAIRS:
-        return too_few_pairs(evidence.pairs)
-    if not _decisive(evidence):
-        return f"it needs {MIN_PAIRS} pairs {_PAIRS['attention']}; ask for more rows"
-    for kind, tally in _decisive(evidence).items():
-        if not tally.reaches(threshold):
-            share = f"{tally.share.value:.2f} of {tally.count} pairs {_PAIRS[kind]}"
-            return f"the model follows it on {share}, which is inconclusive; ask for more rows"
-    size, finer = evidence.size, evidence.finer
-    if size and not _SIZES[0] <= size.value <= _SIZES[1]:
-        return f"the model's logits move {size.value:.2f} times as far as the program's, which is inconclusive"
-    if finer and finer.moves.share.value > _MAJORITY:
-        share = f"{finer.moves.share.value:.2f} of {finer.moves.count} pairs"
-        return f"it may be too coarse: {finer.name} moves the model on {share} where nothing should change"
-    if evidence.control and evidence.control.value >= threshold:
-        return "other sites do as well, so the test does not single these out"
+        return StepStatus("untested", reason, is_in_doubt=outcome == "inconclusive")
+    if evidence.control and evidence.control.value >= threshold * changed.share.value:
+        return StepStatus("untested", "other sites do as well, so the test does not single these out")
     return None

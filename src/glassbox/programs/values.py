@@ -6,7 +6,7 @@ kind of value, subclass `StepValue` and return it from `step_value`.
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,9 +83,12 @@ def step_value(raw: Any, is_position: bool = False) -> StepValue:
 
 def encoding_axes(values: Sequence[StepValue], activations: Array) -> Array:
     """Return orthonormal rows that span the subspace in which the activations `[n, d]` encode these values."""
-    # A step that returns numbers may also return an integer, as an empty sum does.
-    are_numbers = any(isinstance(value, NumberValue) for value in values) and all(is_number(v.raw) for v in values)
-    return (NumberValue if are_numbers else StepValue).fit_axes(values, activations)
+    return (NumberValue if are_real_numbers(values) else StepValue).fit_axes(values, activations)
+
+
+def are_real_numbers(values: Collection[StepValue]) -> bool:
+    """A step that returns real numbers may also return an integer, as an empty sum does."""
+    return any(isinstance(value, NumberValue) for value in values) and all(is_number(value.raw) for value in values)
 
 
 def principal_axes(vectors: Array) -> Array:

@@ -145,6 +145,8 @@ class AttentionRecord(ExperimentRecord):
 
 
 class InterchangeSummary(Summary):
+    share: float | None = omitted_if_none()
+    """The share of the sites' effect that the step accounts for."""
     changed: float | None
     """None for a step that only selectors read."""
     unchanged: float | None
@@ -220,9 +222,14 @@ class Axis(Record):
     suppresses: list[str]
 
 
+class DirectionSummary(Summary):
+    best_site: str
+
+
 class DirectionRecord(ExperimentRecord):
     PRIMITIVE = "direction"
 
+    summary: DirectionSummary
     vectors: dict[str, list[list[float]]]
     """Each site's vectors `[rank, d_model]`. `controls` has the same shape."""
     controls: dict[str, list[list[float]]]
@@ -237,6 +244,8 @@ class SavedLookup(Record):
     """The token is read behind this one."""
     values: list[Any]
     means: list[list[float]]
+    line: list[float] | None = omitted_if_none()
+    """For a real number, the value is instead linear in the coordinates, with these slopes and then an intercept."""
     misread: list[str] = []
     """The lookup gives these tokens of the rows another value than the program does."""
 

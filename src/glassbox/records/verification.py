@@ -7,7 +7,7 @@ from glassbox.core.estimate import Estimate, Interval
 from glassbox.core.text import counted
 from glassbox.core.thresholds import Thresholds
 from glassbox.data.rows import Example, SetAside
-from glassbox.records.base import Grade, Record, Versioned, omitted_if_none
+from glassbox.records.base import Grade, Record, Versioned, omitted_if_false, omitted_if_none
 from glassbox.records.experiment import PerRow
 
 
@@ -61,6 +61,13 @@ class Check(Record):
     interval: Interval
     threshold: float
     passed: bool
+    """For `shifted` and `mechanism`, which only sure evidence fails, this is true while they are inconclusive."""
+    inconclusive: bool = omitted_if_false()
+    """Whether the evidence neither passes nor fails it, though the check has gathered all that it may."""
+
+    @property
+    def outcome(self) -> str:
+        return "inconclusive" if self.inconclusive else "passed" if self.passed else "FAILED"
 
 
 class BehaviorCheck(Check):
@@ -70,8 +77,29 @@ class BehaviorCheck(Check):
 
 class AgreementCheck(Check):
     best_constant: float
-    with_working_rows: float | None = omitted_if_none()
-    """The agreement on the held-out and the working rows together, which must pass too."""
+    unclear_rows: int = 0
+    """How many rows were left out because the model has no clear preference on them."""
+    on_counterfactuals: bool = omitted_if_false()
+    """In a behavior with a single answer, a row counts only if the program is right on its counterfactual too."""
+
+
+class SizeCheck(Check):
+    """Its value is the overlap of the program's logit differences with the model's."""
+
+    scale: float
+    """The model's differences are this many times the program's, on average."""
+
+
+class ShiftedCheck(Check):
+    """Its value is the agreement on `part`, the shifted rows on which the program does worst."""
+
+    part: str | None
+
+
+class IgnoresCheck(Check):
+    """Its value is the largest of these effects on the model's logit difference, as a share of that."""
+
+    effects: dict[str, Estimate | None]
 
 
 class FaithfulnessCheck(Check):
@@ -84,10 +112,23 @@ class ControlCheck(Check):
     sets: int
     sets_ahead: int | None = omitted_if_none()
     median: float | None
+    looks: int = 1
+    """The p-value is multiplied by this many looks, which the test was allowed."""
 
 
 class MechanismCheck(Check):
+    """Its value is the lowest share of its sites' effect that any step accounts for."""
+
     status: Status
+
+
+class ReplacementPerRow(Record):
+    """The KL from the model under each pattern, and whether the program's leaves the output as it was."""
+
+    program: list[float]
+    first_token: list[float]
+    mean_pattern: list[float]
+    same_output: list[bool]
 
 
 class ReplacementResult(Record):
@@ -109,6 +150,7 @@ class ReplacementResult(Record):
     """Why the selectors do not explain the heads, however much they recover."""
     strays: Sequence[str] = ()
     """These heads do not attend where their selectors say."""
+    per_row: ReplacementPerRow | None = omitted_if_none()
 
 
 class ReplacementCheck(Check):
@@ -123,11 +165,18 @@ class ReplacementCheck(Check):
 class Checks(Record):
     behavior: BehaviorCheck
     agreement: AgreementCheck
+    size: SizeCheck | None = omitted_if_none()
+    """Only a program that returns logits has this check."""
+    features: Check | None = omitted_if_none()
+    """Only a program that reads features has this check."""
+    shifted: ShiftedCheck | None = omitted_if_none()
+    """This is measured unless `agreement` fails."""
     alone: FaithfulnessCheck
     ablated: Check
     control: ControlCheck
     mechanism: MechanismCheck | None = omitted_if_none()
     """Only a hypothesis with variables has this check."""
+    ignores: IgnoresCheck | None = omitted_if_none()
     replacement: ReplacementCheck | None = omitted_if_none()
     """Only a hypothesis with selectors has this check. It bears on `explains`, and not on the verdict."""
 
@@ -139,7 +188,7 @@ class Checks(Record):
         return self.alone.passed and self.ablated.passed and self.control.passed
 
     def failed(self) -> list[str]:
-        """List the failed checks that the verdict rests on."""
+        """List the checks that keep the verdict from being a pass, the inconclusive ones included."""
         return [name for name, check in self.by_name().items() if not check.passed and check is not self.replacement]
 
 
@@ -148,12 +197,11 @@ class Count(Record):
     count: int
 
 
-class FinerRivalResult(Record):
-    """How often a finer variable moves the patched model, on pairs where the step itself is unchanged."""
+class FinerVariableResult(Record):
+    """The step together with one token, which accounts for much more of the sites' effect."""
 
     name: str
-    moves: Estimate
-    pairs: int
+    share: float
 
 
 class VariableResult(Record):
@@ -162,6 +210,8 @@ class VariableResult(Record):
     sites: list[str]
     status: Status
     reason: str
+    share: Estimate | None = None
+    """The share of its sites' effect that it accounts for, with the pairs of the attempts `pooled_with`."""
     changed: Estimate | None
     unchanged: Estimate | None
     control: Estimate | None
@@ -176,7 +226,11 @@ class VariableResult(Record):
     """The status also rests on the pairs of these earlier attempts."""
     size: Estimate | None = omitted_if_none()
     """For a graded program, this is how far the model's logits move, as a share of the prediction."""
-    finer_rival: FinerRivalResult | None = omitted_if_none()
+    finer: FinerVariableResult | None = omitted_if_none()
+    from_the_cue: Estimate | None = omitted_if_none()
+    """For heads that write the output, the share of their effect that they read from the step's token."""
+    per_row: tuple[list[float], list[float]] | None = omitted_if_none()
+    """Each row's squared effect that the step accounts for, and its whole squared effect."""
     idle: list[str] | None = omitted_if_none()
     """Redundant sites: the others carry the step as well without them."""
 
@@ -226,14 +280,15 @@ class ShiftedResult(Record):
     """How often the program matches the model on shifted (out-of-distribution) rows."""
 
     agreement: Estimate | None
-    """None where no such row could be made."""
+    """None where the program made no prediction, or no such row could be made."""
     threshold: float
     passed: bool
     by_shift: dict[str, Count]
-    by_slot: dict[str, Count]
-    """The counts for unseen values, by the slot that has one."""
-    failing_outputs: dict[str, Count] | None = omitted_if_none()
-    """Outputs that the program gives for unseen values, and on which the model agrees too seldom."""
+    """Of each kind of shift, the rows on which the program makes a prediction."""
+    abstained: dict[str, int] = {}
+    """How many more of each kind are outside the program's scope."""
+    parts: dict[str, Count] = {}
+    """The parts that were judged one by one, such as the unseen values at one position."""
     first_misses: list[ShiftedMiss]
 
 
@@ -275,9 +330,10 @@ class VerificationPerRow(PerRow):
     said: list[str]
     predicted: list[str | list[str] | None]
     agrees: list[bool]
+    is_clear: list[bool] | None = omitted_if_none()
+    """Whether the model has a clear preference. Only those rows count for `agreement`."""
     model: list[float | None]
-    """This and the next three are None on a row that lacks a position of the circuit, and on all rows if the
-    circuit was measured in an earlier attempt."""
+    """This and the next three are None on a row on which this attempt did not measure the circuit."""
     empty: list[float | None]
     alone: list[float | None]
     ablated: list[float | None]
@@ -307,6 +363,8 @@ class VerificationHeadline(Record):
     """How much a pass has shown."""
     steps: StepCount | None = None
     """None in a notebook entry of the first release. Its record has the count."""
+    next: str | None = omitted_if_none()
+    """What blocks the next level, and what to try."""
     protocol: int
 
     @property
@@ -343,16 +401,20 @@ class VerificationRecord(VerificationHeadline, Versioned):
     """These prompts can no longer be held out."""
     causal_model: CausalModelRecord
     shifted: ShiftedResult | None = omitted_if_none()
-    """This is measured only if the program passes `agreement`."""
     replacement: ReplacementResult | None = omitted_if_none()
     padding: list[str] | None = omitted_if_none()
-    """Redundant members, without all of which the circuit is as faithful. None if it is too large to search."""
+    """Redundant members, without all of which the circuit is as faithful. None if they were not sought."""
     pooled_with: dict[str, list[str]] | None = omitted_if_none()
     """The checks of the `program` and of the `circuit` also rest on the rows of these earlier attempts."""
     control_rows: list[int] | None = omitted_if_none()
     """Each random set ran on this many rows. In a record without this, each ran on all."""
     circuit_measured_in: str | None = omitted_if_none()
     """The earlier attempt from which all measurements of the circuit were reused."""
+    ignores: list[str] = []
+    details: bool = True
+    """Whether the attempt was asked for the evidence that decides nothing."""
+    looks: list[int] | None = omitted_if_none()
+    """How many of the examples the checks had at first, and each time that one was in doubt."""
     walkthrough: Walkthrough | None = omitted_if_none()
 
 

@@ -58,15 +58,27 @@ def steps(case: Case) -> Iterator[Block]:
             [
                 Item(f"{name}, from {', '.join(parents)}" if parents else name, anchor=key, keys=[key]),
                 Item(some_of(step.sites), link=case.anchor("circuit"), keys=[key]),
-                *map(estimate, (step.changed, step.unchanged, step.control)),
+                *map(estimate, (step.share, step.changed, step.unchanged, step.control)),
                 Item(step.status, [*case.evidence_for(name), attempt.id], keys=[key]),
             ]
         )
     if rows or attempt.replacement or (attempt.shifted and attempt.shifted.agreement):
         yield Block("subheading", "How it was tested", id=case.anchor("steps"))
     if rows:
-        yield Block("text", "Interchange intervention accuracy, the share of pairs on which the model follows a step:")
-        header = ["Step", "Sites", "Output should change", "Output should stay", "At other sites", "Status"]
+        yield Block(
+            "text",
+            "How much of its sites' effect each step accounts for under interchange interventions, and on what share "
+            "of pairs the model follows it:",
+        )
+        header = [
+            "Step",
+            "Sites",
+            "Accounts for",
+            "Output should change",
+            "Output should stay",
+            "At other sites",
+            "Status",
+        ]
         yield Block("table", rows=[header, *rows])
     further = [Item(f"{name}: {line}.") for name, step in attempt.variables.items() for line in _further_tests(step)]
     if further:
@@ -86,10 +98,10 @@ def _further_tests(step: VariableResult) -> Iterator[str]:
             yield f"{where[kind]}, on {count.hits} of {count.count} pairs"
     if step.size:
         yield f"the model's logits move {estimate(step.size)} times as far as the program's"
-    if step.finer_rival:
-        rival = step.finer_rival
-        moves = f"{estimate(rival.moves)} of {rival.pairs} pairs"
-        yield f"its strongest finer rival, {rival.name}, moves the model on {moves}"
+    if step.from_the_cue:
+        yield f"its heads take {estimate(step.from_the_cue)} of their effect from the token that it reads"
+    if step.finer:
+        yield f"a finer variable, {step.finer.name}, accounts for about {format_number(step.finer.share)} of the effect"
 
 
 def _shifted_rows(attempt: VerificationRecord) -> Iterator[Block]:
@@ -99,6 +111,9 @@ def _shifted_rows(attempt: VerificationRecord) -> Iterator[Block]:
         yield Block(
             "text", f"On shifted rows, the program agrees with the model on {estimate(shifted.agreement)}: {counts}."
         )
+        if shifted.abstained:
+            counts = "; ".join(f"{shift} {count}" for shift, count in shifted.abstained.items())
+            yield Block("text", f"It abstains on these further rows, which are outside its scope: {counts}.")
         if shifted.first_misses:
             rows = [[miss.prompt, miss.model, format_number(miss.predict)] for miss in shifted.first_misses]
             yield Block("table", rows=[["A miss", "The model says", "The program says"], *rows])

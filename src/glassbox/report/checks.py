@@ -15,8 +15,7 @@ def checks_of(case: Case) -> Iterator[Block]:
     yield Block("heading" if case.leads else "subheading", "The checks", id=case.anchor("checks"))
     requirements = _requirements(attempt)
     rows = [
-        [name, estimate(check), requirements[name], "passed" if check.passed else "FAILED"]
-        for name, check in attempt.checks.by_name().items()
+        [name, estimate(check), requirements[name], check.outcome] for name, check in attempt.checks.by_name().items()
     ]
     yield Block("table", rows=[["Check", "Value [95% interval]", "Required", "Result"], *rows])
     yield Block("plot", "The checks against their thresholds and controls", id=attempt.id)
@@ -29,19 +28,37 @@ def _requirements(attempt: VerificationRecord) -> dict[str, str]:
     requirements = {
         "behavior": f"the model prefers the answer on at least {behavior.threshold} of rows, and the empty circuit "
         f"({format_number(behavior.empty)}) does so seldom or clearly less strongly",
-        "agreement": f"the program matches the model on at least {agreement.threshold}, and beats a constant "
-        f"({format_number(agreement.best_constant)})",
+        "agreement": f"the program matches the model on at least {agreement.threshold} of clear rows, and beats a "
+        f"constant ({format_number(agreement.best_constant)})",
         "alone": f"faithfulness, the share that the circuit keeps alone, is {alone.threshold} to "
         f"{alone.upper_threshold}",
         "ablated": f"a share of at most {checks.ablated.threshold} is left when the circuit is ablated",
         "control": f"p is at most {control.threshold} against {control.sets} random sets, whose median faithfulness "
         f"({format_number(control.median)}) would fail",
     }
+    if checks.size:
+        requirements["size"] = (
+            f"the program's logit differences overlap the model's by at least {checks.size.threshold}"
+        )
+    if checks.features:
+        requirements["features"] = (
+            f"on {checks.features.threshold} of edits, the program's answer comes from the edited token's features"
+        )
+    if checks.shifted:
+        requirements["shifted"] = (
+            f"on no kind of shifted row is agreement surely below {checks.shifted.threshold}; the worst is "
+            f"{checks.shifted.part or 'unknown'}"
+        )
     if checks.mechanism:
         total = attempt.steps.total if attempt.steps else len(attempt.variables)
         requirements["mechanism"] = (
-            f"no aligned step ({len(attempt.variables)} of {counted(total, 'step')}) is shown to fall "
-            f"short of {checks.mechanism.threshold} of pairs"
+            f"no aligned step ({len(attempt.variables)} of {counted(total, 'step')}) is surely below "
+            f"{checks.mechanism.threshold} under interchange"
+        )
+    if checks.ignores:
+        requirements["ignores"] = (
+            f"changing {', '.join(checks.ignores.effects)} moves the logit difference by at most "
+            f"{checks.ignores.threshold} of it"
         )
     if checks.replacement:
         replacement = checks.replacement

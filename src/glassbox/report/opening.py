@@ -1,13 +1,14 @@
 """Writes a report's first screen: an example, the algorithm in words, and how far to trust each part of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, repeat
 
 from glassbox.core.text import counted, printable
 from glassbox.core.thresholds import MIN_VERDICT_ROWS
 from glassbox.programs.source import Program
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
-from glassbox.records.verification import UNVERIFIED, VariableResult, VerificationRecord
+from glassbox.records.verification import UNVERIFIED, Check, VariableResult, VerificationRecord
 from glassbox.report.blocks import Block, Item, Token
 from glassbox.report.case import Case
 from glassbox.report.conclusion import Conclusion
@@ -45,6 +46,8 @@ def meaning_of(conclusion: Conclusion) -> str:
     if not conclusion.explains:
         return meaning
     has_shifted_rows = attempt and attempt.shifted and attempt.shifted.agreement
+    if attempt and attempt.checks.shifted and attempt.checks.shifted.inconclusive:
+        has_shifted_rows = None
     shifted = ", and the program holds on shifted rows" if has_shifted_rows else ""
     return f"{meaning} {_EXPLAINS[conclusion.explains].format(shifted=shifted)}"
 
@@ -100,10 +103,12 @@ def in_words(case: Case) -> Iterator[Block]:
             f"{step}: {about}" for step in case.steps if step not in case.helpers if (about := case.docstring(step))
         ]
         text = " ".join(["The scientist gave no summary of the program.", *steps])
-    holds = case.attempt.checks.agreement.passed
+    checks = case.attempt.checks
     label = "The algorithm, in the words of the automated scientist"
-    if not holds:
-        label = "The automated scientist's attempt, which does not give the model's answers"
+    if not checks.agreement.passed:
+        label = "The automated scientist's attempt, which was not shown to give the model's answers"
+    elif checks.shifted and not checks.shifted.passed:
+        label = "A rule that fits the dataset, and is not the model's: it fails on altered prompts"
     elif case.attempt.explains in (None, "outputs"):
         label = "A rule that gives the model's answers. It was not shown that the model works this way"
     yield Block("lead", text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}…", id=label)
@@ -128,25 +133,42 @@ def _of_outputs(case: Case) -> Iterator[Item]:
             text += (
                 f", but on {percent(checks.behavior.empty)} even with every part of the circuit's kinds switched off"
             )
-        yield Item(f"{text}.", link=link, mark=FAILED, label="The task")
-    agrees = attempt.per_row.agrees
+        yield Item(f"{text}.", link=link, mark=_mark(checks.behavior), label="The task")
+    agrees = list(compress(attempt.per_row.agrees, attempt.per_row.is_clear or repeat(True)))
     text = f"The program gives the model's answer on {sum(agrees)} of {len(agrees)} new prompts, which were held out."
-    if not checks.agreement.passed and sum(agrees) >= checks.agreement.threshold * len(agrees):
+    if checks.agreement.unclear_rows:
+        text += f" On {checks.agreement.unclear_rows} more, the model has no clear preference."
+    if checks.agreement.outcome == "FAILED" and sum(agrees) >= checks.agreement.threshold * len(agrees):
         text += " That fails all the same, beside a constant guess or the other rows that count."
-    yield Item(text, link=link, mark=SHOWN if checks.agreement.passed else FAILED, label="Answers")
+    yield Item(text, link=link, mark=_mark(checks.agreement), label="Answers")
+    for check, label, text in (
+        (checks.size, "Logits", "The sizes of its logit differences overlap the model's by {}."),
+        (checks.features, "Features", "Its answer comes from the token that decides it on {} of edits."),
+        (checks.ignores, "Ignored", "What the model is said to ignore moves its logit difference by {}."),
+    ):
+        if check:
+            yield Item(text.format(percent(check.value)), link=link, mark=_mark(check), label=label)
 
     shifted = attempt.shifted
     if shifted and shifted.agreement:
         hits, count = (sum(getattr(each, part) for each in shifted.by_shift.values()) for part in ("hits", "count"))
-        words = {"unseen values": "new words", "look-alikes": "misleading words", "other lengths": "an extra word"}
-        kinds = " or ".join(words.get(shift, shift) for shift in shifted.by_shift)
-        text = f"It does on {hits} of {count} prompts with {kinds}" + (
-            "." if shifted.passed else ", and fails on some kind."
-        )
-        mark = FAILED if not shifted.passed else SHOWN if count >= _ENOUGH_SHIFTED else UNDECIDED
+        text = f"The program is right on {hits} of {count} prompts that were built to break it."
+        if abstained := sum(shifted.abstained.values()):
+            text += f" It abstains on {abstained} more."
+        if checks.shifted and checks.shifted.outcome != "passed":
+            text += f" With {checks.shifted.part}, it is right on only {percent(checks.shifted.value)}."
+        elif not shifted.passed:
+            text += " It fails on some kind."
+        is_undecided = count < _ENOUGH_SHIFTED or (checks.shifted and checks.shifted.inconclusive)
+        mark = FAILED if not shifted.passed else UNDECIDED if is_undecided else SHOWN
         yield Item(text, link=case.anchor("steps"), mark=mark, label="Altered prompts")
     else:
-        yield Item("None with new words or of another length was tried.", mark=UNTESTED, label="Altered prompts")
+        yield Item("None was tried, or the program abstained on all.", mark=UNTESTED, label="Altered prompts")
+
+
+def _mark(*checks: Check) -> str:
+    outcomes = {check.outcome for check in checks}
+    return FAILED if "FAILED" in outcomes else UNDECIDED if "inconclusive" in outcomes else SHOWN
 
 
 def _of_step(case: Case, step: str) -> Item:
@@ -193,7 +215,8 @@ def _of_circuit(case: Case) -> Item:
             share = percent(other.alone.value)
             text += f" With the rest switched off in a second way, which the verdict ignores, they keep {share}."
         text += "" if checks.control.passed else " They were not shown to beat random parts."
-    return Item(text, link=case.anchor("circuit"), mark=SHOWN if checks.circuit_passed else FAILED, label="Circuit")
+    mark = _mark(checks.alone, checks.ablated, checks.control)
+    return Item(text, link=case.anchor("circuit"), mark=mark, label="Circuit")
 
 
 def _of_attention(case: Case) -> Iterator[Item]:
@@ -205,7 +228,7 @@ def _of_attention(case: Case) -> Iterator[Item]:
         return
     text = f"With the program deciding where the heads attend, {percent(check.same_output)} of answers stay the same."
     text += "" if check.passed else " The check asks for more."
-    yield Item(text, link=case.anchor("steps"), mark=SHOWN if check.passed else FAILED, label=label)
+    yield Item(text, link=case.anchor("steps"), mark=_mark(check), label=label)
 
 
 def _of_scope(case: Case) -> Item:

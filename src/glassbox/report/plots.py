@@ -70,20 +70,18 @@ def _drawn(chart: Chart, intervals: Intervals) -> Json:
 
 def _controls(attempt: VerificationRecord) -> dict[str, list[tuple[str, float]]]:
     """Return what each check's controls score, with their names."""
-    variables = attempt.variables.values()
     return {
         "behavior": [("the empty circuit", attempt.checks.behavior.empty)],
         "agreement": [("the best constant", attempt.checks.agreement.best_constant)],
         "alone": [("a random set", share) for share in attempt.controls],
         "ablated": [("a random direction", share) for share in attempt.controls_ablated],
-        "mechanism": [("other sites", variable.control.value) for variable in variables if variable.control],
     }
 
 
 def _checks(attempt: VerificationRecord) -> Json:
     """Draw each check's value, the range in which it passes, and what its controls score."""
     checks = attempt.checks.by_name()
-    labels = {name: f"{name}: {'passed' if check.passed else 'FAILED'}" for name, check in checks.items()}
+    labels = {name: f"{name}: {check.outcome}" for name, check in checks.items()}
     values = [{"check": labels[name], **_measured(check)} for name, check in checks.items() if check.value is not None]
     controls = [
         {"check": labels[name], "control": control, "value": value}
@@ -94,6 +92,8 @@ def _checks(attempt: VerificationRecord) -> Json:
     passing["alone"] = attempt.checks.alone.threshold, attempt.checks.alone.upper_threshold
     passing["ablated"] = min(0, *(value["low"] for value in values)), attempt.checks.ablated.threshold
     passing["control"] = 0, attempt.checks.control.threshold
+    if attempt.checks.ignores:
+        passing["ignores"] = 0, attempt.checks.ignores.threshold
     ranges = [{"check": labels[name], "from": low, "to": high} for name, (low, high) in passing.items()]
     title = "shaded: passes · dot: measured, with its 95% interval · crosses: controls"
 

@@ -227,6 +227,7 @@ class LabClient:
                 names(circuit),
                 variables={**variables},
                 selectors={**selectors},
+                details=True,  # The report draws each member's importance.
                 investigation=self._investigation,
                 rows=MIN_VERDICT_ROWS if self.is_brief else ROWS,
             )

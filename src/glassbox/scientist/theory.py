@@ -150,9 +150,9 @@ class Theory:
 
         lines = body(term, names, is_strict)
         if rule.otherwise or rule.fails:
-            otherwise = body(rule.otherwise, names) if rule.otherwise else ['return ""']
+            otherwise = body(rule.otherwise, names) if rule.otherwise else ["return None"]
             if rule.otherwise and rule.fails:
-                otherwise = _guarded(otherwise, ['return ""'])
+                otherwise = _guarded(otherwise, ["return None"])
             lines = _guarded(lines, otherwise)
         functions.append(function("predict", self.in_words, lines))
 

@@ -31,12 +31,14 @@ _SITES = {
 }
 _PROGRAMS = {
     "def predict(tokens, prompt)": "returns the next token as text, a longer text, a list (a set of answers or, "
-    "with candidates, a class of words), or a dict of tokens' logits, to which several steps may add",
+    "with candidates, a class of words), or a dict of tokens' logits, to which several steps may add. None abstains",
     "def STEP(tokens, prompt)": "a variable; variables aligns it with sites. Several may share their sites",
     "def STEP(tokens, prompt, position)": "a variable with a value at every position, from the tokens up to there",
     "label(tokens, prompt)": "if it is called and not defined, the row's label. It is a step too",
     'lookup("NAME", token)': "the class that the model gives one of the prompt's tokens, if alignment saved NAME; or "
-    "its entry in a memorised table, if table did",
+    "its entry in a memorised table, if table did. A real-valued step or a direction gives a number",
+    'feature("NAME", position)': "the activation at that position of this prompt along a saved direction, as a number. "
+    "The primitive program shows its range. It may describe a token, and not supply the answer",
     "def SELECTOR(query, key)": "where a head attends: True or a score for the keys that it may choose, else False or "
     "None. Both have .token and .position; query.STEP is a step's value, and key.STEP that of a step at every position",
 }

@@ -300,9 +300,17 @@ class Lab:
             dict[str, list[str] | str],
             Field(description="The name of a function of (query, key) to the circuit's heads that attend by it."),
         ] = {},
+        ignores: Annotated[
+            list[str], Field(description="Steps that predict does not use, and that the model is claimed to ignore.")
+        ] = [],
         ablation: Annotated[AblationMode, Field(description="Which kind of ablation decides.")] = "mean",
         thresholds: Annotated[dict[str, float], Field(description='Overrides, as {"alone": 0.8}.')] = {},
-        rows: Annotated[int, Field(ge=2, le=100_000, description="How many held-out rows to spend.")] = 64,
+        rows: Annotated[
+            int, Field(ge=2, le=100_000, description="Held-out rows to spend. In doubt, up to 4 times that.")
+        ] = 64,
+        details: Annotated[
+            bool, Field(description="Also measure what decides nothing: each member, idle sites, the other ablation.")
+        ] = False,
         repeat: Annotated[
             str | None, Field(description="An earlier attempt, as v1, whose hypothesis and dataset are reused.")
         ] = None,
@@ -315,16 +323,17 @@ class Lab:
     ) -> VerificationReply | RunningReply:
         """Test a hypothesis on held-out (sealed) rows, and get the lab's verdict.
 
-        Costs 1, and every attempt is reported.
+        Costs 1, and every attempt is reported. The reply's next says what blocks the next level. It asks:
 
-        behavior: the model does the task. agreement: predict gives the model's top token on 0.9 of rows. alone: with
-        all else of its kinds ablated, the circuit's faithfulness is 0.7 to 1.3. ablated: without it, at most 0.5 of
-        the behavior is left. control: it beats 19 random sets of its size. mechanism, given variables: no step
-        is refuted by interchange interventions.
+        1. Does predict give the model's output on 0.9 of the rows where the model has a clear preference (agreement)?
+        2. Does it still, on prompts built to break it: unseen words, rewordings, decoys and its own words (shifted)?
+        It may return None there.
+        3. Given variables, does each step account for its sites' effect under interchange interventions (mechanism)?
+        4. Does the circuit keep 0.7 to 1.3 of the behavior alone, leave at most 0.5 when ablated, and beat random sets?
 
         Beside a pass, explains says what was shown. outputs: no more than that. variables: an informative step is
-        confirmed, and the program holds on unseen values and other lengths. circuit: every step is aligned with sites,
-        and the selectors stand in for the attention of all the circuit's heads.
+        confirmed, and the program predicts on most shifted rows. circuit: every step is aligned with sites, and the
+        selectors stand in for the attention of all the circuit's heads.
 
         Find a circuit with pruning, and try a step with program (free), alignment and interchange.
         backend_capabilities has the language of programs. They run in a sandbox, without files, numpy or yield.
@@ -334,17 +343,19 @@ class Lab:
 
         opened = Investigation(self._home, investigation)
         parsed_thresholds = parse(Thresholds, thresholds, "thresholds")
-        if repeat and not (predict or circuit or variables or selectors):
+        if repeat and not (predict or circuit or variables or selectors or ignores):
             repeated = opened.entry(repeat)
             if not isinstance(repeated, VerificationEntry):
                 raise GlassboxError(
                     "bad_argument", f"{repeat} is not an attempt at verification. Give an id such as v1."
                 )
             earlier = opened.record(repeated)
-            hypothesis = Hypothesis.of_attempt(earlier, parsed_thresholds, rows)
+            hypothesis = Hypothesis.of_attempt(earlier, parsed_thresholds, rows, details)
             dataset = dataset or {"name": earlier.dataset, "corruption": earlier.corruption}
         elif not repeat and dataset is not None and predict is not None and circuit is not None:
-            hypothesis = Hypothesis(predict, circuit, variables, selectors, ablation, parsed_thresholds, rows)
+            hypothesis = Hypothesis(
+                predict, circuit, variables, selectors, ignores, ablation, parsed_thresholds, rows, details
+            )
         else:
             raise GlassboxError(
                 "bad_argument",
@@ -385,6 +396,7 @@ class Lab:
             mechanism=conclusion.mechanism,
             circuit=conclusion.circuit,
             caveats=conclusion.caveats,
+            next=conclusion.attempt.next if conclusion.attempt else None,
             provenance=conclusion.attempt.provenance if conclusion.attempt else opened.model().provenance,
             report=str(markdown),
             html=str(html),

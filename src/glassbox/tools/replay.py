@@ -128,10 +128,10 @@ def _run_again(
     if isinstance(stored, ExperimentRecord):
         record, _ = perform(context, primitive_named(stored.primitive), dataset, stored.params)
         return record
-    hypothesis = Hypothesis.of_attempt(stored, stored.thresholds, len(stored.examples))
+    hypothesis = Hypothesis.of_attempt(stored, stored.thresholds, len(stored.examples), stored.details)
     rows = dataset.working_rows().with_examples(stored.examples)
     with running(context, compiled(context, rows, hypothesis, Program(hypothesis.predict))) as runner:
-        return judge(context, rows, runner, hypothesis, earlier)
+        return judge(context, rows, stored.looks or [len(rows)], runner, hypothesis, earlier)
 
 
 def _results(source: ResultEntry | ExperimentRecord | VerificationRecord) -> dict[str, Any]:

@@ -7,7 +7,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, Literal
 
 from glassbox.core.errors import GlassboxError
@@ -112,23 +112,32 @@ class VerificationReply:
     """This draws the plot that the receipt names."""
 
     def dump(self) -> Json:
-        variables = self.record.variables
-        further = self.record.model_dump(include={"shifted", "replacement", "padding"})
+        record = self.record
+        shifted, replacement = record.shifted, record.replacement
+        further = {
+            "shifted": _brief(shifted, without=("parts",)) if shifted else None,
+            "replacement": _brief(replacement, without=("per_row",)) if replacement else None,
+            "padding": record.padding,
+        }
         return {
             **_brief(self.entry, without=("kind", "program", "refuted")),
-            "variables": {name: _brief(variables[name], without=("claim", "sites")) for name in variables},
-            "evidence": rounded(self.record.evidence.dump()),
-            **rounded(plain(further)),
+            "circuit_passed": record.checks.circuit_passed,
+            "variables": {
+                name: _brief(result, without=("claim", "sites", "per_row")) for name, result in record.variables.items()
+            },
+            "evidence": rounded(record.evidence.dump()),
+            **{name: value for name, value in further.items() if value is not None},
             "first_misses": self._misses()[:_SHOWN_MISSES],
+            "counterexamples": plain(shifted.first_misses[:_SHOWN_MISSES]) if shifted else [],
             **self.receipt.dump(),
         }
 
     def _misses(self) -> list[Json]:
         rows = self.record.per_row
+        misses = (clear and not agrees for clear, agrees in zip(rows.is_clear or (), rows.agrees, strict=True))
         return [
             {"prompt": text[-200:], "model": said, "predict": output[:8] if isinstance(output, list) else output}
-            for text, said, output, agrees in zip(rows.text, rows.said, rows.predicted, rows.agrees, strict=True)
-            if not agrees
+            for text, said, output in compress(zip(rows.text, rows.said, rows.predicted, strict=True), misses)
         ]
 
 
@@ -210,6 +219,7 @@ class ReportReply(Record):
     mechanism: Status
     circuit: list[str]
     caveats: list[str]
+    next: str | None = omitted_if_none()
     provenance: str
     report: str
     html: str

@@ -1,11 +1,11 @@
 """Writes the caveats that limit a verdict. They are shown with the verdict wherever it appears."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.architecture import Architecture
 from glassbox.core.errors import listed
 from glassbox.core.sites import COMPONENT_CLASSES, Edge, SaeFeature, Site, Subspace, component
-from glassbox.core.stats import Tally
 from glassbox.core.thresholds import MAX_EMPTY_CIRCUIT_RATE, MIN_VERDICT_ROWS, Thresholds
 from glassbox.data.dataset import Dataset
 from glassbox.data.sources import INLINE
@@ -14,12 +14,21 @@ from glassbox.notebook.investigation import Investigation
 from glassbox.programs.source import Program
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
 from glassbox.records.primitives import FamilyRecord
+from glassbox.records.verification import Checks
 from glassbox.verify.agreement import Agreement
-from glassbox.verify.checks import checks, is_faithful
+from glassbox.verify.checks import is_faithful
 from glassbox.verify.circuit import CircuitEvidence
 from glassbox.verify.evidence import Evidence
-from glassbox.verify.explains import replacement_check, short_of_circuit
-from glassbox.verify.verdict import is_inconclusive
+from glassbox.verify.verdict import has_too_few_rows, short_of_circuit
+
+_USUAL_SHIFTS = (
+    "unseen values",
+    "other lengths",
+    "openings",
+    "rewordings",
+    "decoys before the cue",
+    "decoys after the cue",
+)
 
 
 def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
@@ -29,55 +38,51 @@ def of_mechanism(evidence: Evidence, thresholds: Thresholds) -> Iterator[str]:
     elif unaligned:
         yield f"These steps were not aligned with sites, so they are untested: {', '.join(unaligned)}."
     for step in (step for step in evidence.steps if step.name not in unaligned):
-        judged, tallies = step.judge(thresholds.mechanism), step.pooled.tallies
+        judged = step.judge(thresholds.mechanism)
         if judged.status != "confirmed":
             yield f"Step {step.name} is {judged.status}: {judged.reason}."
-        elif step.own.fixes_output and not tallies.get("held", Tally()).count:
-            yield f"Step {step.name} alone fixes the output, so its sites may carry nothing but the output."
-        if judged.status == "confirmed" and step.own.unused:
-            yield f"The sites of step {step.name} may hold less than all of it: {step.own.unused}."
-        if judged.status == "confirmed" and step.own.idle:
-            yield f"Step {step.name} is carried as well without {listed((site.name for site in step.own.idle), 12)}."
+        elif idle := step.evidence.idle:
+            yield f"Step {step.name} is carried as well without {listed((site.name for site in idle), 12)}."
     for name in evidence.tables:
         yield (
             f"The lookup {name!r} is memorised: each entry is the model's own output in one fixed prompt. "
             "Agreement shows that the rest of a prompt does not matter, and not how the model stores the entries."
         )
+    if evidence.from_the_cue is not None:
+        yield "The program reads features from the model. How the model computes those is not explained."
     if evidence.reads_label:
         yield "The program is given each row's label, so it does not say how the model gets that from the tokens."
 
 
-def of_shifted_rows(evidence: Evidence) -> Iterator[str]:
+def of_shifted_rows(evidence: Evidence, checked: Checks) -> Iterator[str]:
     shifted = evidence.shifted
-    if shifted is None:
+    if shifted is None or checked.shifted is None:
         return
-    if not shifted.passed:
-        counts = ", ".join(f"{each.hits} of {each.count} {shift}" for shift, each in shifted.by_shift.items())
-        yield f"The program does not hold on shifted rows. It agrees with the model on {counts}."
-        for slot, each in shifted.by_slot.items():
-            if len(shifted.by_slot) > 1 and each.hits < shifted.threshold * each.count:
-                yield f"With an unseen value at position {slot}, it agrees on {each.hits} of {each.count} rows."
-        for output, each in (shifted.failing_outputs or {}).items():
-            yield f"Where an unseen value makes it say {output}, it agrees on {each.hits} of {each.count} rows."
-    missing = [shift for shift in ("unseen values", "other lengths") if shift not in shifted.by_shift]
+    if shifted.worst and checked.shifted.outcome != "passed":
+        tally = shifted.tally(shifted.worst)
+        judged = (
+            "Shifted rows are inconclusive" if checked.shifted.inconclusive else "The program fails on shifted rows"
+        )
+        yield f"{judged}: it agrees with the model on {tally.hits} of {tally.count} with {shifted.worst}."
+    made = Counter(row.shift for row in shifted.rows)
+    abstained = Counter(row.shift for row in shifted.rows if not row.predicted)
+    if abstained:
+        counts = ", ".join(f"{count} of {made[shift]} with {shift}" for shift, count in abstained.items())
+        yield f"Some shifted rows are outside the program's scope, since it abstains: {counts}."
+    missing = [shift for shift in _USUAL_SHIFTS if not any(part.startswith(shift) for part in shifted.parts)]
     if missing:
-        yield f"The program was not tried on {' or '.join(missing)}: the lab could make no such rows."
+        yield f"The program was not tried on {', '.join(missing)}: the lab could make no such rows."
 
 
-def of_replacement(evidence: Evidence) -> Iterator[str]:
-    if evidence.replacement is None:
-        return
-    reasons = [*short_of_circuit(evidence), *replacement_check(evidence.replacement).faults]
-    if reasons:
-        yield f"The circuit is not explained: {'; '.join(reasons)}."
+def of_replacement(evidence: Evidence, checked: Checks) -> Iterator[str]:
+    if checked.replacement and (reason := next(short_of_circuit(evidence, checked), None)):
+        yield f"The circuit is not explained. {reason}"
 
 
 def of_padding(evidence: CircuitEvidence, circuit: Sequence[Site]) -> Iterator[str]:
     if evidence.padding:
         names = listed(evidence.padding, 12)
         yield f"The circuit is as faithful without {len(evidence.padding)} of its {len(circuit)} members: {names}."
-    elif evidence.padding is None and evidence.has_gap:
-        yield "The circuit is too large to be searched for padding."
 
 
 def of_earlier_attempts(
@@ -89,7 +94,8 @@ def of_earlier_attempts(
             "attempt's rows. With repeat, new rows are added to them."
         )
     for part, attempts in evidence.pooled_with.items():
-        yield f"The same {part} was tried in {', '.join(attempts)}, so its checks count those rows too."
+        what = "A program with the same outputs on held-out rows" if part == "program" else f"The same {part}"
+        yield f"{what} was tried in {', '.join(attempts)}, so those rows are counted too."
     identity = program.identity()
     for attempt in earlier:
         # Any program's refutation is told, since one idle line would make this program another.
@@ -102,22 +108,24 @@ def of_earlier_attempts(
             yield f"In {attempt.id}, this program's verdict was {attempt.verdict}, on other weights: {weights}."
 
 
-def of_measurement(evidence: Evidence, dataset: Dataset, thresholds: Thresholds) -> Iterator[str]:
-    if is_inconclusive(evidence, thresholds):
+def of_measurement(evidence: Evidence, checked: Checks, dataset: Dataset, thresholds: Thresholds) -> Iterator[str]:
+    if has_too_few_rows(evidence, thresholds):
         yield (
             f"This is inconclusive. Only {evidence.rows} held-out rows were used, and fewer than {MIN_VERDICT_ROWS} "
             "can neither verify nor fail. Raise the argument rows, or add rows to the dataset."
         )
+    elif in_doubt := [name for name in checked.failed() if checked.by_name()[name].inconclusive]:
+        yield f"On {evidence.rows} held-out rows, these checks are inconclusive: {', '.join(in_doubt)}."
     prior = evidence.circuit.empty_prefers
     if prior >= MAX_EMPTY_CIRCUIT_RATE and evidence.circuit.has_gap:
-        behavior = checks(evidence, thresholds).behavior
+        behavior = checked.behavior
         already = f"The empty circuit already prefers the answer on {prior:.2f} of rows."
-        if behavior.passed or (behavior.value or 0) < thresholds.behavior:
+        if behavior.outcome != "FAILED" or (behavior.value or 0) < thresholds.behavior:
             yield f"{already} The circuit adds to that."
         else:
             yield (
-                f"The model does the task, but no circuit can be tested on these rows. {already} A mean is taken over "
-                "the rows of one template or length, so it keeps an answer that they share. Mix the answers in each."
+                f"The model does the task, but no circuit can be tested on these rows. {already} A mean keeps an "
+                "answer that all its prompts share. Give the rows corrupt prompts, or add rows with other answers."
             )
     if not evidence.circuit.has_gap:
         yield "Ablating all components of these kinds does not hurt the behavior, so they do not explain it."
@@ -152,7 +160,7 @@ def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
         if entry.primitive == FamilyRecord.PRIMITIVE and f"families/{dataset.origin}" in (entry.files or ()):
             yield (
                 f"The rows were grown by substituting words ({entry.id}), and kept if the model was confident. Their "
-                "answers are the model's own, so it does the task by construction. Other wordings were not tried."
+                "answers are the model's own, so it does the task by construction."
             )
             yield from dict(entry.summary).get("left_out", ())
 
@@ -163,6 +171,8 @@ def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:
     if dataset.spec.split_by:
         groups = " and ".join(dataset.spec.split_by)
         yield f"The split is by {groups}: no working row of this dataset shares one with a held-out row."
+    if unclear := agreement.is_clear.count(False):
+        yield f"Agreement leaves out {unclear} of {len(agreement.hits)} rows, where the model is nearly undecided."
     if agreement.best_constant >= Thresholds().agreement:
         yield f"A trivial rule solves this data: a constant guess scores {agreement.best_constant:.2f}."
     position, score = agreement.best_copy
@@ -170,6 +180,6 @@ def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:
         yield f"A trivial rule solves this data: copying position {position} scores {score:.2f}."
     if agreement.failures:
         count, first = len(agreement.failures), agreement.failures[0]
-        yield f"predict failed on {count} rows, which count as misses; first on {first}."
+        yield f"predict abstained or failed on {count} rows, which count as misses; first on {first}."
     if agreement.unaddressed:
         yield f"{agreement.unaddressed} rows lack a position that the hypothesis names, and count as misses."

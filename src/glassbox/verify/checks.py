@@ -3,13 +3,24 @@
 `docs/architecture.md` lists the steps that add a check.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import TypedDict
 
 from glassbox.core import stats
-from glassbox.core.estimate import Estimate, Interval
-from glassbox.core.thresholds import MAX_EMPTY_CIRCUIT_RATE, Thresholds
+from glassbox.core.estimate import Interval
+from glassbox.core.sequential import Outcome, Sample, combined, decide
+from glassbox.core.stats import Ratio
+from glassbox.core.thresholds import (
+    FROM_THE_CUE,
+    LOGIT_SIZE,
+    MAJORITY,
+    MAX_EMPTY_CIRCUIT_RATE,
+    MAX_IGNORED_EFFECT,
+    SHIFTED_AGREEMENT,
+    Thresholds,
+)
+from glassbox.methods.circuits import ENOUGH_SETS
 from glassbox.records.verification import (
     AgreementCheck,
     BehaviorCheck,
@@ -17,38 +28,46 @@ from glassbox.records.verification import (
     Checks,
     ControlCheck,
     FaithfulnessCheck,
+    IgnoresCheck,
     MechanismCheck,
+    ShiftedCheck,
+    SizeCheck,
 )
-from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import EMPTY, MODEL, CircuitEvidence
-from glassbox.verify.controls import CONTROLS
 from glassbox.verify.evidence import Evidence
-from glassbox.verify.explains import replacement_check
 from glassbox.verify.mechanism import Step, overall_status
+from glassbox.verify.replacement import replacement_check
+from glassbox.verify.shifted import Shifted
 
 _MIN_GAP_SHARE = 0.2
 """Where the empty circuit prefers the answer too, the circuit's kinds must add this share of the metric."""
 
 
 def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
-    circuit = evidence.circuit
+    circuit, agreement, size = evidence.circuit, evidence.agreement, evidence.agreement.size
+    (alone, ablated), (behavior, of_alone, of_ablated) = circuit.shares, circuit.outcomes(thresholds)
     return Checks(
-        behavior=_behavior(circuit, thresholds),
-        agreement=_agreement(evidence.agreement, thresholds),
-        alone=FaithfulnessCheck(
-            **_measured(evidence.alone),
-            threshold=thresholds.alone,
-            upper_threshold=thresholds.alone_max,
-            passed=evidence.alone is not None and is_faithful(evidence.alone.value, thresholds),
+        behavior=BehaviorCheck(
+            **_judged(circuit.prefers, thresholds.behavior, behavior if _kinds_matter(circuit) else "failed"),
+            empty=circuit.empty_prefers,
         ),
-        ablated=Check(
-            **_measured(evidence.ablated),
-            threshold=thresholds.ablated,
-            passed=evidence.ablated is not None and evidence.ablated.value <= thresholds.ablated,
+        agreement=AgreementCheck(
+            **_judged(agreement.tally, thresholds.agreement, agreement.outcome(thresholds.agreement)),
+            best_constant=agreement.best_constant,
+            unclear_rows=agreement.is_clear.count(False),
+            on_counterfactuals=agreement.on_counterfactuals,
         ),
+        size=SizeCheck(**_judged(size.overlap, LOGIT_SIZE), scale=size.scale) if size else None,
+        features=Check(**_judged(evidence.from_the_cue, FROM_THE_CUE)) if evidence.from_the_cue else None,
+        shifted=_shifted(evidence.shifted) if evidence.shifted else None,
+        alone=FaithfulnessCheck(**_judged(alone, thresholds.alone, of_alone), upper_threshold=thresholds.alone_max),
+        ablated=Check(**_judged(ablated, thresholds.ablated, of_ablated)),
         control=_control(circuit, thresholds),
         mechanism=_mechanism(evidence.steps, thresholds) if evidence.has_mechanism else None,
-        replacement=replacement_check(evidence.replacement) if evidence.replacement else None,
+        ignores=_ignores(evidence.ignored) if evidence.ignored else None,
+        replacement=replacement_check(evidence.replacement, evidence.earlier_replacements)
+        if evidence.replacement
+        else None,
     )
 
 
@@ -56,29 +75,20 @@ def is_faithful(share: float, thresholds: Thresholds) -> bool:
     return thresholds.alone <= share <= thresholds.alone_max
 
 
-def _behavior(circuit: CircuitEvidence, thresholds: Thresholds) -> BehaviorCheck:
-    """Check that the model does the task, and that the circuit's kinds matter to it.
-
-    An empty circuit may prefer the answer from a prior. That is no fault, if the metric still falls without them.
-    """
-    model, empty, metric = circuit.prefers, circuit.empty_prefers, circuit.metric
+def _kinds_matter(circuit: CircuitEvidence) -> bool:
+    """An empty circuit may prefer the answer from a prior. That is no fault, if the metric still falls without them."""
+    metric = circuit.metric
     gap = stats.mean(metric[MODEL] - metric[EMPTY])
     is_real = gap.excludes_zero and gap.value >= _MIN_GAP_SHARE * abs(metric[[MODEL, EMPTY]].mean(1)).max()
-    kinds_matter = circuit.has_gap and (empty < MAX_EMPTY_CIRCUIT_RATE or bool(is_real))
-    passed = model.value >= thresholds.behavior and kinds_matter
-    return BehaviorCheck(**_measured(model), threshold=thresholds.behavior, passed=passed, empty=empty)
+    return circuit.has_gap and (circuit.empty_prefers < MAX_EMPTY_CIRCUIT_RATE or bool(is_real))
 
 
-def _agreement(agreement: Agreement, thresholds: Thresholds) -> AgreementCheck:
-    share = agreement.share.value
-    lowest = share if agreement.with_working_rows is None else min(share, agreement.with_working_rows)
-    return AgreementCheck(
-        **_measured(agreement.share),
-        threshold=thresholds.agreement,
-        passed=lowest >= thresholds.agreement and share > agreement.best_constant,
-        best_constant=agreement.best_constant,
-        with_working_rows=agreement.with_working_rows,
-    )
+def _shifted(shifted: Shifted) -> ShiftedCheck:
+    worst = shifted.tally(shifted.worst) if shifted.worst else stats.Tally()
+    judged = _judged(worst, SHIFTED_AGREEMENT, shifted.outcome(shifted.worst) if shifted.worst else "inconclusive")
+    judged["passed"] = not shifted.has_failed
+    judged["inconclusive"] &= not worst.count or worst.hits < worst.count  # A few rows without a miss raise no doubt.
+    return ShiftedCheck(**judged, part=shifted.worst)
 
 
 def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
@@ -86,39 +96,65 @@ def _control(circuit: CircuitEvidence, thresholds: Thresholds) -> ControlCheck:
 
     A circuit with every site of its kinds has no control, and passes if at least half of its members are needed.
     """
-    sets, ahead = len(circuit.controls.shares), circuit.controls.ahead
+    controls = circuit.controls
+    sets, ahead = len(controls.shares), controls.ahead
     if not sets:
         passed = not circuit.is_mostly_redundant
-        return ControlCheck(**_measured(None), threshold=thresholds.control, passed=passed, sets=0, median=None)
-    p_value = (1 + ahead) / (1 + sets)
+        return ControlCheck(value=None, interval=None, threshold=thresholds.control, passed=passed, sets=0, median=None)
     # A small model may have too few sets for that p-value. Then all were tried, and the circuit must lead.
-    leads_all = sets < CONTROLS and not ahead
-    typical = median(circuit.controls.shares)
+    leads_all = sets < ENOUGH_SETS and not ahead
+    typical = median(controls.shares)
+    low, high = stats.Tally(1 + ahead, 1 + sets).share.interval or (0, 1)
     return ControlCheck(
-        value=p_value,
-        interval=stats.Tally(1 + ahead, 1 + sets).share.interval,
+        value=controls.p_value,
+        interval=(min(1, controls.looks * low), min(1, controls.looks * high)),
         threshold=thresholds.control,
-        passed=(p_value <= thresholds.control or leads_all) and not is_faithful(typical, thresholds),
+        passed=(controls.p_value <= thresholds.control or leads_all) and not is_faithful(typical, thresholds),
         sets=sets,
         sets_ahead=ahead,
         median=typical,
+        looks=controls.looks,
     )
 
 
 def _mechanism(steps: Sequence[Step], thresholds: Thresholds) -> MechanismCheck:
-    """Check that no step is refuted. The value is the worst accuracy of any."""
-    shares = [step.pooled.share(kind) for step in steps for kind in ("changed", "unchanged")]
-    worst = min(filter(None, shares), key=lambda share: share.value, default=None)
+    """Check that no step is refuted."""
+    pooled = [step.evidence.pooled for step in steps]
+    shares = [share for each in pooled for share in (each.accounted_for, each.accuracy("attention")) if share]
+    worst = min(shares, key=lambda share: share.value, default=None)
     status = overall_status(steps, thresholds.mechanism)
-    return MechanismCheck(**_measured(worst), threshold=thresholds.mechanism, passed=status != "refuted", status=status)
+    return MechanismCheck(
+        value=worst.value if worst else None,
+        interval=worst.interval if worst else None,
+        threshold=MAJORITY,
+        passed=status != "refuted",
+        inconclusive=status == "untested",
+        status=status,
+    )
 
 
-class _Measured(TypedDict):
+def _ignores(effects: Mapping[str, Ratio]) -> IgnoresCheck:
+    largest = max(effects.values(), key=lambda effect: effect.share.value)
+    outcome = combined(decide(effect, high=MAX_IGNORED_EFFECT) for effect in effects.values())
+    by_step = {name: effect.share if effect.count else None for name, effect in effects.items()}
+    return IgnoresCheck(**_judged(largest, MAX_IGNORED_EFFECT, outcome), effects=by_step)
+
+
+class _Judged(TypedDict):
     value: float | None
     interval: Interval
+    threshold: float
+    passed: bool
+    inconclusive: bool
 
 
-def _measured(estimate: Estimate | None) -> _Measured:
-    if estimate is None:
-        return {"value": None, "interval": None}
-    return {"value": estimate.value, "interval": estimate.interval}
+def _judged(sample: Sample, threshold: float, outcome: Outcome | None = None) -> _Judged:
+    """Without an outcome, the sample must reach the threshold."""
+    outcome = outcome or decide(sample, threshold)
+    return {
+        "value": sample.share.value if sample.count else None,
+        "interval": sample.share.interval if sample.count else None,
+        "threshold": threshold,
+        "passed": outcome == "passed",
+        "inconclusive": outcome == "inconclusive",
+    }

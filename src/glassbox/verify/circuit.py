@@ -15,7 +15,10 @@ from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.plan import Array, Variant
+from glassbox.core.sequential import Outcome, combined, decide, gather
 from glassbox.core.sites import Site
+from glassbox.core.stats import Ratio, Tally
+from glassbox.core.thresholds import Thresholds
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
@@ -31,7 +34,7 @@ from glassbox.records.verification import (
     VerificationRecord,
     WorstTemplate,
 )
-from glassbox.verify.controls import CONTROLS, Controls, Round, measure_controls, rounds
+from glassbox.verify.controls import MAX_SETS, Controls, Round, measure_controls, rounds
 
 MODEL, EMPTY, ALONE, ABLATED = range(4)
 """These index the four variants: nothing ablated, everything, the circuit's complement, and the circuit."""
@@ -43,13 +46,17 @@ _SAMPLED_ROWS = 32
 class CircuitEvidence:
     metric: Array
     """Shaped `[variant, row]`. Its variants are MODEL, EMPTY, ALONE and ABLATED."""
-    prefers: Estimate
-    """The model prefers the answer on this share of rows."""
+    prefers: Tally
+    """On how many rows the model prefers the answer."""
     empty_prefers: float
     summary: CircuitSummary
     served: str
     has_gap: bool = False
     """Whether the model beats the empty circuit. If not, no share is defined."""
+    earlier: Sequence[Array] = ()
+    """The metric in earlier attempts at the same circuit, whose rows are pooled with these."""
+    rows: Sequence[int] = ()
+    """The numbers of the rows on which this attempt measured it."""
     controls: Controls = field(default_factory=Controls)
     members: dict[str, Estimate] | None = None
     """The share that the circuit alone loses without each member."""
@@ -64,18 +71,37 @@ class CircuitEvidence:
         """Whether most members are redundant, or that was not measured."""
         return self.padding is None or 2 * len(self.padding) > self.size
 
+    @property
+    def shares(self) -> tuple[Ratio, Ratio]:
+        """Return the circuit's shares alone and ablated, which have no rows if there is no gap."""
+        if not self.has_gap:
+            return Ratio(), Ratio()
+        metric = np.concatenate([self.metric, *self.earlier], axis=1)
+        alone, ablated = (
+            Ratio.of(metric[each] - metric[EMPTY], metric[MODEL] - metric[EMPTY]) for each in (ALONE, ABLATED)
+        )
+        return alone, ablated
+
+    def outcomes(self, thresholds: Thresholds) -> tuple[Outcome, Outcome, Outcome]:
+        """Test whether the model does the task, the circuit's faithfulness, and what is left without it."""
+        behavior, (alone, ablated) = decide(self.prefers, thresholds.behavior), self.shares
+        if not self.has_gap:
+            return behavior, "failed", "failed"
+        return behavior, decide(alone, thresholds.alone, thresholds.alone_max), decide(ablated, high=thresholds.ablated)
+
     @classmethod
-    def of_attempt(cls, attempt: VerificationRecord) -> "CircuitEvidence":
-        checks = attempt.checks
+    def of_attempt(cls, attempt: VerificationRecord, others: Sequence[VerificationRecord]) -> "CircuitEvidence":
+        checks, metric = attempt.checks, _metric_of(attempt)
         rows, ahead = attempt.control_rows or (), checks.control.sets_ahead or 0
         return cls(
-            metric=_metric_of(attempt),
-            prefers=Estimate(checks.behavior.value or 0, checks.behavior.interval),
+            metric=metric,
+            prefers=Tally(round((checks.behavior.value or 0) * metric.shape[1]), metric.shape[1]),
             empty_prefers=checks.behavior.empty,
             summary=attempt.evidence,
             served=attempt.served,
             has_gap=checks.alone.value is not None,
-            controls=Controls(attempt.controls, attempt.controls_ablated, rows, ahead),
+            earlier=[_metric_of(other) for other in others if other.id != attempt.id],
+            controls=Controls(attempt.controls, attempt.controls_ablated, rows, ahead, checks.control.looks),
             members=attempt.members,
             padding=attempt.padding,
             size=len(attempt.circuit),
@@ -84,29 +110,53 @@ class CircuitEvidence:
         )
 
 
+@dataclass(frozen=True)
+class CircuitTest:
+    """The settings of a circuit's test."""
+
+    mode: AblationMode
+    thresholds: Thresholds
+    earlier: Sequence[VerificationRecord]
+    seed: str
+    needs_padding: bool
+    details: bool
+
+
 def measure_circuit(
-    context: ExperimentContext, rows: Rows, circuit: Sequence[Site], mode: AblationMode, generator: random.Random
+    context: ExperimentContext, looks: Iterable[Rows], circuit: Sequence[Site], test: CircuitTest
 ) -> CircuitEvidence:
-    clean = Prompts.clean(rows)
-    ablate = Ablation(context, clean, mode)
-    behavior = measure_behavior(context, clean, _four_variants(ablate, circuit), "the circuit")
-    metric = behavior.metric
-    gap = metric[MODEL] - metric[EMPTY]
-    evidence = CircuitEvidence(
-        metric,
-        prefers=stats.proportion(behavior.prefers[MODEL]),
-        empty_prefers=float(behavior.prefers[EMPTY].mean()),
-        summary=_summary(behavior, {}, None),
-        served=ablate.served,
+    """Measure the four variants on more rows while a check of them is in doubt, and then the rest on those rows."""
+
+    def look(rows: Rows) -> tuple[CircuitEvidence, Prompts, Ablation, Behavior]:
+        clean = Prompts.clean(rows)
+        ablate = Ablation(context, clean, test.mode)
+        behavior = measure_behavior(context, clean, _four_variants(ablate, circuit), "the circuit")
+        evidence = CircuitEvidence(
+            behavior.metric,
+            prefers=Tally.of(behavior.prefers[MODEL]),
+            empty_prefers=float(behavior.prefers[EMPTY].mean()),
+            summary=_summary(behavior, {}, None),
+            served=ablate.served,
+            has_gap=bool((behavior.metric[MODEL] - behavior.metric[EMPTY]).mean() > minimum_gap(context, rows)),
+            earlier=list(map(_metric_of, test.earlier)),
+            rows=[row.row for row in rows],
+        )
+        return evidence, clean, ablate, behavior
+
+    evidence, clean, ablate, behavior = gather(
+        looks, look, lambda found: combined(found[0].outcomes(test.thresholds)) == "inconclusive"
     )
-    if gap.mean() <= minimum_gap(context, rows):
+    if not evidence.has_gap:
         return evidence
 
-    random_sets = matched_sets(context, rows, circuit, CONTROLS, generator, by_layer=True)
+    rows, metric, generator = clean.rows, evidence.metric, random.Random(test.seed)
+    gap = metric[MODEL] - metric[EMPTY]
+    random_sets = matched_sets(context, rows, circuit, MAX_SETS, generator, by_layer=True)
     order = generator.sample(range(len(rows)), len(rows))
-    controls = measure_controls(context, clean, ablate, circuit, random_sets, metric, order)
+    controls = measure_controls(context, clean, ablate, circuit, random_sets, metric, order, test.thresholds.control)
     sample = order[: max(_SAMPLED_ROWS, len(rows) // 2)]
-    losses = member_losses(context, clean, ablate, circuit, gap, sample)
+    needs_members = test.details or test.needs_padding or not random_sets
+    losses = member_losses(context, clean, ablate, circuit, gap, sample) if needs_members else None
 
     def loss_with_only(kept: list[Site]) -> float:
         (values,) = context.measure(clean, [ablate.keeping(circuit, kept)], label="padding")
@@ -114,13 +164,13 @@ def measure_circuit(
 
     padding = find_redundant({site: loss.value for site, loss in losses.items()}, loss_with_only) if losses else None
     by_template = _by_template(rows, behavior, gap)
-    if mode == "mean":  # Only resampling gets fewer rows, since those would change a mean.
+    if test.mode == "mean":  # Only resampling gets fewer rows, since those would change a mean.
         rows = rows.with_examples(rows[index] for index in sorted(sample))
-    other_ablation = _other_ablation(context, rows, circuit, "resample" if mode == "mean" else "mean")
+    other_mode: AblationMode = "resample" if test.mode == "mean" else "mean"
+    other_ablation = _other_ablation(context, rows, circuit, other_mode) if test.details else None
     return replace(
         evidence,
         summary=_summary(behavior, by_template, other_ablation),
-        has_gap=True,
         controls=controls,
         members={site.name: losses[site] for site in circuit} if losses and len(circuit) <= MAX_MEMBERS else None,
         padding=None if padding is None else [site.name for site in padding],
@@ -149,18 +199,6 @@ def _metric_of(attempt: VerificationRecord) -> Array:
     rows = attempt.per_row
     metric = np.array([rows.model, rows.empty, rows.alone, rows.ablated], float)
     return metric[:, np.isfinite(metric).all(0)]
-
-
-def pooled_shares(
-    own: CircuitEvidence, earlier: Sequence[VerificationRecord]
-) -> tuple[Estimate | None, Estimate | None]:
-    """Return the circuit's shares alone and ablated, over this attempt's rows and those of the earlier ones."""
-    if not own.has_gap:
-        return None, None
-    others = [_metric_of(attempt) for attempt in earlier if attempt.id != own.measured_in]
-    metric = np.concatenate([own.metric, *others], axis=1)
-    alone, ablated = stats.ratios(metric[[ALONE, ABLATED]] - metric[EMPTY], metric[MODEL] - metric[EMPTY])
-    return alone, ablated
 
 
 def _four_variants(ablate: Ablation, circuit: Sequence[Site]) -> list[Variant]:

@@ -8,15 +8,20 @@ The circuit and its controls are the *contestants* of a race:
 
 The rule does not know which contestant is the circuit. So if the circuit is just one more random set, all its ranks are
 equally likely, and the p-value stays exact.
+
+If a few of the first random sets do as well as the circuit, the race is run again with four times as many. The p-value
+is doubled to pay for that second look.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from glassbox.core import stats
 from glassbox.core.plan import Array, Variant
+from glassbox.core.sequential import gather
 from glassbox.core.sites import Site, Subspace
 from glassbox.core.thresholds import Thresholds
 from glassbox.execution.context import ExperimentContext
@@ -76,9 +81,10 @@ def race(kept_by: Callable[[Array, Array], Array], count: int, gap: Array, in_ro
     return standings
 
 
-CONTROLS = 19
-"""The fewest random sets with which a p-value can reach 0.05."""
+_FIRST_SETS, MAX_SETS = 39, 159
+"""The first is the fewest with which a doubled p-value can reach 0.05. The second allows three sets to be ahead."""
 _FIRST_CONTROL_ROWS = 8
+_REMOVAL_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,11 @@ class Controls:
     """How many rows each random set ran on."""
     ahead: int = 0
     """How many random sets did as well as the circuit."""
+    looks: int = 1
+
+    @property
+    def p_value(self) -> float:
+        return min(1, self.looks * (1 + self.ahead) / (1 + len(self.shares)))
 
 
 def measure_controls(
@@ -101,33 +112,43 @@ def measure_controls(
     random_sets: Sequence[Sequence[Site]],
     metric: Array,
     order: Sequence[int],
+    threshold: float,
 ) -> Controls:
     """`metric` is that of the model, the empty circuit, the circuit alone and the circuit ablated, by row.
 
     A random set is ahead if its share is as near to 1, so overshooting is no advantage. A random subspace is also
-    ahead if projecting it out does as much harm, so those all run on every row.
+    ahead if projecting it out does as much harm. If there are fewer than `MAX_SETS`, all run in one look.
     """
-    if not random_sets:
-        return Controls()
     model, empty, of_circuit, without_circuit = metric
     gap = model - empty
-    alone = [ablate.around(sites) for sites in random_sets]
+    kept = np.full((1 + len(random_sets), len(gap)), np.nan)
+    kept[0] = of_circuit - empty
 
     def kept_by(variants: Sequence[Variant], rows: Array) -> Array:
         return context.measure(clean, variants, label="random controls", only=rows) - empty[rows]
 
     def of_contestants(contestants: Array, rows: Array) -> Array:
-        """The circuit is the first contestant, and has been measured."""
-        own = np.tile((of_circuit - empty)[rows], (int(0 in contestants), 1))
-        others = [alone[contestant - 1] for contestant in contestants if contestant]
-        return np.concatenate([own, kept_by(others, rows)]) if others else own
+        """The circuit is the first contestant."""
+        new = contestants[np.isnan(kept[contestants, rows[0]])]
+        if len(new):
+            kept[np.ix_(new, rows)] = kept_by([around(contestant - 1) for contestant in new.tolist()], rows)
+        return kept[np.ix_(contestants, rows)]
 
-    has_subspaces = any(isinstance(site, Subspace) for site in circuit)
-    first_round = len(order) if has_subspaces else _FIRST_CONTROL_ROWS
-    standings = race(of_contestants, 1 + len(alone), gap, rounds(order, first_round))
-    is_ahead = standings.ahead_of(0)[1:]
-    left = np.zeros(0)
-    if has_subspaces:
-        left = kept_by([ablate.of(sites) for sites in random_sets], np.arange(len(gap))).mean(1) / gap.mean()
-        is_ahead |= left <= (without_circuit - empty).mean() / gap.mean()
-    return Controls(standings.shares[1:].tolist(), left.tolist(), standings.rows[1:].tolist(), int(is_ahead.sum()))
+    around = cache(lambda number: ablate.around(random_sets[number]))
+    counts = [_FIRST_SETS, MAX_SETS] if len(random_sets) == MAX_SETS else [len(random_sets)]
+
+    def look(count: int) -> Controls:
+        standings = race(of_contestants, 1 + count, gap, rounds(order, _FIRST_CONTROL_ROWS))
+        is_ahead, left = standings.ahead_of(0)[1:], np.zeros(0)
+        if any(isinstance(site, Subspace) for site in circuit):
+            rows = np.array(order[:_REMOVAL_ROWS])
+            left = kept_by([ablate.of(sites) for sites in random_sets[:count]], rows).mean(1)
+            is_ahead |= left <= (without_circuit - empty)[rows].mean()
+            left /= gap[rows].mean() or 1
+        shares, rows_run = standings.shares[1:].tolist(), standings.rows[1:].tolist()
+        return Controls(shares, left.tolist(), rows_run, int(is_ahead.sum()), len(counts))
+
+    def is_in_doubt(controls: Controls) -> bool:
+        return controls.p_value > threshold >= controls.looks * (1 + controls.ahead) / (1 + counts[-1])
+
+    return gather(counts, look, is_in_doubt) if random_sets else Controls()

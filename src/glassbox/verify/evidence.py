@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from glassbox.core.estimate import Estimate
+from glassbox.core.stats import Ratio, Tally
 from glassbox.core.thresholds import Thresholds
 from glassbox.core.tokenizer import Tokens
-from glassbox.records.verification import AblationMode, ReplacementResult, ShiftedResult, VerificationRecord
+from glassbox.records.verification import AblationMode, ReplacementResult, VerificationRecord
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.circuit import CircuitEvidence
 from glassbox.verify.mechanism import Step
+from glassbox.verify.shifted import Shifted
 
 
 @dataclass(frozen=True)
@@ -22,31 +23,37 @@ class Hypothesis:
     """Maps a step of the program to the sites that carry it."""
     selectors: dict[str, list[str] | str]
     """Maps a selector of the program to the heads that attend by it."""
+    ignores: list[str]
+    """The steps that the model is claimed to ignore."""
     ablation: AblationMode
     thresholds: Thresholds
     rows: int
+    details: bool
+    """Whether to measure the evidence that decides nothing too."""
 
     @classmethod
-    def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int) -> "Hypothesis":
+    def of_attempt(cls, record: VerificationRecord, thresholds: Thresholds, rows: int, details: bool) -> "Hypothesis":
         """Return the hypothesis of an earlier attempt."""
         variables: dict[str, list[str] | str] = {name: result.sites for name, result in record.variables.items()}
         compiled = record.causal_model.selectors
         selectors: dict[str, list[str] | str] = {name: selector.heads for name, selector in compiled.items()}
-        return cls(record.predict, record.circuit, variables, selectors, record.ablation, thresholds, rows)
+        claims = record.predict, record.circuit, variables, selectors, record.ignores
+        return cls(*claims, record.ablation, thresholds, rows, details)
 
 
 @dataclass(frozen=True)
 class Evidence:
     circuit: CircuitEvidence
-    alone: Estimate | None
-    """This and `ablated` are the circuit's shares, over the rows of this attempt and of those `pooled_with`."""
-    ablated: Estimate | None
     agreement: Agreement
+    from_the_cue: Tally | None
+    """For a program with features, how often its answer comes from the token that changed."""
     steps: Sequence[Step]
     position_only_steps: Collection[str]
     """Steps that only return a site's position, and are not part of the algorithm."""
-    shifted: ShiftedResult | None
+    ignored: Mapping[str, Ratio]
+    shifted: Shifted | None
     replacement: ReplacementResult | None
+    earlier_replacements: Sequence[ReplacementResult]
     pooled_with: Mapping[str, list[str]]
     made: frozenset[Tokens]
     """The edited prompts that were shown to the model."""

@@ -4,6 +4,7 @@ A dataset sets its `sealed` rows apart. They count as held out only until someth
 """
 
 import random
+from collections.abc import Callable, Iterator, Sequence
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.tokenizer import Tokens
@@ -11,9 +12,35 @@ from glassbox.data.dataset import Dataset, wording, wordings
 from glassbox.data.rows import Example
 from glassbox.execution.context import ModelContext
 from glassbox.execution.datasets import load_dataset
+from glassbox.execution.rows import Rows
 from glassbox.experiments.runner import PRIMITIVES
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import DatasetEntry, VerificationEntry
+
+
+class HeldOut:
+    """An attempt's rows, as a growing series of looks. Only those of the looks that some check has taken are spent."""
+
+    def __init__(self, rows: Rows, sizes: Sequence[int], usable: Callable[[Rows], Rows]) -> None:
+        self._rows = rows
+        self._sizes = list(sizes)
+        self._usable = usable
+        self.taken: list[Rows] = []
+        """The usable rows of each look so far."""
+
+    def __iter__(self) -> Iterator[Rows]:
+        for number, size in enumerate(self._sizes):
+            if number == len(self.taken):
+                self.taken.append(self._usable(self._rows.with_examples(self._rows.examples[:size])))
+            yield self.taken[number]
+
+    def close(self) -> None:
+        """Offer no further looks. Once one check has failed, more rows for the others would be wasted."""
+        del self._sizes[len(self.taken) :]
+
+    @property
+    def spent(self) -> Sequence[Example]:
+        return self._rows.examples[: self._sizes[len(self.taken) - 1]]
 
 
 def seen_prompts(investigation: Investigation) -> set[Tokens]:
@@ -57,7 +84,7 @@ def fresh_rows(model: ModelContext, dataset: Dataset, count: int, seed: str) -> 
     used = _seen_texts(datasets, seen)
     unseen = [row for row in dataset.unseen(seen) if used.isdisjoint(wordings(dataset.rows[row.row]))]
     # They are sampled, because a file's order often follows its templates or its labels.
-    rows = sorted(random.Random(seed).sample(unseen, min(count, len(unseen))), key=lambda row: row.row)
+    rows = random.Random(seed).sample(unseen, min(count, len(unseen)))
     encoder = dataset.encoder(model.backend.tokenizer, model.backend.architecture)
     rows += dataset.draw(count - len(rows), seen | dataset.keys(dataset.sealed), used, seed, encoder)
     if not rows:

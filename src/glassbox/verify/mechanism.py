@@ -1,19 +1,19 @@
 """Tests each step of the program at its sites, and pools the results with those of earlier attempts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from glassbox.core.sites import Site, positions_by_single
-from glassbox.core.stats import Tally
+from glassbox.core.stats import Ratio, Tally
 from glassbox.core.thresholds import Thresholds
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
 from glassbox.programs.causal_model import Variable
-from glassbox.programs.granularity import FinerRival
-from glassbox.programs.interchange import StepEvidence, measure_variable
+from glassbox.programs.interchange import StepTest, measure_variable
 from glassbox.programs.runner import ProgramRunner
-from glassbox.programs.step_status import StepStatus, step_status
-from glassbox.records.verification import Count, FinerRivalResult, Status, VariableResult
+from glassbox.programs.step_status import Interchanges, StepEvidence, StepStatus, step_status
+from glassbox.records.base import PROTOCOL
+from glassbox.records.verification import Count, FinerVariableResult, Status, VariableResult
 from glassbox.verify.history import History
 
 
@@ -24,9 +24,7 @@ class Step:
     variable: Variable
     claim: str
     """Identifies this step of this program, at these sites of these weights."""
-    own: StepEvidence
-    pooled: StepEvidence
-    """The evidence including the pairs of the earlier attempts `pooled_with`."""
+    evidence: StepEvidence
     pooled_with: Sequence[str] = ()
     refuted_in: Sequence[str] = ()
 
@@ -35,50 +33,43 @@ class Step:
         return self.variable.name
 
     def judge(self, threshold: float) -> StepStatus:
-        """Return the step's status.
-
-        An earlier refutation holds while the pooled pairs support it at the default threshold.
-        """
-        if self.refuted_in and not self.variable.sites:
+        """Return the step's status. An earlier refutation holds until the step is tested again."""
+        if self.refuted_in and self.evidence.untestable:
             return StepStatus(
                 "refuted", f"it was refuted in {self.refuted_in[0]}, and has not been confirmed elsewhere"
             )
-        if self.refuted_in and (self.pooled.untestable or self.is_refuted):
-            return StepStatus("refuted", f"it was refuted in {', '.join(self.refuted_in)}")
-        return step_status(self.pooled, threshold)
+        return step_status(self.evidence, threshold)
 
     @property
     def is_refuted(self) -> bool:
-        """Judge by the default threshold, so that moving it neither hides a refutation nor makes one."""
-        if self.pooled.untestable:
-            return bool(self.refuted_in)
-        return step_status(self.pooled, Thresholds().mechanism).status == "refuted"
+        return self.judge(Thresholds().mechanism).status == "refuted"
 
     def result(self, threshold: float) -> VariableResult:
-        judged, own = self.judge(threshold), self.own
-        finer = None
-        if own.finer:
-            finer = FinerRivalResult(name=own.finer.name, moves=own.finer.moves.share, pairs=own.finer.moves.count)
+        judged, evidence, own = self.judge(threshold), self.evidence, self.evidence.own
+        finer, reading = evidence.finer, evidence.from_the_cue
         return VariableResult(
             sites=[site.name for site in self.variable.sites],
             status=judged.status,
             reason=judged.reason,
             informative=judged.informative,
-            changed=own.share("changed"),
-            unchanged=own.share("unchanged"),
-            control=own.control,
+            share=evidence.pooled.accounted_for,
+            changed=own.accuracy("changed"),
+            unchanged=own.accuracy("unchanged"),
+            control=evidence.control,
             pairs=own.pairs,
             counts={kind: Count(hits=each.hits, count=each.count) for kind, each in own.tallies.items() if each.count},
-            size=own.size,
-            finer_rival=finer,
-            idle=[site.name for site in own.idle] or None,
+            size=evidence.size,
+            finer=FinerVariableResult(name=finer.name, share=finer.share) if finer else None,
+            from_the_cue=reading.share if reading and reading.count else None,
+            per_row=(list(own.share.numerators), list(own.share.denominators)),
+            idle=[site.name for site in evidence.idle] or None,
             pooled_with=list(self.pooled_with) or None,
             claim=self.claim,
         )
 
 
 def measure_steps(
-    context: ExperimentContext, rows: Rows, runner: ProgramRunner, history: History, seed: str
+    context: ExperimentContext, looks: Iterable[Rows], runner: ProgramRunner, history: History, test: StepTest
 ) -> list[Step]:
     program = runner.model.program
     steps = []
@@ -87,14 +78,14 @@ def measure_steps(
         if not variable.sites:
             unaligned = StepEvidence(untestable="it is not aligned with sites")
             refutation = history.open_refutation(program, variable.name)
-            steps.append(Step(variable, claim, unaligned, unaligned, refuted_in=[refutation.id] if refutation else []))
+            steps.append(Step(variable, claim, unaligned, refuted_in=[refutation.id] if refutation else []))
             continue
-        own = pooled = measure_variable(context, rows, runner, variable, seed)
         earlier = history.of_step(program, variable.name, variable.sites)
-        for attempt, name in earlier:
-            pooled = _with_result(pooled, attempt.variables[name])
         refuted_in = [attempt.id for attempt, name in earlier if name in attempt.refuted]
-        steps.append(Step(variable, claim, own, pooled, [attempt.id for attempt, _ in earlier], refuted_in))
+        pooled = {attempt.id: attempt.variables[name] for attempt, name in earlier if attempt.protocol == PROTOCOL}
+        pairs = sum(map(_interchanges, pooled.values()), Interchanges())
+        evidence = measure_variable(context, looks, runner, variable, replace(test, earlier=pairs))
+        steps.append(Step(variable, claim, evidence, list(pooled), refuted_in))
     return steps
 
 
@@ -106,19 +97,9 @@ def overall_status(steps: Sequence[Step], threshold: float) -> Status:
     return "confirmed" if any(judged.informative for judged in statuses) else "untested"
 
 
-def _with_result(evidence: StepEvidence, result: VariableResult) -> StepEvidence:
-    """Add an earlier attempt's pairs."""
-    earlier = {kind: Tally(count.hits, count.count) for kind, count in result.counts.items()}
-    tallies = {kind: tally + earlier.get(kind, Tally()) for kind, tally in evidence.tallies.items()}
-
-    finer, before = evidence.finer, result.finer_rival
-    if before:
-        moves = Tally(round(before.moves.value * before.pairs), before.pairs)
-        if finer and finer.name == before.name:
-            finer = FinerRival(before.name, finer.moves + moves)
-        elif finer is None or moves.share.value > finer.moves.share.value:
-            finer = FinerRival(before.name, moves)
-    return replace(evidence, tallies=tallies, finer=finer)
+def _interchanges(result: VariableResult) -> Interchanges:
+    tallies = {kind: Tally(count.hits, count.count) for kind, count in result.counts.items()}
+    return Interchanges(Ratio.of(*result.per_row or ((), ())), tallies)
 
 
 def _claim(fingerprint: str, step_identity: str, sites: Sequence[Site]) -> str:

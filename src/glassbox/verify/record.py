@@ -19,30 +19,31 @@ from glassbox.records.verification import (
     VerificationRecord,
 )
 from glassbox.verify import caveats
+from glassbox.verify.advice import next_step
 from glassbox.verify.checks import checks
 from glassbox.verify.circuit import ABLATED, ALONE, EMPTY, MODEL
 from glassbox.verify.evidence import Evidence, Hypothesis
-from glassbox.verify.explains import explains
+from glassbox.verify.held_out import HeldOut
 from glassbox.verify.mechanism import overall_status
-from glassbox.verify.verdict import verdict
+from glassbox.verify.verdict import explains, verdict
 
 
 def record_of(
     context: ExperimentContext,
-    held_out: Rows,
-    rows: Rows,
-    circuit_rows: Rows,
+    held_out: HeldOut,
     hypothesis: Hypothesis,
     causal_model: CausalModel,
     circuit: Sequence[Site],
     evidence: Evidence,
     earlier: Sequence[VerificationEntry],
 ) -> VerificationRecord:
-    """Return the record. All of `held_out` counts as spent, though only `rows` could be used."""
+    """Return the record. Every row of the looks that were taken counts as spent, whether or not it could be used."""
+    rows = held_out.taken[-1]
     model, program = context.model, causal_model.program
     stamp = model.backend.stamp
     thresholds = hypothesis.thresholds
-    outcome = verdict(evidence, thresholds)
+    outcome, checked = verdict(evidence, thresholds), checks(evidence, thresholds)
+    level = explains(evidence, checked, outcome)
     compiled = _causal_model(causal_model, evidence, thresholds.mechanism)
     confirmed = sum(step.status == "confirmed" for step in compiled.steps.values())
     used = {row.row for row in rows}
@@ -52,17 +53,18 @@ def record_of(
         protocol=PROTOCOL,
         note_codes=codes_of(model.backend.notes),
         verdict=outcome,
-        explains=explains(evidence, outcome),
+        explains=level,
+        next=next_step(evidence, checked, thresholds, outcome, level),
         steps=StepCount(confirmed=confirmed, total=len(compiled.steps)),
         mechanism=overall_status(evidence.steps, thresholds.mechanism),
-        checks=checks(evidence, thresholds),
+        checks=checked,
         caveats=[
             *coded(model.backend.notes),
             *caveats.of_mechanism(evidence, thresholds),
-            *caveats.of_shifted_rows(evidence),
-            *caveats.of_replacement(evidence),
+            *caveats.of_shifted_rows(evidence, checked),
+            *caveats.of_replacement(evidence, checked),
             *caveats.of_earlier_attempts(earlier, program, stamp.grade, evidence),
-            *caveats.of_measurement(evidence, rows.dataset, thresholds),
+            *caveats.of_measurement(evidence, checked, rows.dataset, thresholds),
             *caveats.of_padding(evidence.circuit, circuit),
             *caveats.of_what_was_left_on(circuit, model.backend.architecture),
             *caveats.of_family(model.investigation, rows.dataset),
@@ -79,8 +81,9 @@ def record_of(
         metric=rows.metric,
         rows=len(rows),
         set_aside=rows.set_aside,
-        examples=[row for row in held_out if row.row in used],
-        spent=[list(prompt) for prompt in sorted(rows.dataset.keys(held_out) | evidence.made)],
+        examples=[row for row in held_out.spent if row.row in used],
+        looks=list(map(len, held_out.taken)),
+        spent=[list(prompt) for prompt in sorted(rows.dataset.keys(held_out.spent) | evidence.made)],
         # The hypothesis
         predict=program.source,
         program=program.identity(),
@@ -88,11 +91,13 @@ def record_of(
         named=[end for site in circuit for end in site.name.split("->")],
         ablation=hypothesis.ablation,
         thresholds=thresholds,
+        ignores=hypothesis.ignores,
+        details=hypothesis.details,
         causal_model=compiled,
         # The measurements
         variables={step.name: step.result(thresholds.mechanism) for step in evidence.steps if step.variable.sites},
         refuted={step.name: step.claim for step in evidence.steps if step.is_refuted},
-        shifted=evidence.shifted,
+        shifted=evidence.shifted.result() if evidence.shifted else None,
         replacement=evidence.replacement,
         pooled_with=dict(evidence.pooled_with) or None,
         padding=evidence.circuit.padding,
@@ -104,7 +109,7 @@ def record_of(
         controls_ablated=list(controls.ablated),
         control_rows=list(controls.rows),
         served=evidence.circuit.served,
-        per_row=_per_row(rows, circuit_rows, evidence),
+        per_row=_per_row(rows, evidence),
     )
 
 
@@ -125,14 +130,11 @@ def _causal_model(model: CausalModel, evidence: Evidence, threshold: float) -> C
     return CausalModelRecord(steps=steps, output_parents=list(model.output_parents), selectors=selectors)
 
 
-def _per_row(rows: Rows, circuit_rows: Rows, evidence: Evidence) -> VerificationPerRow:
+def _per_row(rows: Rows, evidence: Evidence) -> VerificationPerRow:
     agreement = evidence.agreement
 
     def column(variant: int) -> list[float | None]:
-        if evidence.circuit.measured_in:
-            return [None] * len(rows)
-        numbers = (row.row for row in circuit_rows)
-        by_row = dict(zip(numbers, evidence.circuit.metric[variant].tolist(), strict=True))
+        by_row = dict(zip(evidence.circuit.rows, evidence.circuit.metric[variant].tolist(), strict=False))
         return [by_row.get(row.row) for row in rows]
 
     return VerificationPerRow(
@@ -141,6 +143,7 @@ def _per_row(rows: Rows, circuit_rows: Rows, evidence: Evidence) -> Verification
         said=agreement.said,
         predicted=[output.dump() if output else None for output in agreement.predicted],
         agrees=agreement.hits,
+        is_clear=agreement.is_clear,
         model=column(MODEL),
         empty=column(EMPTY),
         alone=column(ALONE),

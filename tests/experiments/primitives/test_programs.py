@@ -11,7 +11,7 @@ from support.hypotheses import small
 from support.oracle import Oracle
 from support.session import Session, record, refusal
 
-from glassbox.edits.shifts import spelling_rule
+from glassbox.edits.spelling import spelling_rule
 from glassbox.programs.das import MAX_PASSES, SubspaceSearch
 from glassbox.programs.pairs import PairFinder
 from glassbox.programs.sandbox import sandboxed
@@ -83,10 +83,8 @@ def test_das_finds_a_subspace_where_the_difference_of_means_fails(lab, tmp_path,
 @pytest.mark.parametrize(("hits", "serves", "is_sampled"), [(64, 1, 1), (52, 1, 0), (51, 0, 0), (8, 0, 1)])
 def test_a_sample_decides_whether_corrupt_prompts_serve_only_where_it_is_plain(hits, serves, is_sampled):
     shown = []
-    runner = SimpleNamespace(agreement=lambda rows, are_edited: shown.extend(rows) or [row < hits for row in rows])
-    finder = SimpleNamespace(runner=runner, rows=SimpleNamespace(with_examples=list))
-    runs = [SimpleNamespace(example=number) for number in range(64)]
-    assert PairFinder._agrees_on_most(finder, runs, 64) == serves
+    finder = SimpleNamespace(_agreement=lambda runs: shown.extend(runs) or [run < hits for run in runs])
+    assert PairFinder._agrees_on_most(finder, range(64), 64) == serves
     assert (len(shown) < 64) == is_sampled
 
 
@@ -120,7 +118,7 @@ def test_the_further_tokens_of_a_mean_are_none_that_verification_uses(pointer, m
     program = model.program.replace("int(tokens[0]) % 4", f"{table}.get(tokens[0], 0)")
     reply = pointer.verify(dataset, program, model.circuit, variables=model.variables)
     assert further
-    assert (reply["verdict"], reply["shifted"]["passed"]) == ("verified", False)
+    assert (reply["verdict"], reply["shifted"]["passed"]) == ("partial", False)
 
 
 def test_a_lookup_covers_tokens_that_no_row_had(lab, tmp_path):
@@ -179,7 +177,7 @@ def test_a_table_of_the_counterexamples_does_not_pass_verification(pointer, mode
     found = pointer.run("counterexamples", dataset, predict=with_table(range(8)), count=200)
     shown = {int(miss["prompt"].split()[0]) for miss in found["disagreements"] if miss["shift"] == "unseen values"}
     reply = pointer.verify(dataset, with_table({*range(8), *shown}), model.circuit, variables=model.variables)
-    assert (reply["verdict"], reply["explains"], reply["shifted"]["passed"]) == ("verified", "outputs", False)
+    assert (reply["verdict"], reply["explains"], reply["shifted"]["passed"]) == ("partial", None, False)
     assert set(map(tuple, found["spent"])).isdisjoint(tuple(row["prompt"]) for row in record(reply)["examples"])
 
 

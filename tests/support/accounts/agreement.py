@@ -1,5 +1,7 @@
 """A verb agrees with its subject across a distractor. Number is found on regular nouns, and tried on irregular ones."""
 
+from support.planted import at_end
+
 REGULAR = str.split("author farmer pilot teacher officer manager singer driver doctor lawyer student")
 REGULAR += ["soldier", "player", "dancer", "worker", "nurse", "judge", "senator", "customer"]
 IRREGULAR = {
@@ -8,24 +10,46 @@ IRREGULAR = {
     **{"bus": "buses", "boss": "bosses", "class": "classes", "witness": "witnesses", "virus": "viruses"},
     **{"glass": "glasses", "dress": "dresses", "lens": "lenses"},
 }
-_SUBJECT = """\
-PREPOSITIONS = [" near", " behind", " beside", " with"]
+SUBJECT = '''\
+DETERMINERS = "the a an this these those my his her their our".split()
+LINKS = "near behind beside with of in on at by for from to about under over inside outside between around like".split()
+CLAUSES = "who that which whose whom where".split()
+
+def word(token):
+    return token.strip().lower()
+
+def is_content(token):
+    return word(token).isalpha() and word(token) not in DETERMINERS + LINKS + CLAUSES + ["and", "or"]
 
 def subject(tokens, prompt):
-    return next(at for at, token in enumerate(tokens) if token in PREPOSITIONS) - 1
+    """The last word of the noun phrase after the last determiner that opens a clause of its own."""
+    found, is_inside = None, False
+    for at, token in enumerate(tokens[:-1]):
+        if token.strip() in ("", ".", ":", "!", "?", "think", "said", "how"):
+            is_inside = False
+        elif found is not None and word(token) in LINKS + CLAUSES + [",", "(", "and"] and tokens[at + 1] != " The":
+            is_inside = True
+        elif word(token) in DETERMINERS and is_content(tokens[at + 1]):
+            if token.strip() == "The" or not (is_inside or (at and word(tokens[at - 1]) in LINKS)):
+                found, is_inside = at + 1, False
+        if found == at and is_content(tokens[at + 1]) and not tokens[at + 1].endswith(("ed", "ing", "ly")):
+            found += 1
+    return found
 
-"""
+'''
 _VERB = """
 def predict(tokens, prompt):
     return " are" if number(tokens, prompt) == "plural" else " is"
 """
 BY_LABEL = "def number(tokens, prompt):\n    return label(tokens, prompt)\n" + _VERB
-BY_LOOKUP = f"""{_SUBJECT}def number(tokens, prompt):
+BY_LOOKUP = f"""{SUBJECT}def number(tokens, prompt):
     return lookup("number", tokens[subject(tokens, prompt)])
 {_VERB}"""
-BY_SPELLING = f"""{_SUBJECT}def number(tokens, prompt):
+BY_SPELLING = f"""{SUBJECT}def number(tokens, prompt):
     return "plural" if tokens[subject(tokens, prompt)].endswith("s") else "singular"
 {_VERB}"""
+MOVERS = {"gpt2": ["6.0", "7.4", "8.5", "10.5", "10.9", "11.10"], "pythia": ["4.0", "5.4", "5.5"]}
+RELAYS = {"gpt2": ["3.7", "4.3", "4.11", "5.2"], "pythia": ["2.1", "2.3", "3.4"]}
 
 
 def dataset(name, plurals, seed=0, **options):
@@ -58,7 +82,18 @@ def find_number(session, seed=0):
     return sites
 
 
-def account(session, seed=0):
+def at_heads(session, seed=0, *, model):
+    """The built-in task's rows, half of whose subjects are irregular or end in s."""
+    find_number(session, seed)
+    return {
+        "dataset": {"name": "nouns", "task": "agreement", "seed": seed},
+        "predict": BY_LOOKUP,
+        "circuit": RELAYS[model] + MOVERS[model],
+        "variables": {"number": at_end(MOVERS[model])},
+    }
+
+
+def in_subspace(session, seed=0):
     sites = find_number(session, seed)
     held_out = dataset("irregular", IRREGULAR.items(), seed, holdout=1)
     return {"dataset": held_out, "predict": BY_LOOKUP, "circuit": sites, "variables": {"number": sites}}

@@ -4,33 +4,21 @@ _FACTS = """\
 France Paris French, Germany Berlin German, Italy Rome Italian, Spain Madrid Spanish, Russia Moscow Russian,
 Japan Tokyo Japanese, China Beijing Chinese, Greece Athens Greek, Poland Warsaw Polish, Sweden Stockholm Swedish,
 Norway Oslo Norwegian, Hungary Budapest Hungarian, Denmark Copenhagen Danish, Finland Helsinki Finnish,
-Portugal Lisbon Portuguese, Thailand Bangkok Thai, Turkey Ankara Turkish, Ukraine Kiev Ukrainian,
-Netherlands Amsterdam Dutch, Holland Amsterdam Dutch, England London English, Britain London English,
-Scotland Edinburgh English, Wales Cardiff Welsh, Ireland Dublin Irish, Austria Vienna German, Belgium Brussels French,
-Switzerland Bern German, Iceland Reykjavik Icelandic, Romania Bucharest Romanian, Bulgaria Sofia Bulgarian,
-Serbia Belgrade Serbian, Croatia Zagreb Croatian, Estonia Tallinn Estonian, Latvia Riga Latvian,
-Lithuania Vilnius Lithuanian, Slovakia Bratislava Slovak, Slovenia Ljubljana Slovenian, Belarus Minsk Russian,
-Czech Prague Czech, Georgia Tbilisi Georgian, Armenia Yerevan Armenian, Korea Seoul Korean, Vietnam Hanoi Vietnamese,
-Indonesia Jakarta Indonesian, Malaysia Kuala Malay, Philippines Manila Filipino, Taiwan Taipei Chinese,
-India Delhi Hindi, Pakistan Islamabad Urdu, Afghanistan Kabul Persian, Iran Tehran Persian, Iraq Baghdad Arabic,
-Syria Damascus Arabic, Lebanon Beirut Arabic, Jordan Amman Arabic, Israel Jerusalem Hebrew, Egypt Cairo Arabic,
-Libya Tripoli Arabic, Tunisia Tunis Arabic, Morocco Rabat Arabic, Algeria Algiers Arabic, Qatar Doha Arabic,
-Brazil Brasilia Portuguese, Argentina Buenos Spanish, Chile Santiago Spanish, Peru Lima Spanish,
-Colombia Bogota Spanish, Venezuela Caracas Spanish, Cuba Havana Spanish, Mexico Mexico Spanish,
-Canada Ottawa English, Australia Canberra English, America Washington English, Kenya Nairobi Swahili,
-Nigeria Abuja English, Ethiopia Addis Amharic"""
+Portugal Lisbon Portuguese, Thailand Bangkok Thai, Austria Vienna German, Iraq Baghdad Arabic, Syria Damascus Arabic,
+Israel Jerusalem Hebrew, Egypt Cairo Arabic, Chile Santiago Spanish, Peru Lima Spanish, Cuba Havana Spanish"""
 FACTS = [dict(zip(("name", "capital", "language"), fact.split(), strict=True)) for fact in _FACTS.split(",")]
-PROGRAM = f"""\
-MEMORISED = { {fact["name"]: {"capital": fact["capital"], "language": fact["language"]} for fact in FACTS}!r}
+PROGRAM = """\
+def last_of(tokens):
+    return max(at for at, token in enumerate(tokens) if token == " of" and tokens[at - 1] in (" capital", " language"))
 
 def subject(tokens, prompt):
-    return [token.strip() for token in tokens if token.strip() in MEMORISED][-1]
+    return tokens[last_of(tokens) + 1]
 
 def relation(tokens, prompt):
-    return "capital" if " capital" in tokens else "language"
+    return tokens[last_of(tokens) - 1]
 
 def predict(tokens, prompt):
-    return " " + MEMORISED[subject(tokens, prompt)][relation(tokens, prompt)]
+    return lookup("facts", subject(tokens, prompt))[relation(tokens, prompt)]
 """
 MOVERS = ["8.11", "9.8", "10.0", "10.7", "10.10", "11.10"]
 CIRCUIT = ["0.1", "0.3", "0.4", "0.5", *MOVERS, "9.6", "11.2"]
@@ -53,6 +41,7 @@ def dataset(seed=0):
 
 
 def account(session, seed=0):
+    session.run("table", dataset(seed), at=-2, by=-4, name="facts")
     sites = [f"resid{layer}@end" for layer in (7, 8, 9)]
     found = session.run("alignment", dataset(seed), predict=PROGRAM, step="relation", sites=sites, name="relation")
     variables = {"subject": [f"{head}@end" for head in MOVERS], "relation": [found["summary"]["site"]]}

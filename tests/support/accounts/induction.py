@@ -6,6 +6,8 @@ This program makes no prediction where only the last token matches.
 
 import random
 
+from support.planted import at_end
+
 _WORDS = str.split(
     "apple river window garden pencil mountain candle doctor engine forest guitar island jacket kitchen ladder "
     "market needle orange pocket rabbit silver table valley winter basket castle dragon finger hammer lemon "
@@ -30,6 +32,13 @@ def same_token(query, key):
 
 def after_same_token(query, key):
     return key.preceding[-1:] == [query.token] and key.position < query.position
+"""
+COPYING = """\
+def follower(tokens, prompt):
+    return next(token for at, token in enumerate(tokens) if at > 1 and tokens[at - 2 : at] == tokens[-2:])
+
+def predict(tokens, prompt):
+    return follower(tokens, prompt)
 """
 PREVIOUS_TOKEN_HEADS = ["2.2", "2.4", "2.9", "3.2", "3.3", "3.6", "3.7", "4.3", "4.11"]
 """These come before the first induction head. The two strongest alone do not carry the step."""
@@ -63,6 +72,18 @@ def dataset(seed=0, count=128):
         answer, wrong = words[start + _REPEATED], words[elsewhere + _REPEATED]
         rows.append({"prompt": texts.pop("prompt"), "corrupt": texts, "answer": f" {answer}", "wrong": f" {wrong}"})
     return {"name": "repeats", "rows": rows, "bos": True}
+
+
+def as_copying(session, seed=0):
+    """The induction heads copy the token that followed before, and write it."""
+    copiers = SELECTORS["after_same_token"]
+    claimed = account(session, seed)
+    return {
+        "dataset": claimed["dataset"],
+        "predict": COPYING,
+        "circuit": claimed["circuit"],
+        "variables": {"follower": at_end(copiers)},
+    }
 
 
 def account(session, seed=0):

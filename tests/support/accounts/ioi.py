@@ -1,22 +1,23 @@
-"""Indirect object identification (Wang et al. 2022), with both signals of the S-inhibition heads."""
+"""Indirect object identification (Wang et al. 2022). S-inhibition heads send a name's position and token."""
 
 from support.accounts.induction import PREVIOUS_TOKEN_HEADS
-from support.ioi import CIRCUIT, CLASSES
+from support.ioi import CIRCUIT, CLASSES, NAMES
 from support.planted import at_end
 
-PROGRAM = """\
-def is_name(token):
-    return token[:1] == " " and token[1:2].isupper()
-
+_STEPS = """\
 def previous(tokens, prompt, position):
     return tokens[position - 1] if position else None
-
-def names(tokens):
-    return [token for token in tokens if is_name(token)]
 
 def repeated_position(tokens, prompt):
     return 0 if names(tokens)[0] == names(tokens)[2] else 1
 
+"""
+_BY_POSITION = """\
+def predict(tokens, prompt):
+    return names(tokens)[1 - repeated_position(tokens, prompt)]
+
+"""
+_BY_BOTH = """\
 def repeated_token(tokens, prompt):
     return names(tokens)[2]
 
@@ -27,7 +28,16 @@ def predict(tokens, prompt):
         by_token = 1.0 if name == repeated_token(tokens, prompt) else 0
         logits[name] = -by_position - by_token
     return logits
+"""
+_BY_COPYING = """\
+def other_name(tokens, prompt):
+    first, second, again = names(tokens)
+    return first if again == second else second
 
+def predict(tokens, prompt):
+    return other_name(tokens, prompt)
+"""
+_SELECTORS = """\
 def previous_token(query, key):
     return key.position == query.position - 1
 
@@ -47,11 +57,9 @@ def uninhibited_name(query, key):
     is_inhibited = (key.position <= 2) == (query.repeated_position == 0)
     return -key.position if is_name(key.token) and not is_inhibited else None
 """
-VARIABLES = {
-    "previous": PREVIOUS_TOKEN_HEADS,
-    "repeated_position": at_end(CLASSES["S-inhibition"]),
-    "repeated_token": at_end(CLASSES["S-inhibition"]),
-}
+PROGRAM = NAMES + _STEPS + _BY_POSITION + _SELECTORS
+INHIBITORS = at_end(CLASSES["S-inhibition"])
+VARIABLES = {"previous": PREVIOUS_TOKEN_HEADS, "repeated_position": INHIBITORS}
 _MOVERS = CLASSES["name mover"] + CLASSES["negative name mover"] + CLASSES["backup name mover"]
 SELECTORS = {
     "previous_token": CLASSES["previous token"],
@@ -66,3 +74,13 @@ SELECTORS = {
 def account(session, seed=0):
     dataset = {"name": "names", "task": "ioi", "seed": seed}
     return {"dataset": dataset, "predict": PROGRAM, "circuit": CIRCUIT, "variables": VARIABLES, "selectors": SELECTORS}
+
+
+def with_both_signals(session, seed=0):
+    variables = dict.fromkeys(["repeated_position", "repeated_token"], INHIBITORS)
+    return account(session, seed) | {"predict": NAMES + _STEPS + _BY_BOTH, "variables": variables, "selectors": {}}
+
+
+def as_copying(session, seed=0):
+    variables = {"other_name": at_end(_MOVERS)}
+    return account(session, seed) | {"predict": NAMES + _BY_COPYING, "variables": variables, "selectors": {}}

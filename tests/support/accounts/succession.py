@@ -18,10 +18,16 @@ def index(tokens, prompt, position):
     token = tokens[position]
     return SEQUENCES[kind_of(token)].index(token.strip()) if kind_of(token) else None
 
+def falls(tokens, last):
+    items = SEQUENCES[kind_of(tokens[last])]
+    run = [items.index(token.strip()) for token in tokens if token.strip() in items][-3:]
+    return len(run) == 3 and run[0] > run[1] > run[2]
+
 def predict(tokens, prompt):
-    last = max(at for at, token in enumerate(tokens) if kind_of(token))
+    kinds = [kind_of(token) for token in tokens]
+    last = max(at for at, each in enumerate(kinds) if each and kinds.count(each) > 1)
     items = SEQUENCES[kind(tokens, prompt, last)]
-    return " " + items[(index(tokens, prompt, last) + 1) % len(items)]
+    return " " + items[(index(tokens, prompt, last) + (-1 if falls(tokens, last) else 1)) % len(items)]
 """
 CIRCUIT = ["0.1", "0.5", "1.5", "4.4", "6.1", "7.10", "7.11", "8.8", "8.11", "9.1", "10.2", "10.3", "10.7"]
 _SEQUENCES = [

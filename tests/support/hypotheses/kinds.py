@@ -129,7 +129,7 @@ def by_query(query, key):
 
 
 def retried_near_miss(rows) -> Kind:
-    """A program that is wrong on 15% of prompts is tried ten times, on 50 rows each."""
+    """A program that is wrong on 15% of prompts is tried ten times. Each try may spend 200 held-out rows."""
 
     def write(trial: Trial) -> Hypothesis:
         salt, truth = trial.draw.randrange(2, 1000), trial.subject.truth
@@ -139,7 +139,7 @@ def retried_near_miss(rows) -> Kind:
         mixed = (mixed * 1103515245 + ord(character) * 12345) % 2147483647
     return "?" if mixed % 100 < 15 else rule(tokens, prompt)
 """
-        dataset = {"name": "many", "rows": rows(1100, salt)}
+        dataset = {"name": "many", "rows": rows(4100, salt)}
         return Hypothesis(wrapped(truth, source), truth.circuit, dataset=dataset, tries=10)
 
     return write

@@ -45,12 +45,13 @@ def planted_subject(task: str, model: planted.Planted) -> Subject:
         truth, subtle = induction(*stages, model.layers)
     else:
         truth, subtle = _pointing(task, model, stages)
+    mlps = [stage for stage in model.stages if stage not in stages]
     every_kind = {
         "true": kinds.true,
         "wrong rule": one_of(*(Hypothesis(rule, model.circuit) for rule in _other_rules(model))),
         **kinds.COARSE_KINDS,
         **subtle,
-        "last layer's output": kinds.last_layers_output(at_end(model.stages[-1]), [f"resid{model.layers}@end"]),
+        "last layer's output": kinds.last_layers_output([f"resid{model.layers}@end"], *map(at_end, mlps)),
         "moderate padding": kinds.moderate_padding,
         "retried near miss": kinds.retried_near_miss(model.rows),
     }
@@ -193,7 +194,7 @@ def trained_induction(folder: str, rows: list[dict], classes: dict[str, list[str
         "key part missing": kinds.key_part_missing,
         "lookup table": kinds.lookup_table,
         **subtle,
-        "last layer's output": kinds.last_layers_output(at_end(stages[1]), ["resid2@end"]),
+        "last layer's output": kinds.last_layers_output(["resid2@end"]),
     }
     heads = [f"{layer}.{head}" for layer in range(2) for head in range(8)]
     return Subject(folder, _sample_of(rows), truth, every_kind, stages, heads)

@@ -42,7 +42,8 @@ class Subject:
     model: str
     dataset: Callable[[int], dict]
     truth: Hypothesis
-    kinds: dict[str, Kind]
+    kinds: dict[str, Kind | list[Kind | Hypothesis]]
+    """Each kind of hypothesis is drawn by a function, or listed in full."""
     stages: list[list[str]] = field(default_factory=list)
     """Groups of heads, in order. The behavior needs every one."""
     heads: list[str] = field(default_factory=list)
@@ -69,16 +70,16 @@ class Outcome:
 
 
 def outcomes(lab, home: Path, subject: Subject, label: str, count: int) -> Iterator[Outcome]:
-    """`count` hypotheses of each of the subject's kinds."""
-    for kind, write in subject.kinds.items():
-        for number in range(count):
+    """`count` hypotheses of each of the subject's kinds, or all that it lists."""
+    for kind, writers in subject.kinds.items():
+        for number, write in enumerate(writers if isinstance(writers, list) else [writers] * count):
             name = f"{label}-{kind.replace(' ', '_')}-{number}".replace("'", "")
             if subject.investigation:
                 shutil.copytree(subject.investigation, home / name)
             draw = random.Random(name)
             session = Session(lab, subject.model, name, device="cpu")
             trial = Trial(subject, session, subject.dataset(draw.getrandbits(32)), draw)
-            hypothesis = write(trial)
+            hypothesis = write if isinstance(write, Hypothesis) else write(trial)
             if hypothesis:
                 replies = [_attempt(trial, hypothesis) for _ in range(hypothesis.tries)]
                 yield Outcome(kind, hypothesis, max(replies, key=lambda reply: LEVELS.index(reply["explains"])))

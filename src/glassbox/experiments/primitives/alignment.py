@@ -116,7 +116,7 @@ def alignment(context: ExperimentContext, rows: Rows, params: AlignmentParams) -
 
         carriers = None
         if params.together and not in_layers:
-            moved = outcomes.moved @ np.sign([pair.shift or 1 for pair in swept])
+            moved = outcomes.moved @ test.signs
             carriers = find_carriers(finder, planned.pairs, dict(zip(sites, moved.tolist(), strict=True)))
         searched = _worth_searching(sites, outcomes.output_changed.mean(1), variable.at_every_position)
         trains = params.das and "gradients" in context.backend.offers

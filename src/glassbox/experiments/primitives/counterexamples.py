@@ -1,40 +1,45 @@
 """The `counterexamples` primitive: looks for shifted prompts on which a program and the model disagree."""
 
+from collections import Counter
+from itertools import chain
+
 from pydantic import Field
 
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
+from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
-from glassbox.core.tokenizer import Tokens
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ProgramParams, program_on
 from glassbox.programs.runner import ProgramRunner
-from glassbox.programs.shifted import ShiftedRow, shifted_rows, with_predictions
+from glassbox.programs.shifted import ShiftedRow, shifted_series, with_predictions
 
 _SHOWN = 8
 
 
 class CounterexampleParams(ProgramParams):
     rival: str | None = Field(None, description="Another program, to be told apart from predict.")
-    count: int = Field(48, ge=1, le=1000, description="At most how many prompts of each kind to keep.")
+    count: int = Field(24, ge=1, le=1000, description="About how many prompts of each kind to keep.")
 
 
 def counterexamples(context: ExperimentContext, rows: Rows, params: CounterexampleParams) -> Result:
-    """Searches for prompts on which the program and the model disagree: unseen values in the slots that the program
-    reads, look-alikes that break a spelling rule of the rows, and other lengths and orders.
+    """Searches for prompts on which the program and the model disagree, among other draws of verification's shifted
+    rows: unseen values, look-alikes that break a spelling rule, other orders and lengths, openings and rewordings that
+    the model writes, decoys, and the words that the program mentions.
 
-    A prompt is kept only if the model is about as confident as on the task. An effect is the agreement on one kind. In
-    the record, disagreements has every miss, and apart every prompt on which the rival's output differs.
+    A prompt is kept only if it is natural and the model still shows the behavior. An effect is the agreement on one
+    kind, where the program makes a prediction. In the record, disagreements has every miss, and apart every prompt on
+    which the rival's output differs.
     """
-    made: set[Tokens] = set()
 
     def shifted_by(runner: ProgramRunner) -> list[ShiftedRow]:
-        shifted, shown = shifted_rows(context, scorable, runner, "working", params.count, reorders=True)
-        made.update(shown)
-        return shifted
+        series = shifted_series(context, scorable, runner, "working", "")
+        counts = Counter(each.shift for each in series)
+        prompts = (each.first(-(-params.count // counts[each.shift])) for each in series)
+        return with_predictions(runner, list(chain(*prompts)))
 
     scorable = rows.scorable() if rows.dataset.spec.candidates else rows
     of_rival: list[ShiftedRow] = []
@@ -54,12 +59,16 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
             "The model has low confidence on every prompt made from these rows. Add rows, or raise count.",
         )
 
-    shifts: list[str] = list(dict.fromkeys(row.shift for row in shifted))
-    effects = {shift: stats.proportion([row.agrees for row in shifted if row.shift == shift]) for shift in shifts}
-    disagreements = [_shown(row) for row in shifted if not row.agrees]
+    predicted = [row for row in shifted if row.predicted]
+    effects: dict[str, Estimate] = {
+        shift: stats.proportion([row.agrees for row in predicted if row.shift == shift])
+        for shift in dict.fromkeys(row.shift for row in predicted)
+    }
+    disagreements = [_shown(row) for row in predicted if not row.agrees]
     summary: Json = {
-        "agreement": stats.proportion([row.agrees for row in shifted]),
-        "prompts": {shift: sum(row.shift == shift for row in shifted) for shift in shifts},
+        "agreement": stats.proportion([row.agrees for row in predicted or shifted]),
+        "prompts": Counter(row.shift for row in shifted),
+        "abstained": Counter(row.shift for row in shifted if not row.predicted),
         "examples": disagreements[:_SHOWN],
     }
     piece = context.tokenizer.piece
@@ -76,13 +85,14 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
         ]
         details["apart"] = [_shown(row) | {"rival": other.shown_prediction} for row, other in differing]
         summary |= {
-            "rival_agreement": stats.proportion([row.agrees for row in of_rival]),
+            "rival_agreement": stats.proportion([row.agrees for row in of_rival if row.predicted] or [False]),
             "sides_with_predict": sum(row.agrees for row, _ in differing),
             "sides_with_rival": sum(other.agrees for _, other in differing),
             "apart": details["apart"][:_SHOWN],
         }
-    chart = charts.bars("Agreement on new prompts", "share of prompts", effects)
-    return Result(scorable, summary, chart, effects, details=details, spent=sorted(made))
+    chart = charts.bars("Agreement on new prompts", "share of prompts", effects or {"all": summary["agreement"]})
+    spent = sorted(rows.dataset.keys(row.example for row in shifted))
+    return Result(scorable, summary, chart, effects, details=details, spent=spent)
 
 
 def _shown(row: ShiftedRow) -> Json:

@@ -1,6 +1,8 @@
 """The `program` primitive: compiles a program, and reports which of its steps can be tested."""
 
 import random
+from collections import defaultdict
+from statistics import mean
 
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
@@ -10,26 +12,29 @@ from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.program_params import EXAMPLE_PROGRAM, ModelParams, program_on
-from glassbox.programs.informativeness import RESTATES_INPUT, depends_on_one_token, restates_input, unused_distinctions
-from glassbox.programs.interchange import LOOKS_AHEAD, InterchangeDesign, design_interchange, freezable_steps
+from glassbox.programs.informativeness import FROM_A_TABLE, evident_obstacle, unused_distinctions
+from glassbox.programs.interchange import LOOKS_AHEAD, InterchangeDesign, design_interchange
 from glassbox.programs.pair_patching import PairTest
 from glassbox.programs.pairs import MIN_PAIRS, PairFinder
+from glassbox.programs.runner import ProgramRunner
 from glassbox.programs.source import Program
-from glassbox.programs.step_status import MAY_BE_THE_OUTPUT, holds_too_much, too_few_pairs
+from glassbox.programs.step_status import too_few_pairs
 
+_SHOWN = 8
 _ROWS = 64
-"""An attempt spends this many rows unless it is asked for more."""
+"""An attempt starts with this many rows unless it is asked for more."""
 
 
 def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Result:
     """Compiles a program to its causal model, and says for each step whether verification could test it, and if not,
     why. It is free, since it makes no intervention: so it cannot say whether a step holds, or whether its sites simply
-    write the output. A step that is not in variables is tried as if it were at the last token."""
+    write the output. A step that is not in variables is tried as if it were at the last token. numbers has the tokens
+    on which each feature and numeric lookup is lowest and highest."""
     parsed = Program(params.predict)
     if not params.rows:
         rows = rows.with_examples(rows.examples[:_ROWS])
     with program_on(context, rows, params) as (runner, _):
-        model = runner.model
+        model, numbers = runner.model, _numbers(runner, rows)
 
     steps: dict[str, Json] = {}
     made: set[Tokens] = set()
@@ -52,10 +57,28 @@ def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Resu
         "steps": steps,
         "output_parents": model.output_parents,
         "selectors": {name: selector.reads for name, selector in model.selectors.items()},
+        **({"numbers": numbers} if numbers else {}),
     }
     fewest = {name: Estimate(min(step["pairs"]), None) for name, step in steps.items()}
     chart = charts.bars("Pairs for each step", "pairs of the scarcer kind", fewest or {"no step": Estimate(0, None)})
     return Result(rows, summary, chart, spent=sorted(made) or None)
+
+
+def _numbers(runner: ProgramRunner, rows: Rows) -> Json:
+    by_token: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        given = runner.input(row)
+        for name, values in given.features.items():
+            for token, value in zip(given.tokens, values, strict=True):
+                by_token[f"feature {name}"][token].append(value)
+        for name, entries in given.lookups.items():
+            for token in (token for token, value in entries.items() if isinstance(value, float)):
+                by_token[f"lookup {name}"][token].append(entries[token])
+    numbers = {}
+    for name, of_tokens in by_token.items():
+        means = sorted(((token, mean(values)) for token, values in of_tokens.items()), key=lambda item: item[1])
+        numbers[name] = {"lowest": dict(means[:_SHOWN]), "highest": dict(means[-_SHOWN:])}
+    return numbers
 
 
 def _obstacle(finder: PairFinder, planned: InterchangeDesign, is_aligned: bool) -> str | None:
@@ -65,7 +88,7 @@ def _obstacle(finder: PairFinder, planned: InterchangeDesign, is_aligned: bool) 
         return LOOKS_AHEAD
     is_read_by_selector = any(variable.name in selector.reads for selector in runner.model.selectors.values())
     if is_read_by_selector and variable.name not in runner.model.ancestors(runner.model.output_parents):
-        return RESTATES_INPUT if is_aligned and finder.bases and restates_input(finder, None) else None
+        return evident_obstacle(finder, None, False) if is_aligned and finder.bases else None
     if planned.untestable:
         return planned.untestable
     pairs = len(planned.changing), len(planned.pairs) - len(planned.changing)
@@ -73,12 +96,8 @@ def _obstacle(finder: PairFinder, planned: InterchangeDesign, is_aligned: bool) 
         return too_few_pairs(pairs)
     needs_intervention = None in variable.positions and not variable.at_every_position
     test = PairTest(finder.context, finder.rows, planned.changing, variable.positions)
-    if is_aligned and not needs_intervention and restates_input(finder, test):
-        return RESTATES_INPUT
-    if planned.may_be_the_output and not freezable_steps(runner, variable):
-        return MAY_BE_THE_OUTPUT
-    unused = unused_distinctions(finder)
-    return holds_too_much(unused) if unused and not depends_on_one_token(finder) else None
+    obstacle = None if needs_intervention else evident_obstacle(finder, test, planned.fixes_output)
+    return (obstacle if is_aligned or obstacle == FROM_A_TABLE else None) or unused_distinctions(finder)
 
 
 PRIMITIVE = Primitive(program, ModelParams, needs=(), example={"predict": EXAMPLE_PROGRAM}, cost=0, spends_prompts=True)

@@ -55,7 +55,7 @@ class Fit:
 
     def is_followed_on(self, share: float) -> bool:
         """Return whether the model may follow on this share of them. If not, the key only goes with the true cause."""
-        return self.followed.count < MIN_EXPERIMENT_ROWS or not self.followed.is_surely_below(share)
+        return self.followed.count < MIN_EXPERIMENT_ROWS or not self.followed.share.is_surely_below(share)
 
 
 class Scorer:
@@ -136,7 +136,7 @@ class Scorer:
         bits = cost * OPERATION_BITS + len(rule.table or ()) * self._entry_bits + misses * self._miss_bits
         agreement = float(1 - losses[self.is_working].mean())
         least, count = Thresholds().agreement, int(self.is_working.sum())
-        may_fit = agreement > self._constant and not Tally(round(agreement * count), count).is_surely_below(least)
+        may_fit = agreement > self._constant and not Tally(round(agreement * count), count).share.is_surely_below(least)
         rule = replace(rule, fails=bool(fails[self.is_working].any()))
         return Fit(rule, credits, agreement, float(bits), may_fit and agreement >= least, may_fit)
 
