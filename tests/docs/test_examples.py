@@ -122,6 +122,17 @@ def test_the_architecture_pages_experiment_and_verification(tmp_path, monkeypatc
     assert (checks["agreement"]["passed"], checks["alone"]["passed"]) == (True, False)
 
 
+@pytest.mark.slow
+def test_the_verification_pages_example(glassbox):
+    page = {}
+    exec("\n".join(blocks("verification.md", "python")), page)
+    first, second = page["first"], page["second"]
+    assert (first["verdict"], first["checks"]["agreement"]["value"], first["circuit_passed"]) == ("partial", 1, True)
+    assert (second["explains"], second["variables"]["bracket"]["share"]["value"] > 0.9) == ("variables", True)
+    tried = glassbox(*shlex.split(blocks("verification.md", "sh")[0])[1:], "--json")
+    assert [(row["program"], row["model"]) for row in json.loads(tried.stdout)["rows"]] == [("]", "]"), (")", ")")]
+
+
 def test_the_architecture_page_names_files_and_functions_that_exist():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     source = ROOT / "src/glassbox"
