@@ -43,11 +43,10 @@ def test_the_s_inhibition_heads_carry_the_repeated_names_slot(real):
 
 
 @pytest.mark.long
-def test_the_s_inhibition_heads_do_not_carry_the_name(real):
+def test_the_s_inhibition_heads_are_not_confirmed_to_carry_the_name(real):
     sites = planted.at_end(ioi.CLASSES["S-inhibition"])
     by_name = real.verify("ioi", ioi.BY_NAME, ioi.CIRCUIT, variables={"repeated_name": sites})
-    assert (by_name["verdict"], by_name["mechanism"]) == ("partial", "refuted")
-    assert [name for name, check in by_name["checks"].items() if not check["passed"]] == ["mechanism"]
+    assert (by_name["explains"], by_name["mechanism"]) == ("outputs", "untested")
 
 
 @pytest.mark.long

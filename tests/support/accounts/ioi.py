@@ -47,6 +47,9 @@ def same_token(query, key):
 def after_same_token(query, key):
     return key.previous == query.token and key.position < query.position
 
+def after_any_name(query, key):
+    return is_name(query.token) and is_name(key.previous or "") and key.position < query.position
+
 def last_name(query, key):
     return key.position if is_name(key.token) else None
 
@@ -64,7 +67,8 @@ _MOVERS = CLASSES["name mover"] + CLASSES["negative name mover"] + CLASSES["back
 SELECTORS = {
     "previous_token": CLASSES["previous token"],
     "same_token": CLASSES["duplicate token"],
-    "after_same_token": CLASSES["induction"],
+    "after_same_token": [head for head in CLASSES["induction"] if head != "5.9"],
+    "after_any_name": ["5.9"],
     "last_name": at_end(CLASSES["S-inhibition"]),
     "uninhibited_name": at_end([head for head in _MOVERS if head != "9.7"]),
     "any_name": ["9.7@end"],
