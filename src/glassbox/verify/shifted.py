@@ -77,7 +77,7 @@ class Shifted:
 def measure_shifted(context: ExperimentContext, rows: Rows, runner: ProgramRunner, seed: str) -> Shifted:
     has_few_answers = len({output.tokens for output in runner.model_outputs(rows)}) <= _FEW_ANSWERS
     series = shifted_series(context, rows, runner, "held out", seed)
-    found: dict[str, list[ShiftedRow]] = {each.name: [] for each in series}
+    found = {each.name: with_predictions(runner, each.first(_LOOKS[0])) for each in series}
 
     def by_answer(name: str) -> dict[str, list[ShiftedRow]]:
         parts = defaultdict(list)
@@ -85,17 +85,21 @@ def measure_shifted(context: ExperimentContext, rows: Rows, runner: ProgramRunne
             parts[f"{name}, where the model says {row.said.text!r}"].append(row)
         return parts
 
-    in_doubt = series
-    for size in _LOOKS:
-        for each in in_doubt:
-            found[each.name] = with_predictions(runner, each.first(size))
+    def so_far() -> Shifted:
         parts = {name: of_series for name, of_series in found.items() if of_series}
         parts |= {part: of_answer for name in found for part, of_answer in by_answer(name).items()}
-        shifted = Shifted(parts, [row for of_series in found.values() for row in of_series])
-        if shifted.has_failed:
-            break
-        doubted = {part for part, rows in parts.items() if _is_in_doubt(rows, shifted.outcome(part))}
+        return Shifted(parts, [row for of_series in found.values() for row in of_series])
+
+    shifted, in_doubt = so_far(), series
+    for size in _LOOKS[1:]:
+        doubted = {part for part, rows in shifted.parts.items() if _is_in_doubt(rows, shifted.outcome(part))}
         in_doubt = [each for each in in_doubt if doubted & {each.name, *by_answer(each.name)}]
+        # One failure decides the check, so the series with the largest share of misses goes first.
+        for each in sorted(in_doubt, key=lambda each: -len(_misses(found[each.name])) / len(found[each.name])):
+            if shifted.has_failed:
+                return shifted
+            found[each.name] = with_predictions(runner, each.first(size))
+            shifted = so_far()
     return shifted
 
 
