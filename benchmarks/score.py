@@ -40,6 +40,8 @@ The rows marked `16d60cc` are of that release. Both it and today's scientist wer
 tasks were being scored, so these are not held-out tasks. The disguises and the other seeds show only that a scientist
 depends on no head's number.
 
+Every row was graded before verification tested programs on rewordings and decoys, which many of these would fail.
+
 The model-run rows are by a language model that had not seen the code, with `glassbox tool` and the `/investigate`
 text alone. They are not Claude Code runs. The paths in the replies named the task, and the cores were shared.
 """

@@ -239,7 +239,7 @@ def test_a_step_is_aligned_and_tested(case):
     found = case.run("alignment", dataset, predict=source, step="label", sites=[f"{last}@end"], name="side", das=False)
     assert (found["summary"]["method"], found["effects"][f"{last}@end"] > 0.9) == ("difference of means", True)
     tested = case.run("interchange", dataset, predict=source, step="label", sites=[f"{last}@end"])["summary"]
-    assert (tested["status"], tested["informative"]) == ("untested", False)
+    assert (tested["status"], tested["changed"]) == ("untested", 1) and not tested["informative"]
     part = case.run("interchange", dataset, predict=source, step="label", sites=[f"{last}:side@end"])["summary"]
     assert part["changed"] > part["control"]
 

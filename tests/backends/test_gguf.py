@@ -141,13 +141,13 @@ def test_quantized_rows_do_not_depend_on_their_neighbours(lab, tmp_path):
 
 
 @pytest.mark.long
-def test_the_built_in_scientist_screens_ioi_and_one_call_verifies_it_in_full(lab, tmp_path):
+def test_the_built_in_scientist_screens_ioi_and_one_call_confirms_its_circuit_in_full(lab, tmp_path):
     file = gguf_writer.convert("openai-community/gpt2", tmp_path / "gpt2-q8_0.gguf", "Q8_0")
     outcome = run(lab, Request(str(file), "local-gguf", task="ioi", name="ioi")).dump()
-    assert outcome["verdict"] == "screening-pass"
+    assert outcome["mechanism"] == "confirmed"
     last = lab.notebook_read(investigation="ioi")["verdict"]["id"]
     again = lab.verify_hypothesis(repeat=last, model="openai-community/gpt2", backend="local-full", investigation="ioi")
-    assert again["verdict"] == "verified"
+    assert (again["grade"], again["circuit_passed"], again["mechanism"]) == ("full", True, "confirmed")
 
 
 @pytest.mark.parametrize("device", ["cdua", "cuda:1"])

@@ -68,7 +68,8 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
 def test_the_main_job_and_the_server(wheel, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = installed(wheel if source == "wheel" else f"git+{ROOT.as_uri()}").with_name("glassbox")
-    assert json.loads(run(command, "investigate", "gpt2", "--task", "ioi", "--json"))["verdict"] == "verified"
+    outcome = json.loads(run(command, "investigate", "gpt2", "--task", "ioi", "--json"))
+    assert outcome["mechanism"] == "confirmed" and {"8.6@end", "9.9@end"} <= set(outcome["circuit"])
     run(command, "install")
     assert "$ARGUMENTS" in Path(".claude/skills/investigate/SKILL.md").read_text("utf-8")
 
@@ -78,7 +79,7 @@ def test_the_main_job_and_the_server(wheel, source, tmp_path, monkeypatch):
             reply = await client.call_tool("notebook_read", {"investigation": "gpt2-ioi"})
             return len((await client.list_tools()).tools), json.loads(reply.content[0].text)["verdict"]["verdict"]
 
-    assert anyio.run(talk) == (9, "verified")
+    assert anyio.run(talk) == (9, outcome["verdict"])
 
 
 @pytest.mark.long

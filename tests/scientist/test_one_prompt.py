@@ -84,7 +84,9 @@ def test_a_familys_rows_have_the_models_own_answers_in_both_orders(lab):
     ("prompt", "core"),
     [(NAMES, {"7.3", "7.9", "8.6", "8.10", "9.6", "9.9", "10.0"}), ("1, 2, 3, 4,", {"4.4", "7.11", "9.1", "mlp9"})],
 )
-def test_gpt2_is_verified_with_the_published_core(lab, prompt, core):
+def test_gpt2s_circuit_passes_and_has_the_published_core(lab, prompt, core):
     report = run(lab, Request("openai-community/gpt2", prompt=prompt)).report
-    assert report.verdict == "verified" and core <= {site.partition("@")[0] for site in report.circuit}
+    checks = json.loads((Path(report.report).parent / "records" / "v1.json").read_bytes())["checks"]
+    assert all(checks[name]["passed"] for name in ("behavior", "agreement", "alone", "ablated", "control"))
+    assert core <= {site.partition("@")[0] for site in report.circuit}
     assert any("by construction" in caveat for caveat in report.caveats)
