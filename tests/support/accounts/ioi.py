@@ -47,8 +47,8 @@ def same_token(query, key):
 def after_same_token(query, key):
     return key.previous == query.token and key.position < query.position
 
-def after_any_name(query, key):
-    return is_name(query.token) and is_name(key.previous or "") and key.position < query.position
+def conjunction(query, key):
+    return -key.position if is_name(query.token) and key.token == " and" else None
 
 def last_name(query, key):
     return key.position if is_name(key.token) else None
@@ -68,7 +68,7 @@ SELECTORS = {
     "previous_token": CLASSES["previous token"],
     "same_token": CLASSES["duplicate token"],
     "after_same_token": [head for head in CLASSES["induction"] if head != "5.9"],
-    "after_any_name": ["5.9"],
+    "conjunction": ["5.9"],
     "last_name": at_end(CLASSES["S-inhibition"]),
     "uninhibited_name": at_end([head for head in _MOVERS if head != "9.7"]),
     "any_name": ["9.7@end"],
