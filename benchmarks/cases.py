@@ -73,7 +73,7 @@ def build(name: str, work: Path) -> Case:
         save_file(state, subject / "model.safetensors")
         shutil.copy(source / "config.json", subject)
         task = "addition" if task == "averaging" else task
-        rows, truth = (_sums(), _frequencies(state)) if task == "addition" else (_repeats(), _induction_heads(state))
+        rows, truth = (sums(), _frequencies(state)) if task == "addition" else (_repeats(), _induction_heads(state))
     (data := folder / "rows.json").write_text(json.dumps(rows))
     flags = ["--data", str(data), *(["--split-by", "template"] if task == "induction" else [])]
     return Case(task, str(subject), PARAGRAPHS.get(task, PLANTED), flags, truth)
@@ -112,9 +112,9 @@ def _shuffled_gpt2(folder: Path, shuffler: random.Random) -> dict[str, str]:
     return moved
 
 
-def _sums() -> list[dict]:
+def sums(prompts: int = 2400) -> list[dict]:
     draw, p = random.Random(0), training.MODULUS
-    pairs = [divmod(pair, p) for pair in draw.sample(range(p * p), 2400)]
+    pairs = [divmod(pair, p) for pair in draw.sample(range(p * p), prompts)]
     return [
         {"prompt": [*own, p], "corrupt": [*other, p], "answer": sum(own) % p, "wrong": sum(other) % p}
         for own, other in zip(pairs[::2], pairs[1::2], strict=True)

@@ -62,10 +62,10 @@ def subjects(job: Job, lab: Lab, home: Path) -> Iterator[tuple[str, Subject]]:
             yield label, small.untrained_subject(model)
     else:
         case = cases.build(task, Path(__file__).with_name("work"))
-        rows = json.loads(Path(case.flags[1]).read_bytes())
         if task == "addition":
-            yield task, small.trained_addition(case.model, rows, training.MODULUS)
+            yield task, small.trained_addition(case.model, cases.sums(prompts=9000), training.MODULUS)
         else:
+            rows = json.loads(Path(case.flags[1]).read_bytes())
             classes = case.truth["classes"]
             others = [head for head in needed_in_first_layer(case, rows) if head not in classes["previous token"]]
             yield task, small.trained_induction(case.model, rows, classes, others)
