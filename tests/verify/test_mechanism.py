@@ -104,6 +104,27 @@ def test_a_table_of_the_models_own_answers_confirms_nothing(lab, model):
     assert "table of the model's own answers" in tested("lookup('said', tokens[0])")["notes"][0]
 
 
+def test_a_program_with_a_table_is_verified_only_once_a_step_is_confirmed(lab, plant):
+    model = plant("adder")
+    session = Session(lab, model.folder)
+    rows = {"name": "rows", "rows": [row for row in model.rows(3000) if row["prompt"][2] < 8]}
+    session.run("table", rows, at=0, by=2, name="sums")
+    program = (
+        "def right(tokens, prompt):\n    return int(tokens[2]) % 4\n"
+        "def predict(tokens, prompt):\n    return lookup('sums', tokens[0])[str(right(tokens, prompt))]\n"
+    )
+    alone = session.verify(rows, program, model.circuit)
+    assert (alone["verdict"], alone["circuit_passed"]) == ("partial", True)
+    assert [name for name, check in alone["checks"].items() if not check["passed"]] == ["table"]
+    assert "circular" in alone["next"]
+    report = Path(lab.write_report(investigation="test")["report"]).read_text("utf-8")
+    assert "none of its steps is confirmed" in report
+
+    with_step = session.verify(rows, program, model.circuit, variables={"right": model.variables["right"]})
+    assert (with_step["verdict"], with_step["explains"]) == ("verified", "variables")
+    assert with_step["checks"]["table"]["value"] == with_step["variables"]["right"]["share"]["value"]
+
+
 def test_a_step_may_live_outside_the_circuit_and_at_a_position_that_another_step_returns(attempt, model):
     source = model.program + "def last(tokens, prompt):\n    return tokens.index('25')\n"
     reply = attempt(source, {"slot": ["resid1@last"]})

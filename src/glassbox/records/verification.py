@@ -176,6 +176,8 @@ class Checks(Record):
     control: ControlCheck
     mechanism: MechanismCheck | None = omitted_if_none()
     """Only a hypothesis with variables has this check."""
+    table: Check | None = omitted_if_none()
+    """Only a program that looks up a table has this check. Its value is the share of the best confirmed step."""
     ignores: IgnoresCheck | None = omitted_if_none()
     replacement: ReplacementCheck | None = omitted_if_none()
     """Only a hypothesis with selectors has this check. It bears on `explains`, and not on the verdict."""

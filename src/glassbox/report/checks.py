@@ -55,6 +55,11 @@ def _requirements(attempt: VerificationRecord) -> dict[str, str]:
             f"no aligned step ({len(attempt.variables)} of {counted(total, 'step')}) is surely below "
             f"{checks.mechanism.threshold} under interchange"
         )
+    if checks.table:
+        requirements["table"] = (
+            "since the program looks up the model's own answers, an informative step is confirmed with a share of at "
+            f"least {checks.table.threshold}"
+        )
     if checks.ignores:
         requirements["ignores"] = (
             f"changing {', '.join(checks.ignores.effects)} moves the logit difference by at most "

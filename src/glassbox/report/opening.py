@@ -109,6 +109,8 @@ def in_words(case: Case) -> Iterator[Block]:
         label = "The automated scientist's attempt, which was not shown to give the model's answers"
     elif checks.shifted and not checks.shifted.passed:
         label = "A rule that fits the dataset, and is not the model's: it fails on altered prompts"
+    elif checks.table and not checks.table.passed:
+        label = "A table of the model's own answers. It does not say how the model arrives at them"
     elif case.attempt.explains in (None, "outputs"):
         label = "A rule that gives the model's answers. It was not shown that the model works this way"
     yield Block("lead", text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}…", id=label)
@@ -148,6 +150,9 @@ def _of_outputs(case: Case) -> Iterator[Item]:
     ):
         if check:
             yield Item(text.format(percent(check.value)), link=link, mark=_mark(check), label=label)
+    if checks.table and not checks.table.passed:
+        text = "The program looks up the model's own answers, and none of its steps is confirmed."
+        yield Item(text, link=link, mark=FAILED, label="Table")
 
     shifted = attempt.shifted
     if shifted and shifted.agreement:

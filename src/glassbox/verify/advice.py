@@ -71,6 +71,11 @@ def _failure(name: str, evidence: Evidence, checks: Checks, thresholds: Threshol
             "The program reads the model's answer off a feature, and not off the token that decides it. Read the "
             "feature at that token, or in an earlier layer."
         )
+    if name == "table":
+        return (
+            "The program looks up the model's own answers and has no confirmed step, so its agreement is circular. "
+            "Confirm a step that computes the table's key, or replace the table with a rule or a class lookup."
+        )
     if name == "shifted" and checks.shifted:
         circuit = "The circuit passed, but the" if checks.circuit_passed else "The"
         return (

@@ -64,6 +64,7 @@ def checks(evidence: Evidence, thresholds: Thresholds) -> Checks:
         ablated=Check(**_judged(ablated, thresholds.ablated, of_ablated)),
         control=_control(circuit, thresholds),
         mechanism=_mechanism(evidence.steps, thresholds) if evidence.has_mechanism else None,
+        table=_table(evidence.steps, thresholds) if evidence.tables else None,
         ignores=_ignores(evidence.ignored) if evidence.ignored else None,
         replacement=replacement_check(evidence.replacement, evidence.earlier_replacements)
         if evidence.replacement
@@ -131,6 +132,14 @@ def _mechanism(steps: Sequence[Step], thresholds: Thresholds) -> MechanismCheck:
         inconclusive=status == "untested",
         status=status,
     )
+
+
+def _table(steps: Sequence[Step], thresholds: Thresholds) -> Check:
+    """A table replays the model's own answers, so agreement is circular. Such a program needs an informative step."""
+    shares = (step.evidence.pooled.accounted_for for step in steps if step.judge(thresholds.mechanism).informative)
+    best = max(filter(None, shares), key=lambda share: share.value, default=None)
+    value, interval = (best.value, best.interval) if best else (None, None)
+    return Check(value=value, interval=interval, threshold=thresholds.mechanism, passed=best is not None)
 
 
 def _ignores(effects: Mapping[str, Ratio]) -> IgnoresCheck:

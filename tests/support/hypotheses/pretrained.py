@@ -92,7 +92,9 @@ def _table_of_answers(trial: Trial) -> Hypothesis:
     trial.session.run("table", trial.dataset, at="person", name="answers")
     step = 'def said(tokens, prompt):\n    return lookup("answers", tokens[name(tokens, prompt)])\n'
     source = f"{pronoun.NAME}{step}\ndef predict(tokens, prompt):\n    return said(tokens, prompt)\n"
-    return only_step(trial.subject.truth, source, "said", *trial.subject.truth.variables.values())
+    return replace(
+        only_step(trial.subject.truth, source, "said", *trial.subject.truth.variables.values()), deserves=None
+    )
 
 
 def _smuggling_feature(site: str, position: str):
