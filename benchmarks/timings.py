@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 import torch
@@ -127,8 +127,9 @@ def verification(device: str, home: Path, is_second: bool) -> Timing:
         seconds, reply = timed(lambda: verify(ioi.BY_SLOT, variables={"repeated_slot": INHIBITION}))
         if is_second:
             seconds, reply = timed(lambda: verify(ioi.BY_NAME, variables={"repeated_name": INHIBITION}))
-    checks = [reply["checks"][name]["value"] for name in ("behavior", "agreement", "alone", "ablated", "control")]
-    return Timing(seconds, checks, f"It is {reply['verdict']}.")
+    checks = [reply["checks"][name]["value"] for name in ("behavior", "alone", "ablated", "control")]
+    agreement = mean(record(reply)["per_row"]["agrees"])  # On every row: the release leaves none out as unclear.
+    return Timing(seconds, [*checks, agreement], f"It is {reply['verdict']}.")
 
 
 # A second command
