@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import planted
+from support.accounts import PYTHIA, vote
 from support.session import Session, close, record
 
 from glassbox.core.stats import Ratio, Tally
@@ -267,6 +268,13 @@ def test_the_output_is_not_confirmed_at_sites_that_hold_only_its_inputs(lab, pla
     found = Session(lab, model.folder).run("interchange", model.rows(64), **params)
     assert [found["summary"][key] for key in ("changed", "status")] == [1, "untested"]
     assert "a linear probe cannot read it" in found["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_property_of_each_token_need_not_be_readable_at_the_last_one(lab):
+    """On these rows, a probe at the closing comma does not tell the language of the words."""
+    session = Session(lab, PYTHIA, device="cpu")
+    assert session.verify(**vote.in_subspace(session, seed=6))["explains"] == "variables"
 
 
 @pytest.mark.parametrize(

@@ -298,13 +298,28 @@ def depends_on_one_token(finder: PairFinder) -> bool:
     return 0 < len(tokens) < _RECURRING * len(bases)
 
 
+def _is_a_property_of_tokens(finder: PairFinder) -> bool:
+    """Return whether a step at every position gives each token one value, in rows whose tokens recur everywhere."""
+    variable, bases = finder.variable, finder.bases
+    if not variable.at_every_position:
+        return False
+    values: dict[int, set[StepValue]] = defaultdict(set)
+    for base in bases:
+        for index, token in enumerate(base.example.prompt):
+            values[token].add(base.value(variable.name, index))
+    columns = zip(*(base.example.prompt[::-1] for base in bases), strict=False)
+    do_recur = all(len(set(tokens)) < _RECURRING * len(bases) for tokens in columns)
+    return do_recur and all(len(of_token) == 1 for of_token in values.values())
+
+
 def is_linearly_readable(finder: PairFinder) -> bool:
     """Return whether the sites hold a step that fixes the output, rather than only the inputs that determine it.
 
-    They do if one token determines it, or if a leave-one-out nearest-mean probe reads it from their activations.
+    They do if one token determines each of its values, or if a leave-one-out nearest-mean probe reads it from their
+    activations.
     """
     variable, bases = finder.variable, finder.bases
-    if depends_on_one_token(finder):
+    if depends_on_one_token(finder) or _is_a_property_of_tokens(finder):
         return True
     if not all(site.has_activation for site in variable.sites):
         return False
