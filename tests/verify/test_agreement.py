@@ -52,6 +52,33 @@ def test_a_single_answer_is_tested_against_its_counterfactuals(lab, tmp_path, ou
     assert (reply["verdict"], reply["checks"]["agreement"]["on_counterfactuals"]) == (verdict, True)
 
 
+def test_programs_that_differ_only_on_the_counterfactuals_are_not_pooled(lab, tmp_path):
+    folder, heads = parity_model(tmp_path / "model")
+    session, dataset = Session(lab, folder), {"name": "odd", "rows": parity_rows(800, ODD)}
+    outputs = "'1'", "str(int(tokens[0]) % 2)", "'1'"
+    replies = [session.verify(dataset, program(output), heads) for output in outputs]
+    assert [reply["checks"]["agreement"]["value"] for reply in replies] == [0, 1, 0]
+
+
+def test_the_best_constant_is_the_best_on_the_clear_rows(lab, tmp_path):
+    """Most rows are even, but most of the clear ones are odd."""
+    folder, heads = parity_model(tmp_path / "model", lambda word: 0.03 if word == 0 else 1)
+    rows = parity_rows(20, [0]) + parity_rows(16, [2]) + parity_rows(28, ODD)
+    dataset = {"name": "rows", "rows": rows, "holdout": 1, "candidates": True}
+    reply = Session(lab, folder).verify(dataset, program("str(int(tokens[0]) % 2)"), heads)
+    assert reply["checks"]["agreement"]["best_constant"] == pytest.approx(28 / (16 + 28), abs=1e-5)
+
+
+def test_a_step_that_returns_a_token_for_a_lookup_can_be_interchanged(lab, tmp_path):
+    folder, heads = parity_model(tmp_path / "model")
+    session, dataset = Session(lab, folder), {"name": "rows", "rows": parity_rows(400)}
+    session.run("direction", dataset, name="odd", sites=["resid0@0"], target="label", positive=1)
+    source = "def word(tokens, prompt):\n    return tokens[0]\n"
+    source += program("str(int(lookup('odd', word(tokens, prompt)) > 0))")
+    word = session.verify(dataset, source, heads, variables={"word": heads})["variables"]["word"]
+    assert (word["changed"]["value"], word["pairs"]) == (1, [64, 64])
+
+
 @pytest.fixture
 def with_direction(lab, tmp_path):
     """Saves the direction of parity at a site, and verifies a program that reads it at a position."""

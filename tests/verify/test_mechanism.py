@@ -225,6 +225,11 @@ def test_a_claim_that_the_model_ignores_something_is_checked(lab, tmp_path, has_
         assert "does not ignore step" in false["next"]
         close(false["checks"]["ignores"]["value"], 2 / 3, 0.1)
 
+    # Words of equal parity have the same effect, but the first word contains its parity.
+    source = with_step("tokens[0]", "str(int(tokens[0]) % 2)")
+    whole = session.verify({"name": "rows", "rows": rows}, source, heads, ignores=["step"])
+    assert (whole["verdict"], whole["checks"]["ignores"]["inconclusive"]) == ("partial", True)
+
 
 def test_dropping_a_refuted_step_earns_nothing_until_it_is_confirmed_elsewhere(lab, attempt, model):
     misplaced = {"slot": planted.at_end(model.stages[1])}

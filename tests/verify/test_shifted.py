@@ -1,6 +1,7 @@
 """A program that is right on the dataset for the wrong reason fails on prompts that are built to break it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support import planted
@@ -8,6 +9,10 @@ from support.accounts import PYTHIA, pronoun
 from support.hypotheses import pretrained
 from support.hypotheses.trials import outcomes
 from support.session import Session, record
+
+from glassbox.records.verification import Count
+from glassbox.verify.checks import _shifted
+from glassbox.verify.shifted import Shifted
 
 
 @pytest.fixture
@@ -62,6 +67,31 @@ def test_a_branch_that_no_row_takes_is_run(lab, model):
     reply = Session(lab, model.folder).verify({"name": "rows", "rows": model.rows(200)}, source, model.circuit)
     assert (reply["verdict"], reply["checks"]["agreement"]["value"]) == ("partial", 1)
     assert reply["checks"]["shifted"]["part"] == f"program's words ('{planted.OPEN}')"
+
+
+def test_a_branch_that_decides_only_in_one_place_and_on_some_rows_is_run(lab, model):
+    """Anywhere else, and on the other rows, the word leaves the program right."""
+    branch = f"return tokens[0] if tokens[4] == '{planted.OPEN}' and int(tokens[0]) % 4 < 2 else tokens[1"
+    source = model.program.replace("return tokens[1", branch)
+    reply = Session(lab, model.folder).verify({"name": "rows", "rows": model.rows(200)}, source, model.circuit)
+    shifted = reply["checks"]["shifted"]
+    assert (reply["verdict"], shifted["part"]) == ("partial", f"program's words ('{planted.OPEN}')")
+    assert shifted["value"] < 0.2
+
+
+def test_a_branch_with_too_few_prompts_is_named_in_a_caveat(lab, model, monkeypatch):
+    monkeypatch.setattr("glassbox.edits.shifts.ShiftGenerator._with_word", lambda *_: [])
+    source = model.program.replace("return tokens[1", f"return tokens[0] if '{planted.OPEN}' in tokens else tokens[1")
+    reply = Session(lab, model.folder).verify({"name": "rows", "rows": model.rows(200)}, source, model.circuit)
+    assert any(f"0 of 0 with program's words ('{planted.OPEN}')" in caveat for caveat in reply["caveats"])
+
+
+@pytest.mark.parametrize("hits", range(13))
+def test_the_interval_of_shifted_excludes_its_threshold_just_when_it_fails(hits):
+    parts = {f"part {number}": () for number in range(20)}
+    earlier = SimpleNamespace(parts={"part 0": Count(hits=hits, count=12)})
+    check = _shifted(Shifted(parts, [], earlier=[earlier]))
+    assert check.passed == (check.interval[1] >= check.threshold)
 
 
 def test_attempts_at_one_program_pool_their_shifted_rows(attempt):

@@ -37,14 +37,19 @@ class Sample(Protocol):
         """Return a lower and an upper bound, each of which is wrong with at most this probability."""
 
 
+def deciding_bounds(sample: Sample, comparisons: int = 1) -> tuple[float, float]:
+    """Return the confidence bounds, corrected for the looks and for the tests of which any one may fail."""
+    return sample.bounds(ERROR_RATE / LOOKS / comparisons)
+
+
 def decide(sample: Sample, low: float = -math.inf, high: float = math.inf, comparisons: int = 1) -> Outcome:
-    """Test whether a value lies from `low` to `high`. `comparisons` counts the tests of which any one may fail."""
+    """Test whether a value lies from `low` to `high`."""
     if sample.count < 2:
         return "inconclusive"
-    lower, upper = sample.bounds(ERROR_RATE / LOOKS / comparisons)
+    lower, upper = deciding_bounds(sample, comparisons)
     if upper < low or lower > high:
         return "failed"
-    lower, upper = sample.bounds(ERROR_RATE / LOOKS)
+    lower, upper = deciding_bounds(sample)
     is_near = low - MARGIN < lower and upper < high + MARGIN
     return "passed" if is_near and low <= sample.share.value <= high else "inconclusive"
 

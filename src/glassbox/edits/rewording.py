@@ -138,10 +138,9 @@ class Reworder:
         spans += [(at, at + 1) for at in range(self._start(prompt), len(prompt)) if shape(prompt[at]) == shape(word[0])]
         return [Splice(pair, start, stop, word, range(1)) for start, stop in spans if start]
 
-    def with_word(self, pairs: Sequence[MinimalPair], word: Tokens) -> list[Splice]:
-        """Put a word into each row, at a place that is drawn by the model's probability for it there."""
-        options = [found for pair in pairs if (found := self.placements(pair, word))]
-        entries = [(row, each.start - 1, word[0]) for row, of_row in enumerate(options) for each in of_row]
+    def likely_placements(self, options: Sequence[Sequence[Splice]]) -> list[Splice]:
+        """Draw one of each row's placements of a word, by the model's probability for the word there."""
+        entries = [(row, each.start - 1, each.text[0]) for row, of_row in enumerate(options) for each in of_row]
         weights = np.ones(len(entries))
         if entries and self._context.tokenizer.has_text:
             plan = Plan([of_row[0].pair.base.prompt for of_row in options], [Scores(*np.array(entries).T)])

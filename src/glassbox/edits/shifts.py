@@ -7,7 +7,8 @@
     openings          the model writes some words before the prompt
     rewordings        the model rewrites what stands between the cue and the end
     decoys            a second word that could be the cue, with the opposite value, stands before or after it
-    program's words   a word that the program's code mentions, and that few rows have, is put in
+    program's words   a word that the program's code mentions, and that few rows have, is put in where it
+                      changes the program's output
 
 A prompt is kept only if it is about as natural as the row it was made from, and the model still shows the behavior: it
 clearly gives an answer and, after a rewording, still depends on the cue. Whether the program is right never affects
@@ -65,7 +66,7 @@ _PROBED_ROWS = 16
 _PROBED_VALUES = 3
 _MIN_UNSEEN, _MAX_UNSEEN = 4, 128
 _MAX_SLOTS = 8
-_PROBED_WORDS, _PLACEMENTS, _MAX_WORDS = 64, 12, 4
+_PROBED_WORDS, _PROBED_ANSWERS, _PLACEMENTS, _MAX_WORDS = 64, 4, 12, 4
 _RARE = 0.1
 _LONGEST_WORD = 3
 _PLACEBO = " thing"
@@ -178,7 +179,7 @@ class ShiftGenerator:
             yield self._reworded("decoys", "after the cue", partial(reworder.decoys, is_before=False))
         for word in self._words():
             text = self._context.tokenizer.decode(word).strip()
-            yield self._reworded("program's words", f"({text!r})", partial(reworder.with_word, word=word))
+            yield self._reworded("program's words", f"({text!r})", partial(self._with_word, word))
 
     def _is_new(self, example: Example) -> bool:
         is_new = example.prompt not in self._seen and self._editor.is_allowed(example)
@@ -299,11 +300,10 @@ class ShiftGenerator:
         return minimal_pairs(self._context, self._rows.with_examples(short), self._editor, self._generator)
 
     def _words(self) -> list[Tokens]:
-        """Choose, of the words that the code mentions and few rows have, those that most often change its output.
+        """Choose, of the words that the code mentions and few rows have, those that most often decide its output.
 
-        A word counts only where a placebo in its place does not do the same, since any word may move a pointer.
+        Each is probed on rows with different answers, since a branch is invisible on a row that already has its answer.
         """
-        placebo = tokens_of(_PLACEBO, self._context)
         has_text = self._context.tokenizer.has_text
         rows_with = Counter(token for row in self._working for token in set(row.prompt))
         spellings = (f" {word}" if has_text and word[0].isalnum() else word for word in self._program.words)
@@ -313,19 +313,30 @@ class ShiftGenerator:
             for word in tokenized
             if 0 < len(word) <= _LONGEST_WORD and rows_with[word[-1]] < _RARE * len(self._working)
         )
-        changes: dict[Tokens, int] = {}
-        for word in islice(rare, _PROBED_WORDS) if self._pairs else ():
-            splices = self._reworder.placements(self._generator.choice(self._pairs), word)
-            splices = self._generator.sample(splices, min(len(splices), _PLACEMENTS))
-            before = self._program.outputs([splice.pair.base for splice in splices])
-            after = self._program.outputs(list(map(self._example, splices)))
-            anyway = (
-                self._program.outputs([self._example(replace(splice, text=placebo)) for splice in splices])
-                if placebo
-                else before
-            )
-            changes[word] = sum(new not in (None, *others) for new, *others in zip(after, before, anyway, strict=True))
-        return sorted(filter(changes.get, changes), key=lambda word: -changes[word])[:_MAX_WORDS]
+        counts: dict[Tokens, int] = {}
+        for word in islice(rare, _PROBED_WORDS):
+            by_answer = {pair.said: pair for pair in self._generator.sample(self._pairs, len(self._pairs))}
+            counts[word] = sum(len(self._deciding(pair, word)) for pair in islice(by_answer.values(), _PROBED_ANSWERS))
+        return sorted(filter(counts.get, counts), key=lambda word: -counts[word])[:_MAX_WORDS]
+
+    def _deciding(self, pair: MinimalPair, word: Tokens) -> list[Splice]:
+        """List some placements of a word that change the program's output.
+
+        One counts only if a placebo in its place does not do the same, since any word may move a pointer.
+        """
+        splices = self._reworder.placements(pair, word)
+        splices = self._generator.sample(splices, min(len(splices), _PLACEMENTS))
+        placebo = tokens_of(_PLACEBO, self._context) or pair.base.prompt[:1]
+        (before,) = self._program.outputs([pair.base])
+        after, anyway = (
+            self._program.outputs([self._example(replace(splice, text=text)) for splice in splices])
+            for text in (word, placebo)
+        )
+        outputs = zip(splices, after, anyway, strict=True)
+        return [splice for splice, new, with_placebo in outputs if new not in (None, before, with_placebo)]
+
+    def _with_word(self, word: Tokens, pairs: Sequence[MinimalPair]) -> list[Splice]:
+        return self._reworder.likely_placements([found for pair in pairs if (found := self._deciding(pair, word))])
 
     def _example(self, splice: Splice) -> Example:
         base = splice.pair.base
@@ -343,7 +354,13 @@ class ShiftGenerator:
             said = dict(zip(splices, self._model_outputs([examples[splice] for splice in splices]), strict=True))
             splices = [splice for splice in splices if self._gives_an_answer(splice.pair, said[splice], keeps_answer)]
             splices = list(compress(splices, self._reworder.are_natural(splices)))
-            splices = list(compress(splices, self._follows_the_cue(splices)))
+            # Where a word of the program changes the model's answer, that word has become the cue.
+            is_word = shift == "program's words"
+            with_cue = [
+                each for each in splices if each.keeps_cue and not (is_word and said[each].tokens != each.pair.said)
+            ]
+            lost = self._having_lost_the_cue(with_cue)
+            splices = [splice for splice in splices if splice not in lost]
             return [
                 ShiftedPrompt(shift, examples[each], self._with_wrong_answers(each, said[each])) for each in splices
             ]
@@ -361,17 +378,9 @@ class ShiftGenerator:
         is_answer = said.tokens == pair.said or (said.tokens in self._answers and not keeps_answer)
         return is_answer and said.margin >= self._min_margin and said.logprob >= self._min_logprob
 
-    def _follows_the_cue(self, splices: Sequence[Splice]) -> list[bool]:
-        """Return whether changing the cue still moves the model, where the splice has left the cue in place."""
-        with_cue = [splice for splice in splices if splice.keeps_cue]
-        prompts = [
-            (
-                self._reworder.applied(each, each.pair.base.prompt),
-                self._reworder.applied(each, each.pair.counterfactual),
-            )
-            for each in with_cue
-        ]
-        gaps = dict(
-            zip(with_cue, gaps_of(self._context, self._rows, [each.pair for each in with_cue], prompts), strict=True)
-        )
-        return [not splice.keeps_cue or abs(gaps[splice]) >= _MIN_GAP * splice.pair.gap for splice in splices]
+    def _having_lost_the_cue(self, splices: Sequence[Splice]) -> list[Splice]:
+        """List the splices after which changing the cue no longer moves the model."""
+        applied = self._reworder.applied
+        prompts = [(applied(each, each.pair.base.prompt), applied(each, each.pair.counterfactual)) for each in splices]
+        gaps = gaps_of(self._context, self._rows, [each.pair for each in splices], prompts)
+        return [each for each, gap in zip(splices, gaps, strict=True) if abs(gap) < _MIN_GAP * each.pair.gap]

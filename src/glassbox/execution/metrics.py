@@ -18,6 +18,11 @@ from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import MetricName
 
 
+def require_finite(output: Array) -> None:
+    if not np.isfinite(output).all():
+        raise GlassboxError("not_finite", "The model's output holds NaN or infinity. Load it in float32.")
+
+
 class Metric:
     """Gives the read that a metric needs on some prompts, and turns its result into values `[variant, row]`.
 
@@ -59,8 +64,7 @@ class Metric:
         if self.name == "accuracy":
             is_greedy = np.logical_and.reduceat(result["token"][..., 0] == self._tokens, self._member_starts, axis=1)
             return np.logical_or.reduceat(is_greedy, self._set_starts, axis=1).astype(np.float64)
-        if not np.isfinite(result).all():
-            raise GlassboxError("not_finite", "The model's output holds NaN or infinity. Load it in float32.")
+        require_finite(result)
         if self.name == "kl":
             return result
         sets = self._sets(self.members(result))

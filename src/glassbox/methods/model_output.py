@@ -19,7 +19,7 @@ from glassbox.core.plan import Array, Plan, Scores, Top, Variant
 from glassbox.core.tokenizer import STRAY_BYTE, Tokenizer, Tokens, joined
 from glassbox.data.rows import Example
 from glassbox.execution.context import ExperimentContext
-from glassbox.execution.metrics import Metric
+from glassbox.execution.metrics import Metric, require_finite
 from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 
@@ -165,6 +165,7 @@ def choice_tokens(rows: Rows) -> list[int] | None:
 def _choose(context: ExperimentContext, rows: Rows, offers: Sequence[Tokens], is_temporary: bool) -> list[_Choice]:
     top = likeliest_tokens(context, [row.prompt for row in rows], 2, is_temporary=is_temporary)
     choices = [_Choice((next(iter(two)),), max(two.values()), float(np.ptp([*two.values()]))) for two in top]
+    require_finite(np.array([choice.logprob for choice in choices]))
     if rows.dataset.spec.candidates:
         return _among_candidates(context, rows, offers, choices, is_temporary)
 

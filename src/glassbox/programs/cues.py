@@ -7,7 +7,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from glassbox.core.architecture import HookPoint
 from glassbox.core.sites import component
 from glassbox.core.stats import Ratio, Tally
+from glassbox.data.rows import Example
 from glassbox.edits.token_edits import TokenEditor, changed_positions
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
@@ -120,20 +121,24 @@ def effect_of_ignored(context: ExperimentContext, rows: Rows, runner: ProgramRun
     """Edit rows so that a step changes and the program's output does not.
 
     Return how far that moves the model's logit difference, as a share of that difference. Without wrong answers, it is
-    the difference between the two likeliest tokens.
+    the difference between the two likeliest tokens. Nothing is measured if the output changes only with the step, since
+    the step then contains what the model reads, as a name contains its gender.
     """
-    editor, bases, edits = TokenEditor(rows, context.tokenizer), [], []
-    for base in runner.runs(rows.examples):
+    editor, runs = TokenEditor(rows, context.tokenizer), runner.runs(rows.examples)
 
-        def only_the_step(run: Run, base: Run = base) -> bool:
-            differs = step_value(run.values.get(step)) != step_value(base.values.get(step))
-            return differs and run.output == base.output
+    def edits_where(step_changes: bool, output_changes: bool) -> Iterator[tuple[Example, Example]]:
+        for base in runs:
 
-        for run in _counterfactuals(editor, runner, base, only_the_step)[:1]:
-            bases.append(base.example)
-            edits.append(run.example)
-    if not bases:
+            def suits(run: Run, base: Run = base) -> bool:
+                differs = step_value(run.values.get(step)) != step_value(base.values.get(step))
+                return (differs, run.output != base.output) == (step_changes, output_changes)
+
+            yield from ((base.example, run.example) for run in _counterfactuals(editor, runner, base, suits)[:1])
+
+    pairs = list(edits_where(step_changes=True, output_changes=False))
+    if not pairs or not any(edits_where(step_changes=False, output_changes=True)):
         return Ratio()
+    bases, edits = map(list, zip(*pairs, strict=True))
     if not all(row.answers and row.wrongs for row in bases):
         tops = likeliest_tokens(context, [row.prompt for row in bases], 2)
         sides = [{"answers": ((first,),), "wrongs": ((second,),)} for first, second in tops]

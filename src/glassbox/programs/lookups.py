@@ -32,8 +32,8 @@ class Lookup(Protocol):
     def read(self, pieces: Sequence[str]) -> bool:
         """Read the entries that a program asked for, and return whether any is new."""
 
-    def entries(self, prompt: Tokens) -> dict[str, Any]:
-        """Return what a program may look up on this prompt."""
+    def entries(self, prompt: Tokens, is_forced: bool) -> dict[str, Any]:
+        """Return what a program may look up on this prompt. A forced step may hold another prompt's token."""
 
 
 def lookup_named(context: ExperimentContext, name: str) -> Lookup:
@@ -57,6 +57,7 @@ class ActivationLookup:
         self._point = point
         self._vectors = vectors
         self._entries: dict[int, tuple[str, Any]] = {}
+        self._asked: dict[str, Any] = {}
 
     def prepare(self, tokens: Iterable[int]) -> None:
         new = sorted(set(tokens) - self._entries.keys())
@@ -71,10 +72,13 @@ class ActivationLookup:
             self._entries[token] = self._context.tokenizer.piece(token), value
 
     def read(self, pieces: Sequence[str]) -> bool:
-        return False
+        wanted = set(pieces) - self._asked.keys()
+        new = {piece: value for piece, value in self._entries.values() if piece in wanted} if wanted else {}
+        self._asked |= new
+        return bool(new)
 
-    def entries(self, prompt: Tokens) -> dict[str, Any]:
-        return dict(self._entries[token] for token in prompt)
+    def entries(self, prompt: Tokens, is_forced: bool) -> dict[str, Any]:
+        return (self._asked if is_forced else {}) | dict(self._entries[token] for token in prompt)
 
 
 class TableLookup:
@@ -94,7 +98,7 @@ class TableLookup:
         self._values.update(zip(new, read_table(self._context, self._saved, new), strict=True))
         return bool(new)
 
-    def entries(self, prompt: Tokens) -> dict[str, Any]:
+    def entries(self, prompt: Tokens, is_forced: bool) -> dict[str, Any]:
         """Return the entries, except that of a new token on the very prompt that produced it, where it could not be
         wrong.
         """

@@ -124,7 +124,7 @@ class ProgramRunner:
     def _attempt(self, example: Example, values: Mapping[str, Any]) -> Trace | Failure:
         """Run the program. A result that lacked a lookup entry is not cached."""
         key = example.prompt, example.text, example.label, repr(values)
-        trace = self._traces.get(key) or self.sandbox.trace(self.input(example), self._steps, values)
+        trace = self._traces.get(key) or self.sandbox.trace(self.input(example, bool(values)), self._steps, values)
         if not trace.missing:
             self._traces[key] = trace
         return trace
@@ -138,9 +138,9 @@ class ProgramRunner:
     def looks_ahead(self, step: str, examples: Sequence[Example]) -> bool:
         return any(self.sandbox.looks_ahead(step, self.input(run.example)) for run in self.runs(examples))
 
-    def input(self, example: Example) -> Input:
+    def input(self, example: Example, is_forced: bool = False) -> Input:
         """Return what the program is shown of an example that has been prepared."""
-        lookups = {name: lookup.entries(example.prompt) for name, lookup in self._lookups.items()}
+        lookups = {name: lookup.entries(example.prompt, is_forced) for name, lookup in self._lookups.items()}
         label = example.label if self.model.program.reads_label else None
         features = {name: feature.values(example.prompt) for name, feature in self.features.items()}
         return Input(list(map(self.piece, example.prompt)), example.text, label, lookups, features)

@@ -42,7 +42,10 @@ _lab_missing = []
 def lookup(name, token):
     if token not in _lab_lookups[name]:
         _lab_missing.append((name, token))
-        raise ValueError(f"lookup has no entry for {token!r}: it takes one of the prompt's tokens")
+        raise ValueError(
+            f"lookup has no entry for {token!r}: it takes one of the prompt's tokens, "
+            "and a table has none on the prompt that it would be read from"
+        )
     return _lab_lookups[name][token]
 """
 _FEATURE = """

@@ -137,20 +137,20 @@ def _shortfall(findings: Mapping[str, Sample], evidence: StepEvidence, threshold
     for finding, sample in findings.items():
         if decide(sample, MAJORITY) == "failed":
             return StepStatus("refuted", f"{finding}, which is surely less than half{advice}")
+    changed = evidence.pooled.tally("changed")
+    moves = decide(changed, MAJORITY) if changed.count else "passed"
+    accuracy = changed.share.value if changed.count else 0
+    too_weak = f"its sites move the model as predicted on only {accuracy:.2f} of pairs; add sites that carry it"
     for finding, sample in findings.items():
         outcome = decide(sample, threshold)
         if outcome != "passed":
             is_settled = outcome == "failed" and decide(sample, MAJORITY) == "passed"
             judged = f"less than the {threshold} that confirms it" if outcome == "failed" else "inconclusive"
-            return StepStatus("untested", f"{finding}, which is {judged}{advice}", is_in_doubt=not is_settled)
-
-    changed = evidence.pooled.tally("changed")
-    outcome = decide(changed, MAJORITY) if changed.count else "passed"
-    if outcome != "passed":
-        reason = (
-            f"its sites move the model as predicted on only {changed.share.value:.2f} of pairs; add sites that carry it"
-        )
-        return StepStatus("untested", reason, is_in_doubt=outcome == "inconclusive")
-    if evidence.control and evidence.control.value >= threshold * changed.share.value:
+            # Sites that hardly move the model are the fault to name, since a share of so small an effect says little.
+            reason = too_weak if moves == "failed" else f"{finding}, which is {judged}{advice}"
+            return StepStatus("untested", reason, is_in_doubt=not is_settled)
+    if moves != "passed":
+        return StepStatus("untested", too_weak, is_in_doubt=moves == "inconclusive")
+    if evidence.control and evidence.control.value >= threshold * accuracy:
         return StepStatus("untested", "other sites do as well, so the test does not single these out")
     return None

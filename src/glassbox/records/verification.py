@@ -91,7 +91,10 @@ class SizeCheck(Check):
 
 
 class ShiftedCheck(Check):
-    """Its value is the agreement on `part`, the shifted rows on which the program does worst."""
+    """Its value is the agreement on `part`, the shifted rows on which the program does worst.
+
+    Its interval is corrected for the number of parts, as its test is.
+    """
 
     part: str | None
 

@@ -22,7 +22,14 @@ def next_step(
     if explains is None:
         return next(_blockers(evidence, checks, thresholds))
     reasons = short_of_variables(evidence) if explains == "outputs" else short_of_circuit(evidence, checks)
-    return next(reasons, "Nothing blocks a higher level. Try the program on your own prompts with glassbox try.")
+    advice = next(reasons, "Nothing blocks a higher level. Try the program on your own prompts with glassbox try.")
+    shifted = checks.shifted
+    if shifted and shifted.value is not None and shifted.value < shifted.threshold:
+        return (
+            f"{advice} Read counterexamples too: the program matches the model on only {format_number(shifted.value)} "
+            f"of shifted rows with {shifted.part}, which are too few to be sure."
+        )
+    return advice
 
 
 def _blockers(evidence: Evidence, checks: Checks, thresholds: Thresholds) -> Iterator[str]:
@@ -32,6 +39,11 @@ def _blockers(evidence: Evidence, checks: Checks, thresholds: Thresholds) -> Ite
         check = by_name[name]
         if not check.inconclusive:
             yield _failure(name, evidence, checks, thresholds)
+        elif name == "ignores" and checks.ignores and None in checks.ignores.effects.values():
+            yield (
+                "The check ignores is inconclusive: it needs edits that change only the step, and others that change "
+                "only the output. Add rows that separate the two, or drop the claim."
+            )
         elif check.value is None:
             yield f"The check {name} is inconclusive, since no edit of a row could test it. Add more varied rows."
         else:

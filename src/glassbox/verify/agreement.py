@@ -84,7 +84,7 @@ def measure_agreement(
     def score(of_baseline: Sequence[bool]) -> float:
         return float(np.mean(list(compress(of_baseline, is_clear))))
 
-    constant = max(_constants(said), key=lambda output: score(hits_of([output] * len(rows))))
+    constant = max(_constants(list(compress(said, is_clear))), key=lambda output: score(hits_of([output] * len(rows))))
     of_constant = np.array(hits_of([constant] * len(rows)))
     has_single_answer = score(of_constant.tolist()) >= Thresholds().agreement and not runner.model.program.reads_label
     on_counterfactuals = has_single_answer and any(map(rows.has_corrupt, rows))

@@ -72,6 +72,10 @@ def of_shifted_rows(evidence: Evidence, checked: Checks) -> Iterator[str]:
     missing = [shift for shift in _USUAL_SHIFTS if not any(part.startswith(shift) for part in shifted.parts)]
     if missing:
         yield f"The program was not tried on {', '.join(missing)}: the lab could make no such rows."
+    untested = {part: shifted.tally(part) for part in shifted.branches if not shifted.is_judged(part)}
+    if untested:
+        counts = ", ".join(f"{tally.hits} of {tally.count} with {part}" for part, tally in untested.items())
+        yield f"Some branches of the program ran on too few natural prompts to be judged. It agrees on {counts}."
 
 
 def of_replacement(evidence: Evidence, checked: Checks) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from glassbox.core import stats
 from glassbox.core.estimate import Interval
-from glassbox.core.sequential import Outcome, Sample, combined, decide
+from glassbox.core.sequential import Outcome, Sample, combined, decide, deciding_bounds
 from glassbox.core.stats import Ratio
 from glassbox.core.thresholds import (
     FROM_THE_CUE,
@@ -88,6 +88,7 @@ def _shifted(shifted: Shifted) -> ShiftedCheck:
     worst = shifted.tally(shifted.worst) if shifted.worst else stats.Tally()
     judged = _judged(worst, SHIFTED_AGREEMENT, shifted.outcome(shifted.worst) if shifted.worst else "inconclusive")
     judged["passed"] = not shifted.has_failed
+    judged["interval"] = deciding_bounds(worst, len(shifted.parts)) if worst.count else None
     judged["inconclusive"] &= not worst.count or worst.hits < worst.count  # A few rows without a miss raise no doubt.
     return ShiftedCheck(**judged, part=shifted.worst)
 

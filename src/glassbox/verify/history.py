@@ -12,10 +12,12 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Site, positions_by_single
 from glassbox.data.dataset import Dataset
+from glassbox.edits.token_edits import TokenEditor
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.datasets import load_dataset
 from glassbox.execution.rows import Rows
 from glassbox.programs.causal_model import compile_model
+from glassbox.programs.outputs import Output
 from glassbox.programs.runner import ProgramRunner, Run, running
 from glassbox.programs.sandbox import Trace
 from glassbox.programs.source import Program
@@ -32,14 +34,16 @@ class History:
         self._rows = rows
         records = map(context.model.investigation.record, earlier)
         self._attempts = [record for record in records if context.backend.identity.matches(record.fingerprint)]
+        self._outputs = cache(self._read_outputs)
         self._behavior = cache(self._read_behavior)
 
     def of_program(self, program: Program) -> list[VerificationRecord]:
-        """List the attempts on the same kind of rows whose program gave the same outputs."""
+        """List the attempts on the same kind of rows whose program gave the same outputs, wherever it was judged."""
         return [
             attempt
             for attempt in self._on_such_rows
-            if self._behavior(attempt.predict, None) == self._behavior(program.source, None)
+            for on_corrupt in [attempt.checks.agreement.on_counterfactuals]
+            if self._outputs(attempt.predict, on_corrupt) == self._outputs(program.source, on_corrupt)
         ]
 
     def of_circuit(self, circuit: Sequence[Site], ablation: AblationMode) -> list[VerificationRecord]:
@@ -92,21 +96,25 @@ class History:
             return positions_by_single(parse_sites(names, self._context.architecture)) == positions_by_single(sites)
         return False
 
-    def _read_behavior(self, source: str, step: str | None, sites: Sequence[str] = ("embed",)) -> list[object]:
-        """Return a program's outputs on the rows.
+    def _read_outputs(self, source: str, on_corrupt: bool) -> list[Output | None]:
+        """Return a program's outputs on the rows and, if asked, on their corrupt prompts too."""
+        rows, editor = self._rows, TokenEditor(self._rows, self._context.tokenizer)
+        corrupt = [editor.corrupted(row, rows.corruption or "") for row in rows if on_corrupt and rows.has_corrupt(row)]
+        with running(self._context, compile_model(self._context, Program(source), {})) as runner:
+            return runner.outputs([*rows, *corrupt])
 
-        Given a step, also return its outputs when that has another row's value, and where the step's sites stand.
-        """
+    def _read_behavior(self, source: str, step: str, sites: Sequence[str] = ("embed",)) -> list[object]:
+        """Return a program's outputs, where a step's sites stand, and the outputs with another row's value of it."""
         named = self._rows.dataset.position_names
-        model = compile_model(self._context, Program(source), {step: sites} if step else {}, named_positions=named)
+        model = compile_model(self._context, Program(source), {step: sites}, named_positions=named)
         with running(self._context, model) as runner:
-            behavior: list[object] = [*runner.outputs(self._rows.examples)]
             runs = [run for run in runner.runs(self._rows.examples) if step in run.values]
             runs.sort(key=lambda run: len(run.example.prompt))
-            if step:
-                behavior += [run.example.spans for run in runs]
-                behavior += [_interchanged(runner, step, base, other) for base, other in pairwise(runs)]
-        return behavior
+            return [
+                *runner.outputs(self._rows.examples),
+                *(run.example.spans for run in runs),
+                *(_interchanged(runner, step, base, other) for base, other in pairwise(runs)),
+            ]
 
 
 def _interchanged(runner: ProgramRunner, step: str, base: Run, source: Run) -> object:

@@ -29,22 +29,25 @@ class Shifted:
     parts: Mapping[str, Sequence[ShiftedRow]]
     """The rows of each series, and of each answer."""
     rows: Sequence[ShiftedRow]
+    branches: Sequence[str] = ()
+    """The names of the series that put in a word of the program, whether or not they have rows."""
     earlier: Sequence[ShiftedResult] = ()
     """Earlier attempts at the same program, whose rows are pooled with these."""
 
     def tally(self, part: str) -> Tally:
         counts = (result.parts[part] for result in self.earlier if part in result.parts)
-        return sum((Tally(count.hits, count.count) for count in counts), _agreement(self.parts[part]))
+        return sum((Tally(count.hits, count.count) for count in counts), _agreement(self.parts.get(part, ())))
 
     def outcome(self, part: str) -> Outcome:
         return decide(self.tally(part), SHIFTED_AGREEMENT, comparisons=len(self.parts))
 
+    def is_judged(self, part: str) -> bool:
+        return self.tally(part).count >= FEW_PROMPTS or self.outcome(part) == "failed"
+
     @property
     def worst(self) -> str | None:
         """Return a part that has failed, or else the one with the lowest agreement among those with enough rows."""
-        judged = [
-            part for part in self.parts if self.tally(part).count >= FEW_PROMPTS or self.outcome(part) == "failed"
-        ]
+        judged = filter(self.is_judged, self.parts)
         return min(
             judged, key=lambda part: (self.outcome(part) != "failed", self.tally(part).share.value), default=None
         )
@@ -88,7 +91,8 @@ def measure_shifted(context: ExperimentContext, rows: Rows, runner: ProgramRunne
     def so_far() -> Shifted:
         parts = {name: of_series for name, of_series in found.items() if of_series}
         parts |= {part: of_answer for name in found for part, of_answer in by_answer(name).items()}
-        return Shifted(parts, [row for of_series in found.values() for row in of_series])
+        branches = [each.name for each in series if each.shift == "program's words"]
+        return Shifted(parts, [row for of_series in found.values() for row in of_series], branches)
 
     shifted, in_doubt = so_far(), series
     for size in _LOOKS[1:]:
