@@ -379,7 +379,7 @@ class ShiftGenerator:
         return is_answer and said.margin >= self._min_margin and said.logprob >= self._min_logprob
 
     def _having_lost_the_cue(self, splices: Sequence[Splice]) -> list[Splice]:
-        """List the splices after which changing the cue no longer moves the model."""
+        """List the splices after which changing the cue has too little of its effect on the model."""
         applied = self._reworder.applied
         prompts = [(applied(each, each.pair.base.prompt), applied(each, each.pair.counterfactual)) for each in splices]
         gaps = gaps_of(self._context, self._rows, [each.pair for each in splices], prompts)
