@@ -31,6 +31,14 @@ def test_the_first_investigation(tmp_path, monkeypatch, capsys):
     assert "The largest direct effect is head 9.9" in Path(capsys.readouterr().out.strip()).read_text("utf-8")
 
 
+@pytest.mark.slow
+def test_the_flow_of_a_bracket(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GLASSBOX_HOME", str(tmp_path))
+    exec(blocks("flow.md", "python")[0], {})
+    (movers,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("heads from cue to end")]
+    assert "3.2" in movers
+
+
 def test_the_capability_table_is_the_generated_one(lab):
     found = lab.backend_capabilities()
     lines = [

@@ -36,12 +36,14 @@ def members(outcome):
 
 
 @pytest.mark.slow
-def test_where_no_rule_fits_it_says_so_and_still_finds_the_circuit(investigate, plant):
+def test_where_no_program_fits_the_flow_is_the_result(investigate, plant):
     model = plant("two_hops")
     outcome, _ = investigate(model, model.rows(160))
-    assert (outcome["verdict"], members(outcome)) == ("partial", sorted(model.circuit))
-    assert "No rule in the search's language fits" in report(outcome)
-    assert "only a stand-in" in report(outcome)
+    assert (outcome["verdict"], outcome["circuit"]) == ("unverified", [])
+    assert "The measured flow of information" in report(outcome)
+    assert "move it from the cue to the last token" in report(outcome)
+    assert model.stages[-1][0] in report(outcome).split("The flow of information")[1]
+    assert "def predict" not in report(outcome)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,31 @@ def test_it_recovers_a_planted_circuit_with_its_roles_and_steps(investigate, pla
     assert "Not supported" not in report(outcome)
     assert sorted(outcome["circuit"]) == sorted(at_end(model.circuit))
     assert words in report(outcome)
+
+
+@pytest.mark.slow
+def test_it_reads_a_class_off_a_real_model_and_the_program_holds_on_other_wordings(glassbox, tmp_path):
+    partners = {"either": " or", "neither": " nor", "both": " and"}
+    rows = [
+        {
+            "prompt": f"The {who} {verb} {cue} the {thing}",
+            "answer": answer,
+            "wrong": " or" if cue != "either" else " and",
+        }
+        for who in ("doctor", "pilot", "farmer", "singer")
+        for verb in ("chose", "needed", "sold", "liked")
+        for thing in ("map", "rice", "rope", "lamp", "soap", "bread")
+        for cue, answer in partners.items()
+    ]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    outcome = json.loads(
+        glassbox("investigate", "EleutherAI/pythia-70m", "--data", data, "--name", "case", "--json").stdout
+    )
+    assert (outcome["verdict"], outcome["explains"]) == ("verified", "variables")
+    assert "Not supported" not in report(outcome)
+    prompts = [f"Both of us said that we would visit {cue} a very old city" for cue in partners]
+    tried = json.loads(glassbox("try", "case", *prompts, "--json").stdout)
+    assert [row["program"] for row in tried["rows"]] == list(partners.values())
 
 
 def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate, plant):

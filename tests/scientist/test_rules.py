@@ -7,7 +7,6 @@ from itertools import islice
 import pytest
 
 from glassbox.records.primitives import PatchedOutput
-from glassbox.scientist.lexicon import Classes
 from glassbox.scientist.observations import Observation
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Scorer
@@ -185,16 +184,6 @@ def test_every_operation_is_printed_as_it_is_searched():
         for row, expected in zip(rows, batch.plain(term), strict=True):
             if expected is not None:
                 assert program["value"](list(row.tokens), "") == expected, body(term, Names({}))
-
-
-def test_tokens_with_the_same_entries_are_latent_classes_and_facts_are_not():
-    verbs = {" key": " is", " bus": " is", " men": " are", " dogs": " are", " child": " is", " mice": " are"}
-    assert Classes(verbs).are_latent
-    assert sorted(map(sorted, Classes(verbs).members.values())) == [
-        [" bus", " child", " key"],
-        [" dogs", " men", " mice"],
-    ]
-    assert not Classes({f" land{n}": f" city{n}" for n in range(12)}).are_latent
 
 
 def test_opposites_are_no_sequences():

@@ -10,6 +10,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 
 import torch
 from safetensors.torch import save_file
@@ -199,6 +200,23 @@ def induction(folder: Path, seed: int = 0) -> Planted:
     return Planted(
         model.save(folder), program, [previous, matchers], {}, draw, lambda p: p[p.index(p[-1]) + 1], WORDS, 2
     )
+
+
+def marked(folder: Path, seed: int = 0, count: int = 1) -> Planted:
+    """Heads attend to the words below 12, wherever they stand, and vote for their remainders modulo 2 or 3."""
+    model, classes = Builder(seed, 2), 3 if count == 1 else 2
+    is_marked = model.read("token", lambda word: int(word >= 12))
+    value = model.read("token", lambda word: word % classes)
+    movers = model.heads(1, model.read("position", lambda _: 0), is_marked, value, "output")
+
+    def draw(generator: random.Random) -> list[int]:
+        drawn = generator.sample(range(12), count) + generator.choices(range(12, WORDS), k=generator.randint(2, 4))
+        return [OPEN, *generator.sample(drawn, len(drawn)), EQUALS]
+
+    def rule(prompt: list[int]) -> int:
+        return mode(word % classes for word in prompt if word < 12)
+
+    return Planted(model.save(folder), "", [movers], {}, draw, rule, classes, 2)
 
 
 TASKS = {task.__name__: task for task in (pointer, two_hops, adder, induction)}

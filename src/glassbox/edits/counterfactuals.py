@@ -20,7 +20,7 @@ from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.methods.model_output import model_outputs
 
-_SHORT_CUE = 3
+SHORT_CUE = 3
 _MOST = 0.7
 _VALUES_TRIED = 2
 _MAX_EDITS = 512
@@ -50,7 +50,7 @@ def minimal_pairs(
     Where no single token has most of the corrupt prompts' effect, the evidence is spread, and all of it is the cue.
     """
     corrupt = [(row, prompt) for row in rows for prompt in row.corrupt.values() if changed_positions(row, prompt)]
-    short = [(row, prompt) for row, prompt in corrupt if len(changed_positions(row, prompt)) <= _SHORT_CUE]
+    short = [(row, prompt) for row, prompt in corrupt if len(changed_positions(row, prompt)) <= SHORT_CUE]
     found = _strongest(context, rows, short)
     if 2 * len(found) >= len(rows):
         return list(found.values())

@@ -36,9 +36,13 @@ def as_safetensors(vectors: Mapping[HookPoint, Array], controls: Mapping[HookPoi
     tensors = {}
     for suffix, by_point in (("", vectors), (_CONTROL, controls)):
         for point, rows in by_point.items():
-            tensor = rows[0] if len(rows) == 1 else rows
-            tensors[component(point).name + suffix] = np.ascontiguousarray(tensor, np.float32)
-    return safetensors.numpy.save(tensors, {"glassbox_format": FORMAT, "fingerprint": fingerprint})
+            tensors[component(point).name + suffix] = rows[0] if len(rows) == 1 else rows
+    return as_tensor_file(tensors, fingerprint)
+
+
+def as_tensor_file(tensors: Mapping[str, Array], fingerprint: str) -> bytes:
+    contiguous = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(contiguous, {"glassbox_format": FORMAT, "fingerprint": fingerprint})
 
 
 def from_safetensors(data: bytes) -> SavedVectors:

@@ -1,4 +1,4 @@
-"""Looks up the directions, SAEs and tables that an investigation has saved. Each belongs to one experiment's record."""
+"""Looks up the directions, readouts, SAEs and tables that an investigation has saved. Each belongs to one record."""
 
 import hashlib
 import re
@@ -7,6 +7,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from scipy.linalg import orth
 
 from glassbox.core.architecture import HookPoint
@@ -26,6 +27,8 @@ from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
 from glassbox.records.primitives import (
     AlignmentRecord,
+    AnswerClass,
+    CueFeaturesRecord,
     DirectionRecord,
     SaeRecord,
     SavedLookup,
@@ -39,8 +42,17 @@ _RANK_TOLERANCE = 1e-5
 class Artifact(NamedTuple):
     """Something that an experiment saves under a name, for later experiments to use as a site or a lookup."""
 
-    kind: Literal["direction", "sae", "table", "family"]
+    kind: Literal["direction", "readouts", "sae", "table", "family"]
     name: str
+
+
+class Readout(NamedTuple):
+    point: HookPoint
+    weights: Array
+    bias: float
+
+    def of(self, normalized: Array) -> Array:
+        return np.asarray(normalized @ self.weights + self.bias)
 
 
 class ArtifactStore:
@@ -101,6 +113,36 @@ class ArtifactStore:
             raise GlassboxError("damaged", f"'{path}' is missing or was changed. Restore it, or load the SAE again.")
         return from_sae_file(data)
 
+    # Readouts
+
+    def readout(self, name: str, in_context: bool) -> Readout | None:
+        """Return the readout NAME.PART, or None if no `cue_features` was saved as NAME."""
+        saved, _, part = name.partition(".")
+        if Artifact("readouts", saved) not in self._saved:
+            return None
+        record, tensors = self._readouts(saved)
+        offered = {each.name: each for each in record.summary.readouts if each.in_context == in_context}
+        if part not in offered:
+            kind, names = "feature" if in_context else "lookup", [f"{saved}.{each}" for each in offered]
+            raise GlassboxError(
+                "bad_program", f"No {kind} '{name}' is saved. {record.id} has {listed(names) or 'none'}."
+            )
+        readout = offered[part]
+        return Readout(HookPoint("resid", readout.layer), tensors[readout.key], readout.bias)
+
+    def promoted(self, name: str) -> list[tuple[AnswerClass, Array]]:
+        """Return each class of answers, with its direction in the final residual stream."""
+        if Artifact("readouts", name) not in self._saved:
+            remedy = suggest(name, self.names("readouts"))
+            raise GlassboxError("bad_program", f"No classes '{name}' are saved; cue_features saves them. {remedy}")
+        record, tensors = self._readouts(name)
+        return [(each, tensors[each.key]) for each in record.summary.classes]
+
+    def _readouts(self, name: str) -> tuple[CueFeaturesRecord, dict[str, Array]]:
+        record = self._record(Artifact("readouts", name))
+        assert isinstance(record, CueFeaturesRecord)
+        return record, safetensors.numpy.load(self._unchanged_file(name, record.digest, record.primitive))
+
     # Directions
 
     def vectors(self, name: str, point: HookPoint, control: bool = False) -> Array:
@@ -123,16 +165,21 @@ class ArtifactStore:
         if isinstance(record, DirectionRecord):
             of_record = record.vectors, record.controls
             return SavedVectors(*({site: np.array(rows) for site, rows in each.items()} for each in of_record))
+        return from_safetensors(self._unchanged_file(name, record.subspace, record.primitive))
+
+    def _unchanged_file(self, name: str, digest: str | None, primitive: str) -> bytes:
         data = self._investigation.read(direction_path(name))
-        if digest_of_tensors(data) != record.subspace:
+        if digest_of_tensors(data) != digest:
             path = self._investigation.folder / direction_path(name)
             raise GlassboxError(
-                "damaged", f"'{path}' is missing or was changed. Restore it, or run alignment with another name."
+                "damaged", f"'{path}' is missing or was changed. Restore it, or run {primitive} with another name."
             )
-        return from_safetensors(data)
+        return data
 
     def lookup(self, name: str) -> SavedLookup | SavedTable | None:
-        """Return a table, or the lookup that an alignment fitted. A plain direction has none."""
+        """Return a table, or the lookup that an alignment fitted. A plain direction or a readout has none."""
+        if self.readout(name, in_context=False):
+            return None
         if Artifact("table", name) in self._saved:
             table = self._record(Artifact("table", name))
             assert isinstance(table, TableRecord)

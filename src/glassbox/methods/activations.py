@@ -29,6 +29,21 @@ def require_readable(sites: Sequence[Site]) -> None:
             )
 
 
+def normalized(activations: Array) -> Array:
+    """Center and scale each vector, as the norm before a head does. A first token's is otherwise an outlier."""
+    centered = activations - activations.mean(-1, keepdims=True)
+    scaled: Array = centered / np.sqrt(np.square(centered).mean(-1, keepdims=True) + np.finfo(np.float32).tiny)
+    return scaled
+
+
+def tokens_alone(
+    context: ExperimentContext, points: Sequence[HookPoint], opening: int, tokens: Sequence[int]
+) -> dict[HookPoint, Array]:
+    """Return each token's activation `[d_model]` after the opening token, since a first token has an outlier norm."""
+    chunks = [values for _, values in context.activations([(opening, token) for token in tokens], points)]
+    return {point: np.concatenate([values[point][:, 1, 0] for values in chunks]) for point in points}
+
+
 def site_vectors(context: ExperimentContext, prompts: Prompts, sites: Sequence[Site]) -> list[Array]:
     """Return each site's `[row, d]`, at its position, or else at the prompt's last token."""
     require_readable(sites)

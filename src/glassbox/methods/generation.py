@@ -4,7 +4,7 @@ Each step reruns the whole sequence, so interventions act as in a single pass.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -50,8 +50,10 @@ def sample(
     count: int,
     generator: random.Random,
     watched: Sequence[Tokens],
+    avoided: Collection[int] = (),
+    temperature: float = 1,
 ) -> list[tuple[Tokens, Array]]:
-    """Sample `count` tokens after each prompt, from the model's likeliest few. End tokens are never drawn.
+    """Sample `count` tokens after each prompt, from the model's likeliest few, without end or `avoided` tokens.
 
     Each sample comes with the log-probabilities that the prompt's `watched` tokens had at each step: `[step, token]`.
     """
@@ -65,8 +67,8 @@ def sample(
         reads: list[Read] = [likeliest, Scores(owners, ends[owners], np.concatenate(watched))]
         (top,), (of_watched,) = context.run(Plan(sequences, reads), "sampling")
         scores.append(of_watched)
-        is_text = ~np.isin(top["token"], list(context.tokenizer.ends)) & (top["token"] < architecture.d_vocab)
-        weights = np.exp(top["logprob"].clip(_LEAST_LOGPROB)) * is_text
+        is_text = ~np.isin(top["token"], [*context.tokenizer.ends, *avoided]) & (top["token"] < architecture.d_vocab)
+        weights = np.exp(top["logprob"].clip(_LEAST_LOGPROB) / temperature) * is_text + np.finfo(float).tiny
         for row, tokens in enumerate(top["token"].tolist()):
             sequences[row] += tuple(generator.choices(tokens, weights[row].tolist()))
     return [(sequence[-count:], np.array(scores)[:, owners == row]) for row, sequence in enumerate(sequences)]

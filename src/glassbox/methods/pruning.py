@@ -1,4 +1,4 @@
-"""Finds a circuit of heads and MLPs at positions by iterative pruning, under the mean ablation of verification.
+"""Finds a circuit of heads and MLPs at positions by iterative pruning, under mean or resample ablation.
 
 1. Divide each component into *nodes*: one for each given position, and one for the rest of the prompt.
 2. Measure what the current circuit loses without each head: exactly if that is cheap, otherwise by attribution
@@ -22,9 +22,9 @@ from functools import partial
 import numpy as np
 
 from glassbox.core import stats
-from glassbox.core.architecture import HookPoint
+from glassbox.core.architecture import Architecture, HookPoint
 from glassbox.core.plan import Array, GradientAttribution, Intervention, Plan, SourceRuns, Variant
-from glassbox.core.sites import Mlp, Site
+from glassbox.core.sites import Mlp, Position, Site, every_component
 from glassbox.core.thresholds import MIN_EFFECT
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.metrics import Metric
@@ -50,6 +50,8 @@ Node = Site
 """A node without a position stands for the rest of the prompt."""
 Parts = Mapping[Site, Sequence[Node]]
 """A part is some nodes that stay or go together: a whole component, or one node."""
+Masks = Mapping[Position, Array]
+"""Divides the positions `[sequence, pos]` between the nodes of a component."""
 
 
 @dataclass(frozen=True)
@@ -57,30 +59,47 @@ class Pruned:
     sites: list[Site]
     losses: dict[Site, Array]
     """What the circuit alone loses without each site, by row, in the metric."""
+    nodes: dict[Node, Array]
+    """The same for each node. A site without a position may have several."""
     is_exact: bool
 
 
+def components_of(architecture: Architecture) -> list[Site]:
+    return every_component(architecture, "head" if architecture.points("head") else "attn", "mlp")
+
+
+def masks_at(prompts: Prompts, positions: Sequence[int | str]) -> Masks:
+    """Give each token to the first of these positions that it is at, or else to the rest."""
+    masks: dict[Position, Array] = {}
+    taken = np.zeros((len(prompts.sequences), prompts.longest), bool)
+    for position in positions:
+        mask = np.asarray(prompts.mask(position)) & ~taken
+        if mask.any():
+            masks[position] = mask
+            taken |= mask
+    return masks | {None: ~taken}
+
+
+def ablating(nodes: Sequence[Node], source: SourceRuns, masks: Masks) -> Variant:
+    positions_of: dict[Site, list[Position]] = defaultdict(list)
+    for node in nodes:
+        positions_of[node.at(None)].append(node.position)
+    units_at: dict[tuple[HookPoint, tuple[Position, ...]], list[int]] = defaultdict(list)
+    for site, positions in positions_of.items():
+        units_at[site.point, tuple(positions)] += site.units
+    return tuple(
+        Intervention(point, source, tuple(units), np.any([masks[at] for at in positions], axis=0))
+        for (point, positions), units in units_at.items()
+    )
+
+
 class Pruner:
-    def __init__(
-        self,
-        context: ExperimentContext,
-        prompts: Prompts,
-        means: SourceRuns,
-        components: Sequence[Site],
-        positions: Sequence[int | str],
-    ) -> None:
+    def __init__(self, context: ExperimentContext, prompts: Prompts, source: SourceRuns, masks: Masks) -> None:
         self._context = context
         self._prompts = prompts
-        self._means = means
-        self._masks: dict[int | str | None, Array] = {}
-        taken = np.zeros((len(prompts.sequences), prompts.longest), bool)
-        for position in positions:
-            mask = np.asarray(prompts.mask(position)) & ~taken
-            if mask.any():
-                self._masks[position] = mask
-                taken |= mask
-        self._masks[None] = ~taken
-        self._nodes = [site.at(position) for site in components for position in self._masks]
+        self._source = source
+        self._masks = masks
+        self._nodes = [site.at(position) for site in components_of(context.architecture) for position in masks]
         self._has_gradients = "gradients" in context.backend.offers and prompts.rows.metric != "accuracy"
 
         self._shares: dict[frozenset[Node], float] = {frozenset(self._nodes): 1}
@@ -110,7 +129,7 @@ class Pruner:
         by_site: dict[Site, Array] = defaultdict(lambda: np.zeros_like(self.gap))
         for node in kept:
             by_site[node.at(None) if node.at(None) in whole else node] += losses[node]
-        return Pruned(list(by_site), dict(by_site), self._is_exact(len(losses)))
+        return Pruned(list(by_site), dict(by_site), {node: losses[node] for node in kept}, self._is_exact(len(losses)))
 
     def _rounds(
         self, kept: list[Node], parts: Parts, spared: Collection[Site], tolerance: float
@@ -231,7 +250,7 @@ class Pruner:
         if not metric.is_linear:
             (outputs,) = context.run(Plan(prompts.sequences, [metric.read], background=around), "linearizing")
         points = list(dict.fromkeys(node.point for node in kept))
-        reads = [GradientAttribution(point, self._means, tuple(self._masks.values())) for point in points]
+        reads = [GradientAttribution(point, self._source, tuple(self._masks.values())) for point in points]
         plan = Plan(prompts.sequences, reads, background=around, objective=metric.objective(outputs))
         return {
             point: np.add.reduceat(result[0].astype(np.float64), prompts.first)
@@ -243,16 +262,7 @@ class Pruner:
         return self._ablating([node for node in self._nodes if node not in staying])
 
     def _ablating(self, nodes: Sequence[Node]) -> Variant:
-        positions_of: dict[Site, list[int | str | None]] = defaultdict(list)
-        for node in nodes:
-            positions_of[node.at(None)].append(node.position)
-        units_at: dict[tuple[HookPoint, tuple[int | str | None, ...]], list[int]] = defaultdict(list)
-        for site, positions in positions_of.items():
-            units_at[site.point, tuple(positions)] += site.units
-        return tuple(
-            Intervention(point, self._means, tuple(units), np.any([self._masks[at] for at in positions], axis=0))
-            for (point, positions), units in units_at.items()
-        )
+        return ablating(nodes, self._source, self._masks)
 
 
 def _without(kept: Sequence[Node], parts: Sequence[Sequence[Node]]) -> list[Node]:

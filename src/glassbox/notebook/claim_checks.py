@@ -20,6 +20,7 @@ from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import (
     AlignmentRecord,
     AttentionRecord,
+    InformationFlowRecord,
     InterchangeRecord,
     LogitAttributionRecord,
     PathPatchingRecord,
@@ -177,6 +178,17 @@ def _carries(cited: Cited, site: Site, claim: Claim) -> str | None:
     return None if any(_covers(site, each) for each in tested) else "does not confirm that step there"
 
 
+def _flows(cited: Cited, site: Site, claim: Claim) -> str | None:
+    if not isinstance(cited.record, InformationFlowRecord):
+        return "does not follow the flow of information"
+    claimed = claim.position, claim.keys, claim.is_negative
+    for stage in cited.record.stages:
+        is_same = (stage.at, [stage.source] if stage.source else [], stage.effect.value < 0) == claimed
+        if is_same and stage.is_confirmed and site.stem in stage.sites:
+            return None
+    return "confirms no such stage"
+
+
 def _matters(cited: Cited, site: Site, claim: Claim) -> str | None:
     has_effect = _has_effect(cited, site.at(_position(claim.position)) if claim.position else site, abs)
     return None if has_effect else "shows no such effect"
@@ -188,5 +200,6 @@ CHECKS: dict[ClaimKind, Callable[[Cited, Site, Claim], str | None]] = {
     "feeds": _feeds,
     "writes": _writes,
     "carries": _carries,
+    "flows": _flows,
     "matters": _matters,
 }

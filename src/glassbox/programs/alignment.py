@@ -1,7 +1,7 @@
 """Searches for the subspace that encodes a variable, among the sites where patching the whole activation has an effect.
 
-1. Hold out a third of the tokens that determine the step's value, or else a third of the rows. Both prompts of a
-   held-out pair come from those, since a subspace generalizes worse to tokens that it was not fitted on.
+1. Hold out a third of the tokens that determine the step's value, or of the rows if those are few. Both prompts of
+   a held-out pair come from those, since a subspace generalizes worse to tokens that it was not fitted on.
 2. Choose the site with the best difference of means, preferring one that does not simply write the output.
 3. At that site, try each rank with the difference of means and then with DAS. Keep the lowest rank that is about as
    accurate as the best.
@@ -13,7 +13,7 @@ consecutive layers together, each along its own difference of means.
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -42,6 +42,7 @@ _ACCURACY_MARGIN = 0.02
 _HELD_OUT_EVERY = 3
 _CHOOSING_PAIRS = 64
 _RUNS_TRIED = 5
+_FEW_TOKENS, _NEARLY_ALL = 3, 0.9
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def _outputs(finder: PairFinder, pairs: Sequence[Pair], site: Site, basis: Array
 def _split(finder: PairFinder, pairs: Sequence[Pair]) -> _Split | None:
     """Split the pairs into training and test pairs. Return None unless both have a pair whose output should change."""
     slot = determining_slot(finder)
-    for by_token in (True, False) if slot else (False,):
+    for by_token in (True, False) if slot and not _is_a_closed_class(finder, slot) else (False,):
 
         def group(example: Example, by_token: bool = by_token) -> Hashable:
             return example.prompt[slot[example.row]] if slot and by_token else example.row
@@ -190,6 +191,15 @@ def _split(finder: PairFinder, pairs: Sequence[Pair]) -> _Split | None:
     if slot and by_token:
         return _Split(training, testing, "tokens", with_further_tokens(finder, slot))
     return _Split(training, testing, "rows", [])
+
+
+def _is_a_closed_class(finder: PairFinder, slot: Mapping[int, int]) -> bool:
+    """Return whether each value has only a few tokens, as with determiners. Holding some out would leave too few."""
+    tokens: dict[StepValue, Counter[int]] = defaultdict(Counter)
+    for base in finder.bases:
+        tokens[base.value(finder.variable.name)][base.example.prompt[slot[base.example.row]]] += 1
+    covered = sum(count for of_value in tokens.values() for _, count in of_value.most_common(_FEW_TOKENS))
+    return covered >= _NEARLY_ALL * len(finder.bases)
 
 
 def _test(finder: PairFinder, pairs: Sequence[Pair]) -> PairTest:

@@ -110,7 +110,7 @@ def answer_enters_at_the_cue(context: ExperimentContext, rows: Rows, runner: Pro
             for name, feature in runner.features.items():
                 old, new = feature.values(prompt), feature.values(edited.prompt)
                 features[name] = [value if at in renewed else old[stale[at]] for at, value in enumerate(new)]
-                if 2 * feature.site.layer > context.architecture.n_layers:
+                if 2 * feature.point.layer > context.architecture.n_layers:
                     features[name][-1] = old[-1]
             follows.append(runner.with_features(edited, features) == run.output)
         hits += [any(follows)] if follows else []

@@ -97,11 +97,15 @@ class SubspaceSearch:
     def mean_axes(self) -> Array:
         """Return the axes that encode the variable, without training.
 
-        For classes, they span the differences of means.
+        For classes, they span the differences of means. A first token's activation is an outlier, so it counts only if
+        there is no other.
         """
         variable, values, activations = self._variable, [], []
+        least = int(any(index for of_prompt in self._activations.values() for index in of_prompt))
         for prompt, run in self._runs.items():
             for index, activation in self._activations[prompt].items():
+                if index < least:
+                    continue
                 values.append(run.value(variable.name, index if variable.at_every_position else None))
                 activations.append(activation)
         return encoding_axes(values, np.array(activations))

@@ -1,10 +1,11 @@
 """Implements `feature("NAME", position)`, with which a program reads a number from the model, in context.
 
-The number is the activation at that position, projected on a saved direction of unit length. Since an activation can
-hold all that the model has computed so far, verification checks that features do not supply the answer (`cues.py`).
+The number is the activation at that position, projected on a saved direction of unit length or read by a readout of
+`cue_features`. Since an activation can hold all that the model has computed so far, verification checks that features
+do not supply the answer (`cues.py`).
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.plan import Array
@@ -12,6 +13,7 @@ from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import Site, Subspace
 from glassbox.core.tokenizer import Tokens
 from glassbox.execution.context import ExperimentContext
+from glassbox.methods.activations import normalized
 
 
 def direction_named(context: ExperimentContext, name: str) -> tuple[Site, Array]:
@@ -35,14 +37,19 @@ def direction_named(context: ExperimentContext, name: str) -> tuple[Site, Array]
 class Feature:
     def __init__(self, context: ExperimentContext, name: str) -> None:
         self._context = context
-        self.site, self._vector = direction_named(context, name)
+        self._values_of: Callable[[Array], Array]
+        if readout := context.artifacts.readout(name, in_context=True):
+            self.point, self._values_of = readout.point, lambda values: readout.of(normalized(values))
+        else:
+            site, vector = direction_named(context, name)
+            self.point, self._values_of = site.point, lambda values: values @ vector
         self._values: dict[Tokens, list[float]] = {}
 
     def prepare(self, prompts: Iterable[Tokens]) -> None:
         """Read the feature on those of the prompts that are new, in one batch."""
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._values]
-        for chunk, activations in self._context.activations(new, [self.site.point]) if new else ():
-            for prompt, values in zip(new[chunk], activations[self.site.point][:, :, 0] @ self._vector, strict=True):
+        for chunk, activations in self._context.activations(new, [self.point]) if new else ():
+            for prompt, values in zip(new[chunk], self._values_of(activations[self.point][:, :, 0]), strict=True):
                 self._values[prompt] = values[: len(prompt)].tolist()
 
     def values(self, prompt: Tokens) -> list[float]:

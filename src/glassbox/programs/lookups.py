@@ -1,13 +1,14 @@
 """Implements `lookup("NAME", token)`, with which a program reads a property of one token from the model.
 
-A lookup covers words that no row had, and cannot see the rest of the prompt. There are two kinds:
+A lookup covers words that no row had, and cannot see the rest of the prompt. There are three kinds:
 
 - An *activation* lookup runs the token after one fixed opening token, and reads a saved subspace. It returns the class
   with the nearest mean or, for a real-valued step or a plain direction, a number.
+- A *readout* lookup reads the same activation with a linear map that `cue_features` fitted.
 - A *table* lookup puts the token in the blank of a fixed prompt that `table` saved, and returns the model's next token.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from glassbox.core.site_names import parse_sites
 from glassbox.core.sites import component
 from glassbox.core.tokenizer import Tokens
 from glassbox.execution.context import ExperimentContext
+from glassbox.methods.activations import normalized, tokens_alone
 from glassbox.methods.model_output import likeliest_tokens
 from glassbox.programs.features import direction_named
 from glassbox.programs.values import are_real_numbers, step_value
@@ -37,25 +39,36 @@ class Lookup(Protocol):
 
 
 def lookup_named(context: ExperimentContext, name: str) -> Lookup:
+    opening = context.tokenizer.bos or 0
+    if readout := context.artifacts.readout(name, in_context=False):
+        return ActivationLookup(context, readout.point, opening, lambda values: readout.of(normalized(values)).tolist())
     saved = context.artifacts.lookup(name)
     if isinstance(saved, SavedTable):
         return TableLookup(context, saved)
     if saved:
         (site,) = parse_sites(saved.site, context.architecture)
-        return ActivationLookup(context, saved, site.point, context.artifacts.vectors(name, site.point))
+        vectors = context.artifacts.vectors(name, site.point)
+        return ActivationLookup(context, site.point, saved.opening, lambda values: _fitted(saved, values @ vectors.T))
     site, vector = direction_named(context, name)
-    projection = SavedLookup(site=site.name, opening=context.tokenizer.bos or 0, values=[], means=[], line=[1, 0])
-    return ActivationLookup(context, projection, site.point, vector[None])
+    return ActivationLookup(context, site.point, opening, lambda values: (values @ vector).tolist())
+
+
+def _fitted(saved: SavedLookup, coordinates: Array) -> list[Any]:
+    if line := saved.line:
+        return list((coordinates @ line[:-1] + line[-1]).tolist())
+    return [saved.values[index] for index in _nearest(coordinates, np.array(saved.means))]
 
 
 class ActivationLookup:
     """Reading a value costs only two tokens, so every token of the prompts is read in advance."""
 
-    def __init__(self, context: ExperimentContext, saved: SavedLookup, point: HookPoint, vectors: Array) -> None:
+    def __init__(
+        self, context: ExperimentContext, point: HookPoint, opening: int, values_of: Callable[[Array], list[Any]]
+    ) -> None:
         self._context = context
-        self._saved = saved
         self._point = point
-        self._vectors = vectors
+        self._opening = opening
+        self._values_of = values_of
         self._entries: dict[int, tuple[str, Any]] = {}
         self._asked: dict[str, Any] = {}
 
@@ -63,11 +76,7 @@ class ActivationLookup:
         new = sorted(set(tokens) - self._entries.keys())
         if not new:
             return
-        coordinates = _alone(self._context, [self._point], self._saved.opening, new)[self._point] @ self._vectors.T
-        if line := self._saved.line:
-            values = (coordinates @ line[:-1] + line[-1]).tolist()
-        else:
-            values = [self._saved.values[index] for index in _nearest(coordinates, np.array(self._saved.means))]
+        values = self._values_of(tokens_alone(self._context, [self._point], self._opening, new)[self._point])
         for token, value in zip(new, values, strict=True):
             self._entries[token] = self._context.tokenizer.piece(token), value
 
@@ -115,7 +124,7 @@ def fitted_lookup(
     tokens = [token for members in tokens_of.values() for token in sorted(members)]
     classes = np.repeat(np.arange(len(tokens_of)), list(map(len, tokens_of.values())))
     fits = []
-    for point, activations in _alone(context, list(bases), opening, tokens).items():
+    for point, activations in tokens_alone(context, list(bases), opening, tokens).items():
         coordinates, site = activations @ bases[point].T, component(point).name
         if are_real_numbers(list(map(step_value, tokens_of))):
             inputs, numbers = np.column_stack([coordinates, np.ones(len(tokens))]), np.array([*tokens_of])[classes]
@@ -132,14 +141,6 @@ def fitted_lookup(
 
 def _nearest(coordinates: Array, means: Array) -> Array:
     return np.linalg.norm(coordinates[:, None] - means, axis=-1).argmin(1)
-
-
-def _alone(
-    context: ExperimentContext, points: Sequence[HookPoint], opening: int, tokens: Sequence[int]
-) -> dict[HookPoint, Array]:
-    """Return each token's activation `[d_model]` after the opening token, since a first token has an outlier norm."""
-    chunks = [values for _, values in context.activations([(opening, token) for token in tokens], points)]
-    return {point: np.concatenate([values[point][:, 1, 0] for values in chunks]) for point in points}
 
 
 def filled(frame: Frame, token: int) -> Tokens:

@@ -1,10 +1,11 @@
 """The types of a program's output, and the one rule for whether an output matches the model.
 
-`predict` returns a text, a dict of logits, or a list of texts:
+`predict` returns a text, a dict of logits, a list of texts, or a direction among the unembeddings:
 
     " Mary"                     TextOutput
     {" is": 2.0, " are": -1}    TextOutput with logits, whose text is the token with the highest
     [" 42", " 43", " 44"]       SetOutput
+    promote("cue", "plural")    DirectionOutput, which ranks the whole vocabulary
     None                        ABSTENTION, the empty set
 """
 
@@ -12,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from glassbox.core.plan import Array
 from glassbox.core.tokenizer import Tokens
 from glassbox.methods.model_output import ForcedChoice, ModelOutput
 from glassbox.programs.values import is_number
@@ -59,7 +61,30 @@ class SetOutput:
         return list(self.members[:limit])
 
 
-Output = TextOutput | SetOutput
+@dataclass(frozen=True)
+class DirectionOutput:
+    """An open class of words. In a forced choice, it prefers the candidate that lies furthest along its direction."""
+
+    members: tuple[str, ...]
+    """The class's commonest answers. Outside a forced choice, it predicts only the first."""
+    scores: Array = field(compare=False, repr=False)
+    """Each token's logit along the direction."""
+    text = None
+    logits = None
+
+    def matches(self, said: ModelOutput) -> bool:
+        if said.candidates:
+            return chosen_candidate(self, said.candidates) == said.tokens
+        return self.members[0] in said.spellings
+
+    def is_word_class(self, candidates: ForcedChoice | None) -> bool:
+        return candidates is not None
+
+    def dump(self, limit: int | None = None) -> list[str]:
+        return list(self.members[:limit])
+
+
+Output = TextOutput | SetOutput | DirectionOutput
 ABSTENTION = SetOutput(())
 
 
@@ -84,8 +109,13 @@ def matches(output: Output | None, said: ModelOutput) -> bool:
 
 
 def chosen_candidate(output: Output, candidates: ForcedChoice | None) -> Tokens | None:
-    """Return the one candidate that an output contains. With none or several, it predicts nothing."""
-    chosen = {tokens for text, tokens in candidates.by_text.items() if text in output.members} if candidates else set()
+    """Return the one candidate that an output contains or ranks first. With none or several, it predicts nothing."""
+    options = candidates.by_text if candidates else {}
+    if isinstance(output, DirectionOutput) and options:
+        best = max(output.scores[tokens[0]] for tokens in options.values())
+        chosen = {tokens for tokens in options.values() if output.scores[tokens[0]] == best}
+    else:
+        chosen = {tokens for text, tokens in options.items() if text in output.members}
     return chosen.pop() if len(chosen) == 1 else None
 
 

@@ -17,6 +17,7 @@ from glassbox.programs.causal_model import CausalModel, compile_model
 from glassbox.programs.features import Feature
 from glassbox.programs.lookups import lookup_named
 from glassbox.programs.outputs import ABSTENTION, Output, matches, texts_of
+from glassbox.programs.promotion import promoted_classes
 from glassbox.programs.sandbox import Failure, Input, Sandbox, Trace, sandboxed
 from glassbox.programs.source import Program
 from glassbox.programs.values import PositionValue, StepValue, step_value
@@ -158,7 +159,8 @@ class ProgramRunner:
 
 @contextmanager
 def running(context: ExperimentContext, model: CausalModel) -> Iterator[ProgramRunner]:
-    with sandboxed(model.program) as sandbox:
+    directions = {name: promoted_classes(context, name) for name in model.program.promotes}
+    with sandboxed(model.program, directions) as sandbox:
         yield ProgramRunner(context, model, sandbox)
 
 

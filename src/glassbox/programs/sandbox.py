@@ -53,6 +53,12 @@ _lab_lengths = [None]
 def feature(name, position):
     return _lab_features[name][: _lab_lengths[-1]][position]
 """
+_PROMOTE = """
+def promote(name, value):
+    if value not in _lab_classes[name]:
+        raise ValueError(f"{name!r} has no class {value!r}, only {_lab_classes[name]}")
+    return {"_lab_promote": (name, value)}
+"""
 _FORCED = """
 def {step}(tokens, prompt):
     return _lab_data["{step}"]
@@ -77,6 +83,10 @@ _lab_order = _lab_data["order"]
     for _lab_query in _lab_queries[::_lab_order]
 ][::_lab_order]
 """
+
+
+Directions = Mapping[str, Mapping[str, Output]]
+"""What `promote` may return, by the saved name and then by the class."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +120,9 @@ class Failure:
 
 
 class Sandbox:
-    def __init__(self, program: Program, pool: monty.Monty) -> None:
+    def __init__(self, program: Program, pool: monty.Monty, directions: Directions) -> None:
         self.program = program
+        self._directions = directions
         self._code = program.runnable
         self._prelude = PRELUDE
         if program.reads_label:
@@ -120,6 +131,8 @@ class Sandbox:
             self._prelude += _LOOKUP
         if program.features:
             self._prelude += _FEATURE
+        if program.promotes:
+            self._prelude += f"{_PROMOTE}_lab_classes = { {name: list(each) for name, each in directions.items()}!r}\n"
         self._pool = pool
         self._overruns = 0
         self._defined: bytes | None = None
@@ -140,7 +153,9 @@ class Sandbox:
         code = f"{self._forcing(forced or {})}[predict(list(_lab_tokens), _lab_prompt), [{reads}]]"
         missing: list[tuple[str, str]] = []
         result = self._run(code, given, forced, missing)
-        return replace(result if isinstance(result, Failure) else _trace_of(result, steps), missing=missing)
+        return replace(
+            result if isinstance(result, Failure) else _trace_of(result, steps, self._directions), missing=missing
+        )
 
     def looks_ahead(self, step: str, given: Input) -> bool:
         """Return whether a per-position step depends on later tokens, by running it on each prefix of the prompt."""
@@ -221,18 +236,22 @@ class Sandbox:
 
 
 @contextmanager
-def sandboxed(program: Program) -> Iterator[Sandbox]:
+def sandboxed(program: Program, directions: Directions | None = None) -> Iterator[Sandbox]:
     with monty.Monty(max_processes=1, request_timeout=5 * _SECONDS) as pool:
-        yield Sandbox(program, pool)
+        yield Sandbox(program, pool, directions or {})
 
 
-def _trace_of(result: Any, steps: Sequence[str]) -> Trace | Failure:
+def _trace_of(result: Any, steps: Sequence[str], directions: Directions) -> Trace | Failure:
     returned, attempts = result
     values = {step: attempt[0] for step, attempt in zip(steps, attempts, strict=True) if attempt}
     excess = {step: _excess(value, _LARGEST_STEP, _LARGEST_STEP) for step, value in values.items()}
     for name, what in (excess | {"predict": _excess(returned, _LARGEST_OUTPUT, _LONGEST_TOKEN)}).items():
         if what:
             return Failure(f"{name} returned {what}")
+    for name, classes in directions.items():
+        for value, direction in classes.items():
+            if returned == {"_lab_promote": (name, value)}:
+                return Trace(direction, values)
     if output := parse_output(returned):
         return Trace(output, values)
     return Failure(f"predict returned {str(returned)[:40]}, not a token as text, a list of them, their logits or None")

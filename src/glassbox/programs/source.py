@@ -25,8 +25,11 @@ LOOKUP = "lookup"
 """A program that calls `lookup("NAME", token)` without defining it gets a property of that token from the model."""
 FEATURE = "feature"
 """`feature("NAME", position)` likewise gets the activation at a position of this prompt, along a saved direction."""
+PROMOTE = "promote"
+"""`promote("NAME", value)` likewise gives an output: the direction of one of the saved classes of answers."""
 SELECTOR_PARAMETERS = ["query", "key"]
 
+_SECOND_ARGUMENT = {LOOKUP: "token", FEATURE: "position", PROMOTE: "class_name"}
 _COLLECTIONS = ast.List | ast.Tuple | ast.Set | ast.Dict
 _Splice = tuple[int, int, int, int, str]
 """An edit of the source: start line and byte column, end line and byte column, and the replacement text."""
@@ -63,6 +66,7 @@ class Program:
         self.reads_label = bool(self._calls_to_builtin(LABEL))
         self.lookups = list(dict.fromkeys(map(_saved_name, self._calls_to_builtin(LOOKUP))))
         self.features = list(dict.fromkeys(map(_saved_name, self._calls_to_builtin(FEATURE))))
+        self.promotes = list(dict.fromkeys(map(_saved_name, self._calls_to_builtin(PROMOTE))))
         self.selectors = [name for name, given in self._parameters.items() if given == SELECTOR_PARAMETERS]
         self.token_steps = [name for name, given in self._parameters.items() if given[2:] == ["position"]]
         """The steps that have a value at every position."""
@@ -203,7 +207,8 @@ def _local_names(function: ast.FunctionDef) -> set[str]:
 def _saved_name(call: ast.Call) -> str:
     name = call.args[0] if len(call.args) == 2 else None
     if not isinstance(name, ast.Constant) or not isinstance(name.value, str):
-        form = 'lookup("NAME", token)' if _called_name(call) == LOOKUP else 'feature("NAME", position)'
+        called = _called_name(call) or ""
+        form = f'{called}("NAME", {_SECOND_ARGUMENT[called]})'
         raise GlassboxError(
             "bad_program", f"predict, line {call.lineno}: write {form}, with a name that an experiment saved."
         )

@@ -24,9 +24,16 @@ RELATIONS: dict[Relation, str] = {
     "itself": "itself",
 }
 """The relations of a key to its query that the attention primitive measures, with their wording."""
+ROLES_IN_WORDS: dict[str, str] = {
+    "cue": "the cue",
+    "after the cue": "the token after the cue",
+    "between": "the later tokens",
+    "end": "the last token",
+}
+"""The roles of positions in `information_flow`, with their wording."""
 INPUTS = {"q": "queries", "k": "keys", "v": "values"}
 
-ClaimKind = Literal["attends", "copies", "feeds", "writes", "carries", "matters", "prose"]
+ClaimKind = Literal["attends", "copies", "feeds", "writes", "carries", "flows", "matters", "prose"]
 RoleName = Annotated[str, Field(pattern=r"^([\w-]+( [\w-]+){0,4})?$")]
 """A scientist's own name for some sites, such as "mover heads". It is not checked."""
 
@@ -76,6 +83,12 @@ class Claim(Record):
                 return f"write {'against ' if self.is_negative else ''}the answer{condition}"
             case "carries":
                 return f"carry the step {self.step}"
+            case "flows":
+                at, sources = ROLES_IN_WORDS[self.position or ""], [ROLES_IN_WORDS[key] for key in self.keys]
+                against = ", against the answer" if self.is_negative else ""
+                if self.keys in ([], [self.position]):
+                    return f"transform the difference at {at}{against}"
+                return f"move the difference from {sources[0]} to {at}{against}"
             case "matters":
                 return f"act at {self.position}" if self.position else "have an effect"
         return self.prose

@@ -14,6 +14,8 @@ _QUESTIONS = {
     "baseline": "Does the model do the task?",
     "text": "What does the model write?",
     "family": "Which words matter, and which others can take their places?",
+    "information_flow": "Which tokens decide the output, and what carries them to the logits?",
+    "cue_features": "Which features select the cue, and map it to an answer?",
     "prompt_edits": "Which tokens of the prompt matter?",
     "table": "What does the model say for each token in one place?",
     "attribution_patching": "Which sites matter, by a gradient's estimate?",

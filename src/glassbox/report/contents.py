@@ -17,7 +17,7 @@ from glassbox.records.primitives import (
     FamilyRecord,
 )
 from glassbox.records.verification import VerificationRecord, headline
-from glassbox.report import algorithm, graph, opening
+from glassbox.report import algorithm, flow, graph, opening
 from glassbox.report.appendix import appendix, ran_on
 from glassbox.report.blocks import Block, Item
 from glassbox.report.case import Case
@@ -53,6 +53,8 @@ def blocks(
     yield Block("contents")
     if lead:
         yield from _in_full(lead, groups)
+    if measured := flow.last_flow(experiments):
+        yield from flow.section(measured)
     yield from graph.sections(experiments)
     yield from subspaces(attempt, experiments)
     yield from _family(experiments)
@@ -99,6 +101,8 @@ def _first_screen(
         yield from (*top, verdict, trust, meaning)
     else:
         yield from opening.example_of(None, experiments, has_failed=conclusion.verdict == "failed")
+        if measured := flow.last_flow(experiments):
+            yield flow.opening(measured)
         yield from _verdict(conclusion)
     yield _scope(investigation, conclusion)
 

@@ -1,49 +1,38 @@
 """The built-in scientist. It needs no language model, and knows no task, model or head by name.
 
 1. Run a baseline, and stop if the model does not do the task.
-2. Synthesize the shortest programs (*rules*) that match the model on the rows, their edits and counterexamples.
-3. If a rule is a table over tokens, look for latent variables instead. If it is modular addition, look for Fourier
-   components.
-4. Align each step with the sites that carry it, which decides between rules that no prompt distinguishes.
-5. Prune the model to a circuit of heads and MLPs at the rule's positions, and give its heads selectors.
-6. Give each member a role from what it reads and writes, and trace the paths between the roles.
-7. Verify, revise a circuit that failed, and write the report.
+2. Measure the flow of information: which tokens decide the output, and which stages carry them to the logits.
+3. Try each kind of explanation in turn. The first that fits proposes a program, the sites of its steps and a circuit.
+4. Verify that, and ask for a larger circuit if only the circuit failed. If no kind fits, the flow is the result.
 
 Given one prompt or a few, it first builds a family of rows around them (`one_prompt.py`).
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
-from glassbox.core.sites import Site
 from glassbox.core.thresholds import MAX_SEED_ROWS, MIN_VERDICT_ROWS, Thresholds
-from glassbox.records.claims import Statement
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.account import Stage, as_docstring, statements_of
-from glassbox.scientist.carriers import align_steps
-from glassbox.scientist.circuits import Writers, find_circuit, find_writers
+from glassbox.scientist import fourier, reading, symbolic
+from glassbox.scientist.account import as_docstring
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import (
-    FAITHFULNESS_MARGIN,
-    OBSERVED_ROWS,
-    PASSES,
-    RESERVE_AFTER_RULE,
-    ROUNDS,
-    ROWS,
-    SECONDS_BESIDE_THE_MODEL,
-)
-from glassbox.scientist.fourier import find_fourier_account
-from glassbox.scientist.latents import with_latent_variables
+from glassbox.scientist.constants import OBSERVED_ROWS, PASSES, RESERVE_AFTER_RULE, ROWS, SECONDS_BESIDE_THE_MODEL
+from glassbox.scientist.flow import measure_flow
 from glassbox.scientist.one_prompt import explain_alone, grow_family
 from glassbox.scientist.request import Outcome, Request, close_on_own_attempt, open_case
-from glassbox.scientist.rivals import Rivals, find_rivals, state_limits
-from glassbox.scientist.roles import check_copying, find_stages, operand_stages, read_attention, trace_paths
-from glassbox.scientist.selectors import with_selectors
-from glassbox.scientist.theory import Theory
+from glassbox.scientist.study import Hypothesis, Study
 from glassbox.tools.lab import Lab
+
+EXPLANATIONS: tuple[Callable[[Study], Iterator[Hypothesis]], ...] = (
+    fourier.waves,
+    symbolic.computed_from_the_cue,
+    reading.class_of_the_cue,
+    symbolic.any_rule,
+)
+"""The kinds of explanation, in order of preference. One that fits yields hypotheses with ever larger circuits."""
 
 
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
@@ -105,58 +94,25 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
         client = client.with_options("candidates", candidates=True)
         tokens = client.tokens(OBSERVED_ROWS)
 
-    rivals = find_rivals(client, tokens, baseline)
-    if client.is_brief and not rivals.fits:
-        return  # The prompt's own graph says more than a stand-in would.
-    fourier = find_fourier_account(client, rivals.theories[0]) if rivals.fits else None
-    if fourier:
-        heads = _attention_to_operands(client, rivals.theories[0])
-        account = statements_of([*fourier.stages, *heads], fourier.theory.places)
-        _verify(client, fourier.theory, fourier.circuit, account)
-        return
-    theory = _choose(client, rivals)
-    if rivals.fits and not client.is_brief:
-        state_limits(client, theory)
-    _find_and_verify_circuit(client, theory, tokens)
-
-
-def _find_and_verify_circuit(client: LabClient, theory: Theory, tokens: TokensRecord) -> None:
-    """Try again only with a larger circuit, and only on enough rows to verify it."""
-    writers = find_writers(client, tokens)
-    rows_left = tokens.summary.sealed
-    tried: list[list[Site]] = []
-    for number in range(1, ROUNDS + 1):
-        circuit = find_circuit(client, theory, writers, FAITHFULNESS_MARGIN / number**3)
-        if not circuit:
-            client.say("  No circuit could be looked for, on these rows and with this budget.")
+    study = Study(client, tokens, baseline, measure_flow(client))
+    for explanation in EXPLANATIONS:
+        if _verify_each(explanation(study)):
             return
-        # If the model does well without the circuit, it has other ways, and those belong in it too.
-        is_too_small = circuit.left > (1 - FAITHFULNESS_MARGIN) * Thresholds().ablated
-        if circuit.sites in tried or (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
-            continue
-        tried.append(circuit.sites)
-        attention = read_attention(client, circuit, theory)
-        hypothesis = theory
-        if attention and not client.is_brief:
-            hypothesis, circuit = with_selectors(client, theory, circuit, attention)
-        stages = find_stages(client, hypothesis, circuit, writers, attention)
-        if not client.is_brief:
-            trace_paths(client, stages, hypothesis.places)
-        check_copying(client, stages, hypothesis.places)
-
-        attempt = _verify(client, hypothesis, circuit.sites, statements_of(stages, hypothesis.places))
-        if not attempt or not _needs_a_larger_circuit(attempt):
-            return
-        rows_left -= attempt.rows
-        if not tokens.summary.draws_fresh_rows and rows_left < MIN_VERDICT_ROWS:
-            return
+    text = "No program of the kinds that the scientist knows fits the model."
+    if study.flow:
+        client.write("finding", f"{text} The result is the measured flow of information.", [study.flow.id])
+    else:
+        client.write("finding", text, [baseline.id])
 
 
-def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
-    """A circuit of frequencies leaves the heads on, so their part is told apart from it."""
-    circuit = find_circuit(client, theory, Writers())
-    attention = read_attention(client, circuit, theory) if circuit else None
-    return operand_stages(client, theory, attention) if attention else []
+def _verify_each(hypotheses: Iterator[Hypothesis]) -> bool:
+    """Verify hypotheses until one needs no larger circuit. Return whether there was any."""
+    hypothesis = None
+    for hypothesis in hypotheses:
+        attempt = _verify(hypothesis)
+        if not attempt or not _needs_a_larger_circuit(attempt) or not hypothesis.client.has_rows_for_an_attempt:
+            break
+    return hypothesis is not None
 
 
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
@@ -180,36 +136,18 @@ def _is_a_choice(tokens: TokensRecord, baseline: BaselineRecord) -> bool:
     return has_wrong_answers and not tokens.summary.candidates and (summary.top1 or 0) < Thresholds().agreement
 
 
-def _choose(client: LabClient, rivals: Rivals) -> Theory:
-    """Return the shortest rule with a confirmed step, or else the shortest rule."""
-    if not rivals.fits:
-        return rivals.theories[0]
-    tested: list[Theory] = []
-    for theory in rivals.theories:
-        if tested:
-            client.say("Trying a rival that no prompt has told apart")
-        tested.append(align_steps(client, with_latent_variables(client, theory, rivals.working)))
-        if any(alignment.is_confirmed for alignment in tested[-1].alignments.values()):
-            return tested[-1]
-    return tested[0]
-
-
-def _verify(
-    client: LabClient, theory: Theory, circuit: list[Site], account: list[Statement]
-) -> VerificationRecord | None:
+def _verify(hypothesis: Hypothesis) -> VerificationRecord | None:
+    client, circuit, account = hypothesis.client, hypothesis.circuit, hypothesis.account
     client.say("Verifying on held-out rows")
-    program = theory.source(circuit, account=as_docstring(account))
+    program = "\n\n\n".join(filter(None, [as_docstring(account), hypothesis.program]))
     client.write("hypothesis", f"The circuit is {', '.join(names(circuit))}.\n{program}", statements=account)
     try:
-        attempt = client.verify(program, circuit, theory.aligned_sites, theory.selector_heads)
+        attempt = client.verify(program, circuit, hypothesis.variables, hypothesis.selectors, hypothesis.ablation)
     except GlassboxError as error:
-        if error.code == "no_sealed_rows":
-            client.say(f"  {error.message}")
-            return None
-        if error.code != "bad_program" or theory.rule.fails:
+        if error.code != "no_sealed_rows":
             raise
-        # It met a working row that the search had not been shown.
-        return _verify(client, replace(theory, rule=replace(theory.rule, fails=True)), circuit, account)
+        client.say(f"  {error.message}")
+        return None
     if attempt:
         failed = attempt.checks.failed()
         client.say(f"  {attempt.worded}; failed: {', '.join(sorted(failed))}" if failed else f"  {attempt.worded}")
@@ -219,7 +157,8 @@ def _verify(
 def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
     """Only a circuit is revised. The program and its steps stay as they were tested."""
     checks = attempt.checks
-    return checks.behavior.passed and checks.agreement.passed and not checks.circuit_passed
+    is_right = checks.agreement.passed and "shifted" not in checks.failed()
+    return checks.behavior.passed and is_right and not checks.circuit_passed
 
 
 def expected_duration(client: LabClient, record: TokensRecord) -> str:

@@ -1,10 +1,10 @@
 """Finds a circuit of heads and MLPs at positions, including backup heads and the sites of the program's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from glassbox.core.schema import Json
-from glassbox.core.sites import Head, Mlp, Site
+from glassbox.core.sites import Head, Mlp, Site, every_component
 from glassbox.core.thresholds import MIN_EFFECT, Thresholds
 from glassbox.records.primitives import (
     AblationRecord,
@@ -14,9 +14,7 @@ from glassbox.records.primitives import (
     TokensRecord,
 )
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import FAITHFULNESS_MARGIN, MAJOR_EFFECT, RESERVE_AFTER_SITES, ROWS
-from glassbox.scientist.places import Places
-from glassbox.scientist.theory import Theory
+from glassbox.scientist.constants import FAITHFULNESS_MARGIN, MAJOR_EFFECT, MAJORITY, RESERVE_AFTER_SITES, ROUNDS, ROWS
 
 
 @dataclass(frozen=True)
@@ -104,23 +102,19 @@ def _by_path_patching(client: LabClient) -> DirectEffects:
 
 
 def find_circuit(
-    client: LabClient, theory: Theory, writers: Writers, tolerance: float = FAITHFULNESS_MARGIN
+    client: LabClient, positions: Sequence[int | str], spared: Sequence[Site], tolerance: float, **params: Any
 ) -> Circuit | None:
     client.say("Pruning the model to a circuit")
-    carriers = [site for alignment in theory.alignments.values() for site in alignment.members]
-    spared = [site for site in (*carriers, *theory.helpers) if isinstance(site, Head | Mlp)] + [
-        site.at(-1) for site in writers.backups
-    ]
-    params: Json = {"spare": list(dict.fromkeys(spared))} if spared else {}
+    spare = list(dict.fromkeys(site for site in spared if isinstance(site, Head | Mlp)))
+    params = {"rows": client.rows(ROWS // 2), **params, **({"spare": spare} if spare else {})}
     record = client.try_to_run(
         PruningRecord,
-        positions=[-1] if client.is_brief else theory.places.positions(),  # Few rows cannot place a site finely.
+        positions=[-1] if client.is_brief else list(positions),  # Few rows cannot place a site finely.
         tolerance=tolerance,
-        rows=client.rows(ROWS // 2),
         **params,
-        **theory.places.program,
     )
     if not record:
+        client.say("  No circuit could be looked for, on these rows and with this budget.")
         return None
     summary = record.summary
     client.say(
@@ -129,9 +123,31 @@ def find_circuit(
     return Circuit(client.effects(record), record.id, summary.left)
 
 
-def is_faithful(client: LabClient, sites: Sequence[Site], places: Places) -> bool:
+def larger_circuits(
+    client: LabClient, positions: Sequence[int | str], spared: Sequence[Site], **params: Any
+) -> Iterator[Circuit]:
+    """Yield a circuit, and then more faithful ones for as long as they are asked for.
+
+    None of them has most of the model's heads, since such a circuit could pass and would explain nothing.
+    """
+    heads = len(every_component(client.model.architecture, "head"))
+    tried: list[list[Site]] = []
+    for number in range(1, ROUNDS + 1):
+        circuit = find_circuit(client, positions, spared, FAITHFULNESS_MARGIN / number**3, **params)
+        if not circuit:
+            return
+        if tried and len({site.at(None) for site in circuit.sites if isinstance(site, Head)}) > MAJORITY * heads:
+            return
+        # If the model does well without the circuit, it has other ways, and those belong in it too.
+        is_too_small = circuit.left > (1 - FAITHFULNESS_MARGIN) * Thresholds().ablated
+        if circuit.sites not in tried and not (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
+            tried.append(circuit.sites)
+            yield circuit
+
+
+def is_faithful(client: LabClient, sites: Sequence[Site], **params: Any) -> bool:
     """Return whether some sites do the task alone, with a margin for verification's other rows."""
-    record = client.try_to_run(AblationRecord, sites=list(sites), keep=True, rows=client.rows(ROWS), **places.program)
+    record = client.try_to_run(AblationRecord, sites=list(sites), keep=True, rows=client.rows(ROWS), **params)
     if not record or record.summary.share is None:
         return False
     client.say(f"  {len(sites)} sites have a faithfulness of {record.summary.share:.2f}")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from glassbox.core.architecture import Kind
 from glassbox.core.errors import BackendLacks, GlassboxError
@@ -33,6 +33,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=ExperimentRecord)
 
 Alignments = Mapping[str, list[str]]
+Mode = Literal["mean", "resample"]
 
 _KEPT_FOR_VERIFYING = 1
 _DOES_NOT_APPLY = ("bad_argument", "bad_dataset", "bad_site", "bad_program", "unsupported")
@@ -204,8 +205,14 @@ class LabClient:
         entries = [entry for entry in self._entries if isinstance(entry, VerificationEntry) and entry.model is None]
         return [self._read(entry.id, VerificationRecord) for entry in entries if entry.dataset in self._used]
 
+    @property
+    def has_rows_for_an_attempt(self) -> bool:
+        """A first attempt is always made, since even too few rows can show something."""
+        spent = sum(attempt.rows for attempt in self.attempts() if attempt.dataset == self._dataset["name"])
+        return not spent or self._held_out is None or self._held_out - spent >= MIN_VERDICT_ROWS
+
     def verify(
-        self, predict: str, circuit: Sequence[Site], variables: Alignments, selectors: Alignments
+        self, predict: str, circuit: Sequence[Site], variables: Alignments, selectors: Alignments, ablation: Mode
     ) -> VerificationRecord | None:
         """Return the attempt at this hypothesis, or None if there was none and the budget or the rows are spent."""
         self._used.add(self._dataset["name"])
@@ -214,8 +221,7 @@ class LabClient:
             is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), variables)
             if is_same and attempt.dataset == self._dataset["name"]:
                 return attempt
-        spent = sum(attempt.rows for attempt in self.attempts() if attempt.dataset == self._dataset["name"])
-        if spent and self._held_out is not None and self._held_out - spent < MIN_VERDICT_ROWS:
+        if not self.has_rows_for_an_attempt:
             self.say("  Too few held-out rows are left for another attempt, so the last one stands. Add rows.")
             return None
         if self._budgets[-1].left == 0:
@@ -227,6 +233,7 @@ class LabClient:
                 names(circuit),
                 variables={**variables},
                 selectors={**selectors},
+                ablation=ablation,
                 details=True,  # The report draws each member's importance.
                 investigation=self._investigation,
                 rows=MIN_VERDICT_ROWS if self.is_brief else ROWS,

@@ -35,6 +35,8 @@ FAMILY_HOLDOUT = 0.64
 TRACED_TOKENS = 1000
 """Causal tracing takes so many draws of noise that they, times the square of the tokens that it reaches, make this."""
 OBSERVED_ROWS = 256
+CUE_PAIRS = 96
+"""Features are fitted on the variations of this many rows."""
 TABLE_ROWS = 2048
 """A spectrum over two numbers needs much of their table."""
 
@@ -77,6 +79,8 @@ MAX_TRACED_STAGES = 8
 EDITED_POSITIONS = 12
 LOW_CONFIDENCE_WEIGHT = 0.25
 """An edited prompt counts this much where the model is less sure than on the task."""
+ABSTENTION_CREDIT = 0.5
+"""Giving no output on an edited prompt earns this much, since the edit may have removed what the task needs."""
 EDITS_WEIGHT = 32
 """All edits of one kind together count as at most this many rows."""
 OUTSIDE_THE_TASK = 0.4

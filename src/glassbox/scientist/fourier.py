@@ -4,8 +4,7 @@ If so, the circuit is those frequencies, and the account follows them from the e
 numbers it also says which of them are clocks and which pizzas (Zhong et al. 2023).
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from glassbox.core.architecture import HookPoint
@@ -14,10 +13,20 @@ from glassbox.core.thresholds import MIN_EFFECT
 from glassbox.records.claims import Claim
 from glassbox.records.primitives import Algorithm, FourierRecord
 from glassbox.scientist.account import Role, Stage
-from glassbox.scientist.circuits import is_faithful
+from glassbox.scientist.circuits import find_circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import MAJORITY, RESERVE_AFTER_DETAIL, RESERVE_AFTER_SPECTRUM, ROUNDS, TABLE_ROWS
+from glassbox.scientist.constants import (
+    FAITHFULNESS_MARGIN,
+    MAJORITY,
+    RESERVE_AFTER_DETAIL,
+    RESERVE_AFTER_SPECTRUM,
+    ROUNDS,
+    TABLE_ROWS,
+)
+from glassbox.scientist.roles import operand_stages, read_attention
 from glassbox.scientist.rules.language import TOTAL, VALUE
+from glassbox.scientist.study import Hypothesis, Study
+from glassbox.scientist.symbolic import hypothesis_of
 from glassbox.scientist.theory import Theory
 from glassbox.scientist.waves import with_waves
 
@@ -29,14 +38,20 @@ _ALONE: dict[Algorithm, str] = {
 """With one frequency alone in the embedding, each algorithm gives these logits."""
 
 
-@dataclass(frozen=True)
-class FourierAccount:
-    theory: Theory
-    circuit: list[Site]
-    stages: list[Stage]
+def waves(study: Study) -> Iterator[Hypothesis]:
+    theories = study.rivals.theories if study.answers_are_like_cues else []
+    if theories and (hypothesis := _of_frequencies(study.client, theories[0])):
+        yield hypothesis
 
 
-def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | None:
+def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
+    """A circuit of frequencies leaves the heads on, so their part is told apart from it."""
+    circuit = find_circuit(client, theory.places.positions(), [], FAITHFULNESS_MARGIN, **theory.places.program)
+    attention = read_attention(client, circuit, theory) if circuit else None
+    return operand_stages(client, theory, attention) if attention else []
+
+
+def _of_frequencies(client: LabClient, theory: Theory) -> Hypothesis | None:
     """Return a circuit of frequencies, if the embedding is sparse in them and they alone do the task."""
     parts = theory.rule.term.parts()
     period = max(part.operation.period or 0 for part in parts)
@@ -61,7 +76,7 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
     used = [FourierComponent.of(frequency, period) for frequency in circles] or used
     ranking = list(client.strongest(spectrum))
     tried = filter(None, [used, *(ranking[: len(frequencies) + more] for more in range(ROUNDS - 1))])
-    sites = next((sites for sites in tried if is_faithful(client, sites, theory.places)), None)
+    sites = next((sites for sites in tried if is_faithful(client, sites, **theory.places.program)), None)
     if not sites or len(sites) > MAJORITY * len(ranking):
         return None
     client.write(
@@ -74,9 +89,10 @@ def find_fourier_account(client: LabClient, theory: Theory) -> FourierAccount | 
     follower = _Follower(client, params, sorted(in_logits) or _frequencies_of(sites))
     neurons, tuning = follower.neurons()
     stages = [embedding, *(_stages_by_algorithm(client, adding) if adding else ()), neurons, follower.logits()]
+    stages += _attention_to_operands(client, theory)
     if adding and theory.rule.term.arguments[0].operation.period:
         theory = with_waves(client, theory, operands, adding, tuning)
-    return FourierAccount(theory, sites, stages)
+    return hypothesis_of(client, theory, sites, stages)
 
 
 def _frequencies_of(sites: list[Site]) -> list[int]:

@@ -20,6 +20,7 @@ class Observation:
     wrong: frozenset[str] = frozenset()
     set_size: int = 1
     has_unseen_value: bool = False
+    is_counterexample: bool = False
     row: int = -1
     template: str = ""
     names: Mapping[str, int] = field(default_factory=dict)
@@ -102,6 +103,7 @@ def shifted_prompts(record: CounterexamplesRecord) -> list[Observation]:
             {prompt.model: 1},
             "shifted",
             has_unseen_value=prompt.shift in ("unseen values", "look-alikes"),
+            is_counterexample=prompt.agrees is False,
         )
         for prompt in record.shifted or ()
     ]

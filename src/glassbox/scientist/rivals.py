@@ -8,7 +8,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
+from glassbox.core.thresholds import SHIFTED_AGREEMENT
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import (
@@ -24,19 +24,16 @@ from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Fit, Rule, Scorer
-from glassbox.scientist.rules.language import DIFFERENCE, END, TOKEN, TOTAL
-from glassbox.scientist.rules.outputs import MIN_COPY_SCORE
+from glassbox.scientist.rules.language import DIFFERENCE, TOTAL
 from glassbox.scientist.rules.search import search
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.theory import Theory
-from glassbox.scientist.word_classes import rule_of_word_classes
 
 
 @dataclass(frozen=True)
 class Rivals:
     theories: list[Theory]
-    """The shortest comes first. If no rule fits, there is only the one that comes nearest."""
-    fits: bool
+    """The shortest comes first. There are none if no rule fits."""
     working: list[Observation]
 
 
@@ -55,22 +52,20 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
         scorer = Scorer(observations)
         fits = search(scorer, client.say)
         if not fits or not fits[0].may_fit:
-            by_class = rule_of_word_classes(observations, client.say) if tokens.summary.candidates else None
-            if by_class:
-                return Rivals([Theory(by_class, Places([by_class.term], working))], True, working)
-            return Rivals([_nearest(client, fits, working, baseline)], False, working)
+            client.say("  No rule in the search's language fits the model.")
+            return Rivals([], working)
         rule = _with_operands_wrapped(fits[0].rule, scorer)
         if attacked == (rule.term, rule.otherwise):
             break
         attacked = rule.term, rule.otherwise
         theory = with_memorised_table(client, Theory(rule, Places([rule.term], working)))
         attack = counterexamples(client, theory)
-        if not attack or attack.summary.agreement >= NEARLY_ALL:
+        if not attack or min([attack.summary.agreement, *attack.effects.values()]) >= NEARLY_ALL:
             break
         observations += shifted_prompts(attack)
     assert theory
     others = [Theory(fit.rule, Places([fit.rule.term], working)) for fit in _unseparated(scorer, fits, working)]
-    return Rivals([theory, *others[: RIVALS - 1]], True, working)
+    return Rivals([theory, *others[: RIVALS - 1]], working)
 
 
 def _with_operands_wrapped(rule: Rule, scorer: Scorer) -> Rule:
@@ -126,17 +121,3 @@ def _kind_of_steps(rule: Rule, working: list[Observation]) -> frozenset[str]:
     variables = Theory(rule, Places([], working[:1])).variables
     at_every_position = [name for part in rule.term.parts() for name in part.operation.token_steps]
     return frozenset([*(variable.operation.code for variable in variables), *at_every_position])
-
-
-def _nearest(client: LabClient, fits: list[Fit], working: list[Observation], baseline: BaselineRecord) -> Theory:
-    """Say that no rule fits, and return a program all the same, so that the circuit can be verified."""
-    text = "No rule in the search's language fits the model."
-    if fits and fits[0].agreement >= Thresholds().agreement and fits[0].rule.table:
-        text += " The nearest is a table that only memorises the working rows."
-    elif fits:
-        text += f" The nearest matches {round(fits[0].agreement * len(working))} of {len(working)} working rows."
-    if baseline.summary.prefers is None and (baseline.summary.top1 or 0) < Thresholds().agreement:
-        text += " Its top token is often not the answer; give the rows a wrong answer, to ask which it prefers."
-    client.write("finding", text, [baseline.id])
-    rule = fits[0].rule if fits else Rule(MIN_COPY_SCORE[0].operation(TOKEN(END)), is_copy=True)
-    return Theory(replace(rule, is_placeholder=True), Places([], working))

@@ -27,7 +27,7 @@ from glassbox.scientist.constants import (
     ROWS,
 )
 from glassbox.scientist.places import Places
-from glassbox.scientist.rules.language import MATCHING, OTHERS, UNLIKE
+from glassbox.scientist.rules.language import MATCHING, NEAREST, OTHERS, UNLIKE
 from glassbox.scientist.theory import Theory
 
 _PATTERNS: dict[Relation, str] = {
@@ -174,7 +174,7 @@ def _reading(
 def _excluded(theory: Theory) -> list[str]:
     """List the steps whose value a selector passes over."""
     parts = theory.with_steps(theory.rule.term).parts()
-    return [part.arguments[1].operation.name for part in parts if part.operation in (OTHERS, UNLIKE)]
+    return [part.arguments[1].operation.name for part in parts if part.operation in (NEAREST, OTHERS, UNLIKE)]
 
 
 def _describe_attention(client: LabClient, stage: Stage, id: str, part: _Part) -> None:

@@ -74,7 +74,11 @@ def with_selectors(
         site.at(None): circuit.effects[site] for site in sorted(rest, key=lambda at: abs(circuit.effects[at]))
     }
     for effects in ({site: circuit.effects[site] for site in rest}, everywhere):
-        if len(rest) < len(circuit.sites) and may_explain and is_faithful(client, list(effects), theory.places):
+        if (
+            len(rest) < len(circuit.sites)
+            and may_explain
+            and is_faithful(client, list(effects), **theory.places.program)
+        ):
             circuit = replace(circuit, effects=effects)
             break
     for name in selecting.alignments.keys() - theory.alignments.keys():

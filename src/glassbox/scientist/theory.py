@@ -15,30 +15,12 @@ from glassbox.records.primitives import TableRecord
 from glassbox.scientist.client import names as site_names
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Rule
-from glassbox.scientist.rules.language import EARLIER_COPY, END, TOKEN, VALUE
+from glassbox.scientist.rules.language import EARLIER_COPY, END, NEAREST, TOKEN, VALUE
 from glassbox.scientist.rules.printing import ERRORS, body, definitions, function, step
 from glassbox.scientist.rules.terms import Term
+from glassbox.scientist.sites import StepAlignment
 
 _FOR_TEXT = re.compile(r"[\w.]+\.strip\(\)\.isdecimal\(\)\s+and |\.strip\(\)")
-
-
-@dataclass(frozen=True)
-class StepAlignment:
-    """The sites that carry a step, and the experiment that shows it."""
-
-    sites: Sequence[Site]
-    evidence: str
-    accuracy: float = 0
-    is_confirmed: bool = False
-    needed: Sequence[Site] = ()
-    """Once it is confirmed, these are the sites that are not idle."""
-    is_assumed: bool = False
-    """The experiment only suggests the sites, and made no interchange."""
-
-    @property
-    def members(self) -> Sequence[Site]:
-        """List the sites that an interchange has shown to matter for the step."""
-        return self.needed or (() if self.is_assumed else self.sites)
 
 
 class Selector(NamedTuple):
@@ -118,8 +100,6 @@ class Theory:
     def in_words(self) -> str:
         """Tell the rule in a few sentences, which the report opens with."""
         names, rule = self.places.names, self.rule
-        if rule.is_placeholder:
-            return "No rule was found that fits the model. This is only a stand-in, and not the model's algorithm."
         variables = [variable for variable in self.variables if variable != rule.term]
 
         def about(term: Term, is_defined: bool = False) -> str:
@@ -137,7 +117,11 @@ class Theory:
         sentences += dict.fromkeys(part.operation.caveat for part in rule.term.parts() if part.operation.caveat)
         return " ".join(sentences)
 
-    def source(self, sites: Sequence[Site] = (), also: str = "", account: str = "") -> str:
+    def draft(self, sites: Sequence[Site], step: str) -> str:
+        """Write the program for a search for one step's sites."""
+        return replace(self, alignments={}).source(sites, also=step)
+
+    def source(self, sites: Sequence[Site] = (), also: str = "") -> str:
         """Write the program, with a function for each position that its alignments or these other sites use."""
         names, rule = self.places.names, self.rule
         term = self.with_steps(rule.term, also)
@@ -162,7 +146,7 @@ class Theory:
         needed = definitions([term, *filter(None, [rule.otherwise]), *located])
         needed += [each for selector in self.selectors.values() for each in selector.definitions]
         functions += [selector.source for selector in self.selectors.values()]
-        blocks = [*filter(None, [account]), *dict.fromkeys(needed), *functions, *map(self.places.locator, located)]
+        blocks = [*dict.fromkeys(needed), *functions, *map(self.places.locator, located)]
         source = "\n\n\n".join(blocks) + "\n"
         # Where a token's text is its id, it has no spaces and is always a number.
         return source if self.places.has_text else _FOR_TEXT.sub("", source)
@@ -186,6 +170,8 @@ def _variables(term: Term, is_copied: bool = False, is_inside: bool = False) -> 
     is_link = len(term.arguments) == 1 and term.arguments[0].result in ("token", "number")
     for argument in term.arguments:
         yield from _variables(argument, is_copied and operation.keeps_all, is_link and (is_value or is_inside))
+    if operation == NEAREST and term.arguments[1].arguments:
+        yield term.arguments[1]  # One head must pass that position on to another.
     if is_variable:
         yield term
 

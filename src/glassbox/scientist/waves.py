@@ -14,7 +14,8 @@ from glassbox.records.primitives import Algorithm, Circle, FourierRecord
 from glassbox.scientist.carriers import tested
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.rules.terms import Operation, Term
-from glassbox.scientist.theory import StepAlignment, Theory
+from glassbox.scientist.sites import StepAlignment
+from glassbox.scientist.theory import Theory
 
 
 class _Wording(NamedTuple):

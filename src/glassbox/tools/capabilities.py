@@ -39,6 +39,8 @@ _PROGRAMS = {
     "its entry in a memorised table, if table did. A real-valued step or a direction gives a number",
     'feature("NAME", position)': "the activation at that position of this prompt along a saved direction, as a number. "
     "The primitive program shows its range. It may describe a token, and not supply the answer",
+    'promote("NAME", class_name)': "an output: a class of words that cue_features saved, which ranks any candidates. "
+    'Its readouts are feature("NAME.PART", position) and lookup("NAME.PART", token)',
     "def SELECTOR(query, key)": "where a head attends: True or a score for the keys that it may choose, else False or "
     "None. Both have .token and .position; query.STEP is a step's value, and key.STEP that of a step at every position",
 }

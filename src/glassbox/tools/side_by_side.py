@@ -17,7 +17,7 @@ from glassbox.experiments.runner import saved_artifacts
 from glassbox.methods.model_output import ModelOutput, model_outputs, task_outputs, text_of
 from glassbox.notebook.investigation import Investigation
 from glassbox.programs.causal_model import compile_model
-from glassbox.programs.outputs import Output, texts_of
+from glassbox.programs.outputs import Output, SetOutput, chosen_candidate, texts_of
 from glassbox.programs.runner import running
 from glassbox.programs.sandbox import Failure
 from glassbox.programs.source import Program
@@ -130,13 +130,10 @@ def _prediction(output: Output | None, said: ModelOutput) -> str | list[str] | N
     if output is None:
         return None
     if said.candidates:
-        scores = output.logits or dict.fromkeys(output.members, 0)
-        named = {
-            said.candidates.by_text[text]: score for text, score in scores.items() if text in said.candidates.by_text
-        }
-        best = [tokens for tokens, score in named.items() if score == max(named.values())]
-        if len(best) == 1:
-            return max((text for text, tokens in said.candidates.by_text.items() if tokens == best[0]), key=len)
+        logits = {text: logit for text, logit in (output.logits or {}).items() if text in said.candidates.by_text}
+        best = SetOutput(tuple(text for text, logit in logits.items() if logit == max(logits.values())))
+        if chosen := chosen_candidate(best if logits else output, said.candidates):
+            return max((text for text, tokens in said.candidates.by_text.items() if tokens == chosen), key=len)
     return output.dump()
 
 

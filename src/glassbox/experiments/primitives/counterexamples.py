@@ -75,7 +75,12 @@ def counterexamples(context: ExperimentContext, rows: Rows, params: Counterexamp
     details: Json = {
         "disagreements": disagreements,
         "shifted": [
-            {"tokens": list(map(piece, row.example.prompt)), "model": row.said.text, "shift": row.shift}
+            {
+                "tokens": list(map(piece, row.example.prompt)),
+                "model": row.said.text,
+                "shift": row.shift,
+                "agrees": row.agrees,
+            }
             for row in shifted
         ],
     }

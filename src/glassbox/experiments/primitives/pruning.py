@@ -1,20 +1,22 @@
 """Finds a circuit of heads and MLPs at positions, in one experiment."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from glassbox.core import stats
 from glassbox.core.errors import GlassboxError
 from glassbox.core.site_names import parse_position
-from glassbox.core.sites import AttentionLayer, Head, Mlp, every_component
+from glassbox.core.sites import AttentionLayer, Head, Mlp
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.execution.site_kinds import resolve_sites
 from glassbox.experiments import charts
 from glassbox.experiments.primitive import Params, Primitive, Result, Sites
-from glassbox.methods.ablation import Ablation
+from glassbox.methods.ablation import Ablation, ablatable
 from glassbox.methods.model_output import measure_behavior
-from glassbox.methods.pruning import Pruner
+from glassbox.methods.pruning import Pruner, masks_at
 from glassbox.methods.rounding import check_gap, rounding_noise
 
 
@@ -24,12 +26,13 @@ class PruningParams(Params):
     )
     spare: Sites = Field([], description="Heads or MLPs that must stay, such as backups.")
     tolerance: float = Field(0.2, ge=0, le=1, description="How far from 1 the faithfulness may be.")
+    mode: Literal["mean", "resample"] = Field("mean", description="What replaces the sites outside the circuit.")
 
 
 def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Result:
-    """Finds a circuit of heads and MLPs at positions, without corrupt prompts.
+    """Finds a circuit of heads and MLPs at positions. Mean ablation needs no corrupt prompts.
 
-    It mean-ablates the weakest components in rounds, as long as the rest stays faithful. Components with at least 0.02
+    It ablates the weakest components in rounds, as long as the rest stays faithful. Components with at least 0.02
     of the behavior are always kept, as are backup heads. share is the circuit's faithfulness and left is what remains
     without it; both are exact, but measured on the rows that chose it. A member's effect is the faithfulness lost
     without it, which is an estimate unless exact is true.
@@ -42,16 +45,16 @@ def pruning(context: ExperimentContext, rows: Rows, params: PruningParams) -> Re
             raise GlassboxError("bad_site", f"'{site.name}' cannot be spared. Name heads or MLPs.")
         if site.position is not None and site.position not in positions:
             positions.append(site.position)
-    rows = rows.scorable().having(positions).where(lambda row: row.answers, "there is no answer", "Add one.")
+    rows = ablatable(rows.scorable(), params.mode, positions).where(
+        lambda row: row.answers, "there is no answer", "Add one."
+    )
 
     clean = Prompts.clean(rows)
-    ablate = Ablation(context, clean, "mean")
+    ablate = Ablation(context, clean, params.mode)
     assert ablate.source is not None
-    architecture = context.architecture
-    components = every_component(architecture, "head" if architecture.points("head") else "attn", "mlp")
-    pruner = Pruner(context, clean, ablate.source, components, positions)
+    pruner = Pruner(context, clean, ablate.source, masks_at(clean, positions))
     notes = check_gap(context, rows, pruner.gap, "the whole model and the empty circuit")
-    if notes:
+    if notes and params.mode == "mean":
         notes.append(
             "Means are taken within a template, so they keep an answer that all its rows have. Mix the answers."
         )

@@ -11,6 +11,7 @@ import numpy as np
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.constants import (
+    ABSTENTION_CREDIT,
     EDITS_WEIGHT,
     MAJORITY,
     MIN_EXPERIMENT_ROWS,
@@ -35,8 +36,6 @@ class Rule:
     is_copy: bool = False
     fails: bool = False
     """Whether it gives no output on some working row."""
-    is_placeholder: bool = False
-    """Whether it does not fit the model, and serves only so that a circuit can be verified."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +127,7 @@ class Scorer:
                 yield self._fit(replace(fit.rule, otherwise=other.rule.term), credits, np.isnan(credits))
 
     def _fit(self, rule: Rule, credits: Values, fails: Values) -> Fit:
-        losses = 1 - np.nan_to_num(credits)
+        losses = 1 - np.where(np.isnan(credits), ABSTENTION_CREDIT * self._is_edited, credits)
         cost = rule.term.cost + (rule.otherwise.cost if rule.otherwise else 0)
         misses = losses[~self._is_edited].sum()
         for weights in self._edits:

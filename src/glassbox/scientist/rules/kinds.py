@@ -17,12 +17,12 @@ def _marked(batch: Batch, test: Callable[[str], bool]) -> Values:
     return marked
 
 
-def _by_shape(name: str, about: str, expression: str, caveat: str = "") -> Operation:
+def _by_shape(name: str, about: str, expression: str, caveat: str = "", cost: int = 1) -> Operation:
     """The search runs the very expression that is printed. Expressions come from this file alone, never from a row."""
     test = eval(f"lambda token: {expression}")
     definition = f"def is_{name}(token):\n    return {expression}"
     code, compute = f"is_{name}({{token}})", partial(_marked, test=test)
-    return Operation("positions", (), code, compute, name, about, definitions=(definition,), caveat=caveat)
+    return Operation("positions", (), code, compute, name, about, cost, definitions=(definition,), caveat=caveat)
 
 
 def _earlier(batch: Batch) -> Values:
@@ -41,7 +41,8 @@ _SHAPES = (
     ),
     _by_shape("number", "number", "token.strip().isdecimal()"),
     _by_shape("word", "word", "token.strip().isalpha()"),
-    _by_shape("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()'),
+    # A rule that finds its token from a landmark is often a coincidence, so this costs as much as any other marker.
+    _by_shape("mark", "punctuation mark", 'token.strip() != "" and not token.strip().isalnum()', cost=2),
     _by_shape("capitalised", "capitalised token", "token.strip()[:1].isupper()"),
 )
 

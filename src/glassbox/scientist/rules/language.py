@@ -35,10 +35,33 @@ OTHERS = _narrowing("position", "{i} != {1}", "other_{0}", "{0} that is not {1}"
 UNLIKE = _narrowing(
     "token", "{token}.strip() != {1}.strip()", "other_{0}", "{0} that differs from {1}", lambda b, t: ~_is_like(b, t)
 )
+
+
+def _repeated(batch: Batch, among: Values) -> Values:
+    keys = batch.words + 1 + batch.rows[:, None] * (len(batch.texts) + 1)
+    is_first = np.zeros(keys.size, bool)
+    is_first[np.unique(keys, return_index=True)[1]] = True
+    narrowed: Values = among & ~is_first.reshape(keys.shape)
+    narrowed[:, -1] = among[:, -1]
+    return narrowed
+
+
+REPEATED = Operation(
+    "positions",
+    ("positions",),
+    "is_repeat(tokens, {i})",
+    _repeated,
+    "repeated_{0}",
+    "{0} that has occurred before",
+    definitions=(
+        "def is_repeat(tokens, at):\n    return tokens[at].strip() in [token.strip() for token in tokens[:at]]",
+    ),
+)
 _NUMERIC = "{token}.strip().isdecimal() and int({token})"
 _NARROWINGS = (
     OTHERS,
     UNLIKE,
+    REPEATED,
     _narrowing("token", "{token}.strip() == {1}.strip()", "like_{0}", "{0} that equals {1}", _is_like),
     _narrowing("position", "{i} < {1}", "{0}", "{0} before {1}", lambda batch, at: batch.indices < at),
     _narrowing("position", "{i} > {1}", "{0}", "{0} after {1}", lambda batch, at: batch.indices > at),
@@ -98,9 +121,26 @@ _COPIES = (
 )
 FIRST = _pick("{0}[0]", "first", lambda batch, among: _best(among, -batch.indices), "-{i}")
 LAST = _pick("{0}[-1]", "last", lambda batch, among: _best(among, batch.indices), "{i}")
+
+
+def _nearest(batch: Batch, among: Values, at: Values) -> Values:
+    distances = np.abs(batch.indices - at[:, None])
+    return np.where(at < 0, -1, _best(among & (distances > 0), -distances))
+
+
+NEAREST = Operation(
+    "position",
+    ("positions", "position"),
+    "min([i for i in {0} if i != {1}], key=lambda i: abs(i - {1}))",
+    _nearest,
+    "other_{0}",
+    "the nearest other {0} to {1}",
+    score="-abs({i} - {1})",
+)
 _PICKS = (
     LAST,
     FIRST,
+    NEAREST,
     _pick("min({0}, key=lambda i: int(tokens[i]))", "smallest", partial(_by_number, -1), "-int({token})"),
     _pick("max({0}, key=lambda i: int(tokens[i]))", "largest", partial(_by_number, 1), "int({token})"),
     _pick("{0}[1]", "second", _second, cost=2),
@@ -184,7 +224,7 @@ EARLIER_COPY = Operation(
     "earlier_copy",
     "the earlier copy of {0}",
 )
-MATCHING = (AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, UNLIKE)
+MATCHING = (AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, UNLIKE, REPEATED)
 _MOVES = (
     AFTER_MATCH,
     AFTER_TWO_MATCHES,

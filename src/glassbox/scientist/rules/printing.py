@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from glassbox.scientist.rules.language import END, TOKEN, VALUE
+from glassbox.scientist.rules.language import END, REPEATED, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Operation, Term
 
 _WIDTH = 100
@@ -64,7 +64,7 @@ def step(name: str, about: str, term: Term) -> Term:
 
 
 def function(name: str, about: str, body: Sequence[str], parameters: str = "tokens, prompt") -> str:
-    sentence = about.replace("\\", "\\\\").replace('"', '\\"')
+    sentence = re.sub(r'"(?="|$)', r'\\"', about.replace("\\", "\\\\"))
     docstring = textwrap.wrap(f'"""{sentence}"""', _WIDTH - 4, break_long_words=False) if about else []
     return "\n    ".join([f"def {name}({parameters}):", *docstring, *body])
 
@@ -141,8 +141,8 @@ def _has_operator(text: str) -> bool:
 def _conditions(term: Term, argument: Callable[[Term], str], **words: str) -> list[str]:
     if not term.arguments:
         return [term.operation.code.format(**words)]
-    among, other = term.arguments
-    return [*_conditions(among, argument, **words), term.operation.code.format("", argument(other), **words)]
+    among, *others = term.arguments
+    return [*_conditions(among, argument, **words), term.operation.code.format("", *map(argument, others), **words)]
 
 
 def selector_body(position: Term) -> list[str] | None:
@@ -167,8 +167,16 @@ def selector_body(position: Term) -> list[str] | None:
     try:
         if position.operation.score:
             words = {"i": "key.position", "token": "key.token", "end": "query.position"}
-            tests = " and ".join(_conditions(position.arguments[0], of_query, **words))
-            return [f"return {position.operation.score.format(**words)} if {tests} else None"]
+            among, *others = position.arguments
+            # A key cannot see the other tokens, so a selector approximates a condition on them by leaving it out.
+            among = among.replaced({part: _its_argument for part in among.parts() if part.operation == REPEATED})
+            tests = _conditions(among, of_query, **words) + [f"key.position != {of_query(each)}" for each in others]
+            score = position.operation.score.format("", *map(of_query, others), **words)
+            return [f"return {score} if {' and '.join(tests)} else None"]
         return [f"return key.position == {of_query(position)}"]
     except LookupError:
         return None
+
+
+def _its_argument(term: Term) -> Term:
+    return term.arguments[0]

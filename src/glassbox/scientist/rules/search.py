@@ -39,13 +39,9 @@ from glassbox.scientist.rules.kinds import kinds
 from glassbox.scientist.rules.language import (
     DIFFERENCE,
     EARLIER_COPY,
-    FIRST,
     INITIAL,
-    LAST,
-    OTHERS,
     TOKEN,
     TOTAL,
-    UNLIKE,
     VALUE,
     operations,
     wrap,
@@ -140,34 +136,7 @@ def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
             say(f"  up to a cost of {cost}, the best rule matches {fits[0].agreement:.2f} of the working rows")
         if cost >= enough:
             break
-    fitting = [fit for fit in fits if fit.fits]
-    variants = [
-        variant for fit in fitting[:1] for variant in _by_position(scorer, fit, sample.fallbacks) if variant.fits
-    ]
-    known = {fit.rule.term for fit in fitting}
-    return [*fitting, *(variant for variant in variants if variant.rule.term not in known)] or fits[:1]
-
-
-def _by_position(scorer: Scorer, fit: Fit, fallbacks: Sequence[Fit]) -> list[Fit]:
-    """Return the variant of a rule that tracks a token's position where the rule tracks the token itself.
-
-    The two give the same outputs, and only an interchange intervention decides between them. The variant is longer, so
-    the search may stop before reaching it.
-    """
-    readout = next((each for each in MIN_COPY_SCORE if each.operation == fit.rule.term.operation), None)
-    variants = []
-    for picked in fit.rule.term.parts() if readout else ():
-        among = picked.arguments[0] if picked.operation in (FIRST, LAST) else None
-        if readout and among and among.operation == UNLIKE and among.arguments[1].operation == TOKEN:
-            others = OTHERS(among.arguments[0], EARLIER_COPY(*among.arguments[1].arguments))
-            (term,) = fit.rule.term.replaced({picked: partial(_in_its_place, FIRST(others))}).arguments
-            variant = scorer.direct(readout, term)
-            variants += [variant, *scorer.with_fallback(variant, fallbacks)]
-    return sorted(variants, key=lambda variant: variant.bits)
-
-
-def _in_its_place(term: Term, _: Term) -> Term:
-    return term
+    return [fit for fit in fits if fit.fits] or fits[:1]
 
 
 class _Candidate(NamedTuple):
@@ -182,7 +151,7 @@ def _scored(candidate: list[_Candidate]) -> list[Fit]:
 
 
 class _Sample:
-    """Holds the prompts on which terms are built: some working rows, and then others on which the model is sure."""
+    """Holds the prompts on which terms are built: working rows, counterexamples, and others where the model is sure."""
 
     def __init__(self, scorer: Scorer, working: Sequence[Observation]) -> None:
         self._scorer = scorer
@@ -194,7 +163,7 @@ class _Sample:
         self.working = len(rows)
         others = [row for row in scorer.observations if row.source != "working"]
         others = generator.sample(others, len(others))
-        others.sort(key=lambda row: row.weight < 1)
+        others.sort(key=lambda row: (not row.is_counterexample, row.weight < 1))
         self._rows = rows + others[:count]
         self.batch = Batch([row.tokens for row in self._rows])
 

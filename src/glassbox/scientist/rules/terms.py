@@ -122,8 +122,6 @@ class Operation:
     """The code may give a position before the prompt."""
     caveat: str = ""
     """A sentence for the program's summary, where `about` alone would overstate what the code matches."""
-    is_word_class: bool = False
-    """Whether it outputs all the words of a class."""
     is_step: bool = False
     """It hands its argument on, and makes that a variable of the causal model."""
 

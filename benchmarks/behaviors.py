@@ -1,0 +1,106 @@
+"""Gives the built-in scientist behaviors with no help, and tries each program on a second wording where there is one.
+
+    python run.py --extra test python benchmarks/behaviors.py unseen           the behaviors of unseen/, from bare rows
+    python run.py --extra test python benchmarks/behaviors.py tasks            the built-in tasks, on GPT-2
+    python run.py --extra test python benchmarks/behaviors.py public --folder FOLDER
+
+Names after the group choose some of its behaviors. FOLDER has JSON Lines files with a prompt, an answer and a wrong
+answer in each row, under the names of PUBLIC. The nine sets of agreement and binding are from BLiMP (Warstadt et al.
+2020), as the distinct prefixes whose two words are one GPT-2 token each. The redefinitions are the first 600 rows of
+Ortu et al. (2024). The parentheses are sentences from the docstrings of Python's standard library, cut before ) or the
+full stop. The investigations stay in benchmarks/work/behaviors.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import cases
+
+from glassbox import Lab
+from glassbox.notebook.investigation import Investigation
+from glassbox.scientist import builtin
+from glassbox.scientist.request import Request
+from glassbox.tools.side_by_side import side_by_side
+
+WORK = Path(__file__).resolve().parent / "work" / "behaviors"
+PUBLIC = {
+    "anaphor_gender_agreement": None,
+    "anaphor_number_agreement": "principle_A_domain_2",
+    "regular_plural_subject_verb_agreement_1": "irregular_plural_subject_verb_agreement_1",
+    "distractor_agreement_relational_noun": "distractor_agreement_relative_clause",
+    "determiner_noun_agreement_1": "determiner_noun_agreement_with_adjective_1",
+    "redefinitions": None,
+    "parentheses": None,
+}
+"""Each file that is investigated, and the one on which its program is then tried."""
+
+
+def requests(lab: Lab, group: str, folder: Path | None) -> Iterator[Request]:
+    if group == "tasks":
+        yield from (Request("gpt2", task=task, name=task) for task in lab.backend_capabilities()["tasks"])
+    elif group == "public":
+        yield from (Request("gpt2", data=folder / f"{name}.jsonl", name=name) for name in PUBLIC)
+    else:
+        for behavior in (behavior for behaviors in cases.ROUNDS for behavior in behaviors):
+            (data := WORK / f"{behavior.name}.json").write_text(json.dumps(behavior.rows()))
+            yield Request(behavior.model, data=data, name=behavior.name)
+
+
+def on_second_file(lab: Lab, name: str, path: Path) -> str:
+    """Return the program's agreement with the model on all rows, and on those where the model leads by a logit."""
+    tried = side_by_side(Investigation(WORK, name), [], {"path": str(path)}, lambda *progress: None)
+    lab.load_model(Investigation(WORK, name).model().model, investigation=path.stem)
+    baseline = lab.run_experiment(
+        "baseline", {"name": "rows", "path": str(path), "holdout": 0}, investigation=path.stem
+    )
+    leads = json.loads(Path(baseline["record"]).read_bytes())["per_row"]
+    clear = [tried.rows[row] for row, lead in zip(leads["row"], leads["clean"], strict=True) if abs(lead) >= 1]
+    return f"{tried.agreement:.2f}; {sum(row.program == row.model for row in clear) / len(clear):.2f}"
+
+
+def line(lab: Lab, request: Request, second: Path | None) -> str:
+    shutil.rmtree(WORK / request.name, ignore_errors=True)
+    started = time.perf_counter()
+    with (WORK / f"{request.name}.log").open("w", buffering=1) as log:
+        report = builtin.run(
+            lab, request, lambda text: print(f"{time.perf_counter() - started:4.0f}", text, file=log)
+        ).report
+    seconds = time.perf_counter() - started
+    attempts = sorted((WORK / request.name / "records").glob("v*.json"))
+    checks = json.loads(attempts[-1].read_bytes())["checks"] if attempts else {}
+    failed = [f"{name} {check.get('part', '')}".strip() for name, check in checks.items() if not check["passed"]]
+    cells = [request.name, Path(request.model).name, report.verdict, report.explains or "", ", ".join(failed)]
+    cells += [on_second_file(lab, request.name, second) if second and attempts else "", f"{seconds:.0f}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("group", choices=["unseen", "tasks", "public"])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--model", help="another model than the behavior's own")
+    parser.add_argument("--seed", type=int, help="draws the rows of a task, and which rows are held out")
+    options = parser.parse_args()
+    if options.group == "public" and not options.folder:
+        parser.error("public needs --folder")
+    WORK.mkdir(parents=True, exist_ok=True)
+    print("| Behavior | Model | Verdict | Explains | Checks not passed | Second file: all rows; clear rows | Seconds |")
+    with Lab(WORK) as lab:
+        for request in requests(lab, options.group, options.folder):
+            if request.name in options.names or not options.names:
+                second = options.folder / f"{PUBLIC[request.name]}.jsonl" if PUBLIC.get(request.name) else None
+                seeded = {} if options.seed is None else {"seed": options.seed}
+                print(
+                    line(lab, replace(request, model=options.model or request.model, dataset_options=seeded), second),
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Explains a behavior by a symbolic rule from the program search: copying, matching, arithmetic or memorised facts.
+
+1. Align each step of the shortest rules with sites, which decides between rules that no prompt distinguishes.
+2. Prune the model to a circuit at the rule's positions, and give its heads selectors.
+3. Give each member a role from what it reads and writes, and trace the paths between the roles.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from glassbox.core.sites import Head, Site
+from glassbox.core.thresholds import Thresholds
+from glassbox.scientist.account import Stage, statements_of
+from glassbox.scientist.carriers import align_steps, with_fetched_output
+from glassbox.scientist.circuits import find_writers, larger_circuits
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.latents import sequences_of, with_latent_variables
+from glassbox.scientist.rivals import state_limits
+from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
+from glassbox.scientist.selectors import with_selectors
+from glassbox.scientist.study import Hypothesis, Study
+from glassbox.scientist.theory import Theory
+
+
+def computed_from_the_cue(study: Study) -> Iterator[Hypothesis]:
+    """Explain answers that are like the cues, unless the rule only looks its answer up."""
+    theories = study.rivals.theories if study.answers_are_like_cues else []
+    if theories and (not _looks_tokens_up(theories[0]) or sequences_of(theories[0], study.rivals.working)):
+        yield from any_rule(study)
+
+
+def any_rule(study: Study) -> Iterator[Hypothesis]:
+    client = study.client
+    theories = [theory for theory in study.rivals.theories if not _is_a_table_of_the_rows(theory)]
+    if not theories:
+        return
+    theory = _choose(study, theories)
+    if not client.is_brief:
+        state_limits(client, theory)
+    writers = find_writers(client, study.tokens)
+    # Many heads fetch a little of the output. Pruning keeps those that the circuit needs.
+    output = theory.name_of(theory.rule.term)
+    carriers = [
+        site
+        for name, alignment in theory.alignments.items()
+        for site in alignment.members
+        if name != output or not isinstance(site, Head)
+    ]
+    spared = [*carriers, *theory.helpers, *(site.at(-1) for site in writers.backups)]
+    for circuit in larger_circuits(client, theory.places.positions(), spared, **theory.places.program):
+        attention, proposed = read_attention(client, circuit, theory), theory
+        if attention and not client.is_brief:
+            proposed, circuit = with_selectors(client, theory, circuit, attention)
+        stages = find_stages(client, proposed, circuit, writers, attention)
+        if not client.is_brief:
+            trace_paths(client, stages, proposed.places)
+        check_copying(client, stages, proposed.places)
+        yield hypothesis_of(client, proposed, circuit.sites, stages)
+
+
+def hypothesis_of(client: LabClient, theory: Theory, circuit: list[Site], stages: Sequence[Stage]) -> Hypothesis:
+    account = statements_of(stages, theory.places)
+    return Hypothesis(client, theory.source(circuit), circuit, account, theory.aligned_sites, theory.selector_heads)
+
+
+def _looks_tokens_up(theory: Theory) -> bool:
+    return theory.rule.table is not None and any(key.result == "token" for key in theory.rule.term.arguments)
+
+
+def _is_a_table_of_the_rows(theory: Theory) -> bool:
+    """A table over tokens counts only if the model gives the same entries in a fixed prompt, and so for any token."""
+    return _looks_tokens_up(theory) and not (theory.table and theory.table.summary.agreement >= Thresholds().mechanism)
+
+
+def _choose(study: Study, theories: Sequence[Theory]) -> Theory:
+    """Return the shortest rule with a confirmed step, or else the shortest rule with its output as a step."""
+    tested: list[Theory] = []
+    for theory in theories:
+        if tested:
+            study.client.say("Trying a rival that no prompt has told apart")
+        tested.append(align_steps(study.client, with_latent_variables(study.client, theory, study.rivals.working)))
+        if any(alignment.is_confirmed for alignment in tested[-1].alignments.values()):
+            return tested[-1]
+    return with_fetched_output(study.client, tested[0])
