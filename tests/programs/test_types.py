@@ -5,6 +5,7 @@ import pytest
 
 from glassbox.methods.model_output import ForcedChoice, ModelOutput
 from glassbox.programs.outputs import matches, parse_output
+from glassbox.programs.source import Program
 from glassbox.programs.values import encoding_axes, step_value
 
 YEAR = ModelOutput((7,), "42", 0, 1, frozenset({"42"}), frozenset({"10"}), 3, None)
@@ -52,3 +53,10 @@ def test_a_number_gets_one_direction_and_classes_get_the_span_of_their_means():
     classes = np.arange(400) % 3
     axes = encoding_axes(list(map(step_value, classes.tolist())), np.eye(16)[classes])
     assert axes.shape == (2, 16) and np.allclose(axes[:, 3:], 0)
+
+
+def test_a_saved_name_is_no_word_that_a_program_branches_on():
+    source = (
+        'def predict(tokens, prompt):\n    return "yes" if lookup("cue.score", "not") > 0 else promote("cue", "no")\n'
+    )
+    assert sorted(Program(source).words) == ["no", "not", "yes"]

@@ -21,6 +21,7 @@ from glassbox.methods.model_output import next_token_logits
 MAX_CLASSES = 16
 _SEPARATED = 0.95
 """The classes must tell a row's answer from its wrong answer in this share of the rows."""
+_MIN_GAP = 0.15
 _FEW_WORDS = 8
 _ALIKE = 0.7
 """Among few words, two share a class only if their logits correlate this well."""
@@ -43,8 +44,9 @@ class AnswerClasses:
 
 
 def answer_classes(context: ExperimentContext, examples: Sequence[Example]) -> AnswerClasses | None:
-    """Return the fewest classes that separate the rows' two sides, or None if that takes more than `MAX_CLASSES`.
+    """Cluster the words, and cut where the classes gain most in cohesion and also separate the rows' two sides.
 
+    Return None if there is no such cut, as when each cue has its own answer.
     Without wrong answers, every answer competes with every other, and so needs a class of its own.
     A row whose two sides start with the same token is left out.
     """
@@ -67,12 +69,22 @@ def answer_classes(context: ExperimentContext, examples: Sequence[Example]) -> A
         return None
 
     tree = linkage(profiles, "average", metric="correlation")
-    least = 1 + int((tree[:, 2] > 1 - _ALIKE).sum()) if len(words) <= _FEW_WORDS else 2
+    # With k classes, the words of the loosest one correlate by cohesion[k - 1].
+    cohesion = np.append(1 - tree[::-1, 2], 1)
+    least = int((cohesion < _ALIKE).sum()) + 1 if len(words) <= _FEW_WORDS else 2
+    gaps = {}
     for count in range(max(2, least), min(MAX_CLASSES, len(words)) + 1):
-        class_of = cut_tree(tree, count)[:, 0] if count < len(words) else np.arange(count)
+        class_of = _cut(tree, count)
         if np.mean(class_of[contests[:, 0]] != class_of[contests[:, 1]]) >= _SEPARATED:
-            return _classes(words, class_of, centering)
-    return None
+            gaps[count] = cohesion[count - 1] - cohesion[count - 2]
+    count = max(gaps, key=gaps.__getitem__, default=0)
+    is_natural = count == len(words) or gaps.get(count, 0) >= _MIN_GAP
+    return _classes(words, _cut(tree, count), centering) if is_natural else None
+
+
+def _cut(tree: Array, count: int) -> Array:
+    class_of: Array = cut_tree(tree, count)[:, 0] if count <= len(tree) else np.arange(count)
+    return class_of
 
 
 def _classes(words: Sequence[int], class_of: Array, centering: Array) -> AnswerClasses:

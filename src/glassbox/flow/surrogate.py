@@ -27,6 +27,7 @@ _ITERATIONS = 60
 _VALIDATED_EVERY = 4
 _AS_GOOD = 0.02
 _CLEAR_MARGIN = 1.0
+_FLAT = 0.5
 _RECENCY_UNIT = 4
 """The optimizer counts distance in so many tokens, which gives that parameter about the scale of the others."""
 
@@ -144,6 +145,15 @@ class Fitter:
         """Return the attention `[position]` and the values `[position, class]` at every position of every prompt."""
         scores, values = self._forward(surrogate.design, surrogate.parameters)
         return self._attention(scores) if surrogate.averages else self._is_highest(scores).astype(float), values
+
+    def default_class(self, surrogate: Surrogate) -> int | None:
+        """Return the class of the rows in which no token stands out, as in a text without a parenthesis."""
+        attention, values = self.readings(replace(surrogate, averages=True))
+        peaks = np.maximum.reduceat(attention, self._starts)[self._kinds == "rows"]
+        winners = self._sums(attention[:, None] * values).argmax(1)[self._kinds == "rows"]
+        typical = {int(each): np.median(peaks[winners == each]) for each in np.unique(winners)}
+        flattest, *others = sorted(typical, key=typical.__getitem__)
+        return flattest if others and typical[flattest] < _FLAT * typical[others[0]] else None
 
     def _validate(self, surrogate: Surrogate) -> Validation:
         observed = self._observed

@@ -118,11 +118,15 @@ class Program:
 
     @property
     def words(self) -> list[str]:
-        """List the words in the code's string literals. Those of short literals and collections come first."""
+        """List the words in the code's string literals. Those of short literals and collections come first.
+
+        The names of saved lookups, features and classes are no words of a prompt, and are left out.
+        """
         sizes: dict[str, int] = {}
+        saved_names = {call.args[0] for name in _SECOND_ARGUMENT for call in self._calls_to_builtin(name)}
 
         def visit(node: ast.AST, size: int) -> None:
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in saved_names:
                 for word in (words := node.value.split()):
                     sizes[word] = min(sizes.get(word, MAX_CHARACTERS), size * len(words))
             elif not (isinstance(node, ast.stmt) and _is_remark(node)):

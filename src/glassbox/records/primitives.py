@@ -455,6 +455,8 @@ class SavedReadout(Record):
 class CueFeaturesSummary(Summary):
     classes: list[AnswerClass]
     readouts: list[SavedReadout]
+    default: str | None
+    """The class of the rows that have no cue, if there is one."""
     recency: float
     averages: bool
     passes_over: list[str]

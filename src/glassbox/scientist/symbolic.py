@@ -24,7 +24,7 @@ from glassbox.scientist.theory import Theory
 def computed_from_the_cue(study: Study) -> Iterator[Hypothesis]:
     """Explain answers that are like the cues, unless the rule only looks its answer up."""
     theories = study.rivals.theories if study.answers_are_like_cues else []
-    if theories and (not _looks_tokens_up(theories[0]) or sequences_of(theories[0], study.rivals.working)):
+    if theories and (not _looks_up(theories[0]) or sequences_of(theories[0], study.rivals.working)):
         yield from any_rule(study)
 
 
@@ -62,13 +62,17 @@ def hypothesis_of(client: LabClient, theory: Theory, circuit: list[Site], stages
     return Hypothesis(client, theory.source(circuit), circuit, account, theory.aligned_sites, theory.selector_heads)
 
 
-def _looks_tokens_up(theory: Theory) -> bool:
-    return theory.rule.table is not None and any(key.result == "token" for key in theory.rule.term.arguments)
+def _looks_up(theory: Theory) -> bool:
+    """Return whether a rule ends in a table, other than one that only renames the values which it has computed."""
+    table, keys = theory.rule.table, theory.rule.term.arguments
+    if table is None:
+        return False
+    return any(key.result == "token" for key in keys) or len(set(table.values())) < len(table)
 
 
 def _is_a_table_of_the_rows(theory: Theory) -> bool:
-    """A table over tokens counts only if the model gives the same entries in a fixed prompt, and so for any token."""
-    return _looks_tokens_up(theory) and not (theory.table and theory.table.summary.agreement >= Thresholds().mechanism)
+    """A table counts only if the model gives the same entries in a fixed prompt, and so for any token."""
+    return _looks_up(theory) and not (theory.table and theory.table.summary.agreement >= Thresholds().mechanism)
 
 
 def _choose(study: Study, theories: Sequence[Theory]) -> Theory:

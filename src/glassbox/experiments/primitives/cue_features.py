@@ -84,6 +84,8 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     names = _names([of_class[0] for of_class in words])
     readouts, tensors = _readouts(surrogate, names)
     read, passed_over = _examples(observed, *fitter.readings(surrogate), piece)
+    if (default := fitter.default_class(surrogate)) is not None:
+        read[default] = []
     described = [
         AnswerClass(name=name, words=of_class[:_SHOWN], size=len(of_class), cues=read[number])
         for number, (name, of_class) in enumerate(zip(names, words, strict=True))
@@ -93,6 +95,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     summary = {
         "classes": described,
         "readouts": readouts,
+        "default": None if default is None else names[default],
         "recency": surrogate.recency,
         "averages": surrogate.averages,
         "passes_over": passed_over,
