@@ -83,7 +83,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     words = [list(map(piece, classes.members(number))) for number in range(classes.count)]
     names = _names([of_class[0] for of_class in words])
     readouts, tensors = _readouts(surrogate, names)
-    read, passed_over = _examples(observed, *fitter.readings(surrogate), piece)
+    read, passed_over = _examples(observed, rows, *fitter.readings(surrogate), piece)
     if (default := fitter.default_class(surrogate)) is not None:
         read[default] = []
     described = [
@@ -171,14 +171,15 @@ def _promoted(observed: Observations, final: HookPoint) -> Array:
 
 
 def _examples(
-    observed: Observations, attention: Array, values: Array, piece: Callable[[int], str]
+    observed: Observations, rows: Rows, attention: Array, values: Array, piece: Callable[[int], str]
 ) -> tuple[list[list[str]], list[str]]:
     """Return the rows' words that give each class most of its evidence, and the words that are passed over most."""
     read: list[Counter[str]] = [Counter() for _ in values.T]
     passed: Counter[str] = Counter()
+    prompts = {row.prompt for row in rows}
     leads = np.diff(np.sort(values)[:, -2:])[:, 0]
     for wording, start in zip(observed.wordings, observed.starts.tolist(), strict=True):
-        if wording.kind != "rows":
+        if wording.prompt not in prompts:
             continue
         span = slice(start, start + len(wording.prompt))
         pieces = list(map(piece, wording.prompt))
