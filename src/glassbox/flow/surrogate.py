@@ -28,6 +28,7 @@ _VALIDATED_EVERY = 4
 _AS_GOOD = 0.02
 _CLEAR_MARGIN = 1.0
 _FLAT = 0.5
+_TINY = 1e-30
 _RECENCY_UNIT = 4
 """The optimizer counts distance in so many tokens, which gives that parameter about the scale of the others."""
 
@@ -108,9 +109,12 @@ class _Table:
 
 
 class Fitter:
-    def __init__(self, observations: Observations, alone: Mapping[HookPoint, Array], inputs: Iterable[Input]) -> None:
+    def __init__(
+        self, observations: Observations, alone: Mapping[HookPoint, Array], inputs: Iterable[Input], is_spread: bool
+    ) -> None:
         """`alone` has the normalized activations of each of the observations' distinct tokens, in ascending order."""
         self._observed = observations
+        self._is_spread = is_spread
         self._starts, self._prompt_of = observations.starts, observations.prompt_of
         token_of = np.unique(observations.tokens, return_inverse=True)[1][observations.nodes]
         self._tables = {
@@ -128,12 +132,12 @@ class Fitter:
         _, row = np.unique([each.row for each in observations.wordings], return_inverse=True)
         self._is_held_out = row % _VALIDATED_EVERY == 0
 
-    def best(self, designs: Sequence[Design], must_average: bool) -> tuple[Surrogate, Validation]:
+    def best(self, designs: Sequence[Design]) -> tuple[Surrogate, Validation]:
         """Return the first design that is about as good as any, refitted on all prompts. Selecting one token is
-        simpler than averaging.
+        simpler than averaging, but cannot explain spread evidence.
         """
         fits = [self._fit(design, ~self._is_held_out) for design in designs]
-        candidates = [replace(fit, averages=False) for fit in fits if not must_average]
+        candidates = [replace(fit, averages=False) for fit in fits if not self._is_spread]
         candidates += [fit for fit in fits if fit.score]
         results = list(map(self._validate, candidates))
         least = max(result.merit for result in results) - _AS_GOOD
@@ -189,12 +193,16 @@ class Fitter:
             scores, values = self._forward(design, parameters)
             attention = self._attention(scores)
             logprobs = log_softmax(self._sums(attention[:, None] * values), axis=1)
-            on_cue = self._sums(attention * observed.is_cue) + 1e-9
-            total = -weights @ (targets * logprobs).sum(1) - labelled @ np.log(on_cue) + penalties @ parameters**2
+            # Spread evidence asks for weight on every token of the cue. Otherwise any one of them will do.
+            wanted = observed.is_cue * (1 if self._is_spread else attention + _TINY)
+            wanted = wanted / (self._sums(wanted) + _TINY)[prompt_of]
+            divergence = self._sums(wanted * np.log((wanted + _TINY) / (attention + _TINY)))
+            total = labelled @ divergence - weights @ (targets * logprobs).sum(1) + penalties @ parameters**2
 
             of_logits = (weights[:, None] * (np.exp(logprobs) - targets))[prompt_of]
-            of_attention = (of_logits * values).sum(1) - (labelled / on_cue)[prompt_of] * observed.is_cue
+            of_attention = (of_logits * values).sum(1)
             of_scores = attention * (of_attention - self._sums(attention * of_attention)[prompt_of])
+            of_scores += labelled[prompt_of] * (attention - wanted)
             of_values = attention[:, None] * of_logits
             gradient = [
                 [-of_scores @ observed.distances / _RECENCY_UNIT],

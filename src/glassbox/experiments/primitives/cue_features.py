@@ -75,9 +75,9 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     )
     observed = observe(context, wordings(context, rows, cues, random.Random(0)), classes, [*in_context, final])
     of_tokens = tokens_alone(context, alone, context.tokenizer.bos or 0, np.unique(observed.tokens).tolist())
-    fitter = Fitter(observed, {point: normalized(values) for point, values in of_tokens.items()}, inputs)
     is_spread = bool(cues.tried) and 2 * sum(len(pair.cue) > 1 for pair in cues.pairs) > len(cues.pairs)
-    surrogate, validation = fitter.best(designs, must_average=is_spread)
+    fitter = Fitter(observed, {point: normalized(values) for point, values in of_tokens.items()}, inputs, is_spread)
+    surrogate, validation = fitter.best(designs)
 
     piece = context.tokenizer.piece
     words = [list(map(piece, classes.members(number))) for number in range(classes.count)]
