@@ -51,7 +51,7 @@ def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     mode: Mode = "resample" if flow.summary.counterfactuals == "given" else "mean"
     params = {"mode": mode, **({"locate": program.source()} if program.selects else {})}
     positions: list[int | str] = [-1, CUE] if program.selects else [-1]
-    subspaces = [site for alignment in steps.values() for site in alignment.sites if isinstance(site, Subspace)]
+    subspaces: list[Site] = [site for each in steps.values() for site in each.sites if isinstance(site, Subspace)]
     # Where no head moves anything, nearly every MLP takes part, and a subspace says more than a list of them.
     if subspaces and not _movers(client, flow) and is_faithful(client, subspaces, **params):
         yield Hypothesis(client, program.source(), subspaces, account, variables, ablation=mode)
