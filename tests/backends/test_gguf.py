@@ -40,6 +40,22 @@ def test_random_plans_equal_local_fulls(tmp_path, name):
         same_results(portable, hooked, RandomPlans(seed, portable.architecture, gradients=False).plan(), 1e-3)
 
 
+@pytest.mark.slow
+def test_the_flow_and_its_features_need_no_gradients_or_weights(lab, tmp_path):
+    file, twin = twins.gguf("llama", tmp_path)
+    gguf, full = Session(lab, file, "gguf", backend="local-gguf"), Session(lab, twin, "full")
+    rows = [{"prompt": row["prompt"], "answer": 5, "wrong": 6} for row in pairs((5,) * 48)]
+    leads = full.run("baseline", rows)["per_row"]["clean"]
+    rows = [row if lead > 0 else row | {"answer": 6, "wrong": 5} for row, lead in zip(rows, leads, strict=True)]
+    flows = [session.run("information_flow", rows) for session in (gguf, full)]
+    assert flows[0]["per_row"]["cue"] == flows[1]["per_row"]["cue"]
+    close(flows[0]["summary"]["share"], flows[1]["summary"]["share"], 1e-2)
+
+    source = 'def predict(tokens, prompt):\n    return promote("cue", CLASS)\n'
+    name = gguf.run("cue_features", rows, name="cue", pairs=24)["summary"]["classes"][0]["name"]
+    assert gguf.run("program", rows, predict=source.replace("CLASS", repr(name)))["summary"]["steps"] == {}
+
+
 def test_any_part_of_a_split_file_opens_it_and_a_missing_one_is_named(lab, file, tmp_path):
     whole = Session(lab, file, "whole", backend="local-gguf").run("baseline", ROWS)
     twins.gguf("llama", tmp_path, parts=3)
