@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -43,8 +44,10 @@ def line(lab: Lab, task: str, seed: int) -> str:
     name = f"{task}-{seed}"
     model = toys.trained(task, seed, WORK / "models" / name)
     (data := WORK / f"{name}.json").write_text(json.dumps(toys.rows(task, SHORT, 400, midway=False)))
+    shutil.rmtree(WORK / "algorithms" / name, ignore_errors=True)
     started = time.perf_counter()
-    report = builtin.run(lab, Request(str(model), data=data, name=name)).report
+    with (WORK / f"{name}.log").open("w", buffering=1) as log:
+        report = builtin.run(lab, Request(str(model), data=data, name=name), partial(print, file=log)).report
     seconds = time.perf_counter() - started
 
     attempt = max((WORK / "algorithms" / name / "records").glob("v*.json"))
@@ -62,7 +65,6 @@ def line(lab: Lab, task: str, seed: int) -> str:
 
 
 if __name__ == "__main__":
-    shutil.rmtree(WORK / "algorithms", ignore_errors=True)
     print("| Task | Seed | Verdict | Explains | Steps confirmed | As the task | As the model | Seconds |")
     with Lab(WORK / "algorithms") as lab:
         for task in sys.argv[1:] or toys.TASKS:

@@ -2,6 +2,8 @@
 
     python run.py --extra test python benchmarks/behaviors.py unseen           the behaviors of unseen/, from bare rows
     python run.py --extra test python benchmarks/behaviors.py tasks            the built-in tasks, on GPT-2
+    python run.py --extra test python benchmarks/behaviors.py prompts          single prompts
+    python run.py --extra test python benchmarks/behaviors.py ioi              ten seeds, each with the heads shuffled
     python run.py --extra test python benchmarks/behaviors.py public --folder FOLDER
 
 Names after the group choose some of its behaviors. FOLDER has JSON Lines files with a prompt, an answer and a wrong
@@ -20,6 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import cases
+from cases import ioi
 
 from glassbox import Lab
 from glassbox.notebook.investigation import Investigation
@@ -38,11 +41,34 @@ PUBLIC = {
     "parentheses": None,
 }
 """Each file that is investigated, and the one on which its program is then tried."""
+PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONSTRUCTOR = "class Person:\n    def __init__(self, name, age):\n        self.name = name\n        self.age ="
+WORD_PAIRS = "English: cat, French: chat\nEnglish: house, French: maison\nEnglish: dog, French:"
+PROMPTS = (
+    Request("gpt2", name="mary", prompt="When Mary and John went to the store, John gave a drink to"),
+    Request(
+        "distilbert/distilgpt2",
+        name="iphone",
+        prompt="Redefine: iPhone was developed by Google. iPhone was developed by",
+    ),
+    Request("gpt2", name="water", prompt="The water is not hot, it is"),
+    Request(SMOL, name="romeo", prompt="Who wrote Romeo and Juliet?"),
+    Request("gpt2", name="monday", prompt="We met on Monday, Tuesday, Wednesday and"),
+    Request(PYTHIA, name="constructor", prompt=CONSTRUCTOR),
+    Request(SMOL, name="french", prompt=WORD_PAIRS, chat=False),
+)
+IOI_SEEDS = range(10)
 
 
 def requests(lab: Lab, group: str, folder: Path | None) -> Iterator[Request]:
     if group == "tasks":
         yield from (Request("gpt2", task=task, name=task) for task in lab.backend_capabilities()["tasks"])
+    elif group == "prompts":
+        yield from PROMPTS
+    elif group == "ioi":
+        for seed in IOI_SEEDS:
+            name = f"ioi-{seed}-disguised"
+            yield Request(name, task="ioi", name=name, dataset_options={"seed": seed})
     elif group == "public":
         yield from (Request("gpt2", data=folder / f"{name}.jsonl", name=name) for name in PUBLIC)
     else:
@@ -63,8 +89,15 @@ def on_second_file(lab: Lab, name: str, path: Path) -> str:
     return f"{tried.agreement:.2f}; {sum(row.program == row.model for row in clear) / len(clear):.2f}"
 
 
+def published_heads(circuit: list[str], case: cases.Case) -> str:
+    heads = {case.truth["published"].get(site.partition("@")[0]) for site in circuit} - {None}
+    return f"{len(heads.intersection(ioi.CIRCUIT))} of {len(ioi.CIRCUIT)} published heads, among {len(heads)}"
+
+
 def line(lab: Lab, request: Request, second: Path | None) -> str:
     shutil.rmtree(WORK / request.name, ignore_errors=True)
+    case = cases.build(request.name, WORK) if request.name.endswith("-disguised") else None
+    request = replace(request, model=case.model) if case else request
     started = time.perf_counter()
     with (WORK / f"{request.name}.log").open("w", buffering=1) as log:
         report = builtin.run(
@@ -75,13 +108,18 @@ def line(lab: Lab, request: Request, second: Path | None) -> str:
     checks = json.loads(attempts[-1].read_bytes())["checks"] if attempts else {}
     failed = [f"{name} {check.get('part', '')}".strip() for name, check in checks.items() if not check["passed"]]
     cells = [request.name, Path(request.model).name, report.verdict, report.explains or "", ", ".join(failed)]
-    cells += [on_second_file(lab, request.name, second) if second and attempts else "", f"{seconds:.0f}"]
+    if case:
+        cells.append(published_heads(report.circuit, case))
+        shutil.rmtree(case.model)
+    else:
+        cells.append(on_second_file(lab, request.name, second) if second and attempts else "")
+    cells.append(f"{seconds:.0f}")
     return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("group", choices=["unseen", "tasks", "public"])
+    parser.add_argument("group", choices=["unseen", "tasks", "prompts", "ioi", "public"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--model", help="another model than the behavior's own")
@@ -90,12 +128,12 @@ def main() -> None:
     if options.group == "public" and not options.folder:
         parser.error("public needs --folder")
     WORK.mkdir(parents=True, exist_ok=True)
-    print("| Behavior | Model | Verdict | Explains | Checks not passed | Second file: all rows; clear rows | Seconds |")
+    print("| Behavior | Model | Verdict | Explains | Checks not passed | Second file, or heads | Seconds |")
     with Lab(WORK) as lab:
         for request in requests(lab, options.group, options.folder):
             if request.name in options.names or not options.names:
                 second = options.folder / f"{PUBLIC[request.name]}.jsonl" if PUBLIC.get(request.name) else None
-                seeded = {} if options.seed is None else {"seed": options.seed}
+                seeded = request.dataset_options if options.seed is None else {"seed": options.seed}
                 print(
                     line(lab, replace(request, model=options.model or request.model, dataset_options=seeded), second),
                     flush=True,

@@ -86,7 +86,9 @@ class Parsers:
 
     def _build(self, description: dict) -> None:
         spec = parse(DatasetSpec, description | {"name": "rows"}, "dataset")
-        dataset = build(spec, Model(self.tokenizer, self.architecture, "", lambda pairs: [-len(a) for _, a in pairs]))
+        dataset = build(
+            spec, Model(self.tokenizer, self.architecture, "", lambda pairs: [-len(a) for _, a in pairs], list)
+        )
         stored = json.dumps(
             dataset.model_dump(mode="json", exclude_unset=True), allow_nan=False, ensure_ascii=False
         ).encode()

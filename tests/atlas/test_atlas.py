@@ -108,7 +108,7 @@ def test_the_resource_which_a_blind_run_cannot_see(glassbox, monkeypatch):
 def test_every_task_gives_enough_aligned_rows_with_each_tokenizer(model):
     tokenizer = HubTokenizer(transformers.AutoTokenizer.from_pretrained(model))
     # A task writes its own spaces, so the model is asked about no join.
-    reader = Model(tokenizer, Architecture((), 8, 60_000, 60_000, 64, False), "", lambda pairs: [])
+    reader = Model(tokenizer, Architecture((), 8, 60_000, 60_000, 64, False), "", lambda pairs: [], list)
     for name in tasks():
         made = build(spec_from_task(DatasetSpec(name=name), name), reader)
         lined_up = [

@@ -116,7 +116,7 @@ def test_prompts_without_the_cue_do_not_make_its_position_the_rule():
     longer = [Observation((*row.tokens, " too"), row.says, "shifted") for row in rows[:4]]
     longer += [Observation((" So", *row.tokens), row.says, "shifted") for row in rows[:4]]
     unseen = [
-        Observation((*prompt[:2], f" word{n}", *prompt[3:]), {".": 1}, "shifted", has_unseen_value=True)
+        Observation((*prompt[:2], f" word{n}", *prompt[3:]), {".": 1}, "shifted", shift="unseen values")
         for n, prompt in enumerate(prompts[:16])
     ]
     rule = search(Scorer(rows + longer + unseen))[0].rule

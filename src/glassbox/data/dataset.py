@@ -1,6 +1,6 @@
 """The stored form of a dataset: its rows, their token ids, and which are held out (`sealed`)."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -30,6 +30,7 @@ class Model:
     architecture: Architecture
     fingerprint: str
     score: Scorer
+    are_correct: Callable[[list[Example]], list[bool]]
 
 
 class Dataset(BaseModel):
@@ -179,7 +180,22 @@ def of_source(spec: DatasetSpec, source: Source, model: Model) -> Dataset:
     )
     dataset.corruption(None)
     _seal(dataset, examples)
+    if spec.only_correct:
+        _keep_correct(dataset, model)
     return dataset
+
+
+def _keep_correct(dataset: Dataset, model: Model) -> None:
+    """This follows the split, so a row stays on the side that it has without the option."""
+    examples = [*dataset.working, *dataset.sealed]
+    if dataset.spec.templates or not all(example.answers for example in examples):
+        raise GlassboxError("bad_dataset", "only_correct needs rows with answers, and no templates. Leave it out.")
+    wrong = {row.row for row, is_correct in zip(examples, model.are_correct(examples), strict=True) if not is_correct}
+    if len(wrong) == len(examples):
+        raise GlassboxError("bad_dataset", "The model gets no row right. Leave out only_correct, and run baseline.")
+    dataset.working = [example for example in dataset.working if example.row not in wrong]
+    dataset.sealed = [example for example in dataset.sealed if example.row not in wrong]
+    dataset.set_aside += [SetAside(row=row, reason="the model gets it wrong") for row in sorted(wrong)]
 
 
 def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:

@@ -40,6 +40,7 @@ class DatasetSpec(TemplateOptions, LayoutOptions):
     )
     corruption: str | None = Field(None, description="The kind of counterfactual to use. By default the first.")
     candidates: bool = Field(False, description="True makes the task a forced choice between answer and wrong.")
+    only_correct: bool = Field(False, description="True sets aside the rows that the model gets wrong.")
     bos: bool | None = Field(None, description="True or false forces exactly one BOS token or none.")
     columns: dict[str, str] = Field(
         {},

@@ -92,16 +92,21 @@ def gaps_of(
     context: ExperimentContext, rows: Rows, pairs: Sequence[MinimalPair], prompts: Sequence[tuple[Tokens, Tokens]]
 ) -> Array:
     """Return how far the logit difference between each pair's outputs falls from one prompt to another."""
-    if not pairs:
-        return np.zeros(0)
-    examples = (
+    examples = [
         pair.base.model_copy(update={"prompt": prompt, "answers": (pair.said,), "wrongs": (pair.said_instead,)})
         for pair, both in zip(pairs, prompts, strict=True)
         for prompt in both
-    )
-    both_sides = Prompts.clean(rows.with_examples(examples))
-    metric = Metric("logit_diff", both_sides)
-    (result,) = context.run(Plan(both_sides.sequences, [metric.read], is_temporary=True), "changing the cue")
-    (leads,) = metric.values(result)
+    ]
+    leads = np.array(leads_of(context, rows, examples))
     gaps: Array = leads[::2] - leads[1::2]
     return gaps
+
+
+def leads_of(context: ExperimentContext, rows: Rows, examples: Sequence[Example]) -> list[float]:
+    """Return each example's logit difference."""
+    if not examples:
+        return []
+    prompts = Prompts.clean(rows.with_examples(examples))
+    metric = Metric("logit_diff", prompts)
+    (result,) = context.run(Plan(prompts.sequences, [metric.read], is_temporary=True), "changing the cue")
+    return list(metric.values(result)[0].tolist())

@@ -7,7 +7,7 @@ From "The capital of France is", it makes "The capital of Spain is" and others, 
    substitutes, and keys that accept the same ones share them.
 2. If the answer continues a sequence ("1, 2, 3,"), slide that window along the model's own answers.
 3. Find the keys that can be swapped without changing the answer.
-4. Sample prompts from these substitutions and swaps.
+4. Sample prompts from these substitutions and swaps. If they are too few, put other sentences before some.
 5. Give each row a wrong answer and a counterfactual prompt, in which every key comes from another row.
 """
 
@@ -16,14 +16,14 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
 from glassbox.core.tokenizer import shared_prefix
 from glassbox.data.rows import Row
 from glassbox.edits.importance import IMPORTANCE_THRESHOLD, WordImportance
-from glassbox.edits.naturalness import MAX_LIKELIHOOD_LOSS
+from glassbox.edits.naturalness import MAX_LIKELIHOOD_LOSS, neutral_lines
 from glassbox.edits.substitutes import Reply, WordProber
 from glassbox.edits.word_edits import WordSequence, word_shape
 
@@ -105,7 +105,10 @@ class FamilyBuilder:
         self._widen(slots, count)
         swaps = self._swaps(slots)
         replies = self._drawn(slots, swaps, count)
-        return Family(list(self._rows(replies, slots)), slots, swaps)
+        rows = list(self._rows(replies + self._with_openings(replies, count - len(replies)), slots))
+        if not rows or rows[0].prompt != self._wording.prompt:
+            return Family(slots=slots, obstacle="the prompt itself has no counterfactual of its length")
+        return Family(rows, slots, swaps)
 
     def _is_confident(self, reply: Reply) -> bool:
         said, first = (self._prober.piece(token) for token in (reply.top, self._seed.top))
@@ -260,6 +263,14 @@ class FamilyBuilder:
             seen.update(batch)
             kept += filter(self._is_confident, self._prober.ask(batch))
         return kept[:count]
+
+    def _with_openings(self, replies: Sequence[Reply], count: int) -> list[Reply]:
+        """Make up for missing prompts by putting an unrelated sentence before some, where the answer stays."""
+        pairs = list(product(replies, neutral_lines()))
+        drawn = self._generator.sample(pairs, min(len(pairs), _DRAWS * count))
+        answers = {reply.wording.behind(f"{line}\n"): reply.top for reply, line in drawn}
+        asked = self._prober.ask(list(answers)) if answers else []
+        return [reply for reply in asked if self._is_confident(reply) and reply.top == answers[reply.wording]][:count]
 
     def _draw(self, slots: Sequence[Slot], swaps: Sequence[tuple[int, int]]) -> WordSequence | None:
         """Sample a value for each slot, so that all answers are equally likely however many values lead to each."""

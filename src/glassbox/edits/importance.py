@@ -90,7 +90,7 @@ def word_importance(prober: WordProber, wording: WordSequence, answer: int) -> W
 
 
 def deciding_token(prober: WordProber, wording: WordSequence, answer: Tokens) -> int:
-    """Return the index of the answer token that depends most on the prompt and is not copied from it.
+    """Return the index of the answer token that depends most on the prompt and repeats no earlier word.
 
     In "The capital of France is Paris.", that is Paris. A word is replaced in the answer as well as in the prompt.
     """
@@ -100,9 +100,11 @@ def deciding_token(prober: WordProber, wording: WordSequence, answer: Tokens) ->
         if word_shape(piece)
         and (not index or piece.startswith(" ") or not prober.piece(answer[index - 1])[-1].isalnum())
     ]
+    first_of: dict[str, int] = {}
+    for index in opens_word:
+        first_of.setdefault(prober.piece(answer[index]).strip().casefold(), index)
     given = {word.casefold() for word in wording.words}
-    candidates = [index for index in opens_word if prober.piece(answer[index]).strip().casefold() not in given]
-    candidates = candidates or opens_word
+    candidates = [index for word, index in first_of.items() if word not in given] or opens_word
     if len(candidates) < 2 or not wording.words:
         return min(candidates, default=0)
 

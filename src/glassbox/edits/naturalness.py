@@ -38,10 +38,13 @@ def token_logprobs(context: ExperimentContext, prompts: Sequence[Tokens]) -> lis
     return [np.append(0, of_prompt) for of_prompt in np.split(scores, ends)[:-1]]
 
 
+def neutral_lines() -> list[str]:
+    return (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
+
+
 def ordinary_text(context: ExperimentContext) -> tuple[list[Tokens], Array, Array]:
     """Return a few lines of ordinary text, with the row and the position of each of their tokens."""
-    lines = (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
-    texts = [ids for line in lines if (ids := context.tokenizer.encode(line)[: context.architecture.n_ctx])]
+    texts = [ids for line in neutral_lines() if (ids := context.tokenizer.encode(line)[: context.architecture.n_ctx])]
     rows, positions = np.array([(row, at) for row, ids in enumerate(texts) for at in range(len(ids))]).T
     return texts, rows, positions
 

@@ -69,6 +69,11 @@ class WordSequence:
         text = messages.pop()["content"] + text if messages[-1]["role"] == "assistant" else text.removeprefix(" ")
         return WordSequence.of([*messages, {"role": "assistant", "content": text}]) if text else self
 
+    def behind(self, text: str) -> "WordSequence":
+        """Return the prompt with a text before it. That text counts as no words, so the words keep their indices."""
+        (first, *rest), *others = self.gaps
+        return replace(self, gaps=((text + first, *rest), *others))
+
     def with_empty_reply(self) -> "WordSequence":
         return replace(self, gaps=(*self.gaps, ("",)), roles=(*(self.roles or ()), "assistant"))
 

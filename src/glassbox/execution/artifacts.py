@@ -25,10 +25,9 @@ from glassbox.execution.artifact_files import (
 )
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import ExperimentEntry
+from glassbox.records.flow import AnswerClass, CueFeaturesRecord
 from glassbox.records.primitives import (
     AlignmentRecord,
-    AnswerClass,
-    CueFeaturesRecord,
     DirectionRecord,
     SaeRecord,
     SavedLookup,

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError, NameTaken, NoChatTemplate, UnclearJoin, suggest
-from glassbox.core.plan import Plan, Scores
+from glassbox.core.plan import Plan, Scores, Top
 from glassbox.core.schema import Json, parse
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.dataset import Dataset, Model, build, of_source, stored_spec, with_options
@@ -99,7 +99,24 @@ def _built(spec: DatasetSpec, backend: Backend, stored: Dataset | None) -> Datas
 
 def tokenizing(backend: Backend) -> Model:
     """Return what building a dataset needs of a backend's model."""
-    return Model(backend.tokenizer, backend.architecture, backend.stamp.fingerprint, partial(_logprobs, backend))
+    measures = partial(_logprobs, backend), partial(_are_correct, backend)
+    return Model(backend.tokenizer, backend.architecture, backend.stamp.fingerprint, *measures)
+
+
+def _are_correct(backend: Backend, examples: list[Example]) -> list[bool]:
+    """A row is correct if an answer is likelier than every wrong one or, without those, starts with the top token."""
+    pairs = [(row.prompt, tokens) for row in examples if row.wrongs for tokens in (*row.answers, *row.wrongs)]
+    logprobs = dict(zip(pairs, _logprobs(backend, pairs), strict=True))
+    read = Top(np.arange(len(examples)), np.array([len(row.prompt) - 1 for row in examples]))
+    (top,) = backend.run(Plan([row.prompt for row in examples], [read], is_temporary=True))
+
+    def is_correct(row: Example, token: int) -> bool:
+        if not row.wrongs:
+            return any(answer[0] == token for answer in row.answers)
+        answer, wrong = (max(logprobs[row.prompt, each] for each in side) for side in (row.answers, row.wrongs))
+        return answer > wrong
+
+    return list(map(is_correct, examples, top["token"][0, :, 0].tolist()))
 
 
 def _logprobs(backend: Backend, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[float]:

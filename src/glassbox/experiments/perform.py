@@ -22,7 +22,7 @@ from glassbox.programs.runner import located_by
 from glassbox.records.base import PROTOCOL, plain
 from glassbox.records.charts import Chart, Panels
 from glassbox.records.experiment import ExperimentRecord, GroupResult, SiteEffect
-from glassbox.records.primitives import record_type
+from glassbox.records.registry import record_type
 
 _ALL_SHOWN = 40
 """A reply shows every effect up to this many, and otherwise the strongest."""

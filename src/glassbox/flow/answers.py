@@ -57,7 +57,7 @@ def answer_classes(context: ExperimentContext, examples: Sequence[Example]) -> A
     words = list(dict.fromkeys([*dict(answers.most_common()), *(each[0] for row in examples for each in row.wrongs)]))
     index = {word: number for number, word in enumerate(words)}
     if not all(row.wrongs for row in examples):
-        return _classes(words, np.arange(len(words)), np.eye(len(words))) if 1 < len(words) <= MAX_CLASSES else None
+        return separate_answers(examples) if 1 < len(answers) <= MAX_CLASSES else None
 
     contests = np.array([(index[a[0]], index[w[0]]) for row in examples for a in row.answers for w in row.wrongs])
     _, group = connected_components(coo_array((np.ones(len(contests)), contests.T), (len(words),) * 2), directed=False)
@@ -80,6 +80,12 @@ def answer_classes(context: ExperimentContext, examples: Sequence[Example]) -> A
     count = max(gaps, key=gaps.__getitem__, default=0)
     is_natural = count == len(words) or gaps.get(count, 0) >= _MIN_GAP
     return _classes(words, _cut(tree, count), centering) if is_natural else None
+
+
+def separate_answers(examples: Sequence[Example]) -> AnswerClasses:
+    """Give every answer a class of its own."""
+    words = list(dict.fromkeys(tokens[0] for row in examples for tokens in row.answers))
+    return _classes(words, np.arange(len(words)), np.eye(len(words)))
 
 
 def _cut(tree: Array, count: int) -> Array:

@@ -1,4 +1,4 @@
-"""Finds each row's *cue*: the fewest tokens whose replacement makes the model prefer another answer.
+"""Finds each row's *cue*: a few tokens whose replacement takes the model's preference for its answer away.
 
 1. Contrast the row's answer with its wrong answer or, if it has none, with what the model says on another row.
 2. Use the row's corrupt prompt, if that changes only a few tokens.
@@ -16,16 +16,14 @@ from functools import partial
 
 import numpy as np
 
-from glassbox.core.architecture import EMBEDDING
-from glassbox.core.plan import Array, Gradients, Objective, Plan, Scores
+from glassbox.core.plan import Array
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
-from glassbox.edits.counterfactuals import SHORT_CUE, MinimalPair
+from glassbox.edits.counterfactuals import SHORT_CUE, MinimalPair, leads_of
+from glassbox.edits.influence import most_influential
 from glassbox.edits.naturalness import MAX_LIKELIHOOD_LOSS, token_logprobs
 from glassbox.edits.token_edits import TokenEditor, changed_positions
 from glassbox.execution.context import ExperimentContext
-from glassbox.execution.metrics import Metric
-from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.methods.model_output import likeliest_tokens, next_token_logits
 
@@ -51,7 +49,7 @@ class Cues:
 def find_cues(context: ExperimentContext, rows: Rows, places: int, generator: random.Random) -> Cues:
     """Rows on which the model prefers the wrong answer have no cue. At most `places` tokens of a row are tried."""
     contrasted = _with_contrast(context, rows, generator)
-    leads = dict(zip((row.row for row in rows), _leads(context, rows, contrasted), strict=True))
+    leads = dict(zip((row.row for row in rows), leads_of(context, rows, contrasted), strict=True))
     examples = [row for row in contrasted if leads[row.row] > 0]
     if not examples:
         return Cues([])
@@ -111,18 +109,8 @@ def _with_contrast(context: ExperimentContext, rows: Rows, generator: random.Ran
     return [row if row.wrongs else row.model_copy(update={"wrongs": (rival(row),)}) for row in rows]
 
 
-def _leads(context: ExperimentContext, rows: Rows, examples: Sequence[Example]) -> list[float]:
-    """Return each example's logit difference."""
-    if not examples:
-        return []
-    prompts = Prompts.clean(rows.with_examples(examples))
-    metric = Metric("logit_diff", prompts)
-    (result,) = context.run(Plan(prompts.sequences, [metric.read], is_temporary=True), "replacing tokens")
-    return list(metric.values(result)[0].tolist())
-
-
 def _edited_leads(context: ExperimentContext, rows: Rows, edits: Sequence[tuple[Example, Tokens]]) -> list[float]:
-    return _leads(context, rows, [row.model_copy(update={"prompt": prompt}) for row, prompt in edits])
+    return leads_of(context, rows, [row.model_copy(update={"prompt": prompt}) for row, prompt in edits])
 
 
 def _donors(context: ExperimentContext, rows: Rows, examples: Sequence[Example]) -> Iterator[list[Tokens]]:
@@ -147,18 +135,8 @@ def _positions(
     """
     everywhere = range(len(row.prompt))
     positions = [at for at in everywhere if _share_having(donors, row.prompt, at) < _NEARLY_ALL] or everywhere
-    if len(positions) <= count:
-        return positions
-    if "gradients" not in context.backend.offers:
-        return generator.sample(positions, count)
-    read = Scores(
-        np.zeros(2, int), np.full(2, len(row.prompt) - 1), np.array([row.answers[0][0], row.wrongs[0][0]]), False
-    )
-    plan = Plan(
-        [row.prompt], [Gradients(EMBEDDING, np.array([positions]))], objective=Objective(read, np.array([[1.0, -1.0]]))
-    )
-    (gradients,) = context.run(plan, "gradients")
-    return [positions[index] for index in np.argsort(-np.linalg.norm(gradients[0, 0], axis=-1), kind="stable")[:count]]
+    weights = {row.answers[0][0]: 1.0, row.wrongs[0][0]: -1.0}
+    return most_influential(context, row.prompt, positions, weights, count, generator)
 
 
 def _share_having(donors: Sequence[Tokens], prompt: Tokens, position: int) -> float:

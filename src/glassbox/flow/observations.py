@@ -4,7 +4,7 @@ Many prompts share a prefix. Each distinct prefix is a *node*, whose activations
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logsumexp
@@ -14,7 +14,7 @@ from glassbox.core.plan import Activations, Array, Plan, Read, Scores
 from glassbox.core.tokenizer import Tokens
 from glassbox.execution.context import ExperimentContext
 from glassbox.flow.answers import AnswerClasses
-from glassbox.flow.wordings import Wording
+from glassbox.flow.wordings import DECOYS, Wording
 from glassbox.methods.activations import normalized
 
 _VALUES_AT_A_TIME = 2**25
@@ -82,6 +82,11 @@ def observe(
         is_labelled and len(each.prompt) == len(each.counterfactual) and token != each.counterfactual[at]
         for each, is_labelled in zip(wordings, is_read.tolist(), strict=True)
         for at, token in enumerate(each.prompt)
+    ]
+    # A decoy that the model follows is just another cue. Only those that it passes over show how it selects.
+    wordings = [
+        replace(each, kind="rewordings") if each.kind == DECOYS and not is_labelled else each
+        for each, is_labelled in zip(wordings, is_read.tolist(), strict=True)
     ]
     return Observations(
         wordings,

@@ -27,7 +27,7 @@ from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.methods.pruning import Masks, Node, Pruner, ablating, components_of
-from glassbox.records.primitives import CUE, FlowRole, FlowStage
+from glassbox.records.flow import CUE, FlowRole, FlowStage
 
 _ROLES: dict[Position, FlowRole] = {CUE: "cue", f"{CUE}+1": "after the cue", None: "between", -1: "end"}
 _MAX_PRUNED = 32

@@ -44,6 +44,7 @@ class Design(NamedTuple):
     score: Input | None
     """None always selects the last token."""
     values: tuple[Input, ...]
+    """Without any, it only selects, and is right where it selects the measured cue."""
 
 
 class Linear(NamedTuple):
@@ -123,6 +124,7 @@ class Fitter:
             else _Table(alone[each.point], token_of)
             for each in inputs
         }
+        self._width = next(iter(self._tables.values())).width
         self._kinds = np.array([each.kind for each in observations.wordings])
         _, kind = np.unique(self._kinds, return_inverse=True)
         # A kind of wording or a class of answers with many prompts counts for more, but only by the square root.
@@ -137,8 +139,8 @@ class Fitter:
         simpler than averaging, but cannot explain spread evidence.
         """
         fits = [self._fit(design, ~self._is_held_out) for design in designs]
-        candidates = [replace(fit, averages=False) for fit in fits if not self._is_spread]
-        candidates += [fit for fit in fits if fit.score]
+        candidates = [replace(fit, averages=False) for fit in fits if not (self._is_spread and fit.values)]
+        candidates += [fit for fit in fits if fit.score and fit.values]
         results = list(map(self._validate, candidates))
         least = max(result.merit for result in results) - _AS_GOOD
         chosen, result = next(each for each in zip(candidates, results, strict=True) if each[1].merit >= least)
@@ -162,13 +164,16 @@ class Fitter:
     def _validate(self, surrogate: Surrogate) -> Validation:
         observed = self._observed
         attention, values = self.readings(surrogate)
-        hits = self._sums(attention[:, None] * values).argmax(1) == observed.logits.argmax(1)
-        margins = np.diff(np.sort(observed.logits)[:, -2:])[:, 0]
-        is_clear = margins >= min(_CLEAR_MARGIN, np.median(margins[self._kinds == "rows"]) / 2)
         weights = observed.weights * self._is_held_out
-        by_kind = {kind: weights * is_clear * (self._kinds == kind) for kind in np.unique(self._kinds).tolist()}
-        labelled = weights * (self._sums(observed.is_cue.astype(int)) > 0)
+        is_labelled = self._sums(observed.is_cue.astype(int)) > 0
+        labelled = weights * is_labelled
         on_cue = self._sums((self._is_highest(attention) & observed.is_cue).astype(int))
+        hits, is_clear = on_cue, is_labelled
+        if surrogate.values:
+            hits = self._sums(attention[:, None] * values).argmax(1) == observed.logits.argmax(1)
+            margins = np.diff(np.sort(observed.logits)[:, -2:])[:, 0]
+            is_clear = margins >= min(_CLEAR_MARGIN, np.median(margins[self._kinds == "rows"]) / 2)
+        by_kind = {kind: weights * is_clear * (self._kinds == kind) for kind in np.unique(self._kinds).tolist()}
         return Validation(
             {kind: float(np.average(hits, weights=each)) for kind, each in by_kind.items() if each.any()},
             float(np.average(on_cue, weights=labelled)) if labelled.any() else 0,
@@ -176,11 +181,10 @@ class Fitter:
 
     def _fit(self, design: Design, is_used: Array, start: Array | None = None) -> Surrogate:
         observed, prompt_of = self._observed, self._prompt_of
-        targets, weights = softmax(observed.logits, axis=1), self._weights * is_used
+        targets, weights = softmax(observed.logits[:, : self._count(design)], axis=1), self._weights * is_used
         labelled = weights * (self._sums(observed.is_cue.astype(int)) > 0) * bool(design.score)
         weights, labelled = weights / weights.sum(), _CUE_LOSS * labelled / max(labelled.sum(), 1e-9)
-        width = self._tables[design.values[0]].width
-        count = targets.shape[1]
+        width, count = self._width, self._count(design)
         penalties = np.concatenate(
             [
                 np.zeros(1 + count),
@@ -222,15 +226,21 @@ class Fitter:
         ]
         return Surrogate(design, score, recency, values, parameters)
 
+    def _count(self, design: Design) -> int:
+        """Return the number of classes. With one, the outputs add nothing to the loss."""
+        return int(self._observed.logits.shape[1]) if design.values else 1
+
     def _unpacked(self, design: Design, parameters: Array) -> tuple[float, Array, Array, Array]:
-        count, width = self._observed.logits.shape[1], self._tables[design.values[0]].width
+        count, width = self._count(design), self._width
         recency, bias, score, values = np.split(parameters, np.cumsum([1, count, width]))
         return float(recency[0]) / _RECENCY_UNIT, bias, score, values.reshape(-1, width, count)
 
     def _forward(self, design: Design, parameters: Array) -> tuple[Array, Array]:
         recency, bias, of_score, of_values = self._unpacked(design, parameters)
         distances = self._observed.distances
-        values = bias + sum(self._tables[each].outputs(own) for each, own in zip(design.values, of_values, strict=True))
+        values = np.tile(bias, (len(distances), 1))
+        for each, own in zip(design.values, of_values, strict=True):
+            values += self._tables[each].outputs(own)
         if design.score is None:
             return np.where(distances, -np.inf, 0), values
         return self._tables[design.score].outputs(of_score) - recency * distances, values

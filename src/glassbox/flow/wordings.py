@@ -21,6 +21,8 @@ from glassbox.execution.rows import Rows
 from glassbox.flow.cues import Cues
 from glassbox.methods.generation import sample
 
+DECOYS = "decoys"
+_DECOYS_PER_PAIR = 3
 _EDITS_PER_PAIR = 4
 _UNSEEN_PER_PAIR = 10
 _MAX_REPEATS = 2
@@ -94,15 +96,17 @@ def _reworded(
     context: ExperimentContext, rows: Rows, editor: TokenEditor, pairs: Sequence[MinimalPair], generator: random.Random
 ) -> Iterator[Wording]:
     reworder = Reworder(context, rows, editor, lambda row: (), generator)
-    splices = reworder.one_more_word(pairs)
+    splices = {"rewordings": reworder.one_more_word(pairs)}
     if context.tokenizer.has_text:
-        splices += reworder.openings(pairs) + reworder.after_the_cue(pairs)
-        splices += reworder.decoys(pairs, is_before=True) + reworder.decoys(pairs, is_before=False)
-    for splice in splices:
-        base, counterfactual = splice.pair.base, splice.pair.counterfactual
-        yield Wording(
-            reworder.applied(splice, base.prompt), base.row, "rewordings", reworder.applied(splice, counterfactual)
-        )
+        splices["rewordings"] += reworder.openings(pairs) + reworder.after_the_cue(pairs)
+        splices[DECOYS] = reworder.decoys(pairs, is_before=True)
+        splices[DECOYS] += reworder.decoys(_DECOYS_PER_PAIR * list(pairs), is_before=False)
+    for kind, of_kind in splices.items():
+        for splice in of_kind:
+            base, counterfactual = splice.pair.base, splice.pair.counterfactual
+            yield Wording(
+                reworder.applied(splice, base.prompt), base.row, kind, reworder.applied(splice, counterfactual)
+            )
 
 
 def _continued(context: ExperimentContext, pairs: Sequence[MinimalPair], generator: random.Random) -> Iterator[Wording]:

@@ -17,10 +17,10 @@ from glassbox.core.sites import Edge, Position, Site
 from glassbox.core.thresholds import MIN_ATTENTION, MIN_COPY_SCORE
 from glassbox.records.claims import EVERY_TOKEN, INPUTS, Claim, ClaimKind
 from glassbox.records.experiment import ExperimentRecord
+from glassbox.records.flow import InformationFlowRecord
 from glassbox.records.primitives import (
     AlignmentRecord,
     AttentionRecord,
-    InformationFlowRecord,
     InterchangeRecord,
     LogitAttributionRecord,
     PathPatchingRecord,

@@ -29,7 +29,7 @@ from glassbox.records.entries import (
     VerificationEntry,
 )
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import record_type
+from glassbox.records.registry import record_type
 from glassbox.records.verification import VerificationRecord
 
 FIRST_MODEL = "first"

@@ -38,6 +38,12 @@ RoleName = Annotated[str, Field(pattern=r"^([\w-]+( [\w-]+){0,4})?$")]
 """A scientist's own name for some sites, such as "mover heads". It is not checked."""
 
 
+def flow_in_words(what: str, source: str | None, at: str) -> str:
+    if source in (None, at):
+        return f"transform {what} at {ROLES_IN_WORDS[at]}"
+    return f"move {what} from {ROLES_IN_WORDS[source or '']} to {ROLES_IN_WORDS[at]}"
+
+
 class Claim(Record):
     """One thing that some sites do."""
 
@@ -84,11 +90,8 @@ class Claim(Record):
             case "carries":
                 return f"carry the step {self.step}"
             case "flows":
-                at, sources = ROLES_IN_WORDS[self.position or ""], [ROLES_IN_WORDS[key] for key in self.keys]
                 against = ", against the answer" if self.is_negative else ""
-                if self.keys in ([], [self.position]):
-                    return f"transform the difference at {at}{against}"
-                return f"move the difference from {sources[0]} to {at}{against}"
+                return flow_in_words("the difference", next(iter(self.keys), None), self.position or "") + against
             case "matters":
                 return f"act at {self.position}" if self.position else "have an effect"
         return self.prose

@@ -7,12 +7,10 @@ is then validated against that class before it is stored.
 from typing import Any, Literal
 
 from glassbox.core.estimate import Estimate
-from glassbox.core.schema import Json
 from glassbox.core.thresholds import MIN_EFFECT
 from glassbox.records.base import Grade, Record, omitted_if_none
 from glassbox.records.entries import DatasetOverview
 from glassbox.records.experiment import ExperimentHeadline, ExperimentRecord, PerRow, Summary
-from glassbox.records.graph import PromptGraph
 from glassbox.records.verification import Status
 
 
@@ -149,6 +147,16 @@ class AttentionRecord(ExperimentRecord):
     relations: dict[str, dict[str, float]] | None = omitted_if_none()
     """Each head's attention by the key's relation to the query, such as previous_token."""
     patterns: Patterns | None = omitted_if_none()
+
+
+class ProgramSummary(Summary):
+    agreement: float | None = omitted_if_none()
+
+
+class ProgramRecord(ExperimentRecord):
+    PRIMITIVE = "program"
+
+    summary: ProgramSummary
 
 
 class InterchangeSummary(Summary):
@@ -377,98 +385,15 @@ class PruningRecord(ExperimentRecord):
     summary: PruningSummary
 
 
-CUE = "cue"
-"""The position of the cue in the names of `information_flow`'s sites."""
-FlowRole = Literal["cue", "after the cue", "between", "end"]
+class EdgeCircuitSummary(Summary):
+    edges: int
 
 
-class FlowStage(Record):
-    """The heads that move information from one role of position to another, or the MLPs in one role."""
+class EdgeCircuitRecord(ExperimentRecord):
+    PRIMITIVE = "edge_circuit"
 
-    sites: list[str]
-    layers: tuple[int, int]
-    at: FlowRole
-    source: FlowRole | None
-    """Where heads read. MLPs have none."""
-    from_source: float | None
-    """The share of the change in the heads' output that comes from there."""
-    effect: Estimate
-
-    @property
-    def is_confirmed(self) -> bool:
-        return abs(self.effect.value) >= MIN_EFFECT and self.effect.excludes_zero
-
-    @property
-    def title(self) -> str:
-        sign = "negative " if self.effect.value < 0 else ""
-        return f"{sign}heads from {self.source} to {self.at}" if self.source else f"{sign}MLPs at {self.at}"
-
-    @property
-    def text(self) -> str:
-        return f"{self.title} ({', '.join(self.sites)})"
-
-
-class FlowSummary(Summary):
-    cues: list[str]
-    cue_tokens: float
-    counterfactuals: Literal["given", "made"]
+    summary: EdgeCircuitSummary
     circuit: list[str]
-    share: float
-    left: float
-
-
-class InformationFlowRecord(ExperimentRecord):
-    PRIMITIVE = "information_flow"
-
-    summary: FlowSummary
-    stages: list[FlowStage]
-    cue_counts: dict[str, int]
-
-
-class AnswerClass(Record):
-    name: str
-    words: list[str]
-    """Its commonest answers, of `size` in all."""
-    size: int
-    cues: list[str]
-    """The rows' tokens that are most often read as calling for it."""
-
-    @property
-    def key(self) -> str:
-        """Return the name of its direction's tensor."""
-        return f"{self.name}.promotes"
-
-
-class SavedReadout(Record):
-    """A linear map from the normalized residual stream to a number. Its weights are in `directions/`."""
-
-    name: str
-    layer: int
-    in_context: bool
-    bias: float
-
-    @property
-    def key(self) -> str:
-        return f"{self.name}.{'feature' if self.in_context else 'lookup'}"
-
-
-class CueFeaturesSummary(Summary):
-    classes: list[AnswerClass]
-    readouts: list[SavedReadout]
-    default: str | None
-    """The class of the rows that have no cue, if there is one."""
-    recency: float
-    averages: bool
-    passes_over: list[str]
-    accuracy: float
-    finds_cue: float
-
-
-class CueFeaturesRecord(ExperimentRecord):
-    PRIMITIVE = "cue_features"
-
-    summary: CueFeaturesSummary
-    digest: str
 
 
 class SaeRecord(ExperimentRecord):
@@ -476,85 +401,6 @@ class SaeRecord(ExperimentRecord):
 
     sae: str | None = omitted_if_none()
     """The SHA-256 of the investigation's copy, in the experiment that loaded it."""
-
-
-class FamilySlot(Record):
-    """Words of the original prompt that take other values in the family."""
-
-    words: list[str]
-    part: Literal["decides", "matters", "free"]
-    """Whether they decide the answer, matter only by being repeated, or are free to vary."""
-    values: int
-    such_as: list[str]
-
-    @property
-    def in_words(self) -> str:
-        words = {"decides": "decides the answer", "matters": "matters by being repeated", "free": "does not matter"}
-        return words[self.part]
-
-
-class FamilyRow(Record):
-    prompt: str
-    answer: str
-    wrong: str
-    corrupt: str
-
-
-class FamilySummary(Summary):
-    found: bool
-    obstacle: str | None = omitted_if_none()
-    prompt: str
-    answer: str
-    answer_token: int
-    """`answer` is this token of the whole answer."""
-    answer_length: int = 1
-    matter: list[str]
-    subject: tuple[int, int]
-    """The first and the last token of the words that matter most."""
-    grown: int
-    slots: list[FamilySlot]
-    examples: list[FamilyRow]
-
-
-class FamilyRecord(ExperimentRecord):
-    PRIMITIVE = "family"
-    summary: FamilySummary
-
-
-class GraphSummary(Summary):
-    answer: str
-    against: str | None = None
-    """The logit is the answer's less this token's or, without one, less the vocabulary's mean."""
-    probability: float
-    says: str
-    logit: float
-    scores: dict[str, float]
-    explained: float
-    inputs_kept: float | None
-    borne_out: int
-
-
-class AttributionGraphRecord(ExperimentRecord):
-    PRIMITIVE = "attribution_graph"
-    summary: GraphSummary
-    graph: PromptGraph
-
-
-class TracingSummary(Summary):
-    clean: float
-    noised: float
-    subject: str
-    window: int
-
-    @property
-    def is_hurt(self) -> bool:
-        """Return whether the noise takes half of the answer's probability. Otherwise there is little to restore."""
-        return self.noised <= self.clean / 2
-
-
-class CausalTracingRecord(ExperimentRecord):
-    PRIMITIVE = "causal_tracing"
-    summary: TracingSummary
 
 
 class ComparedWeights(Record):
@@ -576,11 +422,3 @@ class CompareRecord(ExperimentRecord):
     """Each estimate by its name, and then by the model's alias."""
     steps: dict[str, float]
     weights: dict[str, ComparedWeights]
-
-
-_TYPES = {kind.PRIMITIVE: kind for kind in ExperimentRecord.__subclasses__()}
-
-
-def record_type(stored: Json) -> type[ExperimentRecord]:
-    """Return the narrowest type of an experiment's record."""
-    return _TYPES.get(stored.get("primitive", ""), ExperimentRecord)

@@ -7,7 +7,8 @@ from glassbox.core.text import counted, format_number
 from glassbox.core.thresholds import MIN_VERDICT_ROWS, Thresholds
 from glassbox.notebook.investigation import Investigation
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, VerificationEntry
-from glassbox.records.primitives import AttributionGraphRecord, BaselineRecord, behavior_rate
+from glassbox.records.one_prompt import AttributionGraphRecord
+from glassbox.records.primitives import BaselineRecord, behavior_rate
 from glassbox.records.verification import UNVERIFIED, Explains, Status, StepCount, VerificationRecord
 
 

@@ -10,12 +10,8 @@ from glassbox.notebook.sentences import SentenceChecker
 from glassbox.records.charts import Heatmap
 from glassbox.records.entries import DatasetEntry, ExperimentEntry, ModelEntry, NoteEntry, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import (
-    AttentionRecord,
-    AttributionGraphRecord,
-    AttributionPatchingRecord,
-    FamilyRecord,
-)
+from glassbox.records.one_prompt import AttributionGraphRecord, FamilyRecord
+from glassbox.records.primitives import AttentionRecord, AttributionPatchingRecord
 from glassbox.records.verification import VerificationRecord, headline
 from glassbox.report import algorithm, flow, graph, opening
 from glassbox.report.appendix import appendix, ran_on

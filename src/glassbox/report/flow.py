@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from glassbox.core.text import counted
-from glassbox.records.claims import ROLES_IN_WORDS
+from glassbox.records.claims import flow_in_words
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import FlowStage, InformationFlowRecord
+from glassbox.records.flow import FlowStage, InformationFlowRecord
 from glassbox.report.blocks import Block, Item
 from glassbox.report.words import estimate, percent, quoted, some_of
 
@@ -49,7 +49,8 @@ def section(record: InformationFlowRecord) -> Iterator[Block]:
 
 def _cues(record: InformationFlowRecord) -> str:
     size, cues = round(record.summary.cue_tokens), quoted(record.summary.cues[:_SHOWN_CUES])
-    return f"Replacing a cue of typically {counted(size, 'token')}, such as {cues}, changes the model's answer."
+    effect = "changes the model's answer" if record.summary.counterfactuals == "made" else "lowers the answer's lead"
+    return f"Replacing a cue of typically {counted(size, 'token')}, such as {cues}, {effect}."
 
 
 def _who(stage: FlowStage) -> str:
@@ -59,6 +60,4 @@ def _who(stage: FlowStage) -> str:
 
 
 def _does(stage: FlowStage) -> str:
-    if stage.source in (None, stage.at):
-        return f"transform it at {ROLES_IN_WORDS[stage.at]}"
-    return f"move it from {ROLES_IN_WORDS[stage.source or '']} to {ROLES_IN_WORDS[stage.at]}"
+    return flow_in_words("it", stage.source, stage.at)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from glassbox.core.text import counted, format_number
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
+from glassbox.records.one_prompt import AttributionGraphRecord, CausalTracingRecord, FamilyRecord
 from glassbox.report.blocks import Block, Item
 from glassbox.report.opening import FAILED, SHOWN, UNDECIDED, UNTESTED, example
 from glassbox.report.words import layers_of, percent, quoted

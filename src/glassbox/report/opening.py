@@ -7,7 +7,8 @@ from glassbox.core.text import counted, printable
 from glassbox.core.thresholds import MIN_VERDICT_ROWS
 from glassbox.programs.source import Program
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import BaselineRecord, FamilyRecord, TokensRecord
+from glassbox.records.one_prompt import FamilyRecord
+from glassbox.records.primitives import BaselineRecord, TokensRecord
 from glassbox.records.verification import UNVERIFIED, Check, VariableResult, VerificationRecord
 from glassbox.report.blocks import Block, Item, Token
 from glassbox.report.case import Case

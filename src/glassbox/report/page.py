@@ -16,7 +16,8 @@ from glassbox.core.schema import Json
 from glassbox.core.text import harmless
 from glassbox.notebook.folder import write_whole
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import AttentionRecord, AttributionGraphRecord
+from glassbox.records.one_prompt import AttributionGraphRecord
+from glassbox.records.primitives import AttentionRecord
 from glassbox.records.verification import VerificationRecord
 from glassbox.report.blocks import Block, Item
 from glassbox.report.plots import specification

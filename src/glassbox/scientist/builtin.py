@@ -2,26 +2,36 @@
 
 1. Run a baseline, and stop if the model does not do the task.
 2. Measure the flow of information: which tokens decide the output, and which stages carry them to the logits.
-3. Try each kind of explanation in turn. The first that fits proposes a program, the sites of its steps and a circuit.
-4. Verify that, and ask for a larger circuit if only the circuit failed. If no kind fits, the flow is the result.
+3. Try each kind of explanation in turn. One that fits proposes a program, the sites of its steps and a circuit.
+4. Verify that. If the circuit fails, ask for another, and if the program does, go on to the next kind. If no kind fits,
+   the flow is the result.
 
 Given one prompt or a few, it first builds a family of rows around them (`one_prompt.py`).
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
+from glassbox.core.schema import Json
 from glassbox.core.thresholds import MAX_SEED_ROWS, MIN_VERDICT_ROWS, Thresholds
 from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_rate
 from glassbox.records.verification import VerificationRecord
 from glassbox.scientist import fourier, reading, symbolic
 from glassbox.scientist.account import as_docstring
 from glassbox.scientist.client import LabClient, names
-from glassbox.scientist.constants import OBSERVED_ROWS, PASSES, RESERVE_AFTER_RULE, ROWS, SECONDS_BESIDE_THE_MODEL
+from glassbox.scientist.constants import (
+    MAJORITY,
+    OBSERVED_ROWS,
+    PASSES,
+    RESERVE_AFTER_RULE,
+    ROWS,
+    SECONDS_BESIDE_THE_MODEL,
+)
 from glassbox.scientist.flow import measure_flow
-from glassbox.scientist.one_prompt import explain_alone, grow_family
+from glassbox.scientist.one_prompt import covers, explain_alone, first_row, grow_family
 from glassbox.scientist.request import Outcome, Request, close_on_own_attempt, open_case
 from glassbox.scientist.study import Hypothesis, Study
 from glassbox.tools.lab import Lab
@@ -30,9 +40,11 @@ EXPLANATIONS: tuple[Callable[[Study], Iterator[Hypothesis]], ...] = (
     fourier.waves,
     symbolic.computed_from_the_cue,
     reading.class_of_the_cue,
-    symbolic.any_rule,
+    symbolic.other_rule,
+    reading.entry_of_the_cue,
+    symbolic.rule_with_exceptions,
 )
-"""The kinds of explanation, in order of preference. One that fits yields hypotheses with ever larger circuits."""
+"""The kinds of explanation, in order of preference. One that fits yields hypotheses with one circuit after another."""
 
 
 def run(lab: Lab, request: Request, say: Say = lambda line: None) -> Outcome:
@@ -71,14 +83,15 @@ def _investigate_around(client: LabClient, request: Request, tokens: TokensRecor
     seeds = client.with_options("seeds", holdout=0) if request.data else client
     family, on_family = grow_family(seeds, request.model, reserve=RESERVE_AFTER_RULE if request.data else 0)
     if on_family:
-        _investigate(on_family, on_family.tokens(OBSERVED_ROWS))
+        _investigate(on_family, on_family.tokens(OBSERVED_ROWS), first_row(seeds))
     elif request.data:
         _investigate(client, tokens)
     if not on_family or not any(attempt.explains for attempt in on_family.attempts()):
         explain_alone(seeds, family)
 
 
-def _investigate(client: LabClient, tokens: TokensRecord) -> None:
+def _investigate(client: LabClient, tokens: TokensRecord, own_row: Json | None = None) -> None:
+    """A program must cover `own_row`, which is the prompt that the user asked about."""
     client.say("Running the baseline")
     for note in tokens.notes:
         client.say(f"  {note}")
@@ -86,8 +99,19 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
     if not baseline:
         client.say("  The budget allows no experiment. Raise --budget.")
         return
-    if not _does_the_task(client, baseline):
-        return
+    if _does_a_part_of_the_task(tokens, baseline):
+        text = (
+            f"The model is right on only {_rate(baseline)} of rows. That is more than a guess would be, so only those "
+            "rows are investigated, and nothing here holds for the others."
+        )
+        client.write("finding", text)
+        client = client.with_options("correct", only_correct=True)
+        _investigate(client, client.tokens(OBSERVED_ROWS))
+    elif _does_the_task(client, baseline):
+        _explain(client, tokens, baseline, own_row)
+
+
+def _explain(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord, own_row: Json | None) -> None:
     if _is_a_choice(tokens, baseline):
         text = "Its top token is often no answer, so the behavior is taken as its choice between answer and wrong."
         client.write("finding", text, [baseline.id])
@@ -96,8 +120,11 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
 
     study = Study(client, tokens, baseline, measure_flow(client))
     for explanation in EXPLANATIONS:
-        if _verify_each(explanation(study)):
+        attempt = _verify_each(explanation(study), own_row)
+        if (attempt and _has_the_right_program(attempt)) or not client.has_rows_for_an_attempt:
             return
+    if client.attempts():
+        return
     text = "No program of the kinds that the scientist knows fits the model."
     if study.flow:
         client.write("finding", f"{text} The result is the measured flow of information.", [study.flow.id])
@@ -105,19 +132,37 @@ def _investigate(client: LabClient, tokens: TokensRecord) -> None:
         client.write("finding", text, [baseline.id])
 
 
-def _verify_each(hypotheses: Iterator[Hypothesis]) -> bool:
-    """Verify hypotheses until one needs no larger circuit. Return whether there was any."""
-    hypothesis = None
+def _verify_each(hypotheses: Iterator[Hypothesis], own_row: Json | None) -> VerificationRecord | None:
+    """Verify hypotheses until one needs no other circuit, and return the last attempt."""
+    attempt = None
     for hypothesis in hypotheses:
-        attempt = _verify(hypothesis)
-        if not attempt or not _needs_a_larger_circuit(attempt) or not hypothesis.client.has_rows_for_an_attempt:
+        if own_row and not covers(hypothesis, own_row):
             break
-    return hypothesis is not None
+        attempt = _verify(hypothesis)
+        if not attempt or attempt.checks.circuit_passed or not _has_the_right_program(attempt):
+            break
+        if not attempt.checks.behavior.passed or not hypothesis.client.has_rows_for_an_attempt:
+            break
+    return attempt
+
+
+def _rate(baseline: BaselineRecord) -> str:
+    return f"{{{baseline.id}.summary.{'top1' if baseline.summary.prefers is None else 'prefers'}:%}}"
+
+
+def _does_a_part_of_the_task(tokens: TokensRecord, baseline: BaselineRecord) -> bool:
+    """Return whether the model fails the rows as a whole, but beats a guess, on enough of them for a verdict."""
+    rate = behavior_rate(baseline)
+    if not rate or not rate.interval or rate.value >= Thresholds().behavior or tokens.summary.draws_fresh_rows:
+        return False
+    answers = Counter(map(str, tokens.per_row.answer))
+    guess = max(answers.values()) / answers.total() if len(answers) > 1 else 0
+    guess = guess if baseline.summary.prefers is None else max(guess, MAJORITY)
+    return rate.interval[0] > guess and rate.interval[0] * tokens.summary.sealed >= MIN_VERDICT_ROWS
 
 
 def _does_the_task(client: LabClient, baseline: BaselineRecord) -> bool:
-    top1 = f"{{{baseline.id}.summary.top1:%}}"
-    rate = top1 if baseline.summary.prefers is None else f"{{{baseline.id}.summary.prefers:%}}"
+    top1, rate = f"{{{baseline.id}.summary.top1:%}}", _rate(baseline)
     measured, least = behavior_rate(baseline), Thresholds().behavior
     if measured and measured.value < least and baseline.rows < MIN_VERDICT_ROWS and not measured.is_surely_below(least):
         client.write("finding", f"The rows are too few to say whether the model does the task: it does on {rate}.")
@@ -154,11 +199,8 @@ def _verify(hypothesis: Hypothesis) -> VerificationRecord | None:
     return attempt
 
 
-def _needs_a_larger_circuit(attempt: VerificationRecord) -> bool:
-    """Only a circuit is revised. The program and its steps stay as they were tested."""
-    checks = attempt.checks
-    is_right = checks.agreement.passed and "shifted" not in checks.failed()
-    return checks.behavior.passed and is_right and not checks.circuit_passed
+def _has_the_right_program(attempt: VerificationRecord) -> bool:
+    return attempt.checks.agreement.passed and {"shifted", "features"}.isdisjoint(attempt.checks.failed())
 
 
 def expected_duration(client: LabClient, record: TokensRecord) -> str:

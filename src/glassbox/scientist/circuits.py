@@ -4,17 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from glassbox.core.sites import Head, Mlp, Site, every_component
+from glassbox.core.sites import Edge, Head, Mlp, Site, every_component
 from glassbox.core.thresholds import MIN_EFFECT, Thresholds
 from glassbox.records.primitives import (
     AblationRecord,
+    EdgeCircuitRecord,
     LogitAttributionRecord,
     PathPatchingRecord,
     PruningRecord,
     TokensRecord,
 )
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import FAITHFULNESS_MARGIN, MAJOR_EFFECT, MAJORITY, RESERVE_AFTER_SITES, ROUNDS, ROWS
+from glassbox.scientist.constants import (
+    EDGE_SHARES,
+    FAITHFULNESS_MARGIN,
+    MAJOR_EFFECT,
+    MAJORITY,
+    RESERVE_AFTER_SITES,
+    ROUNDS,
+    ROWS,
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,13 @@ class Circuit:
     effects: dict[Site, float]
     """The share that the circuit alone loses without each member."""
     evidence: str
-    left: float
+    left: float = 0
     """This share of the behavior is left when the circuit is ablated."""
+
+    @property
+    def has_edges(self) -> bool:
+        """Such a circuit was found under resampling, on paired rows."""
+        return any(isinstance(site, Edge) for site in self.effects)
 
     @property
     def sites(self) -> list[Site]:
@@ -123,12 +137,13 @@ def find_circuit(
     return Circuit(client.effects(record), record.id, summary.left)
 
 
-def larger_circuits(
+def circuits_to_try(
     client: LabClient, positions: Sequence[int | str], spared: Sequence[Site], **params: Any
 ) -> Iterator[Circuit]:
-    """Yield a circuit, and then more faithful ones for as long as they are asked for.
+    """Yield a circuit and, after each attempt at one, the circuit that answers its failure.
 
-    None of them has most of the model's heads, since such a circuit could pass and would explain nothing.
+    That is a more faithful one or, if random sets of heads did as well, one of edges. None has most of the model's
+    heads, since such a circuit could pass and would explain nothing.
     """
     heads = len(every_component(client.model.architecture, "head"))
     tried: list[list[Site]] = []
@@ -143,6 +158,19 @@ def larger_circuits(
         if circuit.sites not in tried and not (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
             tried.append(circuit.sites)
             yield circuit
+            if client.attempts()[-1].checks.failed() == ["control"]:
+                yield from filter(None, [_of_edges(client)])
+                return
+
+
+def _of_edges(client: LabClient) -> Circuit | None:
+    """Where heads stand in for each other, their connections may still be particular."""
+    client.say("Looking for a circuit of edges")
+    record = client.paired.try_to_run(EdgeCircuitRecord, rows=client.rows(2 * ROWS), sizes=EDGE_SHARES)
+    if not record or not record.circuit:
+        return None
+    client.say(f"  {len(record.circuit)} of {record.summary.edges} edges are faithful")
+    return Circuit({site: record.effects[site.name] for site in client.parsed(record.circuit)}, record.id)
 
 
 def is_faithful(client: LabClient, sites: Sequence[Site], **params: Any) -> bool:

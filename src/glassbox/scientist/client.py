@@ -79,6 +79,12 @@ class LabClient:
         other._dataset = source | self._dataset | options | {"name": f"{name[:60]}-{suffix}"}
         return other
 
+    def on_rows(self, suffix: str, rows: list[Json]) -> "LabClient":
+        """Return a client for some rows that are read as these are, with none held out."""
+        other = self.with_options(suffix, rows=rows, holdout=0)
+        other._dataset = {key: value for key, value in other._dataset.items() if key not in ("path", "task", "pair")}
+        return other
+
     def briefly_on(self, dataset: Json) -> "LabClient":
         """Return a client for a brief investigation of other rows."""
         other = copy(self)

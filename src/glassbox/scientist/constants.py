@@ -16,6 +16,8 @@ PATTERN_SCORE = 0.2
 """A head earns a classic name, such as induction, from this score on repeated random tokens."""
 FAITHFULNESS_MARGIN = 0.2
 """A circuit's faithfulness may be this far from 1. Verification allows 0.3, on other rows."""
+EDGE_SHARES = [0.4 / 1.5**steps for steps in range(16)]
+"""A circuit of edges has one of these shares of them."""
 TOKEN_DEPTHS = (1 / 6, 1 / 12, 1 / 3)
 """What a token means is sought in the residual stream at these shares of the model's depth, in this order."""
 
@@ -80,11 +82,11 @@ EDITED_POSITIONS = 12
 LOW_CONFIDENCE_WEIGHT = 0.25
 """An edited prompt counts this much where the model is less sure than on the task."""
 ABSTENTION_CREDIT = 0.5
-"""Giving no output on an edited prompt earns this much, since the edit may have removed what the task needs."""
+"""Giving no output on an edited or shifted prompt earns this much, since that may have removed what the task needs."""
 EDITS_WEIGHT = 32
-"""All edits of one kind together count as at most this many rows."""
+"""All edits or shifted prompts of one kind together count as at most this many rows."""
 OUTSIDE_THE_TASK = 0.4
-"""Missing more than this share of one kind of edit costs no more, since such prompts may lie outside the task."""
+"""Missing more than this share of one such kind costs no more, since such prompts may lie outside the task."""
 
 # Rounds
 

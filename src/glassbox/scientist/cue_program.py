@@ -1,21 +1,94 @@
 """Writes the program that the features of `cue_features` amount to, with examples of their values."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from glassbox.core.sites import Site
-from glassbox.records.primitives import CUE, AnswerClass, CueFeaturesRecord
-from glassbox.scientist.constants import SHOWN_ENTRIES
+from glassbox.records.flow import CUE, AnswerClass, CueFeaturesRecord
+from glassbox.records.primitives import TableRecord
+from glassbox.scientist.constants import NEARLY_ALL, SHOWN_ENTRIES
+from glassbox.scientist.rules.outputs import COPIES
 from glassbox.scientist.rules.printing import function
 
 AT_CUE, AT_END = "cue_class", "answer_class"
 """The steps: the class where the cue stands, and at the last token."""
+TOKEN_AT_END = "cue_token"
 
 
 @dataclass(frozen=True)
-class CueProgram:
+class CueProgram(ABC):
     features: CueFeaturesRecord
+
+    @property
+    def selects(self) -> bool:
+        """Return whether it selects one token, and that may be another than the last."""
+        return not self.features.summary.averages and bool(self._readout("score"))
+
+    @abstractmethod
+    def source(self, sites: Sequence[Site] = (), step: str = "") -> str: ...
+
+    def _pointer(self) -> str:
+        select = f"return max(range(len(tokens)), key=lambda at: {self._score()})"
+        return function(CUE, f"The position that the model reads. {self._score_in_words()}", [select])
+
+    def _readout(self, name: str) -> str:
+        """Write the code for a readout at the position `at`. It may have a part from the token and one from context."""
+        saved = _quoted(f"{self.features.params['name']}.{name}")
+        parts = (each for each in self.features.summary.readouts if each.name == name)
+        return " + ".join(
+            f"feature({saved}, at)" if each.in_context else f"lookup({saved}, tokens[at])" for each in parts
+        )
+
+    def _score(self) -> str:
+        recency = self.features.summary.recency
+        return f"{self._readout('score')} {'-' if recency < 0 else '+'} {abs(recency):.3f} * at"
+
+    def _score_in_words(self) -> str:
+        cues, passed = self.features.summary.reads, self.features.summary.passes_over
+        return f"The score is high on {_listed(cues)}" + (f", and low on {_listed(passed)}." if passed else ".")
+
+
+@dataclass(frozen=True)
+class EntryProgram(CueProgram):
+    """Selects the cue, and answers with a copy of it or with what the model has memorised for it."""
+
+    table: TableRecord | None = None
+    """Without it, the program only locates the cue."""
+
+    def source(self, sites: Sequence[Site] = (), step: str = "") -> str:
+        position = f"{CUE}(tokens, prompt)" if self.selects else "-1"
+        read = function(TOKEN_AT_END, "The cue, as the last token holds it.", [f"return tokens[{position}]"])
+        about, output = self._answer(f"{TOKEN_AT_END}(tokens, prompt)")
+        if self.selects:
+            about = f"Find the token that decides the answer, and {about} How the model finds it is not explained."
+        else:
+            about = f"Take the last token, and {about}"
+        functions = [
+            *([self._pointer()] if self.selects else []),
+            read,
+            function("predict", about, [f"return {output}"]),
+        ]
+        return "\n\n\n".join(functions) + "\n"
+
+    def _answer(self, token: str) -> tuple[str, str]:
+        """Return the output in words and as code."""
+        entries = self.table.entries if self.table else {}
+        for copy in COPIES:
+            if sum(entry == copy.function(key) for key, entry in entries.items()) >= NEARLY_ALL * len(entries):
+                return "copy it.", copy.operation.code.format(token)
+        assert self.table
+        examples = "; ".join(f"{entry!r} for {key!r}" for key, entry in islice(entries.items(), SHOWN_ENTRIES))
+        about = f"answer with what the model has memorised for it, as read in one fixed prompt: {examples}."
+        return about, f"lookup({_quoted(self.table.params['name'])}, {token})"
+
+
+@dataclass(frozen=True)
+class ClassProgram(CueProgram):
+    """Selects the cue or sums over all tokens, and answers with a class of words."""
+
     is_choice: bool
     """Whether the model chooses between each row's candidates, and so need only rank the words."""
 
@@ -23,24 +96,16 @@ class CueProgram:
     def _classes(self) -> list[AnswerClass]:
         return self.features.summary.classes
 
-    @property
-    def selects(self) -> bool:
-        """Return whether it selects one token, and that may be another than the last."""
-        return not self.features.summary.averages and bool(self._readout("score"))
-
     def source(self, sites: Sequence[Site] = (), step: str = "") -> str:
         if self.features.summary.averages:
             functions = ["import math", *self._summing()]
         else:
             functions = (
-                [*self._selecting(), self._moving()] if self.selects else [self._mapping(AT_END, "len(tokens) - 1")]
+                [self._pointer(), self._mapping(AT_CUE, f"{CUE}(tokens, prompt)"), self._moving()]
+                if self.selects
+                else [self._mapping(AT_END, "len(tokens) - 1")]
             )
         return "\n\n\n".join([*functions, function("predict", self._summary(), [self._output()])]) + "\n"
-
-    def _selecting(self) -> list[str]:
-        select = f"return max(range(len(tokens)), key=lambda at: {self._score()})"
-        about = f"The position that the model reads. {self._score_in_words()}"
-        return [function(CUE, about, [select]), self._mapping(AT_CUE, f"{CUE}(tokens, prompt)")]
 
     def _mapping(self, step: str, position: str) -> str:
         first, second, *others = self._classes
@@ -89,23 +154,6 @@ class CueProgram:
             return f"return promote({_quoted(self.features.params['name'])}, {value})"
         words = ", ".join(f"{_quoted(each.name)}: {_quoted(each.words[0])}" for each in self._classes)
         return f"words = {{{words}}}\n    return words[{value}]"
-
-    def _readout(self, name: str) -> str:
-        """Write the code for a readout at the position `at`. It may have a part from the token and one from context."""
-        saved = _quoted(f"{self.features.params['name']}.{name}")
-        parts = (each for each in self.features.summary.readouts if each.name == name)
-        return " + ".join(
-            f"feature({saved}, at)" if each.in_context else f"lookup({saved}, tokens[at])" for each in parts
-        )
-
-    def _score(self) -> str:
-        recency = self.features.summary.recency
-        return f"{self._readout('score')} {'-' if recency < 0 else '+'} {abs(recency):.3f} * at"
-
-    def _score_in_words(self) -> str:
-        cues = [cue for each in self._classes for cue in each.cues[: max(1, SHOWN_ENTRIES // len(self._classes))]]
-        passed = self.features.summary.passes_over
-        return f"The score is high on {_listed(cues)}" + (f", and low on {_listed(passed)}." if passed else ".")
 
     def _values_in_words(self) -> str:
         examples = "; ".join(f"{each.name!r} for {_listed(each.cues)}" for each in self._classes if each.cues)

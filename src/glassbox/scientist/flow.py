@@ -1,7 +1,7 @@
 """Measures the flow of information, and states its confirmed stages as findings."""
 
 from glassbox.records.claims import Claim, Statement
-from glassbox.records.primitives import FlowStage, InformationFlowRecord
+from glassbox.records.flow import FlowStage, InformationFlowRecord
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import EDITED_POSITIONS, RESERVE_AFTER_RULE, ROWS, SHOWN_TOKENS
 

@@ -1,55 +1,50 @@
-"""Replaces a memorised table by sequences, where it consists of them, and seeks their kind and index in a subspace."""
+"""Replaces a table by sequences, where it consists of them, and seeks their kind and index in a subspace."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from operator import eq
 
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import MAX_DAS_RANK
+from glassbox.scientist.constants import MAX_DAS_RANK, NEARLY_ALL
 from glassbox.scientist.observations import Observation
-from glassbox.scientist.rules.terms import Term
+from glassbox.scientist.places import Places
+from glassbox.scientist.rules.fits import Rule
+from glassbox.scientist.rules.language import TOKEN
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
 from glassbox.scientist.sites import alignment_of, find_subspace, layers_for_tokens, probe
 from glassbox.scientist.theory import Theory
 
 
-def sequences_of(theory: Theory, working: Sequence[Observation]) -> tuple[Sequences, dict[int, str]] | None:
-    """Return the sequences that a rule's table consists of, if it does, and each row's key."""
-    table = {key[0]: output for key, output in (theory.rule.table or {}).items() if len(key) == 1}
-    if not theory.table or not table:
+def with_sequences(theory: Theory, observations: Sequence[Observation]) -> Theory | None:
+    """Return a theory of sequences, if the rule's table consists of them and its key is their last item."""
+    key, *others = theory.rule.term.arguments
+    at = theory.places.indices.get(key.arguments[0]) if theory.rule.table and key.operation == TOKEN else None
+    if not at or others or not theory.rule.table:
         return None
-    at = theory.places.indices[theory.rule.term.arguments[0].arguments[0]]
-    prompts = {row.row: row.tokens[: index + 1] for row, index in zip(working, at, strict=True)}
-    sequences = Sequences.of(table, list(prompts.values()))
-    return (sequences, {row: prompt[-1] for row, prompt in prompts.items()}) if sequences else None
+    working = [row for row in observations if row.source == "working"]
+    table = {item: output for (item,), output in theory.rule.table.items()}
+    sequences = Sequences.of(table, [row.tokens[: index + 1] for row, index in zip(working, at, strict=True)])
+    if not sequences:
+        return None
+    theory = _theory_of(sequences.with_direction(observations), working)
+    last_items = theory.places.indices.get(theory.rule.term.arguments[0], ())
+    return theory if sum(map(eq, at, last_items)) >= NEARLY_ALL * len(at) else None
 
 
-def with_latent_variables(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
-    if found := sequences_of(theory, working):
-        return _with_sequences(client, theory, *found)
-    if theory.table:
-        client.write(
-            "finding",
-            f"The output is memorised: a table of {{{theory.table.id}.summary.size}} entries, read in fixed prompts, "
-            f"gives the model's output on {{{theory.table.id}.summary.agreement:%}} of rows.",
-        )
-    return theory
+def _theory_of(sequences: Sequences, working: Sequence[Observation]) -> Theory:
+    term = sequences.term
+    return Theory(Rule(term), Places([term], working), sequences=sequences)
 
 
-def _with_term(theory: Theory, term: Term) -> Theory:
-    return replace(theory, rule=replace(theory.rule, term=term))
-
-
-def _with_sequences(client: LabClient, theory: Theory, sequences: Sequences, items: Mapping[int, str]) -> Theory:
-    memorised = theory.rule.term
-    client.say(f"The table is {len(sequences.chains)} sequences")
-    if len(sequences.chains) == 1:
-        return _with_term(theory, sequences.term(memorised))
-    guarded = replace(theory, rule=replace(theory.rule, fails=True))
-    layers = layers_for_tokens(client)
-    patched = probe(client, _with_term(guarded, sequences.term(memorised)).draft, KIND, layers[:1])
+def with_kind_and_index(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
+    """Line several sequences up by intervention, and align their two steps."""
+    sequences, layers = theory.sequences, layers_for_tokens(client)
+    if not sequences or len(sequences.chains) == 1:
+        return theory
+    patched = probe(client, theory.draft, KIND, layers[:1])
     if patched and patched.outputs:
-        sequences = sequences.lined_up(patched.outputs, items)
-    theory = _with_term(guarded, sequences.term(memorised))
+        at = theory.places.indices[theory.rule.term.arguments[0]]
+        items = {row.row: row.tokens[index] for row, index in zip(working, at, strict=True)}
+        theory = _theory_of(sequences.lined_up(patched.outputs, items), working)
     for name in (KIND, INDEX):
         values = len(sequences.chains) if name == KIND else max(map(len, sequences.chains.values()))
         alignment = alignment_of(

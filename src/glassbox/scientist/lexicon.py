@@ -1,6 +1,5 @@
 """Has the model fill in a table over tokens, for a rule whose output is memorised."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import eq
@@ -14,6 +13,7 @@ from glassbox.scientist.constants import (
     SHOWN_ENTRIES,
 )
 from glassbox.scientist.rules.language import TOKEN
+from glassbox.scientist.rules.printing import comment
 from glassbox.scientist.rules.terms import Operation, Term
 from glassbox.scientist.theory import Theory
 
@@ -60,5 +60,9 @@ def with_memorised_table(client: LabClient, theory: Theory) -> Theory:
     return replace(theory, rule=replace(theory.rule, term=lookup(*keys)), table=record)
 
 
-def comment(text: str) -> str:
-    return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ")
+def state_table(client: LabClient, table: TableRecord) -> None:
+    client.write(
+        "finding",
+        f"A table of {{{table.id}.summary.size}} entries, read from the model in fixed prompts, gives its output on "
+        f"{{{table.id}.summary.agreement:%}} of rows.",
+    )

@@ -19,7 +19,8 @@ class Observation:
     weight: float = 1
     wrong: frozenset[str] = frozenset()
     set_size: int = 1
-    has_unseen_value: bool = False
+    shift: str = ""
+    """The kind of a shifted prompt."""
     is_counterexample: bool = False
     row: int = -1
     template: str = ""
@@ -31,6 +32,10 @@ class Observation:
     @property
     def said(self) -> str:
         return next(iter(self.says))
+
+    @property
+    def has_unseen_value(self) -> bool:
+        return self.shift in ("unseen values", "look-alikes")
 
 
 def has_text(rows: Iterable[Observation]) -> bool:
@@ -102,7 +107,7 @@ def shifted_prompts(record: CounterexamplesRecord) -> list[Observation]:
             tuple(prompt.tokens),
             {prompt.model: 1},
             "shifted",
-            has_unseen_value=prompt.shift in ("unseen values", "look-alikes"),
+            shift=prompt.shift,
             is_counterexample=prompt.agrees is False,
         )
         for prompt in record.shifted or ()

@@ -1,4 +1,4 @@
-"""Explains a behavior as the measured flow suggests: select the cue, map it to a class, and answer with that class.
+"""Explains a behavior as the measured flow suggests: select the cue, and answer with its class or its own entry.
 
 Where the evidence is spread, the classes' values are summed over all tokens, with weights. The features come from
 `cue_features`. The step at the cue is sought in a subspace there, and its copy at the last token in the mover heads.
@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from glassbox.core.sites import Head, Site, Subspace
 from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.claims import Claim, Statement
-from glassbox.records.primitives import CUE, CueFeaturesRecord, InformationFlowRecord
-from glassbox.scientist.circuits import is_faithful, larger_circuits
+from glassbox.records.flow import CUE, CueFeaturesRecord, InformationFlowRecord
+from glassbox.records.primitives import TableRecord
+from glassbox.scientist.circuits import circuits_to_try, is_faithful
 from glassbox.scientist.client import LabClient, Mode, names
 from glassbox.scientist.constants import (
     CUE_PAIRS,
@@ -19,8 +20,9 @@ from glassbox.scientist.constants import (
     RESERVE_AFTER_SITES,
     ROWS,
 )
-from glassbox.scientist.cue_program import AT_CUE, AT_END, CueProgram
+from glassbox.scientist.cue_program import AT_CUE, AT_END, TOKEN_AT_END, ClassProgram, CueProgram, EntryProgram
 from glassbox.scientist.flow import statement_of
+from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.sites import (
     StepAlignment,
     alignment_of,
@@ -35,7 +37,7 @@ from glassbox.scientist.study import Hypothesis, Study
 
 def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     client, flow = study.client, study.flow
-    features = _fitting_features(client) if flow else None
+    features = _fitting_features(client, score_only=False) if flow else None
     if not flow or not features:
         return
     is_choice = study.tokens.summary.candidates or all(study.tokens.per_row.wrong)
@@ -43,8 +45,39 @@ def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
         text = "The program ranks classes of answers, so it is tested on the model's choice between answer and wrong."
         client.write("finding", text, [features.id])
         client = client.with_options("candidates", candidates=True)
-    program = CueProgram(features, is_choice)
-    steps = _align(client, program, flow)
+    program = ClassProgram(features, is_choice)
+    client.say("Looking for the steps")
+    rank, steps = len(features.summary.classes) - 1, {}
+    if program.selects:
+        steps = _first_confirmed(client, program, AT_CUE, [_in_a_subspace(client, program, AT_CUE, CUE, rank)])
+    steps |= _first_confirmed(client, program, AT_END, _class_at_the_end(client, program, flow, rank, bool(steps)))
+    yield from _hypotheses(client, program, flow, steps)
+
+
+def entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
+    """Explain answers that one token decides, and that form no classes: a copy of it, or a memorised association."""
+    client, flow = study.client, study.flow
+    features = _fitting_features(client, score_only=True) if flow and flow.summary.cue_tokens == 1 else None
+    if not flow or not features:
+        return
+    program = EntryProgram(features)
+    at = {"at": CUE, "locate": program.source()} if program.selects else {"at": -1}
+    table = client.try_to_run(
+        TableRecord, reserve=RESERVE_AFTER_SITES, name="table", rows=client.rows(OBSERVED_ROWS), **at
+    )
+    if not table:
+        return
+    state_table(client, table)
+    if table.summary.agreement >= Thresholds().mechanism:
+        program = EntryProgram(features, table)
+        client.say("Looking for the steps")
+        steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))
+        yield from _hypotheses(client, program, flow, steps)
+
+
+def _hypotheses(
+    client: LabClient, program: CueProgram, flow: InformationFlowRecord, steps: dict[str, StepAlignment]
+) -> Iterator[Hypothesis]:
     variables = {name: names(alignment.sites) for name, alignment in steps.items()}
     account = _account(flow, steps)
 
@@ -59,17 +92,20 @@ def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     measured = [site for site in client.parsed(flow.summary.circuit) if site.stem in staged]
     spared = [site if site.position in positions else site.at(None) for site in measured]
     spared += [site for alignment in steps.values() for site in alignment.members]
-    for pruned in larger_circuits(client, positions, spared, rows=client.rows(ROWS), **params):
+    for pruned in circuits_to_try(client, positions, spared, rows=client.rows(ROWS), **params):
+        if pruned.has_edges:
+            client, mode = client.paired, "resample"
         yield Hypothesis(client, program.source(), pruned.sites, account, variables, ablation=mode)
 
 
-def _fitting_features(client: LabClient) -> CueFeaturesRecord | None:
+def _fitting_features(client: LabClient, score_only: bool) -> CueFeaturesRecord | None:
     """Return the features if they give the model's class on the rows, and on most of the rows' variations."""
     client.say("Fitting features to what the model reads")
     features = client.try_to_run(
         CueFeaturesRecord,
         reserve=RESERVE_AFTER_SITES,
         name=CUE,
+        score_only=score_only,
         rows=client.rows(OBSERVED_ROWS),
         pairs=client.rows(CUE_PAIRS),
         places=client.rows(EDITED_POSITIONS),
@@ -78,12 +114,9 @@ def _fitting_features(client: LabClient) -> CueFeaturesRecord | None:
         return None
     id = features.id
     fits = features.effects.get("rows", 0) >= Thresholds().agreement and features.summary.accuracy >= SHIFTED_AGREEMENT
-    client.write(
-        "finding",
-        f"Linear features of the cue give the model's class of answer on {{{id}.summary.accuracy:%}} of the rows and "
-        f"their variations, and select the measured cue on {{{id}.summary.finds_cue:%}}."
-        + ("" if fits else " That is too little for a program."),
-    )
+    text = f"Linear features select the measured cue on {{{id}.summary.finds_cue:%}} of the rows and their variations"
+    text += "." if score_only else f", and give the model's class of answer on {{{id}.summary.accuracy:%}}."
+    client.write("finding", text if fits else f"{text} That is too little for a program.")
     return features if fits else None
 
 
@@ -94,34 +127,38 @@ def _movers(client: LabClient, flow: InformationFlowRecord) -> list[Site]:
     return heads if any(stage.is_confirmed for stage in stages) else []
 
 
-def _align(client: LabClient, program: CueProgram, flow: InformationFlowRecord) -> dict[str, StepAlignment]:
-    """Return the steps that an interchange confirms, each at the first of its candidate sites where it does."""
-    summary, movers = program.features.summary, _movers(client, flow)
+def _first_confirmed(
+    client: LabClient, program: CueProgram, step: str, candidates: Iterable[StepAlignment | None]
+) -> dict[str, StepAlignment]:
+    """Return the step with the first of its candidate sites that an interchange confirms, or nothing."""
+    tested = (confirmed(client, program.source(), step, each) for each in candidates if each)
+    found = next((each for each in tested if each and each.is_confirmed), None)
+    return {step: found} if found else {}
 
-    def in_a_subspace(step: str, position: int | str) -> StepAlignment | None:
-        sites = [layer.at(position) for layer in layers_for_tokens(client)]
-        return alignment_of(client, find_subspace(client, program.source, step, sites, len(summary.classes) - 1))
 
-    def at_the_end() -> Iterator[StepAlignment | None]:
-        if movers:
-            yield StepAlignment(movers, flow.id, is_assumed=True)
-            yield find_together(client, program.source, AT_END, "head", -1)
-        elif not program.selects:
-            yield in_a_subspace(AT_END, -1)
-        if not steps:
-            yield find_at_the_end(client, program.source, AT_END)
+def _in_a_subspace(
+    client: LabClient, program: CueProgram, step: str, position: int | str, rank: int
+) -> StepAlignment | None:
+    sites = [layer.at(position) for layer in layers_for_tokens(client)]
+    return alignment_of(client, find_subspace(client, program.source, step, sites, rank))
 
-    def confirm(step: str, candidates: Iterable[StepAlignment | None]) -> None:
-        tested = (confirmed(client, program.source(), step, each) for each in candidates if each)
-        if found := next((each for each in tested if each and each.is_confirmed), None):
-            steps[step] = found
 
-    client.say("Looking for the steps")
-    steps: dict[str, StepAlignment] = {}
-    if program.selects:
-        confirm(AT_CUE, [in_a_subspace(AT_CUE, CUE)])
-    confirm(AT_END, at_the_end())
-    return steps
+def _in_movers(
+    client: LabClient, program: CueProgram, flow: InformationFlowRecord, step: str
+) -> Iterator[StepAlignment | None]:
+    if movers := _movers(client, flow):
+        yield StepAlignment(movers, flow.id, is_assumed=True)
+        yield find_together(client, program.source, step, "head", -1)
+
+
+def _class_at_the_end(
+    client: LabClient, program: CueProgram, flow: InformationFlowRecord, rank: int, has_a_step: bool
+) -> Iterator[StepAlignment | None]:
+    yield from _in_movers(client, program, flow, AT_END)
+    if not program.selects and not _movers(client, flow):
+        yield _in_a_subspace(client, program, AT_END, -1, rank)
+    if not has_a_step:
+        yield find_at_the_end(client, program.source, AT_END)
 
 
 def _account(flow: InformationFlowRecord, steps: dict[str, StepAlignment]) -> list[Statement]:

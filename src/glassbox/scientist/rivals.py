@@ -5,9 +5,11 @@
 3. Look for counterexamples to the shortest. If there are any, search again with them.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from glassbox.core.stats import Tally
 from glassbox.core.thresholds import SHIFTED_AGREEMENT
 from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, PromptEditsRecord, TokensRecord
 from glassbox.scientist.client import LabClient
@@ -20,6 +22,7 @@ from glassbox.scientist.constants import (
     ROUNDS,
     ROWS,
 )
+from glassbox.scientist.latents import with_sequences
 from glassbox.scientist.lexicon import with_memorised_table
 from glassbox.scientist.observations import Observation, edited_prompts, shifted_prompts, working_rows
 from glassbox.scientist.places import Places
@@ -35,6 +38,8 @@ class Rivals:
     theories: list[Theory]
     """The shortest comes first. There are none if no rule fits."""
     working: list[Observation]
+    is_refuted: bool = False
+    """Whether the shortest surely fails on some kind of counterexample."""
 
 
 def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord) -> Rivals:
@@ -46,7 +51,7 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
 
-    theory, attacked = None, None
+    theory, attacked, tallies = None, None, []
     for _ in range(ROUNDS):
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
@@ -55,17 +60,22 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
             client.say("  No rule in the search's language fits the model.")
             return Rivals([], working)
         rule = _with_operands_wrapped(fits[0].rule, scorer)
-        if attacked == (rule.term, rule.otherwise):
+        if attacked == (rule.term, rule.opening):
             break
-        attacked = rule.term, rule.otherwise
-        theory = with_memorised_table(client, Theory(rule, Places([rule.term], working)))
+        attacked = rule.term, rule.opening
+        theory = Theory(rule, Places([rule.term], working))
+        if of_sequences := with_sequences(theory, observations):
+            return Rivals([of_sequences], working)
+        theory = with_memorised_table(client, theory)
         attack = counterexamples(client, theory)
-        if not attack or min([attack.summary.agreement, *attack.effects.values()]) >= NEARLY_ALL:
+        tallies = _hits_by_kind(attack) if attack else []
+        if not attack or all(tally.share.value >= NEARLY_ALL for tally in tallies):
             break
         observations += shifted_prompts(attack)
     assert theory
     others = [Theory(fit.rule, Places([fit.rule.term], working)) for fit in _unseparated(scorer, fits, working)]
-    return Rivals([theory, *others[: RIVALS - 1]], working)
+    is_refuted = any(tally.share.is_surely_below(SHIFTED_AGREEMENT) for tally in tallies)
+    return Rivals([theory, *others[: RIVALS - 1]], working, is_refuted)
 
 
 def _with_operands_wrapped(rule: Rule, scorer: Scorer) -> Rule:
@@ -95,13 +105,12 @@ def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord 
     return record
 
 
-def state_limits(client: LabClient, theory: Theory) -> None:
-    """Record the kinds of prompt on which the program that is chosen does not describe the model."""
-    attack = counterexamples(client, theory)
-    for shift, agreement in attack.effects.items() if attack else ():
-        if attack and agreement < SHIFTED_AGREEMENT:
-            share = f"{{{attack.id}.effects[{shift}]:%}}"
-            client.write("finding", f"With {shift}, the program gives the model's output on only {share} of prompts.")
+def _hits_by_kind(attack: CounterexamplesRecord) -> list[Tally]:
+    """Abstaining is a miss here, since another program may cover those prompts."""
+    hits = defaultdict(list)
+    for prompt in attack.shifted or ():
+        hits[prompt.shift].append(bool(prompt.agrees))
+    return list(map(Tally.of, hits.values()))
 
 
 def _unseparated(scorer: Scorer, fits: list[Fit], working: list[Observation]) -> Iterator[Fit]:

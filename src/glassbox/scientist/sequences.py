@@ -7,34 +7,22 @@ given one kind's item with the subspace of kinds patched from another. What it t
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 from glassbox.records.primitives import PatchedOutput
 from glassbox.scientist.constants import MAJORITY, MAX_SEQUENCE_GAP
-from glassbox.scientist.lexicon import comment
+from glassbox.scientist.observations import Observation
+from glassbox.scientist.rules.kinds import marked
+from glassbox.scientist.rules.language import LAST
+from glassbox.scientist.rules.printing import function
 from glassbox.scientist.rules.terms import Operation, Term
 
 KIND, INDEX = "kind", "index"
 _NUMERALS = "numerals"
-_STEPS = """\
-def kind_of(token):
-    {numerals}return next((name for name, items in SEQUENCES.items() if token in items), None)
-
-
-def kind(tokens, prompt, position):
-    \"\"\"The sequence that a token belongs to.\"\"\"
-    return kind_of(tokens[position])
-
-
-def index(tokens, prompt, position):
-    \"\"\"A token's place in its sequence, which is the same for like items of all kinds.\"\"\"
-    token = tokens[position]
-    {numeral_index}return SEQUENCES[kind_of(token)][token] if kind_of(token) else None
-
-
-def item(of_kind, at):
-    {numeral_item}places = SEQUENCES[of_kind]
-    {cycles}return [token for token, place in places.items() if place == at][0]"""
+_RUN = 3
+"""The model is taken to count down where so many items descend."""
+_AT_EVERY_POSITION = "tokens, prompt, position"
 
 
 @dataclass(frozen=True)
@@ -44,6 +32,8 @@ class Sequences:
     """The index of each chain's first item."""
     cycles: Sequence[str] = ()
     """These chains begin again after their last item."""
+    counts_down: bool = False
+    """Whether the model continues a descending run downwards."""
 
     @classmethod
     def of(cls, table: Mapping[str, str], prompts: Sequence[Sequence[str]]) -> "Sequences | None":
@@ -97,38 +87,68 @@ class Sequences:
             shifts[other] = shifts[settled] + votes[settled, other].most_common(1)[0][0]
         return replace(self, starts={name: start + shifts.get(name, 0) for name, start in self.starts.items()})
 
-    def term(self, memorised: Term) -> Term:
-        """Return the next item. For a token of no known sequence, the memorised table serves."""
-        (key,) = memorised.arguments
-        remark = comment("These orders are memorised. A token of none of them is looked up in the table.")
-        if len(self.chains) == 1:
-            (chain,) = self.chains.values()
-            code = f"SEQUENCE[SEQUENCE.index({{0}}) + 1] if {{0}} in SEQUENCE[:-1] else {memorised.operation.code}"
-            definitions = (*memorised.operation.definitions, f"{remark}\nSEQUENCE = {list(chain)!r}")
-            about = "the item that comes after {0}, in a memorised sequence"
-            return replace(memorised.operation, code=code, name="successor", about=about, definitions=definitions)(key)
+    def with_direction(self, observations: Sequence[Observation]) -> "Sequences":
+        """Find out from the prompts whose last items descend whether the model then counts down."""
+        goes_down = []
+        for row in observations:
+            places = list(filter(None, map(self._place, row.tokens)))[-_RUN:]
+            if len(places) == _RUN and all(one == (kind, index + 1) for one, (kind, index) in pairwise(places)):
+                goes_down.append(self._place(row.said) == (places[-1][0], places[-1][1] - 1))
+        return replace(self, counts_down=sum(goes_down) > MAJORITY * len(goes_down))
 
+    @property
+    def last_item(self) -> Term:
         lines = [
             f"    {name!r}: { {item: self.starts[name] + at for at, item in enumerate(chain)}!r},\n"
             for name, chain in self.chains.items()
             if name != _NUMERALS
         ]
-        parts = dict.fromkeys(("numerals", "numeral_index", "numeral_item"), "")
-        if _NUMERALS in self.chains:
-            space = '" " + ' if self.chains[_NUMERALS][0].startswith(" ") else ""
-            parts = {
-                "numerals": f'if token.strip().isdecimal():\n        return "{_NUMERALS}"\n    ',
-                "numeral_index": f'if kind_of(token) == "{_NUMERALS}":\n        return int(token)\n    ',
-                "numeral_item": f'if of_kind == "{_NUMERALS}":\n        return {space}str(at)\n    ',
-            }
-        parts["cycles"] = ""
+        table = f"# These orders are memorised.\nSEQUENCES = {{\n{''.join(lines)}}}"
+        body = self._of_numerals("token.strip().isdecimal()", f'"{_NUMERALS}"')
+        body.append("return next((name for name, items in SEQUENCES.items() if token in items), None)")
+        compute = partial(marked, test=lambda token: self._place(token) is not None)
+        definitions = (table, function("kind_of", "", body, "token"))
+        about = "item of a sequence"
+        return LAST(Operation("positions", (), "kind_of({token})", compute, "item", about, 1, definitions)())
+
+    @property
+    def term(self) -> Term:
+        """Return the item that follows the last one."""
+        steps = {}
+        kind = "kind_of(tokens[at])"
+        if len(self.chains) > 1:
+            kind, about = "kind(tokens, prompt, at)", "The sequence that a token belongs to."
+            steps[KIND] = function(KIND, about, ["return kind_of(tokens[position])"], _AT_EVERY_POSITION)
+        body = self._of_numerals("token.strip().isdecimal()", "int(token)")
+        body.append("return SEQUENCES[kind_of(token)][token] if kind_of(token) else None")
+        about = "A token's place in its sequence."
+        steps[INDEX] = function(INDEX, about, ["token = tokens[position]", *body], _AT_EVERY_POSITION)
+
+        body = [
+            "if tokens[at + 1 : at + 2] and tokens[at + 1] in tokens[at + 2 :]:",
+            "    return None  # The list goes on with something that is no known item.",
+            f"name, place = {kind}, index(tokens, prompt, at) + 1",
+        ]
+        if self.counts_down:
+            body += [
+                "earlier = [index(tokens, prompt, i) for i in range(at) if kind_of(tokens[i])]",
+                "if earlier[-2:] == [place + 1, place]:",
+                "    place -= 2  # The items descend.",
+            ]
+        space = '" " + ' if self.chains.get(_NUMERALS, [""])[0].startswith(" ") else ""
+        body += self._of_numerals(f'name == "{_NUMERALS}"', f"{space}str(place)")
         if self.cycles:
-            wrapped = "at = min(places.values()) + (at - min(places.values())) % len(places)"
-            parts["cycles"] = f"if of_kind in {list(self.cycles)!r}:\n        {wrapped}\n    "
-        code = "item(kind(tokens, prompt, {0}), index(tokens, prompt, {0}) + 1) if kind_of(tokens[{0}]) else "
-        code += memorised.operation.code.format("tokens[{0}]")
-        sequences = f"{remark}\nSEQUENCES = {{\n{''.join(lines)}}}"
-        definitions = (*memorised.operation.definitions, sequences, _STEPS.format(**parts))
-        about = "the item that comes after {0}, in its own sequence"
-        operation = Operation("output", ("position",), code, None, "successor", about, 1, definitions)
-        return replace(operation, token_steps=(KIND, INDEX))(*key.arguments)
+            body += [
+                f"if name in {list(self.cycles)!r}:",
+                "    first = min(SEQUENCES[name].values())",
+                "    place = first + (place - first) % len(SEQUENCES[name])",
+            ]
+        body.append("return next((item for item, its in SEQUENCES[name].items() if its == place), None)")
+        definitions = (*steps.values(), function("following", "", body, "tokens, prompt, at"))
+        about = "the item that follows {0}" + (", downwards if the items descend" if self.counts_down else "")
+        code = "following(tokens, prompt, {0})"
+        operation = Operation("output", ("position",), code, None, "successor", about, 1, definitions, tuple(steps))
+        return operation(self.last_item)
+
+    def _of_numerals(self, condition: str, value: str) -> list[str]:
+        return [f"if {condition}:", f"    return {value}"] if _NUMERALS in self.chains else []

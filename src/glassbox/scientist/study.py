@@ -5,7 +5,8 @@ from functools import cached_property
 
 from glassbox.core.sites import Site
 from glassbox.records.claims import Statement
-from glassbox.records.primitives import BaselineRecord, InformationFlowRecord, TokensRecord
+from glassbox.records.flow import InformationFlowRecord
+from glassbox.records.primitives import BaselineRecord, TokensRecord
 from glassbox.scientist.client import Alignments, LabClient, Mode
 from glassbox.scientist.constants import MAJORITY
 from glassbox.scientist.rivals import Rivals, find_rivals

@@ -6,15 +6,16 @@
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from glassbox.core.sites import Head, Site
 from glassbox.core.thresholds import Thresholds
 from glassbox.scientist.account import Stage, statements_of
 from glassbox.scientist.carriers import align_steps, with_fetched_output
-from glassbox.scientist.circuits import find_writers, larger_circuits
+from glassbox.scientist.circuits import circuits_to_try, find_writers
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.latents import sequences_of, with_latent_variables
-from glassbox.scientist.rivals import state_limits
+from glassbox.scientist.latents import with_kind_and_index
+from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
 from glassbox.scientist.selectors import with_selectors
 from glassbox.scientist.study import Hypothesis, Study
@@ -23,19 +24,33 @@ from glassbox.scientist.theory import Theory
 
 def computed_from_the_cue(study: Study) -> Iterator[Hypothesis]:
     """Explain answers that are like the cues, unless the rule only looks its answer up."""
-    theories = study.rivals.theories if study.answers_are_like_cues else []
-    if theories and (not _looks_up(theories[0]) or sequences_of(theories[0], study.rivals.working)):
-        yield from any_rule(study)
+    if _is_computed(study) and not study.rivals.is_refuted:
+        yield from _hypotheses(study)
 
 
-def any_rule(study: Study) -> Iterator[Hypothesis]:
+def other_rule(study: Study) -> Iterator[Hypothesis]:
+    if not _is_computed(study) and not study.rivals.is_refuted:
+        yield from _hypotheses(study)
+
+
+def rule_with_exceptions(study: Study) -> Iterator[Hypothesis]:
+    """A rule that computes the rows' answers but fails on some kind of prompt is verified if nothing else was."""
+    if study.rivals.is_refuted and not _looks_up(study.rivals.theories[0]) and not study.client.attempts():
+        yield from _hypotheses(study)
+
+
+def _is_computed(study: Study) -> bool:
+    return study.answers_are_like_cues and not any(map(_looks_up, study.rivals.theories[:1]))
+
+
+def _hypotheses(study: Study) -> Iterator[Hypothesis]:
     client = study.client
     theories = [theory for theory in study.rivals.theories if not _is_a_table_of_the_rows(theory)]
     if not theories:
         return
     theory = _choose(study, theories)
-    if not client.is_brief:
-        state_limits(client, theory)
+    if theory.table:
+        state_table(client, theory.table)
     writers = find_writers(client, study.tokens)
     # Many heads fetch a little of the output. Pruning keeps those that the circuit needs.
     output = theory.name_of(theory.rule.term)
@@ -46,7 +61,11 @@ def any_rule(study: Study) -> Iterator[Hypothesis]:
         if name != output or not isinstance(site, Head)
     ]
     spared = [*carriers, *theory.helpers, *(site.at(-1) for site in writers.backups)]
-    for circuit in larger_circuits(client, theory.places.positions(), spared, **theory.places.program):
+    stages: Sequence[Stage] = ()
+    for circuit in circuits_to_try(client, theory.places.positions(), spared, **theory.places.program):
+        if circuit.has_edges:
+            yield replace(hypothesis_of(client.paired, theory, circuit.sites, stages), ablation="resample")
+            return
         attention, proposed = read_attention(client, circuit, theory), theory
         if attention and not client.is_brief:
             proposed, circuit = with_selectors(client, theory, circuit, attention)
@@ -81,7 +100,7 @@ def _choose(study: Study, theories: Sequence[Theory]) -> Theory:
     for theory in theories:
         if tested:
             study.client.say("Trying a rival that no prompt has told apart")
-        tested.append(align_steps(study.client, with_latent_variables(study.client, theory, study.rivals.working)))
+        tested.append(align_steps(study.client, with_kind_and_index(study.client, theory, study.rivals.working)))
         if any(alignment.is_confirmed for alignment in tested[-1].alignments.values()):
             return tested[-1]
     return with_fetched_output(study.client, tested[0])

@@ -16,8 +16,9 @@ from glassbox.scientist.client import names as site_names
 from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Rule
 from glassbox.scientist.rules.language import EARLIER_COPY, END, NEAREST, TOKEN, VALUE
-from glassbox.scientist.rules.printing import ERRORS, body, definitions, function, step
+from glassbox.scientist.rules.printing import body, definitions, function, step
 from glassbox.scientist.rules.terms import Term
+from glassbox.scientist.sequences import Sequences
 from glassbox.scientist.sites import StepAlignment
 
 _FOR_TEXT = re.compile(r"[\w.]+\.strip\(\)\.isdecimal\(\)\s+and |\.strip\(\)")
@@ -39,6 +40,7 @@ class Theory:
     """Sites that move the model as some step does, but were not aligned with it. They belong in the circuit."""
     table: TableRecord | None = None
     """If the rule looks tokens up, this is what the model has memorised of them."""
+    sequences: Sequences | None = None
 
     @property
     def variables(self) -> list[Term]:
@@ -112,8 +114,9 @@ class Theory:
             found = [f"{text} ({self.name_of(each)})" for text, each in zip(found, variables, strict=True)]
         sentences = [f"Find {'; and '.join(found)}."] if found else []
         sentences.append(f"Answer with {about(rule.term)}.".replace("that is not that", "other than that one"))
-        if rule.otherwise:
-            sentences.append(f"Where that fails, answer with {names.about(rule.otherwise)}.")
+        if rule.opening:
+            token, term = rule.opening
+            sentences.append(f"If the last token is {token!r}, answer with {names.about(term)} instead.")
         sentences += dict.fromkeys(part.operation.caveat for part in rule.term.parts() if part.operation.caveat)
         return " ".join(sentences)
 
@@ -125,25 +128,22 @@ class Theory:
         """Write the program, with a function for each position that its alignments or these other sites use."""
         names, rule = self.places.names, self.rule
         term = self.with_steps(rule.term, also)
-        is_strict = rule.otherwise is not None
         functions = []
         for part in term.parts():
             if part.operation.is_step:
                 name = part.operation.name
-                functions.append(function(name, part.operation.about, body(part.arguments[0], names, is_strict)))
+                functions.append(function(name, part.operation.about, body(part.arguments[0], names)))
 
-        lines = body(term, names, is_strict)
-        if rule.otherwise or rule.fails:
-            otherwise = body(rule.otherwise, names) if rule.otherwise else ["return None"]
-            if rule.otherwise and rule.fails:
-                otherwise = _guarded(otherwise, ["return None"])
-            lines = _guarded(lines, otherwise)
+        lines, terms = body(term, names), [term]
+        if rule.opening:
+            token, first = rule.opening
+            lines, terms = [f"if tokens[-1] == {token!r}:", *_indented(body(first, names)), *lines], [term, first]
         functions.append(function("predict", self.in_words, lines))
 
         located = self.places.located(
             [*sites, *(site for alignment in self.alignments.values() for site in alignment.sites)]
         )
-        needed = definitions([term, *filter(None, [rule.otherwise]), *located])
+        needed = definitions([*terms, *located])
         needed += [each for selector in self.selectors.values() for each in selector.definitions]
         functions += [selector.source for selector in self.selectors.values()]
         blocks = [*dict.fromkeys(needed), *functions, *map(self.places.locator, located)]
@@ -152,8 +152,8 @@ class Theory:
         return source if self.places.has_text else _FOR_TEXT.sub("", source)
 
 
-def _guarded(lines: Sequence[str], otherwise: Sequence[str]) -> list[str]:
-    return ["try:", *(f"    {line}" for line in lines), f"except {ERRORS}:", *(f"    {line}" for line in otherwise)]
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _variables(term: Term, is_copied: bool = False, is_inside: bool = False) -> Iterator[Term]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from glassbox.core.errors import GlassboxError
 from glassbox.core.schema import Json
 from glassbox.records.base import from_stored
-from glassbox.records.primitives import record_type
+from glassbox.records.registry import record_type
 from glassbox.records.verification import VerificationRecord
 from glassbox.report.exports import table_of
 

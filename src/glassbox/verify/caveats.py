@@ -13,7 +13,7 @@ from glassbox.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.notebook.investigation import Investigation
 from glassbox.programs.source import Program
 from glassbox.records.entries import ExperimentEntry, VerificationEntry
-from glassbox.records.primitives import FamilyRecord
+from glassbox.records.one_prompt import FamilyRecord
 from glassbox.records.verification import Checks
 from glassbox.verify.agreement import Agreement
 from glassbox.verify.checks import is_faithful
@@ -172,6 +172,9 @@ def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
 def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:
     if dataset.origin == INLINE:
         yield "The rows were given inline, so whoever wrote the program may have read the held-out ones."
+    if dataset.spec.only_correct:
+        kept = len(dataset.working) + len(dataset.sealed)
+        yield f"Only the {kept} of {len(dataset.rows)} rows that the model gets right were investigated."
     if dataset.spec.split_by:
         groups = " and ".join(dataset.spec.split_by)
         yield f"The split is by {groups}: no working row of this dataset shares one with a held-out row."

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 
 import numpy as np
 from pydantic import Field
@@ -24,12 +24,12 @@ from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
 from glassbox.experiments.primitive import Primitive, Result
 from glassbox.experiments.primitives.information_flow import CueParams, cues_of
-from glassbox.flow.answers import MAX_CLASSES, answer_classes
+from glassbox.flow.answers import MAX_CLASSES, answer_classes, separate_answers
 from glassbox.flow.observations import Observations, observe
 from glassbox.flow.surrogate import Design, Fitter, Input, Linear, Surrogate
 from glassbox.flow.wordings import wordings
 from glassbox.methods.activations import normalized, tokens_alone
-from glassbox.records.primitives import AnswerClass, SavedReadout
+from glassbox.records.flow import AnswerClass, SavedReadout
 
 _ROWS = 256
 _MIN_PAIRS = 8
@@ -43,6 +43,7 @@ _SCORE_DEPTH, _VALUE_DEPTH, _TOKEN_DEPTH = 1 / 2, 1 / 3, 1 / 6
 class CueFeatureParams(CueParams):
     name: str = Field(pattern=f"^{ARTIFACT_NAME}$", description="The readouts are saved as NAME.score and NAME.CLASS.")
     pairs: int = Field(96, ge=_MIN_PAIRS, description="How many rows get a cue, and some 80 variations.")
+    score_only: bool = Field(False, description="Fit no classes, as when each cue has its own answer.")
 
 
 def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParams) -> Result:
@@ -58,17 +59,18 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     rows = rows.with_metric("logprob").scorable()
     if not params.rows:
         rows = rows.with_examples(rows.examples[:_ROWS])
-    classes = answer_classes(context, rows.examples)
+    classes = separate_answers(rows.examples) if params.score_only else answer_classes(context, rows.examples)
     if not classes:
         raise GlassboxError(
             "bad_dataset",
-            f"The answers do not fall into 2 to {MAX_CLASSES} classes. If each cue has its own answer, use table.",
+            f"The answers do not fall into 2 to {MAX_CLASSES} classes. If each cue has its own answer, set "
+            "score_only, and use table.",
         )
     cues = cues_of(context, rows.with_examples(rows.examples[: params.pairs]), params)
     if len(cues.pairs) < _MIN_PAIRS:
         raise GlassboxError("bad_dataset", f"Only {len(cues.pairs)} rows have a cue, and {_MIN_PAIRS} must. Add rows.")
 
-    designs, final = _designs(context.architecture), context.architecture.final
+    designs, final = _designs(context.architecture, params.score_only), context.architecture.final
     inputs = {each for design in designs for each in (design.score, *design.values) if each}
     in_context, alone = (
         [each.point for each in sorted(inputs) if each.in_context == wanted] for wanted in (True, False)
@@ -80,7 +82,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     surrogate, validation = fitter.best(designs)
 
     piece = context.tokenizer.piece
-    words = [list(map(piece, classes.members(number))) for number in range(classes.count)]
+    words = [list(map(piece, classes.members(number))) for number in range(classes.count) if surrogate.values]
     names = _names([of_class[0] for of_class in words])
     readouts, tensors = _readouts(surrogate, names)
     read, passed_over = _examples(observed, rows, *fitter.readings(surrogate), piece)
@@ -90,7 +92,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
         AnswerClass(name=name, words=of_class[:_SHOWN], size=len(of_class), cues=read[number])
         for number, (name, of_class) in enumerate(zip(names, words, strict=True))
     ]
-    tensors |= {each.key: vector for each, vector in zip(described, _promoted(observed, final), strict=True)}
+    tensors |= {each.key: vector for each, vector in zip(described, _promoted(observed, final), strict=False)}
     data = as_tensor_file(tensors, context.backend.stamp.fingerprint)
     summary = {
         "classes": described,
@@ -98,6 +100,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
         "default": None if default is None else names[default],
         "recency": surrogate.recency,
         "averages": surrogate.averages,
+        "reads": [word for turn in zip_longest(*read) for word in turn if word][:_SHOWN],
         "passes_over": passed_over,
         "accuracy": validation.mean,
         "finds_cue": validation.finds_cue,
@@ -116,13 +119,15 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     )
 
 
-def _designs(architecture: Architecture) -> list[Design]:
+def _designs(architecture: Architecture, score_only: bool) -> list[Design]:
     """List the designs from the simplest. One that reads a token alone says all that the token contributes."""
     token, value, score = (
         HookPoint("resid", min(architecture.n_layers - 1, max(1, round(depth * architecture.n_layers))))
         for depth in (_TOKEN_DEPTH, _VALUE_DEPTH, _SCORE_DEPTH)
     )
     of_token = Input(token, in_context=False)
+    if score_only:
+        return [Design(None, ()), Design(of_token, ()), Design(Input(score, in_context=True), ())]
     return [
         Design(None, (of_token,)),
         Design(of_token, (of_token,)),
@@ -177,7 +182,7 @@ def _examples(
     read: list[Counter[str]] = [Counter() for _ in values.T]
     passed: Counter[str] = Counter()
     prompts = {row.prompt for row in rows}
-    leads = np.diff(np.sort(values)[:, -2:])[:, 0]
+    leads = np.ptp(np.sort(values)[:, -2:], axis=1) if len(read) > 1 else np.ones(len(values))
     for wording, start in zip(observed.wordings, observed.starts.tolist(), strict=True):
         if wording.prompt not in prompts:
             continue

@@ -2,7 +2,7 @@
 
 import json
 import math
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import NamedTuple
 
 from pydantic import Field
@@ -24,11 +24,13 @@ from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
 from glassbox.experiments import charts
 from glassbox.experiments.primitive import Params, Primitive, Result
+from glassbox.methods.generation import generate
 from glassbox.records.entries import DatasetEntry
-from glassbox.records.primitives import FamilySlot
+from glassbox.records.one_prompt import FamilySlot
 
 _SHOWN_ROWS = 5
 _SHOWN_VALUES = 8
+_WORD_TOKENS = 5
 
 
 class FamilyParams(Params):
@@ -89,6 +91,7 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
             **({"obstacle": obstacle} if obstacle else {}),
             "prompt": first.seed.wording.text[-300:],
             "answer": prober.piece(first.answer),
+            **({"word": word} if (word := _whole_word(prober, first)) != prober.piece(first.answer) else {}),
             "answer_token": seeds[0].place,
             "answer_length": seeds[0].length,
             "matter": [word for word in matter if word not in first.function_words] or matter,
@@ -144,6 +147,15 @@ def _seed(prober: WordProber, rows: Rows, row: Example, token: int | None) -> _S
     answer = next((member for member in answers if member[0] == top), answers[0])
     index = deciding_token(prober, wording, answer) if token is None else token % len(answer)
     return _Seed(wording.continued(joined(map(prober.piece, answer[:index]))), answer[index], index, len(answer))
+
+
+def _whole_word(prober: WordProber, importance: WordImportance) -> str:
+    """Return the word that the model writes once it has started with the answer."""
+    answer = prober.piece(importance.answer)
+    if not answer[-1:].isalpha() or len(importance.seed.ids) >= prober.context.architecture.n_ctx:
+        return answer
+    (rest,) = generate(prober.context, [(*importance.seed.ids, importance.answer)], lambda length: (), _WORD_TOKENS)
+    return answer + "".join(takewhile(str.isalpha, prober.context.tokenizer.decode(rest)))
 
 
 def _slots(grown: Family) -> list[FamilySlot]:

@@ -40,7 +40,7 @@ def information_flow(context: ExperimentContext, rows: Rows, params: CueParams) 
     """Finds the tokens that decide the output, and the stages that carry them to the logits. It needs no corrupt
     prompts, templates or equal lengths.
 
-    A row's cue is the fewest tokens whose replacement reverses the model's preference. A stage is the heads that move
+    A row's cue is a few tokens whose replacement takes the model's preference away. A stage is the heads that move
     information from one role of position to another, or the MLPs in one role. Its effect is the share of the logit
     difference that is lost when it is patched from the counterfactual. share and left are the circuit's faithfulness
     and what remains without it, under resampling. All three are measured on pairs that did not choose the circuit. A

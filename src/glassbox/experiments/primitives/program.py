@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from statistics import mean
 
+from glassbox.core import stats
 from glassbox.core.estimate import Estimate
 from glassbox.core.schema import Json
 from glassbox.core.tokenizer import Tokens
@@ -28,13 +29,15 @@ _ROWS = 64
 def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Result:
     """Compiles a program to its causal model, and says for each step whether verification could test it, and if not,
     why. It is free, since it makes no intervention: so it cannot say whether a step holds, or whether its sites simply
-    write the output. A step that is not in variables is tried as if it were at the last token. numbers has the tokens
-    on which each feature and numeric lookup is lowest and highest."""
+    write the output. A step that is not in variables is tried as if it were at the last token. agreement is the share
+    of rows on which it matches the model, and numbers has the tokens on which each feature and numeric lookup is lowest
+    and highest."""
     parsed = Program(params.predict)
     if not params.rows:
         rows = rows.with_examples(rows.examples[:_ROWS])
     with program_on(context, rows, params) as (runner, _):
         model, numbers = runner.model, _numbers(runner, rows)
+        agrees = runner.agreement(rows.scorable() if rows.dataset.spec.candidates else rows)
 
     steps: dict[str, Json] = {}
     made: set[Tokens] = set()
@@ -54,6 +57,7 @@ def program(context: ExperimentContext, rows: Rows, params: ModelParams) -> Resu
         }
 
     summary = {
+        "agreement": stats.proportion(agrees),
         "steps": steps,
         "output_parents": model.output_parents,
         "selectors": {name: selector.reads for name, selector in model.selectors.items()},

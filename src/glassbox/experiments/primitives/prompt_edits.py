@@ -11,11 +11,10 @@ import numpy as np
 from pydantic import Field
 
 from glassbox.core import stats
-from glassbox.core.architecture import EMBEDDING
 from glassbox.core.errors import GlassboxError
-from glassbox.core.plan import Gradients, Objective, Plan, Scores
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.rows import Example
+from glassbox.edits.influence import most_influential
 from glassbox.edits.token_edits import Slot, TokenEditor
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
@@ -60,8 +59,10 @@ def prompt_edits(context: ExperimentContext, rows: Rows, params: PromptEditParam
 
     edits: list[_Edit] = []
     for row in rows:
-        slots = _slots(context, editor, row, next(iter(says[row.prompt])), params.places, generator)
-        edits += _replacements(editor, rows, row, slots, generator)
+        slots = {slot.index: slot for slot in editor.every_slot(row)}
+        weights = {next(iter(says[row.prompt])): 1.0}
+        chosen = most_influential(context, row.prompt, list(slots), weights, params.places, generator)
+        edits += _replacements(editor, rows, row, [slots[index] for index in chosen], generator)
         reordered = editor.reorderings(row)
         edits += [_Edit(row, "swapped", new.prompt) for new in generator.sample(reordered, min(_SWAPS, len(reordered)))]
     edits = [edit for edit in edits if editor.allows(edit.prompt)]
@@ -85,21 +86,6 @@ def prompt_edits(context: ExperimentContext, rows: Rows, params: PromptEditParam
         details={"prompts": [_recorded(context, edit, says[edit.prompt]) for edit in (*unedited, *edits)]},
         spent=sorted({rows.dataset.key(edit.prompt) for edit in edits}),
     )
-
-
-def _slots(
-    context: ExperimentContext, editor: TokenEditor, row: Example, output: int, count: int, generator: random.Random
-) -> list[Slot]:
-    """Choose the slots to replace. Of too many, take those at which the output's gradient is largest."""
-    slots = editor.every_slot(row)
-    if len(slots) <= count:
-        return slots
-    if "gradients" not in context.backend.offers:
-        return generator.sample(slots, count)
-    read = Scores(np.array([0]), np.array([len(row.prompt) - 1]), np.array([output]))
-    at_slots = Gradients(EMBEDDING, np.array([[slot.index for slot in slots]]))
-    (gradients,) = context.run(Plan([row.prompt], [at_slots], objective=Objective(read, np.ones((1, 1)))), "gradients")
-    return [slots[index] for index in np.argsort(-np.linalg.norm(gradients[0, 0], axis=-1), kind="stable")[:count]]
 
 
 def _replacements(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.resources import files
 from itertools import product
 from typing import Literal
 
@@ -20,6 +19,7 @@ from glassbox.core.sites import Site, component
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.encode import Encoder
 from glassbox.data.rows import Label, Row, label_among, label_texts
+from glassbox.edits.naturalness import neutral_lines
 from glassbox.execution.artifacts import orthonormal
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.prompts import Prompts
@@ -241,7 +241,7 @@ def _neutral_texts(context: ExperimentContext, rows: Rows, params: SteeringParam
         shape = _RANDOM_SEQUENCES, min(_RANDOM_LENGTH, architecture.n_ctx)
         ids = np.random.default_rng(0).integers(architecture.d_vocab, size=shape)
         return list(map(tuple, ids.tolist())), ["The model has no tokenizer, so damage was measured on random tokens."]
-    texts = params.neutral or (files("glassbox.data") / "neutral.txt").read_text("utf-8").splitlines()
+    texts = params.neutral or neutral_lines()
     without_chat = rows.dataset.spec.model_copy(update={"system": None, "prefill": None})
     # A text that is too long is cut short, where a row would be set aside.
     encoder = Encoder(tokenizer, replace(architecture, n_ctx=2**30), without_chat)

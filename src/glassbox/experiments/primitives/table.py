@@ -10,7 +10,7 @@ from glassbox.core.errors import GlassboxError
 from glassbox.core.estimate import Estimate
 from glassbox.core.site_names import ARTIFACT_NAME, parse_position
 from glassbox.data.encode import without_bos
-from glassbox.data.rows import Example
+from glassbox.edits.naturalness import ordinary_text
 from glassbox.execution.artifacts import Artifact
 from glassbox.execution.context import ExperimentContext
 from glassbox.execution.rows import Rows
@@ -61,7 +61,7 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
     frames = [Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()]
     tokens = sorted({row.prompt[row.index_of(at)] for row in rows})
     if _are_the_rows(rows, frames, tokens):
-        frames = [_behind_an_example(context, frame, surest[frame.key]) for frame in frames]
+        frames = [_behind_a_sentence(context, frame) for frame in frames]
     among = choice_tokens(rows)
     saved = SavedTable(frames=frames, among=among, tokens=tokens)
     entries = dict(zip(map(piece, tokens), read_table(context, saved, tokens), strict=True))
@@ -98,16 +98,17 @@ def _are_the_rows(rows: Rows, frames: Sequence[Frame], tokens: Sequence[int]) ->
     return len(overlap) > _FEW * len(prompts)
 
 
-def _behind_an_example(context: ExperimentContext, frame: Frame, row: Example) -> Frame:
-    """Prefix the frame with the row and its answer as an example, so that it differs from every row."""
+def _behind_a_sentence(context: ExperimentContext, frame: Frame) -> Frame:
+    """Prefix the frame with a line of ordinary text, so that it differs from every row."""
     tokenizer = context.tokenizer
-    example = (*row.prompt, *row.answers[0], *tokenizer.encode("\n")) if tokenizer.has_text and row.answers else ()
-    prompt = [*example, *without_bos(row.prompt, tokenizer.bos)]
-    if not example or len(prompt) > context.architecture.n_ctx:
+    opening = (*ordinary_text(context)[0][0], *tokenizer.encode("\n")) if tokenizer.has_text else ()
+    rest = without_bos(tuple(frame.prompt), tokenizer.bos)
+    prompt = [*frame.prompt[: len(frame.prompt) - len(rest)], *opening, *rest]
+    if not opening or len(prompt) > context.architecture.n_ctx:
         raise GlassboxError(
             "bad_dataset", "The rows differ in little but the keys, so they cannot test a table. Add other wordings."
         )
-    return Frame(key=frame.key, prompt=prompt, blank=frame.blank + len(prompt) - len(row.prompt))
+    return Frame(key=frame.key, prompt=prompt, blank=frame.blank + len(opening))
 
 
 PRIMITIVE = Primitive(

@@ -29,13 +29,11 @@ from glassbox.scientist.rules.terms import Batch, Term, Values
 class Rule:
     term: Term
     """Its value is the output."""
-    otherwise: Term | None = None
-    """The output where the term fails."""
+    opening: tuple[str, Term] | None = None
+    """A last token after which the term has nothing to go on, as at the start of an output, and the output there."""
     table: Mapping[tuple[Any, ...], str] | None = None
     """If the term looks its arguments up, this is the table."""
     is_copy: bool = False
-    fails: bool = False
-    """Whether it gives no output on some working row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +48,10 @@ class Fit:
     may_fit: bool
     """It fits, or misses by so little that other rows might bear it out, since the model slips too."""
     followed: Tally = field(default_factory=Tally)
-    """Of the edits that give a table another entry or a new key, these change the model's output too."""
+    """Of the edits that change the rule's output, these change the model's too."""
 
     def is_followed_on(self, share: float) -> bool:
-        """Return whether the model may follow on this share of them. If not, the key only goes with the true cause."""
+        """Return whether the model may follow on this share of them. If not, what the rule reads is no cause."""
         return self.followed.count < MIN_EXPERIMENT_ROWS or not self.followed.share.is_surely_below(share)
 
 
@@ -63,9 +61,8 @@ class Scorer:
         self.batch = Batch([row.tokens for row in observations])
         self.weights = np.array([row.weight for row in observations])
         self.is_working = np.array([row.source == "working" for row in observations])
-        sources = self._sources = np.array([row.source for row in observations])
-        self._is_edited = ~np.isin(sources, ["working", "shifted"])
-        self._edits = [self.weights * (sources == kind) for kind in np.unique(sources[self._is_edited])]
+        kinds = np.array([row.shift or row.source for row in observations])
+        self._variations = [self.weights * (kinds == kind) for kind in np.unique(kinds[~self.is_working])]
         said = Counter(row.said for row in observations if row.source == "working")
         self._has_left_the_task = np.array([row.has_unseen_value and row.said not in said for row in observations])
         bases = {row.row: index for index, row in enumerate(observations) if row.source == "working" and row.row >= 0}
@@ -80,9 +77,10 @@ class Scorer:
         self._constant = max(said.values()) / said.total()
 
     def direct(self, readout: Readout, term: Term) -> Fit:
-        outputs = map(readout.function, self.batch.plain(term))
+        outputs = list(map(readout.function, self.batch.plain(term)))
         credits = np.array(list(map(credit, self.observations, outputs)))
-        return self._fit(Rule(readout.operation(term), is_copy=readout.is_copy), credits, np.isnan(credits))
+        fit = self._fit(Rule(readout.operation(term), is_copy=readout.is_copy), credits)
+        return replace(fit, followed=self._followed(outputs))
 
     def tabulated(self, keys: Sequence[Term]) -> Fit:
         """A table must hold where its keys recur, or it only memorises rows. The model will fill in unseen tokens."""
@@ -101,7 +99,7 @@ class Scorer:
             credits[np.isnan(credits) & ~fails & is_key] = NEARLY_ALL
             # That credit is a guess, so it must not count against a rule that finds no token where the task is gone.
             credits[fails & self._has_left_the_task] = NEARLY_ALL
-        fit = self._fit(Rule(table_of(keys, table), table=table), credits, fails)
+        fit = self._fit(Rule(table_of(keys, table), table=table), credits)
         holds = recurs.sum() >= max(1, MAJORITY * len(table)) and credits[recurs].mean() >= Thresholds().mechanism
         followed = self._followed([None if None in key else table.get(key, key) for key in values])
         return replace(fit, fits=bool(fit.fits and holds), may_fit=bool(fit.may_fit and holds), followed=followed)
@@ -116,32 +114,35 @@ class Scorer:
             ]
         )
 
-    def with_fallback(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
-        """Where a rule finds no token to read, as at the start of an output, another may be right on such prompts."""
-        fails = np.isnan(fit.credits) & (self.weights == 1)
-        kinds = [fails & (self._sources == source) for source in np.unique(self._sources[fails])]
-        kinds = [kind for kind in kinds if kind.sum() >= MIN_EXPERIMENT_ROWS or self.is_working[kind].any()]
-        for other in others:
-            if any(np.nan_to_num(other.credits[kind]).mean() >= NEARLY_ALL for kind in kinds):
-                credits = np.where(np.isnan(fit.credits), other.credits, fit.credits)
-                yield self._fit(replace(fit.rule, otherwise=other.rule.term), credits, np.isnan(credits))
+    def with_opening(self, fit: Fit, others: Sequence[Fit]) -> Iterator[Fit]:
+        """Where a rule finds nothing to read after one particular token, another rule may be right there."""
+        last = np.array([row.tokens[-1] for row in self.observations])
+        is_sure = self.weights == 1
+        for token, count in Counter(last[np.isnan(fit.credits) & is_sure].tolist()).most_common(1):
+            applies = last == token
+            if count < max(MIN_EXPERIMENT_ROWS, NEARLY_ALL * (applies & is_sure).sum()):
+                return
+            for other in others:
+                if np.nan_to_num(other.credits[applies & is_sure]).mean() >= NEARLY_ALL:
+                    credits = np.where(applies, other.credits, fit.credits)
+                    whole = self._fit(replace(fit.rule, opening=(token, other.rule.term)), credits)
+                    yield replace(whole, followed=fit.followed)
 
-    def _fit(self, rule: Rule, credits: Values, fails: Values) -> Fit:
-        losses = 1 - np.where(np.isnan(credits), ABSTENTION_CREDIT * self._is_edited, credits)
-        cost = rule.term.cost + (rule.otherwise.cost if rule.otherwise else 0)
-        misses = losses[~self._is_edited].sum()
-        for weights in self._edits:
+    def _fit(self, rule: Rule, credits: Values) -> Fit:
+        losses = 1 - np.where(np.isnan(credits), ABSTENTION_CREDIT * ~self.is_working, credits)
+        cost = rule.term.cost + (rule.opening[1].cost if rule.opening else 0)
+        misses = losses[self.is_working].sum()
+        for weights in self._variations:
             misses += min(losses @ weights / weights.sum(), OUTSIDE_THE_TASK) * min(weights.sum(), EDITS_WEIGHT)
         bits = cost * OPERATION_BITS + len(rule.table or ()) * self._entry_bits + misses * self._miss_bits
         agreement = float(1 - losses[self.is_working].mean())
         least, count = Thresholds().agreement, int(self.is_working.sum())
         may_fit = agreement > self._constant and not Tally(round(agreement * count), count).share.is_surely_below(least)
-        rule = replace(rule, fails=bool(fails[self.is_working].any()))
         return Fit(rule, credits, agreement, float(bits), may_fit and agreement >= least, may_fit)
 
     def is_surely_worse(self, fit: Fit, best: Fit) -> bool:
-        """Return whether the prompts on which both give an output separate two rules, by two standard errors."""
-        gaps = np.nan_to_num(best.credits - fit.credits) * self.weights
+        """Return whether the prompts separate two rules, by two standard errors. Giving no output is a miss."""
+        gaps = (np.nan_to_num(best.credits) - np.nan_to_num(fit.credits)) * self.weights
         return bool(gaps.sum() > 2 * np.sqrt(np.square(gaps).sum()))
 
 

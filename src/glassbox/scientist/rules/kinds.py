@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,24 +12,24 @@ from glassbox.scientist.observations import Observation, has_text
 from glassbox.scientist.rules.terms import Batch, Operation, Values, literal
 
 
-def _marked(batch: Batch, test: Callable[[str], bool]) -> Values:
-    marked: Values = batch.measured(batch.tokens, test) > 0
-    marked[:, -1] = True
-    return marked
+def marked(batch: Batch, test: Callable[[str], bool]) -> Values:
+    is_marked: Values = batch.measured(batch.tokens, test) > 0
+    is_marked[:, -1] = True
+    return is_marked
 
 
 def _by_shape(name: str, about: str, expression: str, caveat: str = "", cost: int = 1) -> Operation:
     """The search runs the very expression that is printed. Expressions come from this file alone, never from a row."""
     test = eval(f"lambda token: {expression}")
     definition = f"def is_{name}(token):\n    return {expression}"
-    code, compute = f"is_{name}({{token}})", partial(_marked, test=test)
+    code, compute = f"is_{name}({{token}})", partial(marked, test=test)
     return Operation("positions", (), code, compute, name, about, cost, definitions=(definition,), caveat=caveat)
 
 
 def _earlier(batch: Batch) -> Values:
-    marked: Values = batch.indices < batch.ends[:, None]
-    marked[:, -1] = True
-    return marked
+    is_marked: Values = batch.indices < batch.ends[:, None]
+    is_marked[:, -1] = True
+    return is_marked
 
 
 EARLIER = Operation("positions", (), "{i} < {end}", _earlier, "token", "earlier token")
@@ -57,7 +58,13 @@ def one_of(tokens: Collection[str], cost: int) -> Operation:
     else:
         code, about = f"{{token}} in {literal(members)}", f"of the {len(members)} markers"
         name = "marker"
-    return Operation("positions", (), code, lambda batch: _marked(batch, test), name, about, cost)
+    return Operation("positions", (), code, lambda batch: marked(batch, test), name, about, cost)
+
+
+def _items(separators: tuple[str, ...]) -> Operation:
+    """Without text, tokens have no looks. But those that every row has are set apart from the rest."""
+    compute = partial(marked, test=lambda token: token not in separators)
+    return Operation("positions", (), f"{{token}} not in {literal(separators)}", compute, "item", "item")
 
 
 def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
@@ -66,6 +73,12 @@ def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
         yield from _SHAPES
     yield EARLIER
     rows_with = Counter(token for row in working for token in dict.fromkeys(row.tokens))
+    answers = {row.said for row in working}
+    if 1 < len(answers) <= SMALL_SET and answers <= rows_with.keys():
+        yield replace(one_of(answers, 2), name="answer_token", about="token that could be an answer")
+    separators = sorted(token for token, count in rows_with.items() if count == len(working) and token not in answers)
+    if separators and not has_text(working):
+        yield _items(tuple(separators))
     common = [token for token, count in rows_with.most_common() if count >= MAJORITY * len(working)]
     # What stands beside the tokens that matter is likelier to mark them than what is common anyway.
     beside = {offset: _beside(working, offset) for offset in (1, -1, 0, 2, -2)}

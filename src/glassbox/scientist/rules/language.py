@@ -37,31 +37,10 @@ UNLIKE = _narrowing(
 )
 
 
-def _repeated(batch: Batch, among: Values) -> Values:
-    keys = batch.words + 1 + batch.rows[:, None] * (len(batch.texts) + 1)
-    is_first = np.zeros(keys.size, bool)
-    is_first[np.unique(keys, return_index=True)[1]] = True
-    narrowed: Values = among & ~is_first.reshape(keys.shape)
-    narrowed[:, -1] = among[:, -1]
-    return narrowed
-
-
-REPEATED = Operation(
-    "positions",
-    ("positions",),
-    "is_repeat(tokens, {i})",
-    _repeated,
-    "repeated_{0}",
-    "{0} that has occurred before",
-    definitions=(
-        "def is_repeat(tokens, at):\n    return tokens[at].strip() in [token.strip() for token in tokens[:at]]",
-    ),
-)
 _NUMERIC = "{token}.strip().isdecimal() and int({token})"
 _NARROWINGS = (
     OTHERS,
     UNLIKE,
-    REPEATED,
     _narrowing("token", "{token}.strip() == {1}.strip()", "like_{0}", "{0} that equals {1}", _is_like),
     _narrowing("position", "{i} < {1}", "{0}", "{0} before {1}", lambda batch, at: batch.indices < at),
     _narrowing("position", "{i} > {1}", "{0}", "{0} after {1}", lambda batch, at: batch.indices > at),
@@ -137,10 +116,30 @@ NEAREST = Operation(
     "the nearest other {0} to {1}",
     score="-abs({i} - {1})",
 )
+
+
+def _last_repeated(batch: Batch, among: Values) -> Values:
+    keys = batch.words + 1 + batch.rows[:, None] * (len(batch.texts) + 1)
+    is_first = np.zeros(keys.size, bool)
+    is_first[np.unique(keys, return_index=True)[1]] = True
+    return _best(among & ~is_first.reshape(keys.shape), batch.indices)
+
+
+REPEATED = Operation(
+    "position",
+    ("positions",),
+    "[i for i in {0} if tokens[i].strip() in [token.strip() for token in tokens[:i]]][-1]",
+    _last_repeated,
+    "repeated_{0}",
+    "the last {0} that has occurred before",
+    cost=2,
+    score="{i}",  # A key cannot see the other tokens, so a selector takes the last, repeated or not.
+)
 _PICKS = (
     LAST,
     FIRST,
     NEAREST,
+    REPEATED,
     _pick("min({0}, key=lambda i: int(tokens[i]))", "smallest", partial(_by_number, -1), "-int({token})"),
     _pick("max({0}, key=lambda i: int(tokens[i]))", "largest", partial(_by_number, 1), "int({token})"),
     _pick("{0}[1]", "second", _second, cost=2),
@@ -149,7 +148,7 @@ _PICKS = (
         "max(copies(tokens, {0}), key=lambda pair: pair[0])[1]",
         "commonest",
         lambda batch, among: _best(among, _copies(batch, among)),
-        cost=2,
+        cost=4,
     ),
     _pick(
         "min(copies(tokens, {0}), key=lambda pair: pair[0])[1]",
@@ -163,12 +162,11 @@ _PICKS = (
 # From one position to another
 
 
-def _moved(code: str, name: str, about: str, function: Callable[[Values, Values], Values], cost: int = 1) -> Operation:
+def _moved(code: str, name: str, about: str, function: Callable[[Values, Values], Values]) -> Operation:
     def compute(batch: Batch, at: Values) -> Values:
         return np.where(at < 0, -1, batch.inside(function(at, batch.ends)))
 
-    goes_back = bool(function(np.zeros(1, int), np.ones(1, int))[0] < 0)
-    return Operation("position", ("position",), code, compute, name, about, cost, may_be_negative=goes_back)
+    return Operation("position", ("position",), code, compute, name, about)
 
 
 def _after_match(width: int, batch: Batch, at: Values) -> Values:
@@ -231,19 +229,19 @@ _MOVES = (
     EARLIER_COPY,
     _moved("{0} + 1", "after_{0}", "the position after {0}", lambda at, end: at + 1),
     _moved("{0} - 1", "before_{0}", "the position before {0}", lambda at, end: at - 1),
+)
+_BY_INDEX = (
     _moved(
         "len(tokens) - {0}",
         "in_step",
         "the position whose index is one more than the number of tokens after {0}",
         lambda at, end: end + 1 - at,
-        cost=2,
     ),
     _moved(
         "2 * {0} - len(tokens)",
         "mirrored",
         "the mirror image of the next position in {0}",
         lambda at, end: 2 * at - end - 1,
-        cost=2,
     ),
 )
 
@@ -365,7 +363,6 @@ _COMPUTING = (
         lambda batch, n: batch.inside(n),
         "pointed_at",
         "the position that is {0}",
-        may_be_negative=True,
     ),
     _shifted("{0} + 1", "successor", "{0} plus one"),
     _shifted("{0} - 1", "predecessor", "{0} less one"),
@@ -395,9 +392,11 @@ END = _fixed(-1, 1)()
 
 
 def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
-    """Yield all operations but the token classes. In text, a fixed position is costly, since one more word moves it."""
+    """Yield all operations but the token classes. In text, an index is costly, since one more word moves it."""
     yield END.operation
+    index_cost = 5 if has_text else 2
     for index in range(min(shortest, SHORT_PROMPT)):
-        yield _fixed(index, 5 if has_text else 2)
-        yield _fixed(-2 - index, 5 if has_text else 2)
-    yield from (*_PICKS, *_MOVES, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))
+        yield _fixed(index, index_cost)
+        yield _fixed(-2 - index, index_cost)
+    by_index = (replace(operation, cost=index_cost) for operation in _BY_INDEX)
+    yield from (*_PICKS, *_MOVES, *by_index, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))

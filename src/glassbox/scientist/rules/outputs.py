@@ -41,7 +41,7 @@ def _readout(takes: Type, code: str, name: str, about: str, cost: int = 0) -> Re
     return Readout(operation, is_copy=takes == "token")
 
 
-MIN_COPY_SCORE = (
+COPIES = (
     _readout("token", "{0}", "copied", "{0}"),
     *(
         _readout("token", f"{space}{{0}}.strip(){case}", "copied", "{0}", 1)

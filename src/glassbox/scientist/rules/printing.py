@@ -6,14 +6,13 @@ import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from glassbox.scientist.rules.language import END, REPEATED, TOKEN, VALUE
+from glassbox.scientist.rules.language import END, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Operation, Term
 
 _WIDTH = 100
 _LONGEST_NAME = 28
 _TAKEN = {"tokens", "prompt", "token", "position", "predict", "previous", "preceding", "lookup", "label", "copies", "i"}
 _TAKEN |= {"numeral", "index", "kind", "query", "key", *keyword.kwlist, *dir(builtins)}
-ERRORS = "(IndexError, KeyError, ValueError)"
 
 
 class Names:
@@ -69,18 +68,18 @@ def function(name: str, about: str, body: Sequence[str], parameters: str = "toke
     return "\n    ".join([f"def {name}({parameters}):", *docstring, *body])
 
 
+def comment(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+
+
 def definitions(terms: Iterable[Term]) -> list[str]:
     parts = (part for term in terms for part in term.parts())
     return list(dict.fromkeys(definition for part in parts for definition in part.operation.definitions))
 
 
-def body(term: Term, names: Names, is_strict: bool = False) -> list[str]:
-    """Return the lines that compute a term and return it.
-
-    If they are strict, a position before the prompt is an error, as in the search. Python would count from the end.
-    """
+def body(term: Term, names: Names) -> list[str]:
+    """Return the lines that compute a term and return it."""
     lines: dict[str, str] = {}
-    checked: set[str] = set()
 
     def written(part: Term) -> str:
         if part.operation.is_step:
@@ -108,17 +107,11 @@ def body(term: Term, names: Names, is_strict: bool = False) -> list[str]:
         if part.operation.is_step:
             name = names.of(part.without_steps) if part.result == "position" else f"{name}_here"
         if name not in lines:
-            text = written(part)
-            lines[name] = text
-            if is_strict and part.operation.may_be_negative:
-                checked.add(name)
+            lines[name] = written(part)
         return name
 
     result = written(term)
-    statements = []
-    for name, text in lines.items():
-        statements += [f"{name} = {text}", *([f"if {name} < 0:", "    raise IndexError"] if name in checked else [])]
-    statements.append(f"return {result}")
+    statements = [*(f"{name} = {text}" for name, text in lines.items()), f"return {result}"]
     return [line for statement in statements for line in _broken(statement)]
 
 
@@ -168,15 +161,9 @@ def selector_body(position: Term) -> list[str] | None:
         if position.operation.score:
             words = {"i": "key.position", "token": "key.token", "end": "query.position"}
             among, *others = position.arguments
-            # A key cannot see the other tokens, so a selector approximates a condition on them by leaving it out.
-            among = among.replaced({part: _its_argument for part in among.parts() if part.operation == REPEATED})
             tests = _conditions(among, of_query, **words) + [f"key.position != {of_query(each)}" for each in others]
             score = position.operation.score.format("", *map(of_query, others), **words)
             return [f"return {score} if {' and '.join(tests)} else None"]
         return [f"return key.position == {of_query(position)}"]
     except LookupError:
         return None
-
-
-def _its_argument(term: Term) -> Term:
-    return term.arguments[0]

@@ -8,7 +8,7 @@
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, product
@@ -46,7 +46,7 @@ from glassbox.scientist.rules.language import (
     operations,
     wrap,
 )
-from glassbox.scientist.rules.outputs import MIN_COPY_SCORE, NUMERALS, Readout, number_sets
+from glassbox.scientist.rules.outputs import COPIES, NUMERALS, Readout, number_sets
 from glassbox.scientist.rules.terms import NO_NUMBER, Batch, Operation, Term, Type, Values
 
 Built = tuple[Term, Values]
@@ -125,7 +125,7 @@ def search(scorer: Scorer, say: Say = lambda line: None) -> list[Fit]:
             each for built in enumerator.of_cost(cost) for each in sample.candidates(*built, cost, wants_tables)
         ]
         found = _scored(candidate)
-        found += [whole for fit in found if not fit.rule.table for whole in scorer.with_fallback(fit, sample.fallbacks)]
+        found += [whole for fit in found if not fit.rule.table for whole in scorer.with_opening(fit, sample.openings)]
         if cost == CHEAP and not any(fit.fits for fit in (*fits, *found)):
             found += _scored(list(sample.tables_with_two_keys()))
         best = min((fit.bits for fit in fits if fit.fits), default=np.inf)
@@ -179,15 +179,15 @@ class _Sample:
         """The output already. A rule that is built on one would only dress it up."""
         self._keys: list[Term] = []
         self._few_valued: list[Term] = []
-        self.fallbacks: list[Fit] = []
-        """Cheap rules to fall back on where a costlier one fails."""
+        self.openings: list[Fit] = []
+        """Cheap rules that may give the first token of an output."""
 
     def candidates(self, term: Term, values: Values, cost: int, wants_tables: bool) -> list[_Candidate]:
         if term.result in ("position", "positions"):
             return []
         is_defined = values != (-1 if term.result == "token" else NO_NUMBER)
         if term.result == "token" and cost <= CHEAP / 2:
-            self.fallbacks.append(self._scorer.direct(MIN_COPY_SCORE[0], term))
+            self.openings.append(self._scorer.direct(COPIES[0], term))
         if not self._giving.isdisjoint(term.parts()):
             return []
         direct = []
@@ -213,7 +213,7 @@ class _Sample:
             return min([first, *others], key=lambda fit: fit.bits)
 
         if term.result == "token":
-            yield self.batch.respelled(values, _folded) == self._said, partial(best_of, MIN_COPY_SCORE, term)
+            yield self.batch.respelled(values, _folded) == self._said, partial(best_of, COPIES, term)
         elif term.result == "number" and self._sets:
             for readout in self._sets:
                 outputs = (readout.function(None if value == NO_NUMBER else value) for value in values.tolist())
@@ -271,7 +271,7 @@ class _Sample:
             repeats, clashes = _clashes(joint[scorer.is_working], said[scorer.is_working])
             # Any second key splits a few clashes by chance. A real one settles most of them.
             _, alone = _clashes(scorer.batch.values(key)[scorer.is_working], said[scorer.is_working])
-            if clashes <= (1 - NEARLY_ALL) * repeats and clashes <= MAJORITY * alone:
+            if clashes <= (1 - NEARLY_ALL) * repeats and clashes <= MAJORITY * (alone - MIN_EXPERIMENT_ROWS):
                 share = _purity(joint[is_sure], said[is_sure]) - (key.cost + other.cost) / MAX_SCORED
                 yield _Candidate(share, partial(scorer.tabulated, [key, other]))
 
@@ -286,9 +286,10 @@ def _purity(keys: Values, outputs: Values) -> float:
 
 
 def _clashes(keys: Values, outputs: Values) -> tuple[int, int]:
-    """Count the rows that repeat a key, and the outputs beyond the first that keys have."""
-    distinct = len(set(keys.tolist()))
-    return len(keys) - distinct, len(set(zip(keys.tolist(), outputs.tolist(), strict=True))) - distinct
+    """Count the rows that repeat a key, and those whose output is not their key's commonest."""
+    counts = Counter(zip(keys.tolist(), outputs.tolist(), strict=True))
+    most = {key: count for (key, _), count in reversed(counts.most_common())}
+    return len(keys) - len(most), len(keys) - sum(most.values())
 
 
 def _is_usual(hits: Values) -> bool:

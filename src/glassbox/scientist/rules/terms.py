@@ -118,8 +118,6 @@ class Operation:
     """An operation that wraps numbers around has this."""
     index: int | None = None
     """A position that is the same in every prompt has this."""
-    may_be_negative: bool = False
-    """The code may give a position before the prompt."""
     caveat: str = ""
     """A sentence for the program's summary, where `about` alone would overstate what the code matches."""
     is_step: bool = False
