@@ -49,6 +49,7 @@ _MAX_NUMBERS = 2**26
 _PREFERENCE = 2
 """A head follows a selector if it gives the selected keys this multiple of the attention that other keys get."""
 _EVEN = 0.7
+_SAFE_MARGIN = 1.25
 _UNCHANGED = 0.01
 """The KL allowed with the heads' own patterns, as a share of the KL with all attention on the first token."""
 _MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN = range(4)
@@ -152,7 +153,7 @@ def measure_replacement(
     kl = np.stack([kl_of[row.prompt] for row in rows], axis=1).clip(np.finfo(np.float32).eps)
     sampled_kl = np.stack([sampled_kl_of[row.prompt] for row in sample], axis=1).clip(np.finfo(np.float32).eps)
     strays = {
-        name: [head for head in heads if (name, head) in fits and not fits[name, head].follows]
+        name: [head for head in heads if (name, head) in fits and fits[name, head].margin < 1]
         for name in model.selectors
     }
     if sampled_kl[_OWN_PATTERN].mean() > _UNCHANGED * kl[_FIRST_TOKEN].mean() + max(1e-5, context.backend.epsilon):
@@ -185,6 +186,7 @@ def measure_replacement(
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
         faults=list(_faults(runner, heads, runner.runs(rows.examples), strays)),
         strays=[head.name for of_selector in strays.values() for head in of_selector],
+        near_strays=[head.name for (_, head), fit in fits.items() if 1 <= fit.margin < _SAFE_MARGIN],
     )
 
 
@@ -332,10 +334,11 @@ class _Fit:
         self.overlaps += np.minimum(real, weights).sum(1)[weights.any(1)].tolist()
 
     @property
-    def follows(self) -> bool:
+    def margin(self) -> float:
+        """The head follows the selector if this is at least 1."""
         if self.on_chosen:
-            return bool(np.mean(self.on_chosen) >= _PREFERENCE * np.mean(self.on_others))
-        return bool(self.overlaps) and bool(np.mean(self.overlaps) >= _EVEN)
+            return float(np.mean(self.on_chosen) / max(_PREFERENCE * np.mean(self.on_others), np.finfo(np.float32).eps))
+        return float(np.mean(self.overlaps) / _EVEN) if self.overlaps else 0
 
 
 class MlpTable:

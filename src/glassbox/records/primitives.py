@@ -371,6 +371,8 @@ class ReplacementRecord(ExperimentRecord):
     summary: ReplacementSummary
     strays: list[str] | None = omitted_if_none()
     """These heads do not attend where their selectors say."""
+    near_strays: list[str] | None = omitted_if_none()
+    """These only just do, and may not on other rows."""
 
 
 class PruningSummary(Summary):

@@ -2,9 +2,10 @@
 
 1. Run a baseline, and stop if the model does not do the task.
 2. Measure the flow of information: which tokens decide the output, and which stages carry them to the logits.
-3. Try each kind of explanation in turn. One that fits proposes a program, the sites of its steps and a circuit.
-4. Verify that. If the circuit fails, ask for another, and if the program does, go on to the next kind. If no kind fits,
-   the flow is the result.
+3. Try each kind of explanation in turn. The first that fits proposes a program, the sites of its steps and a circuit.
+   If no kind fits, the flow is the result.
+4. Verify that, and ask for another circuit if only the circuit failed. No second program is verified: among several,
+   a wrong one could pass by luck.
 
 Given one prompt or a few, it first builds a family of rows around them (`one_prompt.py`).
 """
@@ -12,6 +13,7 @@ Given one prompt or a few, it first builds a family of rows around them (`one_pr
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from glassbox.core.errors import GlassboxError
 from glassbox.core.progress import Say
@@ -120,11 +122,8 @@ def _explain(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord, 
 
     study = Study(client, tokens, baseline, measure_flow(client))
     for explanation in EXPLANATIONS:
-        attempt = _verify_each(explanation(study), own_row)
-        if (attempt and _has_the_right_program(attempt)) or not client.has_rows_for_an_attempt:
+        if _verify_each(explanation(study), own_row):
             return
-    if client.attempts():
-        return
     text = "No program of the kinds that the scientist knows fits the model."
     if study.flow:
         client.write("finding", f"{text} The result is the measured flow of information.", [study.flow.id])
@@ -132,18 +131,16 @@ def _explain(client: LabClient, tokens: TokensRecord, baseline: BaselineRecord, 
         client.write("finding", text, [baseline.id])
 
 
-def _verify_each(hypotheses: Iterator[Hypothesis], own_row: Json | None) -> VerificationRecord | None:
-    """Verify hypotheses until one needs no other circuit, and return the last attempt."""
-    attempt = None
-    for hypothesis in hypotheses:
-        if own_row and not covers(hypothesis, own_row):
-            break
+def _verify_each(hypotheses: Iterator[Hypothesis], own_row: Json | None) -> bool:
+    """Verify hypotheses until one needs no other circuit. Return whether there was any."""
+    first = next(hypotheses, None)
+    if not first or (own_row and not covers(first, own_row)):
+        return False
+    for hypothesis in chain([first], hypotheses):
         attempt = _verify(hypothesis)
-        if not attempt or attempt.checks.circuit_passed or not _has_the_right_program(attempt):
+        if not attempt or not _needs_another_circuit(attempt) or not hypothesis.client.has_rows_for_an_attempt:
             break
-        if not attempt.checks.behavior.passed or not hypothesis.client.has_rows_for_an_attempt:
-            break
-    return attempt
+    return True
 
 
 def _rate(baseline: BaselineRecord) -> str:
@@ -199,8 +196,11 @@ def _verify(hypothesis: Hypothesis) -> VerificationRecord | None:
     return attempt
 
 
-def _has_the_right_program(attempt: VerificationRecord) -> bool:
-    return attempt.checks.agreement.passed and {"shifted", "features"}.isdisjoint(attempt.checks.failed())
+def _needs_another_circuit(attempt: VerificationRecord) -> bool:
+    """Only a circuit is revised. The program and its steps stay as they were tested."""
+    checks = attempt.checks
+    is_right = checks.agreement.passed and "shifted" not in checks.failed()
+    return checks.behavior.passed and is_right and not checks.circuit_passed
 
 
 def expected_duration(client: LabClient, record: TokensRecord) -> str:

@@ -20,6 +20,7 @@ from glassbox.scientist.constants import (
     FAITHFULNESS_MARGIN,
     MAJOR_EFFECT,
     MAJORITY,
+    OBSERVED_ROWS,
     RESERVE_AFTER_SITES,
     ROUNDS,
     ROWS,
@@ -120,7 +121,7 @@ def find_circuit(
 ) -> Circuit | None:
     client.say("Pruning the model to a circuit")
     spare = list(dict.fromkeys(site for site in spared if isinstance(site, Head | Mlp)))
-    params = {"rows": client.rows(ROWS // 2), **params, **({"spare": spare} if spare else {})}
+    params |= {"spare": spare} if spare else {}
     record = client.try_to_run(
         PruningRecord,
         positions=[-1] if client.is_brief else list(positions),  # Few rows cannot place a site finely.
@@ -138,7 +139,7 @@ def find_circuit(
 
 
 def circuits_to_try(
-    client: LabClient, positions: Sequence[int | str], spared: Sequence[Site], **params: Any
+    client: LabClient, positions: Sequence[int | str], spared: Sequence[Site], rows: int, **params: Any
 ) -> Iterator[Circuit]:
     """Yield a circuit and, after each attempt at one, the circuit that answers its failure.
 
@@ -148,7 +149,9 @@ def circuits_to_try(
     heads = len(every_component(client.model.architecture, "head"))
     tried: list[list[Site]] = []
     for number in range(1, ROUNDS + 1):
-        circuit = find_circuit(client, positions, spared, FAITHFULNESS_MARGIN / number**3, **params)
+        # A circuit that failed on other rows may have been fitted to too few.
+        more_rows = client.rows(min(OBSERVED_ROWS, rows * number**2) if tried else rows)
+        circuit = find_circuit(client, positions, spared, FAITHFULNESS_MARGIN / number**3, rows=more_rows, **params)
         if not circuit:
             return
         if tried and len({site.at(None) for site in circuit.sites if isinstance(site, Head)}) > MAJORITY * heads:

@@ -21,6 +21,7 @@ from glassbox.scientist.constants import (
     RESERVE_AFTER_DETAIL,
     RESERVE_AFTER_SPECTRUM,
     ROUNDS,
+    ROWS,
     TABLE_ROWS,
 )
 from glassbox.scientist.roles import operand_stages, read_attention
@@ -46,7 +47,9 @@ def waves(study: Study) -> Iterator[Hypothesis]:
 
 def _attention_to_operands(client: LabClient, theory: Theory) -> list[Stage]:
     """A circuit of frequencies leaves the heads on, so their part is told apart from it."""
-    circuit = find_circuit(client, theory.places.positions(), [], FAITHFULNESS_MARGIN, **theory.places.program)
+    circuit = find_circuit(
+        client, theory.places.positions(), [], FAITHFULNESS_MARGIN, rows=client.rows(ROWS // 2), **theory.places.program
+    )
     attention = read_attention(client, circuit, theory) if circuit else None
     return operand_stages(client, theory, attention) if attention else []
 

@@ -92,7 +92,7 @@ def _hypotheses(
     measured = [site for site in client.parsed(flow.summary.circuit) if site.stem in staged]
     spared = [site if site.position in positions else site.at(None) for site in measured]
     spared += [site for alignment in steps.values() for site in alignment.members]
-    for pruned in circuits_to_try(client, positions, spared, rows=client.rows(ROWS), **params):
+    for pruned in circuits_to_try(client, positions, spared, ROWS, **params):
         if pruned.has_edges:
             client, mode = client.paired, "resample"
         yield Hypothesis(client, program.source(), pruned.sites, account, variables, ablation=mode)

@@ -51,9 +51,10 @@ def with_selectors(
         rest = [site for site in circuit.sites if not isinstance(site, Head) or site.at(None) in explained]
         selecting = _selecting(client, theory, chosen)
         record = _replace(client, selecting, rest) if selecting.selectors else None
-        if not record or not record.strays:
+        doubtful = [*(record.strays or ()), *(record.near_strays or ())] if record else []
+        if not doubtful:
             break
-        strays = client.parsed(record.strays)
+        strays = client.parsed(list(dict.fromkeys(doubtful)))
         chosen = {head: choices[:-1] if head.at(None) in strays else choices for head, choices in chosen.items()}
     if not record:
         return theory, circuit

@@ -14,6 +14,7 @@ from glassbox.scientist.account import Stage, statements_of
 from glassbox.scientist.carriers import align_steps, with_fetched_output
 from glassbox.scientist.circuits import circuits_to_try, find_writers
 from glassbox.scientist.client import LabClient
+from glassbox.scientist.constants import ROWS
 from glassbox.scientist.latents import with_kind_and_index
 from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
@@ -34,8 +35,8 @@ def other_rule(study: Study) -> Iterator[Hypothesis]:
 
 
 def rule_with_exceptions(study: Study) -> Iterator[Hypothesis]:
-    """A rule that computes the rows' answers but fails on some kind of prompt is verified if nothing else was."""
-    if study.rivals.is_refuted and not _looks_up(study.rivals.theories[0]) and not study.client.attempts():
+    """A rule that computes the rows' answers but fails on some kind of prompt is the last resort."""
+    if study.rivals.is_refuted and not _looks_up(study.rivals.theories[0]):
         yield from _hypotheses(study)
 
 
@@ -62,7 +63,7 @@ def _hypotheses(study: Study) -> Iterator[Hypothesis]:
     ]
     spared = [*carriers, *theory.helpers, *(site.at(-1) for site in writers.backups)]
     stages: Sequence[Stage] = ()
-    for circuit in circuits_to_try(client, theory.places.positions(), spared, **theory.places.program):
+    for circuit in circuits_to_try(client, theory.places.positions(), spared, ROWS // 2, **theory.places.program):
         if circuit.has_edges:
             yield replace(hypothesis_of(client.paired, theory, circuit.sites, stages), ablation="resample")
             return
