@@ -217,7 +217,7 @@ class FamilyBuilder:
         if not replies:
             return None
 
-        run = run_of[max(replies, key=lambda reply: reply.likelihood).wording]
+        run = run_of[replies[-1].wording]  # The longest run that slides.
         slot = Slot(run, {run: self._seed.top}, is_key=True)
         values, misses = (*run[1:], answer), 0
         while values not in slot.answers and len(slot.answers) < count and misses < _MISSES_IN_A_ROW:
@@ -266,9 +266,9 @@ class FamilyBuilder:
 
     def _with_openings(self, replies: Sequence[Reply], count: int) -> list[Reply]:
         """Make up for missing prompts by putting an unrelated sentence before some, where the answer stays."""
-        pairs = list(product(replies, neutral_lines()))
+        pairs = list(product(replies, neutral_lines(), " \n"))
         drawn = self._generator.sample(pairs, min(len(pairs), _DRAWS * count))
-        answers = {reply.wording.behind(f"{line}\n"): reply.top for reply, line in drawn}
+        answers = {reply.wording.behind(line + gap): reply.top for reply, line, gap in drawn}
         asked = self._prober.ask(list(answers)) if answers else []
         return [reply for reply in asked if self._is_confident(reply) and reply.top == answers[reply.wording]][:count]
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
+
 from glassbox.core.tokenizer import Tokens
 from glassbox.edits.substitutes import Reply, WordProber
 from glassbox.edits.word_edits import WordSequence, word_shape
@@ -90,30 +92,40 @@ def word_importance(prober: WordProber, wording: WordSequence, answer: int) -> W
 
 
 def deciding_token(prober: WordProber, wording: WordSequence, answer: Tokens) -> int:
-    """Return the index of the answer token that depends most on the prompt and repeats no earlier word.
+    """Return the index of the answer token that depends most on the prompt's subject, and repeats no earlier word.
 
-    In "The capital of France is Paris.", that is Paris. A word is replaced in the answer as well as in the prompt.
+    In "The capital of France is Paris.", that is Paris. The subject is the prompt's names and numbers or, without any,
+    its content words. They are replaced together, and in the answer too, since any one of them may give the rest away.
+    Of the tokens that depend much on it, a name or a number comes first.
     """
-    opens_word = [
-        index
-        for index, piece in enumerate(map(prober.piece, answer))
-        if word_shape(piece)
-        and (not index or piece.startswith(" ") or not prober.piece(answer[index - 1])[-1].isalnum())
-    ]
-    first_of: dict[str, int] = {}
-    for index in opens_word:
-        first_of.setdefault(prober.piece(answer[index]).strip().casefold(), index)
-    given = {word.casefold() for word in wording.words}
-    candidates = [index for word, index in first_of.items() if word not in given] or opens_word
-    if len(candidates) < 2 or not wording.words:
+    pieces = list(map(prober.piece, answer))
+    candidates, said = [], {word.casefold() for word in wording.words}
+    for index, piece in enumerate(pieces):
+        if word_shape(piece) and (not index or piece.startswith(" ") or not pieces[index - 1][-1].isalnum()):
+            word = WordSequence.of("".join(pieces[index:])).words[0].casefold()
+            candidates += [] if word in said else [index]
+            said.add(word)
+    indices = [at for at, word in enumerate(wording.words) if not prober.is_function_word(word)][-_MAX_WORDS:]
+    if len(candidates) < 2 or not indices:
         return min(candidates, default=0)
 
-    whole = wording.continued(prober.context.tokenizer.decode(answer))
-    substitutes = prober.substitutes(wording, _distinct(wording, range(len(wording.words))[-_MAX_WORDS:]))
-    renamed = [whole.renamed({word: other}) for word, others in substitutes.items() for other in others[:_TRIES]]
-    seed, *replies = prober.ask([whole, *renamed], weigh=True)
-    lost = [seed.logprobs - reply.logprobs for reply in replies if len(reply.ids) == len(seed.ids)]
-    return max(candidates, key=lambda index: max((each[index - len(answer)] for each in lost), default=0))
+    names = [at for at in indices if at and word_shape(wording.words[at]) in ("name", "number")]
+    substitutes = prober.substitutes(wording, _distinct(wording, names or indices))
+    # The nearest substitutes often have the same answer, as Hamlet has for Romeo, so these come from the far end.
+    renamings = [
+        {word: others[-1 - turn] for word, others in substitutes.items() if turn < len(others)}
+        for turn in range(_TRIES)
+    ]
+
+    def lost(index: int) -> float:
+        before = wording.continued("".join(pieces[:index]))
+        prompts = [ids for each in (before, *map(before.renamed, renamings)) if (ids := prober.ids(each))]
+        own, *others = np.log(prober.probabilities(prompts, answer[index]).clip(1e-30))
+        return float(own - fmean(others)) if others else 0
+
+    losses = {index: lost(index) for index in candidates}
+    notable = [index for index in candidates if 2 * losses[index] >= max(losses.values())] or candidates
+    return max(notable, key=lambda index: (index > 0 and word_shape(pieces[index]) != "word", losses[index]))
 
 
 def _distinct(wording: WordSequence, indices: Sequence[int]) -> list[str]:

@@ -32,7 +32,7 @@ from glassbox.execution.prompts import Prompts
 from glassbox.methods.screening import Screened, screen
 
 _ROUNDS = 10
-_SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
+_SHARES_REMOVED = (1, 0.8, 0.5, 0.2, 0.1)
 _GRADIENT_ERROR = 0.1
 """The error allowed for a gradient estimate, as a share of the summed effects, before a set is ruled out unrun."""
 _MANY_PARTS = 512

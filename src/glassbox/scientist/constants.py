@@ -81,8 +81,8 @@ MAX_TRACED_STAGES = 8
 EDITED_POSITIONS = 12
 LOW_CONFIDENCE_WEIGHT = 0.25
 """An edited prompt counts this much where the model is less sure than on the task."""
-ABSTENTION_CREDIT = 0.5
-"""Giving no output on an edited or shifted prompt earns this much, since that may have removed what the task needs."""
+ABSTENTION_CREDIT = {"working": 0, "shifted": 0.5, "edited": 0.75}
+"""Giving no output earns this much. An edit may have removed what the task needs, but a shift has not."""
 EDITS_WEIGHT = 32
 """All edits or shifted prompts of one kind together count as at most this many rows."""
 OUTSIDE_THE_TASK = 0.4

@@ -38,7 +38,7 @@ def _theory_of(sequences: Sequences, working: Sequence[Observation]) -> Theory:
 def with_kind_and_index(client: LabClient, theory: Theory, working: Sequence[Observation]) -> Theory:
     """Line several sequences up by intervention, and align their two steps."""
     sequences, layers = theory.sequences, layers_for_tokens(client)
-    if not sequences or len(sequences.chains) == 1:
+    if not sequences:
         return theory
     patched = probe(client, theory.draft, KIND, layers[:1])
     if patched and patched.outputs:

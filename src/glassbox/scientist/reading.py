@@ -68,7 +68,7 @@ def entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     if not table:
         return
     state_table(client, table)
-    if table.summary.agreement >= Thresholds().mechanism:
+    if table.summary.agreement >= Thresholds().agreement:
         program = EntryProgram(features, table)
         client.say("Looking for the steps")
         steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))

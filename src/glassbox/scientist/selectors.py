@@ -100,7 +100,8 @@ def _best_choices(theory: Theory, head: Site, attention: AttentionRecord) -> lis
 
 def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator[_Choice]:
     assert attention.relations and attention.attends
-    relations, attends = attention.relations[head.name], attention.attends[head.name]
+    # The rule's places are read from the last token, even by a head that is kept at every position.
+    relations, attends = attention.relations[head.name], attention.attends[head.at(head.position or -1).name]
     for relation, (name, test) in _RELATIONS.items():
         yield _Choice(name, "", (f"return {test}",), relations[relation])
     operations = {part.operation for part in theory.rule.term.parts()}

@@ -37,7 +37,10 @@ class Sequences:
 
     @classmethod
     def of(cls, table: Mapping[str, str], prompts: Sequence[Sequence[str]]) -> "Sequences | None":
-        """Return None unless most outputs are keys. Each prompt ends at its key, and earlier items may fill gaps."""
+        """Return None unless most outputs are keys, in several chains. One chain says no more than its table.
+
+        Each prompt ends at its key, and earlier items may fill gaps.
+        """
         if sum(output in table and output != key for key, output in table.items()) <= MAJORITY * len(table):
             return None
         following = dict(table)
@@ -62,7 +65,7 @@ class Sequences:
             elif len(chain) > 1:
                 name = ", ".join(each.strip() for each in chain[:2])
                 chains[name], starts[name] = chain, 1
-        if not chains or max(map(len, chains.values())) <= 2:  # Pairs, such as opposites, have no order.
+        if len(chains) < 2 or max(map(len, chains.values())) <= 2:  # Pairs, such as opposites, have no order.
             return None
         return cls(chains, starts, [name for name, chain in chains.items() if following.get(chain[-1]) == chain[0]])
 
@@ -114,11 +117,8 @@ class Sequences:
     @property
     def term(self) -> Term:
         """Return the item that follows the last one."""
-        steps = {}
-        kind = "kind_of(tokens[at])"
-        if len(self.chains) > 1:
-            kind, about = "kind(tokens, prompt, at)", "The sequence that a token belongs to."
-            steps[KIND] = function(KIND, about, ["return kind_of(tokens[position])"], _AT_EVERY_POSITION)
+        about = "The sequence that a token belongs to."
+        steps = {KIND: function(KIND, about, ["return kind_of(tokens[position])"], _AT_EVERY_POSITION)}
         body = self._of_numerals("token.strip().isdecimal()", "int(token)")
         body.append("return SEQUENCES[kind_of(token)][token] if kind_of(token) else None")
         about = "A token's place in its sequence."
@@ -127,7 +127,7 @@ class Sequences:
         body = [
             "if tokens[at + 1 : at + 2] and tokens[at + 1] in tokens[at + 2 :]:",
             "    return None  # The list goes on with something that is no known item.",
-            f"name, place = {kind}, index(tokens, prompt, at) + 1",
+            "name, place = kind(tokens, prompt, at), index(tokens, prompt, at) + 1",
         ]
         if self.counts_down:
             body += [

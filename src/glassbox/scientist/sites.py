@@ -75,7 +75,7 @@ def confirmed(
     if record.summary.status != "confirmed":
         return alignment
     needed = [site for site in alignment.sites if site.name not in (record.summary.idle or ())]
-    return replace(alignment, evidence=id, is_confirmed=True, needed=needed)
+    return replace(alignment, evidence=id, accuracy=record.summary.share or 1, is_confirmed=True, needed=needed)
 
 
 def _listed(sites: Sequence[Site]) -> str:

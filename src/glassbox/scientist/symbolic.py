@@ -7,6 +7,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from glassbox.core.sites import Head, Site
 from glassbox.core.thresholds import Thresholds
@@ -14,7 +15,7 @@ from glassbox.scientist.account import Stage, statements_of
 from glassbox.scientist.carriers import align_steps, with_fetched_output
 from glassbox.scientist.circuits import circuits_to_try, find_writers
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import ROWS
+from glassbox.scientist.constants import NEARLY_ALL, ROWS, SMALL_SET
 from glassbox.scientist.latents import with_kind_and_index
 from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
@@ -41,7 +42,12 @@ def rule_with_exceptions(study: Study) -> Iterator[Hypothesis]:
 
 
 def _is_computed(study: Study) -> bool:
-    return study.answers_are_like_cues and not any(map(_looks_up, study.rivals.theories[:1]))
+    """Among a few words, a copy of one token may be a coincidence, where the model weighs the evidence for each."""
+    theories = study.rivals.theories if study.answers_are_like_cues else []
+    if not theories or _looks_up(theories[0]):
+        return False
+    has_few_answers = len({row.said for row in study.rivals.working}) <= SMALL_SET
+    return not (theories[0].rule.is_copy and has_few_answers and theories[0].places.has_text)
 
 
 def _hypotheses(study: Study) -> Iterator[Hypothesis]:
@@ -92,16 +98,23 @@ def _looks_up(theory: Theory) -> bool:
 
 def _is_a_table_of_the_rows(theory: Theory) -> bool:
     """A table counts only if the model gives the same entries in a fixed prompt, and so for any token."""
-    return _looks_up(theory) and not (theory.table and theory.table.summary.agreement >= Thresholds().mechanism)
+    return _looks_up(theory) and not (theory.table and theory.table.summary.agreement >= Thresholds().agreement)
 
 
 def _choose(study: Study, theories: Sequence[Theory]) -> Theory:
-    """Return the shortest rule with a confirmed step, or else the shortest rule with its output as a step."""
+    """Return the rule whose steps the model follows best, or else the shortest with its output as a step."""
     tested: list[Theory] = []
     for theory in theories:
         if tested:
             study.client.say("Trying a rival that no prompt has told apart")
         tested.append(align_steps(study.client, with_kind_and_index(study.client, theory, study.rivals.working)))
-        if any(alignment.is_confirmed for alignment in tested[-1].alignments.values()):
+        if _support(tested[-1]) >= NEARLY_ALL:
             return tested[-1]
-    return with_fetched_output(study.client, tested[0])
+    best = max(tested, key=_support)
+    return best if _support(best) else with_fetched_output(study.client, best)
+
+
+def _support(theory: Theory) -> float:
+    """Return the mean interchange accuracy of a rule's steps, in which an unconfirmed variable counts as 0."""
+    confirmed = {name: each.accuracy for name, each in theory.alignments.items() if each.is_confirmed}
+    return fmean((dict.fromkeys(map(theory.name_of, theory.variables), 0.0) | confirmed).values() or [0])

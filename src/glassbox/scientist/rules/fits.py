@@ -61,6 +61,7 @@ class Scorer:
         self.batch = Batch([row.tokens for row in observations])
         self.weights = np.array([row.weight for row in observations])
         self.is_working = np.array([row.source == "working" for row in observations])
+        self._for_abstaining = [ABSTENTION_CREDIT.get(row.source, ABSTENTION_CREDIT["edited"]) for row in observations]
         kinds = np.array([row.shift or row.source for row in observations])
         self._variations = [self.weights * (kinds == kind) for kind in np.unique(kinds[~self.is_working])]
         said = Counter(row.said for row in observations if row.source == "working")
@@ -129,7 +130,7 @@ class Scorer:
                     yield replace(whole, followed=fit.followed)
 
     def _fit(self, rule: Rule, credits: Values) -> Fit:
-        losses = 1 - np.where(np.isnan(credits), ABSTENTION_CREDIT * ~self.is_working, credits)
+        losses = 1 - np.where(np.isnan(credits), self._for_abstaining, credits)
         cost = rule.term.cost + (rule.opening[1].cost if rule.opening else 0)
         misses = losses[self.is_working].sum()
         for weights in self._variations:

@@ -88,7 +88,7 @@ def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
     for counts in beside.values():
         usual = [token for token, count in counts.items() if count > max(1, max(counts.values()) / 4)]
         if 1 < len(usual) <= SMALL_SET:
-            yield one_of(usual, 2)
+            yield one_of(usual, len(usual))
 
 
 def _beside(working: Sequence[Observation], offset: int) -> Counter[str]:

@@ -114,6 +114,7 @@ NEAREST = Operation(
     _nearest,
     "other_{0}",
     "the nearest other {0} to {1}",
+    cost=2,
     score="-abs({i} - {1})",
 )
 
@@ -178,7 +179,7 @@ def _after_match(width: int, batch: Batch, at: Values) -> Values:
 
 
 def _earlier_copy(batch: Batch, at: Values) -> Values:
-    return np.maximum(_after_match(1, batch, at) - 1, -1)
+    return _best((batch.indices < at[:, None]) & (batch.words == batch.words[batch.rows, at][:, None]), -batch.indices)
 
 
 PREVIOUS_STEP = (
@@ -217,16 +218,18 @@ MATCHING_STEPS = (*AFTER_MATCH.token_steps, *AFTER_TWO_MATCHES.token_steps)
 EARLIER_COPY = Operation(
     "position",
     ("position",),
-    "[i for i in range({0}) if tokens[i].strip() == tokens[{0}].strip()][-1]",
+    "[i for i in range({0}) if tokens[i].strip() == tokens[{0}].strip()][0]",
     _earlier_copy,
     "earlier_copy",
-    "the earlier copy of {0}",
+    "the earliest copy of {0}",
 )
 MATCHING = (AFTER_MATCH, AFTER_TWO_MATCHES, EARLIER_COPY, UNLIKE, REPEATED)
 _MOVES = (
     AFTER_MATCH,
     AFTER_TWO_MATCHES,
     EARLIER_COPY,
+)
+_NEIGHBOURS = (
     _moved("{0} + 1", "after_{0}", "the position after {0}", lambda at, end: at + 1),
     _moved("{0} - 1", "before_{0}", "the position before {0}", lambda at, end: at - 1),
 )
@@ -392,11 +395,12 @@ END = _fixed(-1, 1)()
 
 
 def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
-    """Yield all operations but the token classes. In text, an index is costly, since one more word moves it."""
+    """Yield all operations but the token classes. In text, counting positions is costly: one word upsets it."""
     yield END.operation
     index_cost = 5 if has_text else 2
     for index in range(min(shortest, SHORT_PROMPT)):
         yield _fixed(index, index_cost)
         yield _fixed(-2 - index, index_cost)
     by_index = (replace(operation, cost=index_cost) for operation in _BY_INDEX)
-    yield from (*_PICKS, *_MOVES, *by_index, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))
+    neighbours = (replace(operation, cost=2 if has_text else 1) for operation in _NEIGHBOURS)
+    yield from (*_PICKS, *_MOVES, *neighbours, *by_index, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))

@@ -117,7 +117,7 @@ def body(term: Term, names: Names) -> list[str]:
 
 def _broken(statement: str) -> list[str]:
     """Give each condition of a long list of positions a line of its own."""
-    match = re.fullmatch(r"(\w+ = \[)(i for .*?) (if .*?)(\](?:\[-1\])?)", statement)
+    match = re.fullmatch(r"(\w+ = \[)(i for .*?) (if .*?)(\](?:\[-1\]|\[0\])?)", statement)
     if not match or len(statement) <= _WIDTH - 8:
         return [statement]
     start, loop, tests, end = match.groups()
