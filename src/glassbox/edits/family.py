@@ -295,13 +295,17 @@ class FamilyBuilder:
             answer = self._prober.piece(reply.top)
             space = answer.removesuffix(answer.lstrip())
             wrongs = [space + reply.wording.words[key] for key in rivals if reply.wording.words[key] != answer.strip()]
-            for _ in range(_CORRUPT_TRIES):
+            for attempt in range(2 * _CORRUPT_TRIES):
                 donors = {key: self._generator.choice(replies) for key in keys}
                 corrupt = reply.wording.with_words({key: donor.wording.words[key] for key, donor in donors.items()})
                 wrong = wrongs[-1] if wrongs else self._prober.piece(donors[last_deciding].top)
                 row = Row(prompt=reply.wording.prompt, corrupt=corrupt.prompt, answer=answer, wrong=wrong)
                 are_new = {corrupt.words[key] for key in keys}.isdisjoint(reply.wording.words)
-                if are_new and self._reads_back(row, reply):
+                # A short sequence, such as the weekdays, may have too few other words.
+                are_moved = attempt >= _CORRUPT_TRIES and all(
+                    corrupt.words[key] != reply.wording.words[key] for key in keys
+                )
+                if (are_new or are_moved) and self._reads_back(row, reply):
                     yield row
                     break
 

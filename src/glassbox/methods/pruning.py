@@ -32,9 +32,11 @@ from glassbox.execution.prompts import Prompts
 from glassbox.methods.screening import Screened, screen
 
 _ROUNDS = 10
-_SHARES_REMOVED = (1, 0.8, 0.5, 0.2, 0.1)
+_SHARES_REMOVED = (1, 0.8, 0.5, 0.2)
 _GRADIENT_ERROR = 0.1
 """The error allowed for a gradient estimate, as a share of the summed effects, before a set is ruled out unrun."""
+_JUMP = 0.1
+"""A part that loses this share when it is really ablated stays, whatever its gradient."""
 _MANY_PARTS = 512
 """With this many weak parts or more, bisect, since fixed shares would take too many rounds."""
 _MARGIN = 2
@@ -137,6 +139,7 @@ class Pruner:
         """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
         losses: dict[Site, Array] = {}
         trusts_gradient = False
+        underrated: set[Site] = set()
         unmeasured = 0.0  # This much has been ablated since the losses were measured.
         for _ in range(_ROUNDS):
             if trusts_gradient and unmeasured < MIN_EFFECT and not self._is_exact(len(parts)):
@@ -152,11 +155,16 @@ class Pruner:
             order = {
                 part: size if losses[part].mean() * self.gap.mean() > 0 else size / 4 for part, size in sizes.items()
             }
+            staying |= underrated
             weak = sorted((part for part in parts if part not in staying), key=order.__getitem__)
             estimates = np.array([losses[part].mean() / self.gap.mean() for part in weak])
             nodes = [parts[part] for part in weak]
             count = self._removable(kept, nodes, estimates if trusts_gradient else None, tolerance)
-            if not count:
+            missed = self._underrated(kept, nodes, count, tolerance) if trusts_gradient else None
+            if missed is not None:
+                underrated.add(weak[missed])
+                count = missed if abs(self._share(_without(kept, nodes[:missed])) - 1) <= tolerance else count
+            elif not count:
                 break
             unmeasured += np.abs(estimates[:count]).sum()
             kept = _without(kept, nodes[:count])
@@ -187,6 +195,24 @@ class Pruner:
             fewest = bisect_left(staying[:-1], True, key=lambda size: is_faithful(len(weak) - size))
             counts[:1] = [max(0, len(weak) - margin * staying[fewest]) for margin in (_MARGIN, 1)]
         return next(filter(is_faithful, counts), 0)
+
+    def _underrated(
+        self, kept: Sequence[Node], weak: Sequence[Sequence[Node]], removed: int, tolerance: float
+    ) -> int | None:
+        """Find by bisection a part that keeps the next weakest from being ablated, although its gradient is small.
+
+        That happens where a nonlinearity is saturated. It is sought only if few parts went and there is room for more.
+        """
+
+        def share(count: int) -> float:
+            return self._share(_without(kept, weak[:count]))
+
+        if 2 * removed >= len(weak) or abs(share(removed) - 1) > tolerance / 2:
+            return None
+        counts = range(removed + 1, min(len(weak), len(kept) - 1) + 1)
+        first = bisect_left(counts, True, key=lambda count: abs(share(count) - share(removed)) > 2 * _JUMP)
+        is_a_jump = first < len(counts) and abs(share(counts[first]) - share(counts[first] - 1)) > _JUMP
+        return counts[first] - 1 if is_a_jump else None
 
     def _stand_ins(self, kept: Sequence[Node], heads: Parts, allowed: float) -> list[Site]:
         """Return the backup heads: those that the model needs when it still does the task without

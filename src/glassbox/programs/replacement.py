@@ -186,7 +186,7 @@ def measure_replacement(
         gains={head.name: of_head for head, of_head in zip(heads, gains, strict=True)},
         faults=list(_faults(runner, heads, runner.runs(rows.examples), strays)),
         strays=[head.name for of_selector in strays.values() for head in of_selector],
-        near_strays=[head.name for (_, head), fit in fits.items() if 1 <= fit.margin < _SAFE_MARGIN],
+        doubtful=[(name, head.name) for (name, head), fit in fits.items() if fit.margin < _SAFE_MARGIN],
     )
 
 

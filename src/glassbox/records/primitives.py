@@ -369,10 +369,8 @@ class ReplacementRecord(ExperimentRecord):
     PRIMITIVE = "replacement"
 
     summary: ReplacementSummary
-    strays: list[str] | None = omitted_if_none()
-    """These heads do not attend where their selectors say."""
-    near_strays: list[str] | None = omitted_if_none()
-    """These only just do, and may not on other rows."""
+    doubtful: list[tuple[str, str]] | None = omitted_if_none()
+    """Each selector and head whose attention goes elsewhere, or may on other rows."""
 
 
 class PruningSummary(Summary):

@@ -153,8 +153,8 @@ class ReplacementResult(Record):
     """Why the selectors do not explain the heads, however much they recover."""
     strays: Sequence[str] = ()
     """These heads do not attend where their selectors say."""
-    near_strays: Sequence[str] = ()
-    """These only just do, and may not on other rows."""
+    doubtful: Sequence[tuple[str, str]] = ()
+    """Each selector and head that are a stray, or so nearly that they may be on other rows."""
     per_row: ReplacementPerRow | None = omitted_if_none()
 
 

@@ -10,7 +10,7 @@ from glassbox.records.primitives import AttentionRecord, ReplacementRecord
 from glassbox.scientist.carriers import tested, with_previous_tokens
 from glassbox.scientist.circuits import Circuit, is_faithful
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import RESERVE_AFTER_DETAIL, ROUNDS, ROWS
+from glassbox.scientist.constants import PATTERN_SCORE, RESERVE_AFTER_DETAIL, ROUNDS, ROWS
 from glassbox.scientist.rules.language import AFTER_MATCH, AFTER_TWO_MATCHES, PREVIOUS_STEP
 from glassbox.scientist.rules.printing import definitions, function, selector_body
 from glassbox.scientist.rules.terms import Term
@@ -51,11 +51,12 @@ def with_selectors(
         rest = [site for site in circuit.sites if not isinstance(site, Head) or site.at(None) in explained]
         selecting = _selecting(client, theory, chosen)
         record = _replace(client, selecting, rest) if selecting.selectors else None
-        doubtful = [*(record.strays or ()), *(record.near_strays or ())] if record else []
-        if not doubtful:
+        if not record or not record.doubtful:
             break
-        strays = client.parsed(list(dict.fromkeys(doubtful)))
-        chosen = {head: choices[:-1] if head.at(None) in strays else choices for head, choices in chosen.items()}
+        chosen = {
+            head: [choice for choice in choices if (choice.name, head.stem) not in record.doubtful]
+            for head, choices in chosen.items()
+        }
     if not record:
         return theory, circuit
 
@@ -70,6 +71,11 @@ def with_selectors(
     if not stands_in:
         return theory, circuit
     may_explain = summary.same_output >= SAME_OUTPUT - (1 - SAME_OUTPUT)
+    # Verification holds a step to the attention of the heads that read it, so selectors could cost it its confirmation.
+    for name, alignment in selecting.alignments.items():
+        selecting = tested(client, selecting, name)
+        if alignment.is_confirmed and not (name in selecting.alignments and selecting.alignments[name].is_confirmed):
+            return theory, circuit
     # Without those heads, the others may be needed at more positions.
     everywhere = {
         site.at(None): circuit.effects[site] for site in sorted(rest, key=lambda at: abs(circuit.effects[at]))
@@ -82,8 +88,6 @@ def with_selectors(
         ):
             circuit = replace(circuit, effects=effects)
             break
-    for name in selecting.alignments.keys() - theory.alignments.keys():
-        selecting = tested(client, selecting, name)
     return selecting, circuit
 
 
@@ -119,14 +123,16 @@ def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator
         read = [theory.alignments.get(part.operation.name) for part in _read_steps(marked)]
         is_upstream = all(alignment and all(site.layer < head.layer for site in alignment.sites) for alignment in read)
         weight = attends.get(position_name(places.of(term) or 0), 0)
-        if lines and is_upstream and places.of(term) != -1:
+        # A faint head need not move with a step.
+        can_select = lines and is_upstream and (weight >= PATTERN_SCORE or not read)
+        if lines and can_select and places.of(term) != -1:
             about = f"A head attends to {places.names.about(term)}."
             yield _Choice(
                 f"to_{places.names.of(term)}", about, tuple(lines), weight, tuple(definitions([term])), True, bool(read)
             )
         # A head that cannot see the step, or looks where no selector can, may attend to all tokens of a kind.
         kind = next((part for part in term.parts() if part.result == "positions" and not part.arguments), None)
-        if kind and not (lines and is_upstream):
+        if kind and not can_select:
             test = kind.operation.code.format(i="key.position", token="key.token", end="query.position")
             name = f"to_any_{kind.operation.name}"
             yield _Choice(name, "", (f"return {test}",), weight, kind.operation.definitions, True)

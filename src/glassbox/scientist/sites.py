@@ -73,7 +73,7 @@ def confirmed(
     else:
         client.say(f"  {name} at {sites}: {record.notes[0] if record.notes else record.summary.status}")
     if record.summary.status != "confirmed":
-        return alignment
+        return replace(alignment, is_confirmed=False)
     needed = [site for site in alignment.sites if site.name not in (record.summary.idle or ())]
     return replace(alignment, evidence=id, accuracy=record.summary.share or 1, is_confirmed=True, needed=needed)
 

@@ -15,7 +15,7 @@ from glassbox.scientist.account import Stage, statements_of
 from glassbox.scientist.carriers import align_steps, with_fetched_output
 from glassbox.scientist.circuits import circuits_to_try, find_writers
 from glassbox.scientist.client import LabClient
-from glassbox.scientist.constants import NEARLY_ALL, ROWS, SMALL_SET
+from glassbox.scientist.constants import NEARLY_ALL, ROWS
 from glassbox.scientist.latents import with_kind_and_index
 from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
@@ -42,12 +42,7 @@ def rule_with_exceptions(study: Study) -> Iterator[Hypothesis]:
 
 
 def _is_computed(study: Study) -> bool:
-    """Among a few words, a copy of one token may be a coincidence, where the model weighs the evidence for each."""
-    theories = study.rivals.theories if study.answers_are_like_cues else []
-    if not theories or _looks_up(theories[0]):
-        return False
-    has_few_answers = len({row.said for row in study.rivals.working}) <= SMALL_SET
-    return not (theories[0].rule.is_copy and has_few_answers and theories[0].places.has_text)
+    return study.answers_are_like_cues and not any(map(_looks_up, study.rivals.theories[:1]))
 
 
 def _hypotheses(study: Study) -> Iterator[Hypothesis]:

@@ -130,6 +130,7 @@ def _designs(architecture: Architecture, score_only: bool) -> list[Design]:
         return [Design(None, ()), Design(of_token, ()), Design(Input(score, in_context=True), ())]
     return [
         Design(None, (of_token,)),
+        Design(None, (of_token, Input(value, in_context=True))),
         Design(of_token, (of_token,)),
         Design(Input(score, in_context=True), (of_token,)),
         Design(Input(score, in_context=True), (of_token, Input(value, in_context=True))),

@@ -46,7 +46,7 @@ def replacement(context: ExperimentContext, rows: Rows, params: ReplacementParam
     summary = {name: getattr(result, name) for name in ("recovered", "beyond_mean_pattern", "same_output", "tables")}
     effects = {head: Estimate(sum(gains.values()), None) for head, gains in result.gains.items()}
     chart = charts.bars("The program in place of attention", "KL from the model, in nats", result.kl)
-    details = result.model_dump(include={"kl", "gains", "table_keys", "strays", "near_strays"})
+    details = result.model_dump(include={"kl", "gains", "table_keys", "strays", "doubtful"})
     notes = [f"These selectors do not explain the heads: {fault}." for fault in result.faults]
     return Result(measured, summary, chart, effects, details=details, notes=notes)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -21,6 +22,7 @@ from glassbox.programs.lookups import filled, read_table
 from glassbox.records.primitives import Frame, SavedTable
 
 _MAX_FRAMES = 16
+_TRIED_FRAMES = 4
 _FEW = 0.25
 _SHOWN = 8
 
@@ -39,11 +41,18 @@ class TableParams(Params):
         """A table splits itself, by its second key."""
 
 
+class _Reading(NamedTuple):
+    table: SavedTable
+    entries: dict[str, str | dict[str, str]]
+    agrees: list[bool]
+
+
 def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result:
-    """Puts each token that the rows have at one position into one fixed prompt, and reads what the model says. With by,
-    there is one such prompt for each token at that position. agreement is the share of rows on which the entry is the
-    model's own output, and so shows whether the rest of the prompt matters. Tokens with the same entries form a class:
-    a few large classes suggest a latent variable, such as number, and many small ones a memorised table."""
+    """Puts each token that the rows have at one position into one fixed prompt, and reads what the model says. Of a few
+    such prompts, the one that gives most rows' outputs is kept. With by, there is one such prompt for each token at
+    that position. agreement is the share of rows on which the entry is the model's own output, and so shows whether the
+    rest of the prompt matters. Tokens with the same entries form a class: a few large classes suggest a latent
+    variable, such as number, and many small ones a memorised table."""
     if params.name:
         context.artifacts.require_new(params.name)
     at, by = parse_position(params.at), None if params.by is None else parse_position(params.by)
@@ -54,22 +63,29 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
     if len(set(keys)) > _MAX_FRAMES:
         raise GlassboxError("bad_argument", f"by has over {_MAX_FRAMES} different tokens. Name one with fewer.")
 
-    # Each frame is the row of its key on which the model is surest.
     choices = model_outputs(context, rows)
-    by_confidence = sorted(range(len(rows)), key=lambda index: choices[index].confidence)
-    surest = {keys[index]: rows[index] for index in by_confidence}
-    frames = [Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in surest.items()]
     tokens = sorted({row.prompt[row.index_of(at)] for row in rows})
-    if _are_the_rows(rows, frames, tokens):
-        frames = [_behind_a_sentence(context, frame) for frame in frames]
-    among = choice_tokens(rows)
-    saved = SavedTable(frames=frames, among=among, tokens=tokens)
-    entries = dict(zip(map(piece, tokens), read_table(context, saved, tokens), strict=True))
+    rows_of = defaultdict(list)
+    for index in sorted(range(len(rows)), key=lambda index: -choices[index].confidence):
+        rows_of[keys[index]].append(rows[index])
 
-    agrees = []
-    for row, key, choice in zip(rows, keys, choices, strict=True):
-        entry = entries[piece(row.prompt[row.index_of(at)])]
-        agrees.append(piece(choice.tokens[0]) == (entry if isinstance(entry, str) else entry[key or ""]))
+    def reading(turn: int) -> _Reading:
+        """Take as each key's frame a row from the surer half."""
+        taken = {key: of_key[turn * len(of_key) // (2 * _TRIED_FRAMES)] for key, of_key in rows_of.items()}
+        frames = [Frame(key=key, prompt=list(row.prompt), blank=row.index_of(at)) for key, row in taken.items()]
+        if _are_the_rows(rows, frames, tokens):
+            frames = [_behind_a_sentence(context, frame) for frame in frames]
+        saved = SavedTable(frames=frames, among=choice_tokens(rows), tokens=tokens)
+        entries = dict(zip(map(piece, tokens), read_table(context, saved, tokens), strict=True))
+        agrees = []
+        for row, key, choice in zip(rows, keys, choices, strict=True):
+            entry = entries[piece(row.prompt[row.index_of(at)])]
+            agrees.append(piece(choice.tokens[0]) == (entry if isinstance(entry, str) else entry[key or ""]))
+        return _Reading(saved, entries, agrees)
+
+    readings = list(map(reading, range(_TRIED_FRAMES)))
+    saved, entries, agrees = max(readings, key=lambda each: sum(each.agrees))
+    frames = [frame for each in readings for frame in each.table.frames]
     classes = defaultdict(list)
     for token, entry in entries.items():
         classes[entry if isinstance(entry, str) else " /".join(entry.values())].append(token)
@@ -87,7 +103,7 @@ def table(context: ExperimentContext, rows: Rows, params: TableParams) -> Result
         charts.bars("Tokens with the same entries", "tokens", sizes),
         per_row={"agrees": agrees},
         details={"table": saved, "entries": entries},
-        spent=sorted({rows.dataset.key(filled(frame, token)) for frame in saved.frames for token in saved.tokens}),
+        spent=sorted({rows.dataset.key(filled(frame, token)) for frame in frames for token in tokens}),
     )
 
 
