@@ -91,6 +91,18 @@ def test_it_stops_at_the_baseline_if_the_model_does_not_do_the_task(investigate,
     assert (outcome["verdict"], outcome["circuit"], notebook["budget"]["spent"]) == ("failed", [], 1)
 
 
+@pytest.mark.slow
+def test_where_the_model_gets_only_some_rows_right_it_investigates_those_and_says_so(investigate, plant):
+    model = plant("pointer")
+    rows = [
+        {"prompt": row["prompt"], "answer": row["wrong" if number % 2 else "answer"]}
+        for number, row in enumerate(model.rows(400))
+    ]
+    outcome, _ = investigate(model, rows)
+    assert (outcome["verdict"], members(outcome)) == ("verified", sorted(model.circuit))
+    assert "Only the 200 of 400 rows that the model gets right were investigated." in outcome["caveats"]
+
+
 def test_an_answer_that_is_a_suffix_is_taken_as_it_was_written(investigate, tmp_path):
     model, tokenizer = zoo.build("gpt2"), zoo.tokenizer(adds_bos=False)
     prompts = [" ".join(words) for words in permutations(["the", "cat", "sat", "on", "mat", "park"], 3)]

@@ -22,6 +22,7 @@ SplitBy = Annotated[
 Pair = Annotated[str | None, typer.Option(help="Make corrupt prompts from other rows: rows, or a position.")]
 Holdout = Annotated[float | None, typer.Option(help="The share of rows that is held out. By default 0.5.")]
 Corruption = Annotated[str | None, typer.Option(help="Which corrupt prompts to use, where rows have several.")]
+OnlyCorrect = Annotated[bool | None, typer.Option("--only-correct", help="Keep the rows that the model gets right.")]
 Bos = Annotated[bool | None, typer.Option(help="Force exactly one BOS token, or none.")]
 Columns = Annotated[list[str] | None, typer.Option(help="A field and its column, as prompt=question, or as JSON.")]
 Mark = Annotated[list[str] | None, typer.Option(help="A position and the column with its text, as subject=noun.")]

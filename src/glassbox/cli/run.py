@@ -52,6 +52,7 @@ def investigate(
     pair: flags.Pair = None,
     holdout: flags.Holdout = None,
     corruption: flags.Corruption = None,
+    only_correct: flags.OnlyCorrect = None,
     bos: flags.Bos = None,
     columns: flags.Columns = None,
     mark: flags.Mark = None,
@@ -97,6 +98,7 @@ def investigate(
         of_dataset = flags.given(
             holdout=holdout,
             corruption=corruption,
+            only_correct=only_correct,
             bos=bos,
             columns=flags.pairs("--columns", columns),
             mark=flags.pairs("--mark", mark),

@@ -23,7 +23,7 @@ import numpy as np
 from glassbox.core.tokenizer import shared_prefix
 from glassbox.data.rows import Row
 from glassbox.edits.importance import IMPORTANCE_THRESHOLD, WordImportance
-from glassbox.edits.naturalness import MAX_LIKELIHOOD_LOSS, neutral_lines
+from glassbox.edits.naturalness import MAX_CONTEXT_LOSS, MAX_LIKELIHOOD_LOSS, neutral_lines
 from glassbox.edits.substitutes import Reply, WordProber
 from glassbox.edits.word_edits import WordSequence, word_shape
 
@@ -217,7 +217,8 @@ class FamilyBuilder:
         if not replies:
             return None
 
-        run = run_of[replies[-1].wording]  # The longest run that slides.
+        least = max(reply.likelihood for reply in replies) - MAX_CONTEXT_LOSS
+        run = max((run_of[reply.wording] for reply in replies if reply.likelihood >= least), key=len)
         slot = Slot(run, {run: self._seed.top}, is_key=True)
         values, misses = (*run[1:], answer), 0
         while values not in slot.answers and len(slot.answers) < count and misses < _MISSES_IN_A_ROW:

@@ -97,6 +97,23 @@ def test_features_select_one_cue_or_sum_spread_evidence(lab, tmp_path, count):
     assert all(int(word) >= 12 for word in summary["passes_over"])
 
 
+def test_a_score_alone_selects_the_cue_of_other_prompts(lab, tmp_path):
+    model = planted.marked(tmp_path / "model")
+    session, rows = on(lab, model), bare(model, 160)
+    summary = session.run("cue_features", rows[:96], name="cue", score_only=True)["summary"]
+    (readout,) = summary["readouts"]
+    assert summary["classes"] == []
+    score = 'feature("cue.score", at)' if readout["in_context"] else 'lookup("cue.score", tokens[at])'
+
+    def agreement(pick):
+        at = f"{pick}(range(len(tokens)), key=lambda at: {score} + {summary['recency']} * at)"
+        source = f"def predict(tokens, prompt):\n    return str(int(tokens[{at}]) % 3)\n"
+        return session.run("program", rows[96:], predict=source)["summary"]["agreement"]
+
+    assert agreement("max") == 1
+    assert agreement("min") < 0.6
+
+
 def test_promote_ranks_any_candidates_by_the_direction_of_a_class(lab, tmp_path):
     model = planted.marked(tmp_path / "model")
     session = on(lab, model)
