@@ -41,9 +41,10 @@ def test_it_opens_and_reports(name, verdict):
 def test_it_replays(glassbox, name):
     outcome = json.loads(glassbox("replay", name, "--json").stdout)
     assert len(outcome["older_method"]) == outcome["replayed"] >= 1 and outcome["problems"] == []
-    # The tests of a program now draw other prompts and controls. No other experiment has moved.
+    # The tests of a program draw other prompts and controls, and a family slides a whole run. Nothing else has moved.
+    moved = ("counterexamples", "interchange", "family")
     for id in outcome["differing"]:
-        assert id.startswith("v") or stored(name, id)["primitive"] in ("counterexamples", "interchange"), id
+        assert id.startswith("v") or stored(name, id)["primitive"] in moved, id
         assert not any(difference.startswith("verdict") for difference in outcome["differing"][id])
 
 

@@ -21,7 +21,7 @@ Adding a field needs no new format, but `migrations.py` must fill it in for olde
 FORMAT_WITH_ARRAYS = 2
 """Only a record whose large blocks of numbers lie in a file beside it has this format."""
 
-PROTOCOL = 5
+PROTOCOL = 6
 """The version of the experimental method. Raise it when a change moves any stored number, such as how pairs are drawn.
 
 Replay always runs the current method, and uses this to tell the user which records were made by an older one.
