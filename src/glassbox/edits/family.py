@@ -110,14 +110,15 @@ class FamilyBuilder:
             return Family(slots=slots, obstacle="the prompt itself has no counterfactual of its length")
         return Family(rows, slots, swaps)
 
+    def _is_like_the_answer(self, text: str) -> bool:
+        """Return whether both have one shape, and both or neither are function words. Letters count as neither."""
+        texts = [text.strip(), self._prober.piece(self._seed.top).strip()]
+        is_of_its_class = len(set(map(self._prober.is_function_word, texts))) == 1 or set(map(len, texts)) == {1}
+        return word_shape(text) == self._shape and is_of_its_class
+
     def _is_confident(self, reply: Reply) -> bool:
-        said, first = (self._prober.piece(token) for token in (reply.top, self._seed.top))
-        is_function_word = [self._prober.is_function_word(text.strip()) for text in (said, first)]
-        is_alike = word_shape(said) == self._shape and is_function_word[0] == is_function_word[1]
-        is_alike |= word_shape(said) == self._shape and len(said.strip()) == len(first.strip()) == 1
-        return is_alike and reply.confidence >= min(
-            max(MIN_CONFIDENCE, self._seed.confidence / 2), _SUFFICIENT_CONFIDENCE
-        )
+        least = min(max(MIN_CONFIDENCE, self._seed.confidence / 2), _SUFFICIENT_CONFIDENCE)
+        return self._is_like_the_answer(self._prober.piece(reply.top)) and reply.confidence >= least
 
     def _is_kept(self, reply: Reply) -> bool:
         return self._is_confident(reply) and reply.likelihood >= self._seed.likelihood - MAX_LIKELIHOOD_LOSS
@@ -199,8 +200,8 @@ class FamilyBuilder:
         """Turn a sequence such as "1, 2, 3" into a slot, by repeatedly dropping its first item and appending the
         answer.
         """
-        alike = list(dict.fromkeys(word for word in self._wording.words if word_shape(word) == self._shape))
         answer = self._prober.piece(self._seed.top).strip()
+        alike = [word for word in dict.fromkeys(self._wording.words) if self._is_like_the_answer(word)]
         if not self._shape or answer in alike:
             return None
 

@@ -45,6 +45,8 @@ class Design(NamedTuple):
     """None always selects the last token."""
     values: tuple[Input, ...]
     """Without any, it only selects, and is right where it selects the measured cue."""
+    is_spread: bool = False
+    """Whether it must weigh every token of a cue. Otherwise any one of them will do."""
 
 
 class Linear(NamedTuple):
@@ -110,12 +112,9 @@ class _Table:
 
 
 class Fitter:
-    def __init__(
-        self, observations: Observations, alone: Mapping[HookPoint, Array], inputs: Iterable[Input], is_spread: bool
-    ) -> None:
+    def __init__(self, observations: Observations, alone: Mapping[HookPoint, Array], inputs: Iterable[Input]) -> None:
         """`alone` has the normalized activations of each of the observations' distinct tokens, in ascending order."""
         self._observed = observations
-        self._is_spread = is_spread
         self._starts, self._prompt_of = observations.starts, observations.prompt_of
         token_of = np.unique(observations.tokens, return_inverse=True)[1][observations.nodes]
         self._tables = {
@@ -135,12 +134,13 @@ class Fitter:
         self._is_held_out = row % _VALIDATED_EVERY == 0
 
     def best(self, designs: Sequence[Design]) -> tuple[Surrogate, Validation]:
-        """Return the first design that is about as good as any, refitted on all prompts. Selecting one token is
-        simpler than averaging, but cannot explain spread evidence.
+        """Return the first design that is about as good as any, refitted on all prompts.
+
+        Selecting one token is simpler than averaging. But where a cue has several tokens, selecting must do better.
         """
         fits = [self._fit(design, ~self._is_held_out) for design in designs]
-        candidates = [replace(fit, averages=False) for fit in fits if not (self._is_spread and fit.values)]
-        candidates += [fit for fit in fits if fit.score and fit.values]
+        candidates = [replace(fit, averages=fit.design.is_spread) for fit in fits]
+        candidates += [fit for fit in fits if fit.score and fit.values and not fit.design.is_spread]
         results = list(map(self._validate, candidates))
         least = max(result.merit for result in results) - _AS_GOOD
         chosen, result = next(each for each in zip(candidates, results, strict=True) if each[1].merit >= least)
@@ -197,8 +197,7 @@ class Fitter:
             scores, values = self._forward(design, parameters)
             attention = self._attention(scores)
             logprobs = log_softmax(self._sums(attention[:, None] * values), axis=1)
-            # Spread evidence asks for weight on every token of the cue. Otherwise any one of them will do.
-            wanted = observed.is_cue * (1 if self._is_spread else attention + _TINY)
+            wanted = observed.is_cue * (1 if design.is_spread else attention + _TINY)
             wanted = wanted / (self._sums(wanted) + _TINY)[prompt_of]
             divergence = self._sums(wanted * np.log((wanted + _TINY) / (attention + _TINY)))
             total = labelled @ divergence - weights @ (targets * logprobs).sum(1) + penalties @ parameters**2

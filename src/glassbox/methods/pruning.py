@@ -139,7 +139,7 @@ class Pruner:
         """Ablate some of these parts. Return the nodes that are left, and the parts' losses as last measured."""
         losses: dict[Site, Array] = {}
         trusts_gradient = False
-        underrated: set[Site] = set()
+        staying: set[Site] = set()  # A notable part stays, even if its effect fades as its inputs are ablated.
         unmeasured = 0.0  # This much has been ablated since the losses were measured.
         for _ in range(_ROUNDS):
             if trusts_gradient and unmeasured < MIN_EFFECT and not self._is_exact(len(parts)):
@@ -150,19 +150,19 @@ class Pruner:
             sizes = {part: abs(loss.mean() / self.gap.mean()) for part, loss in losses.items()}
             # An effect that differs widely from row to row may be luck, so it is notable only beyond its error.
             errors = {part: loss.std() / np.sqrt(len(loss)) / abs(self.gap.mean()) for part, loss in losses.items()}
-            staying = _parts_of(spared, sizes) | {part for part in parts if sizes[part] - errors[part] >= MIN_EFFECT}
+            staying |= {part for part in parts if sizes[part] - errors[part] >= MIN_EFFECT}
             # Many weak positive parts outweigh the negative ones, so of two equally weak, the negative goes first.
             order = {
                 part: size if losses[part].mean() * self.gap.mean() > 0 else size / 4 for part, size in sizes.items()
             }
-            staying |= underrated
-            weak = sorted((part for part in parts if part not in staying), key=order.__getitem__)
+            fixed = staying | _parts_of(spared, sizes)
+            weak = sorted((part for part in parts if part not in fixed), key=order.__getitem__)
             estimates = np.array([losses[part].mean() / self.gap.mean() for part in weak])
             nodes = [parts[part] for part in weak]
             count = self._removable(kept, nodes, estimates if trusts_gradient else None, tolerance)
             missed = self._underrated(kept, nodes, count, tolerance) if trusts_gradient else None
             if missed is not None:
-                underrated.add(weak[missed])
+                staying.add(weak[missed])
                 count = missed if abs(self._share(_without(kept, nodes[:missed])) - 1) <= tolerance else count
             elif not count:
                 break

@@ -49,7 +49,7 @@ _MAX_NUMBERS = 2**26
 _PREFERENCE = 2
 """A head follows a selector if it gives the selected keys this multiple of the attention that other keys get."""
 _EVEN = 0.7
-_SAFE_MARGIN = 1.25
+_SAFE_MARGIN = 1.5
 _UNCHANGED = 0.01
 """The KL allowed with the heads' own patterns, as a share of the KL with all attention on the first token."""
 _MODEL, _PROGRAM, _FIRST_TOKEN, _MEAN_PATTERN = range(4)

@@ -2,7 +2,7 @@
 
 1. Edit the rows, to see which tokens matter and what the model says off the task.
 2. Search for rules.
-3. Look for counterexamples to the shortest. If there are any, search again with them.
+3. Look for counterexamples to the shortest. If there are any, search again with them, until the rule stays the same.
 """
 
 from collections import defaultdict
@@ -15,7 +15,6 @@ from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, P
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import (
     EDITED_POSITIONS,
-    NEARLY_ALL,
     RESERVE_AFTER_RULE,
     RIVAL_COST,
     RIVALS,
@@ -51,7 +50,7 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     working = working_rows(tokens, baseline, edits)
     observations = [*working, *(edited_prompts(working, edits) if edits else ())]
 
-    theory, attacked, tallies = None, None, []
+    theory, attacked, attack = None, None, None
     for _ in range(ROUNDS):
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
@@ -68,14 +67,12 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
             return Rivals([of_sequences], working)
         theory = with_memorised_table(client, theory)
         attack = counterexamples(client, theory)
-        tallies = _hits_by_kind(attack) if attack else []
-        if not attack or all(tally.share.value >= NEARLY_ALL for tally in tallies):
+        if not attack or all(prompt.agrees for prompt in attack.shifted or ()):
             break
         observations += shifted_prompts(attack)
     assert theory
     others = [Theory(fit.rule, Places([fit.rule.term], working)) for fit in _unseparated(scorer, fits, working)]
-    is_refuted = any(tally.share.is_surely_below(SHIFTED_AGREEMENT) for tally in tallies)
-    return Rivals([theory, *others[: RIVALS - 1]], working, is_refuted)
+    return Rivals([theory, *others[: RIVALS - 1]], working, refutes(attack))
 
 
 def _with_operands_wrapped(rule: Rule, scorer: Scorer) -> Rule:
@@ -105,12 +102,12 @@ def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord 
     return record
 
 
-def _hits_by_kind(attack: CounterexamplesRecord) -> list[Tally]:
-    """Abstaining is a miss here, since another program may cover those prompts."""
+def refutes(attack: CounterexamplesRecord | None) -> bool:
+    """Return whether a rule surely fails on some kind of prompt. Abstaining is a miss, since another may cover it."""
     hits = defaultdict(list)
-    for prompt in attack.shifted or ():
+    for prompt in (attack and attack.shifted) or ():
         hits[prompt.shift].append(bool(prompt.agrees))
-    return list(map(Tally.of, hits.values()))
+    return any(Tally.of(each).share.is_surely_below(SHIFTED_AGREEMENT) for each in hits.values())
 
 
 def _unseparated(scorer: Scorer, fits: list[Fit], working: list[Observation]) -> Iterator[Fit]:

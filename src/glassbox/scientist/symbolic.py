@@ -18,6 +18,7 @@ from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import NEARLY_ALL, ROWS
 from glassbox.scientist.latents import with_kind_and_index
 from glassbox.scientist.lexicon import state_table
+from glassbox.scientist.rivals import counterexamples, refutes
 from glassbox.scientist.roles import check_copying, find_stages, read_attention, trace_paths
 from glassbox.scientist.selectors import with_selectors
 from glassbox.scientist.study import Hypothesis, Study
@@ -97,19 +98,30 @@ def _is_a_table_of_the_rows(theory: Theory) -> bool:
 
 
 def _choose(study: Study, theories: Sequence[Theory]) -> Theory:
-    """Return the rule whose steps the model follows best, or else the shortest with its output as a step."""
-    tested: list[Theory] = []
-    for theory in theories:
-        if tested:
-            study.client.say("Trying a rival that no prompt has told apart")
-        tested.append(align_steps(study.client, with_kind_and_index(study.client, theory, study.rivals.working)))
-        if _support(tested[-1]) >= NEARLY_ALL:
-            return tested[-1]
-    best = max(tested, key=_support)
+    """Return the shortest rule, or a rival whose steps the model follows better.
+
+    A rival must survive counterexamples, and each of its variables must be confirmed. If no step of the chosen rule is,
+    its output becomes a step.
+    """
+
+    def aligned(theory: Theory) -> Theory:
+        return align_steps(study.client, with_kind_and_index(study.client, theory, study.rivals.working))
+
+    best = aligned(theories[0])
+    for theory in theories[1:]:
+        if _support(best) >= NEARLY_ALL:
+            break
+        study.client.say("Trying a rival that no prompt has told apart")
+        if not refutes(counterexamples(study.client, theory)) and all(_accuracies(rival := aligned(theory))):
+            best = max(best, rival, key=_support)
     return best if _support(best) else with_fetched_output(study.client, best)
 
 
-def _support(theory: Theory) -> float:
-    """Return the mean interchange accuracy of a rule's steps, in which an unconfirmed variable counts as 0."""
+def _accuracies(theory: Theory) -> list[float]:
+    """List the interchange accuracies of a rule's steps, in which an unconfirmed variable counts as 0."""
     confirmed = {name: each.accuracy for name, each in theory.alignments.items() if each.is_confirmed}
-    return fmean((dict.fromkeys(map(theory.name_of, theory.variables), 0.0) | confirmed).values() or [0])
+    return list((dict.fromkeys(map(theory.name_of, theory.variables), 0.0) | confirmed).values())
+
+
+def _support(theory: Theory) -> float:
+    return fmean(_accuracies(theory) or [0])

@@ -70,15 +70,15 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     if len(cues.pairs) < _MIN_PAIRS:
         raise GlassboxError("bad_dataset", f"Only {len(cues.pairs)} rows have a cue, and {_MIN_PAIRS} must. Add rows.")
 
-    designs, final = _designs(context.architecture, params.score_only), context.architecture.final
+    is_spread = bool(cues.tried) and 2 * sum(len(pair.cue) > 1 for pair in cues.pairs) > len(cues.pairs)
+    designs, final = _designs(context.architecture, params.score_only, is_spread), context.architecture.final
     inputs = {each for design in designs for each in (design.score, *design.values) if each}
     in_context, alone = (
         [each.point for each in sorted(inputs) if each.in_context == wanted] for wanted in (True, False)
     )
     observed = observe(context, wordings(context, rows, cues, random.Random(0)), classes, [*in_context, final])
     of_tokens = tokens_alone(context, alone, context.tokenizer.bos or 0, np.unique(observed.tokens).tolist())
-    is_spread = bool(cues.tried) and 2 * sum(len(pair.cue) > 1 for pair in cues.pairs) > len(cues.pairs)
-    fitter = Fitter(observed, {point: normalized(values) for point, values in of_tokens.items()}, inputs, is_spread)
+    fitter = Fitter(observed, {point: normalized(values) for point, values in of_tokens.items()}, inputs)
     surrogate, validation = fitter.best(designs)
 
     piece = context.tokenizer.piece
@@ -119,7 +119,7 @@ def cue_features(context: ExperimentContext, rows: Rows, params: CueFeatureParam
     )
 
 
-def _designs(architecture: Architecture, score_only: bool) -> list[Design]:
+def _designs(architecture: Architecture, score_only: bool, is_spread: bool) -> list[Design]:
     """List the designs from the simplest. One that reads a token alone says all that the token contributes."""
     token, value, score = (
         HookPoint("resid", min(architecture.n_layers - 1, max(1, round(depth * architecture.n_layers))))
@@ -128,13 +128,16 @@ def _designs(architecture: Architecture, score_only: bool) -> list[Design]:
     of_token = Input(token, in_context=False)
     if score_only:
         return [Design(None, ()), Design(of_token, ()), Design(Input(score, in_context=True), ())]
-    return [
-        Design(None, (of_token,)),
-        Design(None, (of_token, Input(value, in_context=True))),
+    with_context = (of_token, Input(value, in_context=True))
+    selecting = [
         Design(of_token, (of_token,)),
         Design(Input(score, in_context=True), (of_token,)),
-        Design(Input(score, in_context=True), (of_token, Input(value, in_context=True))),
+        Design(Input(score, in_context=True), with_context),
     ]
+    if is_spread:
+        # Several tokens may only repeat one another, as in "these dogs are".
+        return [*(design._replace(is_spread=True) for design in selecting), *selecting]
+    return [Design(None, (of_token,)), Design(None, with_context), *selecting]
 
 
 def _names(words: Sequence[str]) -> list[str]:

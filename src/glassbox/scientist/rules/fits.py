@@ -129,8 +129,11 @@ class Scorer:
                     whole = self._fit(replace(fit.rule, opening=(token, other.rule.term)), credits)
                     yield replace(whole, followed=fit.followed)
 
+    def _losses(self, credits: Values) -> Values:
+        return 1 - np.where(np.isnan(credits), self._for_abstaining, credits)
+
     def _fit(self, rule: Rule, credits: Values) -> Fit:
-        losses = 1 - np.where(np.isnan(credits), self._for_abstaining, credits)
+        losses = self._losses(credits)
         cost = rule.term.cost + (rule.opening[1].cost if rule.opening else 0)
         misses = losses[self.is_working].sum()
         for weights in self._variations:
@@ -142,8 +145,8 @@ class Scorer:
         return Fit(rule, credits, agreement, float(bits), may_fit and agreement >= least, may_fit)
 
     def is_surely_worse(self, fit: Fit, best: Fit) -> bool:
-        """Return whether the prompts separate two rules, by two standard errors. Giving no output is a miss."""
-        gaps = (np.nan_to_num(best.credits) - np.nan_to_num(fit.credits)) * self.weights
+        """Return whether the prompts separate two rules, by two standard errors."""
+        gaps = (self._losses(fit.credits) - self._losses(best.credits)) * self.weights
         return bool(gaps.sum() > 2 * np.sqrt(np.square(gaps).sum()))
 
 
