@@ -21,10 +21,9 @@ from glassbox.scientist.rules.language import END, MATCHING_STEPS, TOKEN, VALUE
 from glassbox.scientist.rules.terms import Term
 from glassbox.scientist.sites import (
     StepAlignment,
-    alignment_of,
     confirmed,
     find_at_the_end,
-    find_subspace,
+    find_subspaces,
     find_together,
     layers_for_tokens,
 )
@@ -67,9 +66,8 @@ def _with_variable(client: LabClient, theory: Theory, variable: Term) -> Theory:
         if variable.result == "position":
             alignment = None if client.is_brief else find_together(client, theory.draft, name, "head", home)
         else:
-            alignment = alignment_of(
-                client, find_subspace(client, theory.draft, name, [at.at(home) for at in layers_for_tokens(client)])
-            )
+            layers = [layer.at(home) for layer in layers_for_tokens(client)]
+            alignment = next(iter(find_subspaces(client, theory.draft, name, layers)), None)
         theory = theory.aligned(name, alignment) if alignment else theory
     if name in theory.alignments:
         first, moved = theory.alignments[name], find_together(client, theory.draft, theory.moved(variable), "head", -1)

@@ -10,7 +10,7 @@ from glassbox.scientist.places import Places
 from glassbox.scientist.rules.fits import Rule
 from glassbox.scientist.rules.language import TOKEN
 from glassbox.scientist.sequences import INDEX, KIND, Sequences
-from glassbox.scientist.sites import alignment_of, find_subspace, layers_for_tokens, probe
+from glassbox.scientist.sites import find_subspaces, layers_for_tokens, probe
 from glassbox.scientist.theory import Theory
 
 
@@ -47,8 +47,6 @@ def with_kind_and_index(client: LabClient, theory: Theory, working: Sequence[Obs
         theory = _theory_of(sequences.lined_up(patched.outputs, items), working)
     for name in (KIND, INDEX):
         values = len(sequences.chains) if name == KIND else max(map(len, sequences.chains.values()))
-        alignment = alignment_of(
-            client, find_subspace(client, theory.draft, name, layers, rank=min(values, MAX_DAS_RANK))
-        )
-        theory = theory.aligned(name, alignment) if alignment else theory
+        found = find_subspaces(client, theory.draft, name, layers, rank=min(values, MAX_DAS_RANK))
+        theory = theory.aligned(name, found[0]) if found else theory
     return theory

@@ -25,10 +25,9 @@ from glassbox.scientist.flow import statement_of
 from glassbox.scientist.lexicon import state_table
 from glassbox.scientist.sites import (
     StepAlignment,
-    alignment_of,
     confirmed,
     find_at_the_end,
-    find_subspace,
+    find_subspaces,
     find_together,
     layers_for_tokens,
 )
@@ -49,7 +48,7 @@ def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     client.say("Looking for the steps")
     rank, steps = len(features.summary.classes) - 1, {}
     if program.selects:
-        steps = _first_confirmed(client, program, AT_CUE, [_in_a_subspace(client, program, AT_CUE, CUE, rank)])
+        steps = _first_confirmed(client, program, AT_CUE, _in_subspaces(client, program, AT_CUE, CUE, rank))
     steps |= _first_confirmed(client, program, AT_END, _class_at_the_end(client, program, flow, rank, bool(steps)))
     yield from _hypotheses(client, program, flow, steps)
 
@@ -136,11 +135,11 @@ def _first_confirmed(
     return {step: found} if found else {}
 
 
-def _in_a_subspace(
+def _in_subspaces(
     client: LabClient, program: CueProgram, step: str, position: int | str, rank: int
-) -> StepAlignment | None:
+) -> list[StepAlignment]:
     sites = [layer.at(position) for layer in layers_for_tokens(client)]
-    return alignment_of(client, find_subspace(client, program.source, step, sites, rank))
+    return find_subspaces(client, program.source, step, sites, rank)
 
 
 def _in_movers(
@@ -156,7 +155,7 @@ def _class_at_the_end(
 ) -> Iterator[StepAlignment | None]:
     yield from _in_movers(client, program, flow, AT_END)
     if not program.selects and not _movers(client, flow):
-        yield _in_a_subspace(client, program, AT_END, -1, rank)
+        yield from _in_subspaces(client, program, AT_END, -1, rank)
     if not has_a_step:
         yield find_at_the_end(client, program.source, AT_END)
 

@@ -60,8 +60,9 @@ def confirmed(
     if not record:
         return None
     sites, id = _listed(alignment.sites), record.id
+    reason = next(note for note in record.notes if note.startswith("The step is"))
     if record.summary.status == "refuted":
-        client.write("finding", f"The step {name} is not at {sites}. {record.notes[0]}", [id])
+        client.write("finding", f"The step {name} is not at {sites}. {reason}", [id])
         return None
     if record.summary.status == "confirmed" and record.summary.changed is not None:
         kept = _listed([site for site in alignment.sites if site.name not in (record.summary.idle or ())])
@@ -71,7 +72,7 @@ def confirmed(
             f"{{{id}.summary.changed}} of the pairs that should change, and {{{id}.summary.unchanged}} of the others.",
         )
     else:
-        client.say(f"  {name} at {sites}: {record.notes[0] if record.notes else record.summary.status}")
+        client.say(f"  {name} at {sites}: {reason}")
     if record.summary.status != "confirmed":
         return replace(alignment, is_confirmed=False)
     needed = [site for site in alignment.sites if site.name not in (record.summary.idle or ())]
@@ -95,12 +96,13 @@ def probe(client: LabClient, source: Source, name: str, sites: list[Site]) -> Al
     return record if record and record.summary.site else None
 
 
-def find_subspace(
+def find_subspaces(
     client: LabClient, source: Source, name: str, sites: list[Site], rank: int = 0
-) -> AlignmentRecord | None:
+) -> list[StepAlignment]:
     """Try methods from the cheapest until one is accurate: one site's means, the means of several layers, then DAS.
 
-    A large model's later layers mostly undo a patch of one layer, so there several layers are tried first.
+    The most accurate comes first. A large model's later layers mostly undo a patch of one layer, so there several
+    layers are tried first.
     """
     layers = every_component(client.model.architecture, "resid")[min(site.layer for site in sites) : -1]
 
@@ -112,11 +114,11 @@ def find_subspace(
         return record.summary.accuracy or 0
 
     first = in_layers() if client.is_large else None
-    if first and first.summary.found:
-        return first
+    if found := alignment_of(client, first):
+        return [found]
     means = probe(client, source, name, sites)
     if not means:
-        return None
+        return []
     records = [means]
     if accuracy(means) < NEARLY_ALL and not client.is_large:
         records += filter(None, [in_layers()])
@@ -126,7 +128,7 @@ def find_subspace(
         (best,) = client.parsed([means.summary.site or ""])
         at_best = [site for site in sites if site.point == best.point]
         records += filter(None, [_align(client, source, name, at_best, rank=rank, name=name[:40])])
-    return max((record for record in records if record.summary.found), key=accuracy, default=None)
+    return [each for record in sorted(records, key=accuracy, reverse=True) if (each := alignment_of(client, record))]
 
 
 def alignment_of(client: LabClient, record: AlignmentRecord | None) -> StepAlignment | None:
@@ -169,8 +171,7 @@ def find_at_the_end(client: LabClient, source: Source, name: str) -> StepAlignme
     record = probe(client, source, name, later)
     if not record or (record.summary.accuracy or 0) >= NEARLY_ALL:
         return alignment_of(client, record)
-    found = find_subspace(client, source, name, later)
-    if found:
-        return alignment_of(client, found)
+    if found := find_subspaces(client, source, name, later):
+        return found[0]
     whole, accuracy = next(iter(client.strongest(record).items()))
     return StepAlignment([whole], record.id, accuracy) if accuracy >= Thresholds().mechanism else None

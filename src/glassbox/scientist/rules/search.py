@@ -173,6 +173,9 @@ class _Sample:
         self._moduli = (
             range(largest + 1, largest + 2 + min(MAX_EXTRA_MODULI, largest // 16)) if largest > 0 else range(0)
         )
+        self._that_matter = {
+            index: self.batch.tokens[index, sorted(row.matters)] for index, row in enumerate(rows) if row.matters
+        }
         self._sets = list(number_sets(working))
         self._by_values: dict[bytes, Term] = {}
         self._giving: set[Term] = set()
@@ -188,7 +191,7 @@ class _Sample:
         is_defined = values != (-1 if term.result == "token" else NO_NUMBER)
         if term.result == "token" and cost <= CHEAP / 2:
             self.openings.append(self._scorer.direct(COPIES[0], term))
-        if not self._giving.isdisjoint(term.parts()):
+        if not self._giving.isdisjoint(term.parts()) or (term.operation == TOKEN and self._is_ignored(values)):
             return []
         direct = []
         for hits, score in self._readouts(term, values):
@@ -242,7 +245,7 @@ class _Sample:
         # A table of first letters is shorter than one of tokens, but only by chance.
         if any(part.operation == INITIAL for part in term.parts()):
             return []
-        is_read = cost <= CHEAP and term.result == "token" and self._is_read(term)
+        is_read = cost <= CHEAP and term.operation == TOKEN and bool(self._that_matter)
         if is_read:
             self._keys.append(term)
         if cost <= CHEAP and term.result != "number" and len(set(values[: self.working].tolist())) <= SMALL_SET:
@@ -253,13 +256,10 @@ class _Sample:
             return [_Candidate(_purity(values, self._said), partial(self._scorer.tabulated, [term]))]
         return []
 
-    def _is_read(self, term: Term) -> bool:
-        """Return whether a token mostly stands where the edits showed that it matters."""
-        if term.arguments[0].result != "position":
-            return False
-        positions = self.batch.values(term.arguments[0]).tolist()
-        hits = [position in row.matters for row, position in zip(self._rows, positions, strict=True) if row.matters]
-        return bool(hits) and sum(hits) >= MAJORITY * len(hits)
+    def _is_ignored(self, tokens: Values) -> bool:
+        """Return whether, in most rows, the edits showed that other tokens matter and that this one does not."""
+        hits = [tokens[row] in matter for row, matter in self._that_matter.items()]
+        return sum(hits) < MAJORITY * len(hits)
 
     def tables_with_two_keys(self) -> Iterator[_Candidate]:
         """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""
