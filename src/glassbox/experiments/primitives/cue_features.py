@@ -128,16 +128,13 @@ def _designs(architecture: Architecture, score_only: bool, is_spread: bool) -> l
     of_token = Input(token, in_context=False)
     if score_only:
         return [Design(None, ()), Design(of_token, ()), Design(Input(score, in_context=True), ())]
-    with_context = (of_token, Input(value, in_context=True))
-    selecting = [
-        Design(of_token, (of_token,)),
-        Design(Input(score, in_context=True), (of_token,)),
-        Design(Input(score, in_context=True), with_context),
-    ]
+    selecting = [Design(of_token, (of_token,)), Design(Input(score, in_context=True), (of_token,))]
     if is_spread:
-        # Several tokens may only repeat one another, as in "these dogs are".
+        # A value in context would already hold the other tokens' evidence. Or they only agree, as in "these dogs are".
         return [*(design._replace(is_spread=True) for design in selecting), *selecting]
-    return [Design(None, (of_token,)), Design(None, with_context), *selecting]
+    with_context = (of_token, Input(value, in_context=True))
+    last = [Design(None, (of_token,)), Design(None, with_context)]
+    return [*last, *selecting, Design(Input(score, in_context=True), with_context)]
 
 
 def _names(words: Sequence[str]) -> list[str]:

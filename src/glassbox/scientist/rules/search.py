@@ -173,6 +173,7 @@ class _Sample:
         self._moduli = (
             range(largest + 1, largest + 2 + min(MAX_EXTRA_MODULI, largest // 16)) if largest > 0 else range(0)
         )
+        self._none_matters = any(row.source == "replaced" for row in others) and not any(row.matters for row in working)
         self._that_matter = {
             index: self.batch.tokens[index, sorted(row.matters)] for index, row in enumerate(rows) if row.matters
         }
@@ -257,9 +258,9 @@ class _Sample:
         return []
 
     def _is_ignored(self, tokens: Values) -> bool:
-        """Return whether, in most rows, the edits showed that other tokens matter and that this one does not."""
+        """Return whether edits showed that this token does not matter: mostly others do, or no single one ever does."""
         hits = [tokens[row] in matter for row, matter in self._that_matter.items()]
-        return sum(hits) < MAJORITY * len(hits)
+        return self._none_matters or sum(hits) < MAJORITY * len(hits)
 
     def tables_with_two_keys(self) -> Iterator[_Candidate]:
         """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""
