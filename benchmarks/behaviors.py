@@ -1,6 +1,7 @@
 """Gives the built-in scientist behaviors with no help, and tries each program on a second wording where there is one.
 
     python run.py --extra test python benchmarks/behaviors.py unseen           the behaviors of unseen/, from bare rows
+    python run.py --extra test python benchmarks/behaviors.py blind            its last round, kept out of development
     python run.py --extra test python benchmarks/behaviors.py tasks            the built-in tasks, on GPT-2
     python run.py --extra test python benchmarks/behaviors.py prompts          single prompts
     python run.py --extra test python benchmarks/behaviors.py ioi              ten seeds, each with the heads shuffled
@@ -19,10 +20,12 @@ import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import cases
 from cases import ioi
+from unseen import seventh
 
 from glassbox import Lab
 from glassbox.notebook.investigation import Investigation
@@ -72,7 +75,7 @@ def requests(lab: Lab, group: str, folder: Path | None) -> Iterator[Request]:
     elif group == "public":
         yield from (Request("gpt2", data=folder / f"{name}.jsonl", name=name) for name in PUBLIC)
     else:
-        for behavior in (behavior for behaviors in cases.ROUNDS for behavior in behaviors):
+        for behavior in seventh.BLIND if group == "blind" else chain(*cases.ROUNDS):
             (data := WORK / f"{behavior.name}.json").write_text(json.dumps(behavior.rows()))
             yield Request(behavior.model, data=data, name=behavior.name)
 
@@ -119,7 +122,7 @@ def line(lab: Lab, request: Request, second: Path | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("group", choices=["unseen", "tasks", "prompts", "ioi", "public"])
+    parser.add_argument("group", choices=["unseen", "blind", "tasks", "prompts", "ioi", "public"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--model", help="another model than the behavior's own")

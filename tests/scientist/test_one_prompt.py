@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.session import Session
+from support.session import Session, pairs
 
 from glassbox.scientist.builtin import run
+from glassbox.scientist.client import LabClient
+from glassbox.scientist.one_prompt import covers
 from glassbox.scientist.request import Request
+from glassbox.scientist.study import Hypothesis
 
 NAMES = "When Mary and John went to the store, John gave a drink to"
 
@@ -45,6 +48,14 @@ def test_the_first_screen_joins_only_records_of_one_row_and_names_a_rival(gpt2):
         screens.append(report.partition("\n## ")[0])
     assert ["Noise on" in screen for screen in screens] == [True, False]
     assert all("The logit of ' Mary' less that of ' John'" in screen for screen in screens)
+
+
+def test_a_program_covers_the_users_prompt_only_if_it_gives_the_models_token(gpt2):
+    said = gpt2.run("baseline", [{"prompt": NAMES, "answer": " Mary"}])["per_row"]["top"][0]
+    client = LabClient(gpt2.lab, gpt2.name, gpt2.dataset(pairs()), say=print)
+    for output, is_covered in ((said, True), (" park" if said != " park" else " cat", False)):
+        hypothesis = Hypothesis(client, f"def predict(tokens, prompt):\n    return {output!r}", [], [], {})
+        assert covers(hypothesis, {"prompt": NAMES, "answer": said}) == is_covered
 
 
 @pytest.mark.parametrize(

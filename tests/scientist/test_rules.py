@@ -126,13 +126,24 @@ def test_prompts_without_the_cue_do_not_make_its_position_the_rule():
 @pytest.mark.parametrize("is_followed", [True, False])
 def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
     words = {" le": " et", " la": " et", " der": " und", " die": " und"}
-    rows = [Observation((word, "="), {words[word]: 1}, row=n) for n, word in enumerate(list(words) * 16)]
+    keys = enumerate(list(words) * 16)
+    rows = [Observation((word, "="), {words[word]: 1}, row=n, matters=frozenset([0])) for n, word in keys]
     other = {" et": " der", " und": " le"}
     edits = [
         Observation((key, "="), {words[key] if is_followed else row.said: 1}, "replaced", row=row.row)
         for row, key in ((row, other[row.said]) for row in rows)
     ]
     assert any(fit.fits for fit in search(Scorer(rows + edits))) == is_followed
+
+
+@pytest.mark.parametrize(("matters", "is_copied"), [([0], True), ([1], False), ([], False)])
+def test_a_token_is_copied_only_if_replacing_it_matters(matters, is_copied):
+    """The first word is always the answer, but the model may read the second one's case, or no single token."""
+    draw = random.Random(0)
+    prompts = [(case(" the"), case(f" w{draw.randrange(999)}")) for case in (str.lower, str.upper) * 32]
+    rows = [Observation(prompt, {prompt[0]: 1}, row=n, matters=frozenset(matters)) for n, prompt in enumerate(prompts)]
+    edits = [Observation((row.tokens[0], " x"), row.says, "replaced", row=row.row) for row in rows]
+    assert any(fit.fits and fit.rule.is_copy for fit in search(Scorer(rows + edits))) == is_copied
 
 
 def test_the_summary_says_which_capitalised_words_the_code_skips():

@@ -23,7 +23,7 @@ from glassbox.records.primitives import BaselineRecord, TokensRecord, behavior_r
 from glassbox.records.verification import VerificationRecord
 from glassbox.scientist import fourier, reading, symbolic
 from glassbox.scientist.account import as_docstring
-from glassbox.scientist.client import LabClient, names
+from glassbox.scientist.client import LabClient, listed
 from glassbox.scientist.constants import (
     MAJORITY,
     OBSERVED_ROWS,
@@ -182,7 +182,7 @@ def _verify(hypothesis: Hypothesis) -> VerificationRecord | None:
     client, circuit, account = hypothesis.client, hypothesis.circuit, hypothesis.account
     client.say("Verifying on held-out rows")
     program = "\n\n\n".join(filter(None, [as_docstring(account), hypothesis.program]))
-    client.write("hypothesis", f"The circuit is {', '.join(names(circuit))}.\n{program}", statements=account)
+    client.write("hypothesis", f"The circuit is {listed(circuit)}.\n{program}", statements=account)
     try:
         attempt = client.verify(program, circuit, hypothesis.variables, hypothesis.selectors, hypothesis.ablation)
     except GlassboxError as error:

@@ -24,7 +24,7 @@ from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, Verif
 from glassbox.records.experiment import ExperimentRecord
 from glassbox.records.primitives import TokensRecord
 from glassbox.records.verification import VerificationRecord
-from glassbox.scientist.constants import BRIEF_SHARE, MIN_EXPERIMENT_ROWS, MIN_SHARE, ROWS, SHORT_PROMPT
+from glassbox.scientist.constants import BRIEF_SHARE, MIN_EXPERIMENT_ROWS, MIN_SHARE, ROWS, SHORT_PROMPT, SHOWN_SITES
 from glassbox.tools.lab import Lab
 from glassbox.tools.replies import ExperimentReply, OverviewReply, RecordReply, VerificationReply
 from glassbox.tools.reply_dict import typed
@@ -269,6 +269,13 @@ class LabClient:
 
 def names(sites: Iterable[Site]) -> list[str]:
     return [site.name for site in sites]
+
+
+def listed(sites: Sequence[Site]) -> str:
+    """Name a few sites, or count many."""
+    nouns = {site.plural for site in sites}
+    noun = nouns.pop() if len(nouns) == 1 else "sites"
+    return ", ".join(names(sites)) if len(sites) <= SHOWN_SITES else f"{len(sites)} {noun}"
 
 
 def quoted(id: str, sites: Iterable[Site]) -> str:

@@ -6,8 +6,9 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from glassbox.core.stats import Tally
 from glassbox.core.thresholds import SHIFTED_AGREEMENT
@@ -15,6 +16,7 @@ from glassbox.records.primitives import BaselineRecord, CounterexamplesRecord, P
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.constants import (
     EDITED_POSITIONS,
+    MAJORITY,
     RESERVE_AFTER_RULE,
     RIVAL_COST,
     RIVALS,
@@ -54,7 +56,8 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     for _ in range(ROUNDS):
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
-        fits = search(scorer, client.say)
+        # Verification asks for every kind of prompt, so a rule that fails one ranks last, however short it is.
+        fits = sorted(search(scorer, client.say), key=partial(_is_refuted, observations))
         if not fits or not fits[0].may_fit:
             client.say("  No rule in the search's language fits the model.")
             return Rivals([], working)
@@ -103,11 +106,23 @@ def counterexamples(client: LabClient, theory: Theory) -> CounterexamplesRecord 
 
 
 def refutes(attack: CounterexamplesRecord | None) -> bool:
+    return _fails_a_kind((prompt.shift, bool(prompt.agrees)) for prompt in (attack and attack.shifted) or ())
+
+
+def _is_refuted(observations: Sequence[Observation], fit: Fit) -> bool:
+    return _fails_a_kind(
+        (row.shift, credit > MAJORITY)
+        for row, credit in zip(observations, fit.credits.tolist(), strict=True)
+        if row.shift
+    )
+
+
+def _fails_a_kind(hits: Iterable[tuple[str, bool]]) -> bool:
     """Return whether a rule surely fails on some kind of prompt. Abstaining is a miss, since another may cover it."""
-    hits = defaultdict(list)
-    for prompt in (attack and attack.shifted) or ():
-        hits[prompt.shift].append(bool(prompt.agrees))
-    return any(Tally.of(each).share.is_surely_below(SHIFTED_AGREEMENT) for each in hits.values())
+    by_kind = defaultdict(list)
+    for kind, is_hit in hits:
+        by_kind[kind].append(is_hit)
+    return any(Tally.of(each).share.is_surely_below(SHIFTED_AGREEMENT) for each in by_kind.values())
 
 
 def _unseparated(scorer: Scorer, fits: list[Fit], working: list[Observation]) -> Iterator[Fit]:

@@ -8,7 +8,7 @@ from glassbox.core.architecture import HookPoint, Kind
 from glassbox.core.sites import ResidualStream, Site, component, every_component
 from glassbox.core.thresholds import Thresholds
 from glassbox.records.primitives import AlignmentRecord, InterchangeRecord
-from glassbox.scientist.client import LabClient, names
+from glassbox.scientist.client import LabClient, listed
 from glassbox.scientist.constants import (
     EXPENSIVE_SWEEP_FLOPS,
     MAJORITY,
@@ -17,7 +17,6 @@ from glassbox.scientist.constants import (
     RESERVE_AFTER_DETAIL,
     RESERVE_AFTER_SITES,
     ROWS,
-    SHOWN_SITES,
     TOKEN_DEPTHS,
 )
 
@@ -59,13 +58,13 @@ def confirmed(
     )
     if not record:
         return None
-    sites, id = _listed(alignment.sites), record.id
+    sites, id = listed(alignment.sites), record.id
     reason = next(note for note in record.notes if note.startswith("The step is"))
     if record.summary.status == "refuted":
         client.write("finding", f"The step {name} is not at {sites}. {reason}", [id])
         return None
     if record.summary.status == "confirmed" and record.summary.changed is not None:
-        kept = _listed([site for site in alignment.sites if site.name not in (record.summary.idle or ())])
+        kept = listed([site for site in alignment.sites if site.name not in (record.summary.idle or ())])
         client.write(
             "finding",
             f"On working rows, {kept} carry the step {name}: under interchange the model follows it on "
@@ -77,10 +76,6 @@ def confirmed(
         return replace(alignment, is_confirmed=False)
     needed = [site for site in alignment.sites if site.name not in (record.summary.idle or ())]
     return replace(alignment, evidence=id, accuracy=record.summary.share or 1, is_confirmed=True, needed=needed)
-
-
-def _listed(sites: Sequence[Site]) -> str:
-    return ", ".join(names(sites)) if len(sites) <= SHOWN_SITES else f"{len(sites)} {sites[0].plural}"
 
 
 def layers_for_tokens(client: LabClient) -> list[Site]:
