@@ -41,8 +41,8 @@ def test_it_opens_and_reports(name, verdict):
 def test_it_replays(glassbox, name):
     outcome = json.loads(glassbox("replay", name, "--json").stdout)
     assert len(outcome["older_method"]) == outcome["replayed"] >= 1 and outcome["problems"] == []
-    # The tests of a program draw other prompts and controls, and a family slides a whole run. Nothing else has moved.
-    moved = ("counterexamples", "interchange", "family")
+    # The tests of a program draw other prompts and controls, a family slides a whole run, and pruning keeps more.
+    moved = ("counterexamples", "interchange", "family", "pruning")
     for id in outcome["differing"]:
         assert id.startswith("v") or stored(name, id)["primitive"] in moved, id
         assert not any(difference.startswith("verdict") for difference in outcome["differing"][id])

@@ -136,14 +136,15 @@ def test_a_table_fits_only_if_the_model_follows_an_edit_of_its_key(is_followed):
     assert any(fit.fits for fit in search(Scorer(rows + edits))) == is_followed
 
 
-@pytest.mark.parametrize(("matters", "is_copied"), [([0], True), ([1], False), ([], False)])
-def test_a_token_is_copied_only_if_replacing_it_matters(matters, is_copied):
+@pytest.mark.parametrize(
+    ("matters", "ignored", "is_copied"), [([0], [1], True), ([1], [], True), ([1], [0], False), ([], [0, 1], False)]
+)
+def test_a_token_is_not_copied_if_replacing_it_did_not_matter(matters, ignored, is_copied):
     """The first word is always the answer, but the model may read the second one's case, or no single token."""
     draw = random.Random(0)
     prompts = [(case(" the"), case(f" w{draw.randrange(999)}")) for case in (str.lower, str.upper) * 32]
-    rows = [Observation(prompt, {prompt[0]: 1}, row=n, matters=frozenset(matters)) for n, prompt in enumerate(prompts)]
-    edits = [Observation((row.tokens[0], " x"), row.says, "replaced", row=row.row) for row in rows]
-    assert any(fit.fits and fit.rule.is_copy for fit in search(Scorer(rows + edits))) == is_copied
+    rows = [Observation(prompt, {prompt[0]: 1}, matters=set(matters), ignored=set(ignored)) for prompt in prompts]
+    assert any(fit.fits and fit.rule.is_copy for fit in search(Scorer(rows))) == is_copied
 
 
 def test_the_summary_says_which_capitalised_words_the_code_skips():

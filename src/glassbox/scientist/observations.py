@@ -28,6 +28,8 @@ class Observation:
     """The dataset's named positions."""
     matters: frozenset[int] = frozenset()
     """Replacing the token at one of these positions takes most of the output's probability."""
+    ignored: frozenset[int] = frozenset()
+    """Replacing the token at one of these does not. The positions in neither set were not tried."""
 
     @property
     def said(self) -> str:
@@ -50,7 +52,7 @@ def working_rows(tokens: TokensRecord, baseline: BaselineRecord, edits: PromptEd
     top_of = dict(zip(outputs.row, tops or [], strict=True))
     is_greedy = dict(zip(outputs.row, outputs.top1 or [], strict=False))
     starts_alike = max(Counter(top_of.values()).values()) >= NEARLY_ALL * len(top_of)
-    matters = _importance(edits) if edits else {}
+    replaced = _replaced_positions(edits) if edits else {}
 
     observations = []
     for index, row in enumerate(table.row):
@@ -67,19 +69,21 @@ def working_rows(tokens: TokensRecord, baseline: BaselineRecord, edits: PromptEd
                     row=row,
                     template=table.template[index],
                     names=table.positions[index],
-                    matters=frozenset(matters.get(row, ())),
+                    matters=frozenset(replaced.get((row, True), ())),
+                    ignored=frozenset(replaced.get((row, False), ())),
                 )
             )
     return observations
 
 
-def _importance(edits: PromptEditsRecord) -> dict[int, set[int]]:
+def _replaced_positions(edits: PromptEditsRecord) -> dict[tuple[int, bool], set[int]]:
+    """Group the replaced positions by their row, and by whether the output lost most of its probability."""
     unedited = {prompt.row: prompt.says for prompt in edits.prompts if prompt.edit == "none"}
-    positions: dict[int, set[int]] = defaultdict(set)
+    positions: dict[tuple[int, bool], set[int]] = defaultdict(set)
     for prompt in edits.prompts:
         output, probability = next(iter(unedited[prompt.row].items()))
-        if prompt.edit == "replaced" and prompt.says.get(output, 0) < MAJORITY * probability:
-            positions[prompt.row].update(prompt.tokens)
+        if prompt.edit == "replaced":
+            positions[prompt.row, prompt.says.get(output, 0) < MAJORITY * probability].update(prompt.tokens)
     return positions
 
 

@@ -26,7 +26,7 @@ from glassbox.scientist.theory import Theory
 
 
 def computed_from_the_cue(study: Study) -> Iterator[Hypothesis]:
-    """Explain answers that are like the cues, unless the rule only looks its answer up."""
+    """Explain answers that are like the cues, unless the rule looks its answer up or finds it by a landmark."""
     if _is_computed(study) and not study.rivals.is_refuted:
         yield from _hypotheses(study)
 
@@ -43,7 +43,15 @@ def rule_with_exceptions(study: Study) -> Iterator[Hypothesis]:
 
 
 def _is_computed(study: Study) -> bool:
-    return study.answers_are_like_cues and not any(map(_looks_up, study.rivals.theories[:1]))
+    return study.answers_are_like_cues and not any(
+        _looks_up(theory) or _copies_by_a_landmark(theory) for theory in study.rivals.theories[:1]
+    )
+
+
+def _copies_by_a_landmark(theory: Theory) -> bool:
+    """In text, a rule such as "the token after the second word" is likely to be a coincidence of the template."""
+    counts = any(part.operation.counts_positions for part in theory.rule.term.parts())
+    return theory.places.has_text and theory.rule.is_copy and counts
 
 
 def _hypotheses(study: Study) -> Iterator[Hypothesis]:

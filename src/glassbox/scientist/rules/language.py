@@ -143,8 +143,8 @@ _PICKS = (
     REPEATED,
     _pick("min({0}, key=lambda i: int(tokens[i]))", "smallest", partial(_by_number, -1), "-int({token})"),
     _pick("max({0}, key=lambda i: int(tokens[i]))", "largest", partial(_by_number, 1), "int({token})"),
-    _pick("{0}[1]", "second", _second, cost=2),
-    _pick("{0}[-2]", "second-last", _second_last, cost=2),
+    replace(_pick("{0}[1]", "second", _second, cost=2), counts_positions=True),
+    replace(_pick("{0}[-2]", "second-last", _second_last, cost=2), counts_positions=True),
     _pick(
         "max(copies(tokens, {0}), key=lambda pair: pair[0])[1]",
         "commonest",
@@ -167,7 +167,7 @@ def _moved(code: str, name: str, about: str, function: Callable[[Values, Values]
     def compute(batch: Batch, at: Values) -> Values:
         return np.where(at < 0, -1, batch.inside(function(at, batch.ends)))
 
-    return Operation("position", ("position",), code, compute, name, about)
+    return Operation("position", ("position",), code, compute, name, about, counts_positions=True)
 
 
 def _after_match(width: int, batch: Batch, at: Values) -> Values:
@@ -399,8 +399,7 @@ def operations(shortest: int, has_text: bool) -> Iterator[Operation]:
     yield END.operation
     index_cost = 5 if has_text else 2
     for index in range(min(shortest, SHORT_PROMPT)):
-        yield _fixed(index, index_cost)
-        yield _fixed(-2 - index, index_cost)
+        yield from (replace(_fixed(at, index_cost), counts_positions=True) for at in (index, -2 - index))
     by_index = (replace(operation, cost=index_cost) for operation in _BY_INDEX)
     neighbours = (replace(operation, cost=2 if has_text else 1) for operation in _NEIGHBOURS)
     yield from (*_PICKS, *_MOVES, *neighbours, *by_index, *_NARROWINGS, *_COMPUTING, *(_OF_TEXT if has_text else ()))

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, product
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -173,10 +174,9 @@ class _Sample:
         self._moduli = (
             range(largest + 1, largest + 2 + min(MAX_EXTRA_MODULI, largest // 16)) if largest > 0 else range(0)
         )
-        self._none_matters = any(row.source == "replaced" for row in others) and not any(row.matters for row in working)
-        self._that_matter = {
-            index: self.batch.tokens[index, sorted(row.matters)] for index, row in enumerate(rows) if row.matters
-        }
+        # In most rows of a vote no token matters alone, so the others are taken if there are any.
+        is_decided = any(row.matters for row in working)
+        self._edited = {index: row for index, row in enumerate(rows) if (row.matters if is_decided else row.ignored)}
         self._sets = list(number_sets(working))
         self._by_values: dict[bytes, Term] = {}
         self._giving: set[Term] = set()
@@ -246,7 +246,7 @@ class _Sample:
         # A table of first letters is shorter than one of tokens, but only by chance.
         if any(part.operation == INITIAL for part in term.parts()):
             return []
-        is_read = cost <= CHEAP and term.operation == TOKEN and bool(self._that_matter)
+        is_read = cost <= CHEAP and term.operation == TOKEN and self._is_read(values)
         if is_read:
             self._keys.append(term)
         if cost <= CHEAP and term.result != "number" and len(set(values[: self.working].tolist())) <= SMALL_SET:
@@ -257,10 +257,16 @@ class _Sample:
             return [_Candidate(_purity(values, self._said), partial(self._scorer.tabulated, [term]))]
         return []
 
+    def _share_at(self, tokens: Values, positions: Callable[[Observation], frozenset[int]]) -> float:
+        """Return the share of the edited rows that have their token at one of these positions."""
+        hits = [tokens[index] in self.batch.tokens[index, list(positions(row))] for index, row in self._edited.items()]
+        return sum(hits) / max(1, len(hits))
+
+    def _is_read(self, tokens: Values) -> bool:
+        return self._share_at(tokens, attrgetter("matters")) >= MAJORITY
+
     def _is_ignored(self, tokens: Values) -> bool:
-        """Return whether edits showed that this token does not matter: mostly others do, or no single one ever does."""
-        hits = [tokens[row] in matter for row, matter in self._that_matter.items()]
-        return self._none_matters or sum(hits) < MAJORITY * len(hits)
+        return not self._is_read(tokens) and self._share_at(tokens, attrgetter("ignored")) >= MAJORITY
 
     def tables_with_two_keys(self) -> Iterator[_Candidate]:
         """Pair each token that matters with each value that has few. That takes all prompts, for keys to recur."""

@@ -118,6 +118,8 @@ class Operation:
     """An operation that wraps numbers around has this."""
     index: int | None = None
     """A position that is the same in every prompt has this."""
+    counts_positions: bool = False
+    """It finds a position by counting from a landmark, so one more word upsets it."""
     caveat: str = ""
     """A sentence for the program's summary, where `about` alone would overstate what the code matches."""
     is_step: bool = False
