@@ -3,7 +3,8 @@
     python run.py --extra test python benchmarks/algorithms.py [TASK ...]
 
 The rows have inputs of 5 to 8 tokens, and at most one token of the output. The program is then run as plain Python on
-inputs of 10 to 14 tokens, with any part of the output written, against the task's own function and the model.
+inputs of 10 to 14 tokens, with any part of the output written, against the task's own function and the model. A
+program of learned features needs the lab, and is not tried.
 """
 
 import json
@@ -34,10 +35,21 @@ def outputs(source: str, rows: list[dict]) -> list[str | None]:
     def output(prompt: list[int]) -> str | None:
         try:
             return program["predict"](list(map(str, prompt)), "")
-        except (IndexError, KeyError, ValueError, NameError):
+        except (IndexError, KeyError, ValueError):
             return None
 
     return [output(row["prompt"]) for row in rows]
+
+
+def on_longer_inputs(source: str, task: str, model: Path) -> list[str]:
+    """Return the program's agreement with the task, and with the model."""
+    rows = toys.rows(task, LONG, 500, midway=True, seed=1)
+    predicted, state = outputs(source, rows), load_file(model / "model.safetensors")
+    said = [training.forward(state, torch.tensor([row["prompt"]]), False)[0, -1].argmax().item() for row in rows]
+    return [
+        f"{sum(output == str(token) for output, token in zip(predicted, tokens, strict=True)) / len(rows):.2f}"
+        for tokens in ([row["answer"] for row in rows], said)
+    ]
 
 
 def line(lab: Lab, task: str, seed: int) -> str:
@@ -50,17 +62,11 @@ def line(lab: Lab, task: str, seed: int) -> str:
         report = builtin.run(lab, Request(str(model), data=data, name=name), partial(print, file=log)).report
     seconds = time.perf_counter() - started
 
-    attempt = max((WORK / "algorithms" / name / "records").glob("v*.json"))
-    rows = toys.rows(task, LONG, 500, midway=True, seed=1)
-    predicted = outputs(json.loads(attempt.read_bytes())["predict"], rows)
-    state = load_file(model / "model.safetensors")
-    said = [training.forward(state, torch.tensor([row["prompt"]]), False)[0, -1].argmax().item() for row in rows]
-    of_task, of_model = (
-        sum(output == str(token) for output, token in zip(predicted, tokens, strict=True)) / len(rows)
-        for tokens in ([row["answer"] for row in rows], said)
-    )
+    attempts = sorted((WORK / "algorithms" / name / "records").glob("v*.json"))
+    source = json.loads(attempts[-1].read_bytes())["predict"] if attempts else ""
+    shares = on_longer_inputs(source, task, model) if source and "lookup(" not in source else ["", ""]
     steps = f"{report.steps.confirmed} of {report.steps.total}" if report.steps else ""
-    cells = [task, seed, report.verdict, report.explains or "", steps, f"{of_task:.2f}", f"{of_model:.2f}"]
+    cells = [task, seed, report.verdict, report.explains or "", steps, *shares]
     return f"| {' | '.join(map(str, cells))} | {seconds:.0f} |"
 
 

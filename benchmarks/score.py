@@ -51,8 +51,8 @@ UNSEEN = """\
 For each round, a language model that had seen neither the code nor the tasks wrote six behaviors in `unseen/`, with
 what it expected of each. The scientist was frozen before anyone else read them, and each was run once, from bare rows.
 Rounds 1 to 3 led to changes in the scientist, and round 5 to a stricter check on shifted rows. Each row is as it
-fell; today's lab gives `abbreviation-period` only `outputs`.
-[The benchmarks](../docs/benchmarks.md#the-blind-test) say which of the printed programs are right.
+fell, with an earlier scientist that guessed rules from the outputs. Many of its programs were coincidences.
+[The benchmarks](../docs/benchmarks.md#behaviors-that-others-wrote) have today's results.
 
 Neither model-run behavior passed on its rows as they were stored. The last attempts are on rows that the scientist
 rebuilt from the same words, as a choice between two answers.

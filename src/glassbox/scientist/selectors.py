@@ -106,6 +106,9 @@ def _choices(theory: Theory, head: Site, attention: AttentionRecord) -> Iterator
     assert attention.relations and attention.attends
     # The rule's places are read from the last token, even by a head that is kept at every position.
     relations, attends = attention.relations[head.name], attention.attends[head.at(head.position or -1).name]
+    # Most tokens match nothing, so a mean over all queries understates a head that matches at the last one.
+    at_end = attention.relations[head.at(head.position or -1).name]
+    relations = relations | {each: max(relations[each], at_end[each]) for each in ("duplicate_token", "induction")}
     for relation, (name, test) in _RELATIONS.items():
         yield _Choice(name, "", (f"return {test}",), relations[relation])
     operations = {part.operation for part in theory.rule.term.parts()}
