@@ -81,8 +81,11 @@ class EntryProgram(CueProgram):
                 return "copy it.", copy.operation.code.format(token)
         assert self.table
         examples = "; ".join(f"{entry!r} for {key!r}" for key, entry in islice(entries.items(), SHOWN_ENTRIES))
-        about = f"answer with what the model has memorised for it, as read in one fixed prompt: {examples}."
-        return about, f"lookup({_quoted(self.table.params['name'])}, {token})"
+        code = f"lookup({_quoted(self.table.params['name'])}, {token})"
+        if "by" in self.table.params:
+            about = "answer with what the model has memorised for it and the last token, as read in one prompt for each"
+            return f"{about}: {examples}.", f"{code}[tokens[-1]]"
+        return f"answer with what the model has memorised for it, as read in one fixed prompt: {examples}.", code
 
 
 @dataclass(frozen=True)

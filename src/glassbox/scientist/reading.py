@@ -61,17 +61,20 @@ def entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
         return
     program = EntryProgram(features)
     at = {"at": CUE, "locate": program.source()} if program.selects else {"at": -1}
-    table = client.try_to_run(
-        TableRecord, reserve=RESERVE_AFTER_SITES, name="table", rows=client.rows(OBSERVED_ROWS), **at
-    )
-    if not table:
-        return
-    state_table(client, table)
-    if table.summary.agreement >= Thresholds().agreement:
-        program = EntryProgram(features, table)
-        client.say("Looking for the steps")
-        steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))
-        yield from _hypotheses(client, program, flow, steps)
+    # The last token may say which of the cue's entries is asked for, as a fact's relation does.
+    for keys in [at, at | {"by": -1}] if program.selects else [at]:
+        table = client.try_to_run(
+            TableRecord, reserve=RESERVE_AFTER_SITES, name="table", rows=client.rows(OBSERVED_ROWS), **keys
+        )
+        if not table:
+            return
+        state_table(client, table)
+        if table.summary.agreement >= Thresholds().agreement:
+            program = EntryProgram(features, table)
+            client.say("Looking for the steps")
+            steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))
+            yield from _hypotheses(client, program, flow, steps)
+            return
 
 
 def _hypotheses(

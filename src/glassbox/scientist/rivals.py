@@ -56,8 +56,9 @@ def find_rivals(client: LabClient, tokens: TokensRecord, baseline: BaselineRecor
     for _ in range(ROUNDS):
         client.say(f"Searching for the rule, on {len(observations)} prompts")
         scorer = Scorer(observations)
-        # Verification asks for every kind of prompt, so a rule that fails one ranks last, however short it is.
-        fits = sorted(search(scorer, client.say), key=partial(_is_refuted, observations))
+        fits = search(scorer, client.say)
+        if attack:
+            fits.sort(key=partial(_survives, observations), reverse=True)
         if not fits or not fits[0].may_fit:
             client.say("  No rule in the search's language fits the model.")
             return Rivals([], working)
@@ -109,12 +110,14 @@ def refutes(attack: CounterexamplesRecord | None) -> bool:
     return _fails_a_kind((prompt.shift, bool(prompt.agrees)) for prompt in (attack and attack.shifted) or ())
 
 
-def _is_refuted(observations: Sequence[Observation], fit: Fit) -> bool:
-    return _fails_a_kind(
-        (row.shift, credit > MAJORITY)
-        for row, credit in zip(observations, fit.credits.tolist(), strict=True)
-        if row.shift
-    )
+def _survives(observations: Sequence[Observation], fit: Fit) -> bool:
+    """Verification asks for every kind of prompt, so a rule that has failed none ranks before a shorter one.
+
+    A table is fitted to these prompts, so its hits show nothing.
+    """
+    credits = zip(observations, fit.credits.tolist(), strict=True)
+    hits = ((row.shift, credit > MAJORITY) for row, credit in credits if row.shift)
+    return fit.rule.table is None and not _fails_a_kind(hits)
 
 
 def _fails_a_kind(hits: Iterable[tuple[str, bool]]) -> bool:

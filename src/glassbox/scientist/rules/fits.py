@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,9 @@ class Scorer:
     def tabulated(self, keys: Sequence[Term]) -> Fit:
         """A table must hold where its keys recur, or it only memorises rows. The model will fill in unseen tokens."""
         values = list(zip(*map(self.batch.plain, keys), strict=True))
+        # The model fills in only the first key. Another value of the second would just memorise its prompt.
+        frames = {key[1:] for key in compress(values, self.is_working)}
+        values = [key if key[1:] in frames else (key[0], None) for key in values]
         table = fitted_table(values, self.observations)
         credits = np.array([credit(row, table.get(key)) for key, row in zip(values, self.observations, strict=True)])
         fails = np.array([None in key for key in values])

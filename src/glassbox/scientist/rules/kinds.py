@@ -81,7 +81,7 @@ def kinds(working: Sequence[Observation]) -> Iterator[Operation]:
         yield _items(tuple(separators))
     common = [token for token, count in rows_with.most_common() if count >= MAJORITY * len(working)]
     # A word that every row has belongs to the template, and another wording would lack it.
-    common = [token for token in common if not token.strip().isalpha()]
+    common = [token for token in common if rows_with[token] < len(working) or not token.strip().isalpha()]
     # What stands beside the tokens that matter is likelier to mark them than what is common anyway.
     beside = {offset: _beside(working, offset) for offset in (1, -1, 0, 2, -2)}
     nearness = sum(beside.values(), Counter[str]())
