@@ -25,6 +25,7 @@ DECOYS = "decoys"
 _DECOYS_PER_PAIR = 3
 _EDITS_PER_PAIR = 4
 _UNSEEN_PER_PAIR = 10
+_ANSWERS_PER_PAIR = 4
 _MAX_REPEATS = 2
 _CONTINUED_PER_PAIR = 3
 _CONTINUATION = 6
@@ -65,6 +66,7 @@ def wordings(context: ExperimentContext, rows: Rows, cues: Cues, generator: rand
     if context.tokenizer.has_text:
         found += _continued(context, short, generator)
         found += _joined(context, short, generator)
+        found += _with_answers(short, generator)
     return [
         each
         for each in {each.prompt: each for each in reversed(found)}.values()
@@ -144,3 +146,12 @@ def _joined(context: ExperimentContext, pairs: Sequence[MinimalPair], generator:
             for word in dict.fromkeys([first, first.lower()]):
                 spaced = context.tokenizer.encode(f"a {word}")[len(context.tokenizer.encode("a")) :]
                 yield Wording(one + spaced + other[1:], pair.base.row, "joined rows")
+
+
+def _with_answers(pairs: Sequence[MinimalPair], generator: random.Random) -> Iterator[Wording]:
+    """Put some row's answer inside a prompt. An answer often resembles its cue, as "nor" does "neither"."""
+    answers = [pair.said for pair in pairs]
+    for pair in _ANSWERS_PER_PAIR * [pair for pair in pairs if len(pair.base.prompt) == len(pair.counterfactual) > 1]:
+        at, answer = generator.randrange(1, len(pair.counterfactual)), generator.choice(answers)[:1]
+        prompt, counterfactual = (each[:at] + answer + each[at:] for each in (pair.base.prompt, pair.counterfactual))
+        yield Wording(prompt, pair.base.row, "inserted answers", counterfactual)
