@@ -116,7 +116,7 @@ def investigation(device: str, home: Path) -> Timing:
     command = [sys.executable, "-m", "glassbox", "investigate", GPT2, "--task", "ioi", "--device", device, "--json"]
     environment = os.environ | {"GLASSBOX_HOME": tempfile.mkdtemp(dir=home)}
     seconds, reply = timed(lambda: json.loads(subprocess.check_output(command, env=environment)))
-    return Timing(seconds, [], f"It is {reply['verdict']}, and explains {reply['explains'] or 'nothing'}.")
+    return Timing(seconds, []) if reply["explains"] == "circuit" else sys.exit("It did not explain the circuit.")
 
 
 def verification(device: str, home: Path, is_second: bool) -> Timing:

@@ -41,9 +41,10 @@ from glassbox.tools.lab import Lab
 EXPLANATIONS: tuple[Callable[[Study], Iterator[Hypothesis]], ...] = (
     fourier.waves,
     symbolic.computed_from_the_cue,
+    reading.entry_like_the_cue,
     reading.class_of_the_cue,
     symbolic.other_rule,
-    reading.entry_of_the_cue,
+    reading.other_entry,
     symbolic.rule_with_exceptions,
 )
 """The kinds of explanation, in order of preference. One that fits yields hypotheses with one circuit after another."""

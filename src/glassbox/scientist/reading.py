@@ -53,8 +53,19 @@ def class_of_the_cue(study: Study) -> Iterator[Hypothesis]:
     yield from _hypotheses(client, program, flow, steps)
 
 
-def entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
-    """Explain answers that one token decides, and that form no classes: a copy of it, or a memorised association."""
+def entry_like_the_cue(study: Study) -> Iterator[Hypothesis]:
+    """Where the answer may be a copy of the cue, classes of answers would only list the rows' cues."""
+    if study.answers_are_like_cues:
+        yield from _entry_of_the_cue(study)
+
+
+def other_entry(study: Study) -> Iterator[Hypothesis]:
+    if not study.answers_are_like_cues:
+        yield from _entry_of_the_cue(study)
+
+
+def _entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
+    """Explain answers that one token decides: a copy of it, or a memorised association."""
     client, flow = study.client, study.flow
     features = _fitting_features(client, score_only=True) if flow and flow.summary.cue_tokens == 1 else None
     if not flow or not features:
