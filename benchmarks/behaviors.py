@@ -1,7 +1,7 @@
 """Gives the built-in scientist behaviors with no help, and tries each program on a second wording where there is one.
 
     python run.py --extra test python benchmarks/behaviors.py unseen           the behaviors of unseen/, from bare rows
-    python run.py --extra test python benchmarks/behaviors.py blind            its last round, kept out of development
+    python run.py --extra test python benchmarks/behaviors.py blind            its last two rounds, which were blind tests
     python run.py --extra test python benchmarks/behaviors.py tasks            the built-in tasks, on GPT-2
     python run.py --extra test python benchmarks/behaviors.py prompts          single prompts
     python run.py --extra test python benchmarks/behaviors.py ioi              ten seeds, each with the heads shuffled
@@ -25,7 +25,7 @@ from pathlib import Path
 
 import cases
 from cases import ioi
-from unseen import seventh
+from unseen import eighth, seventh
 
 from glassbox import Lab
 from glassbox.notebook.investigation import Investigation
@@ -75,7 +75,7 @@ def requests(lab: Lab, group: str, folder: Path | None) -> Iterator[Request]:
     elif group == "public":
         yield from (Request("gpt2", data=folder / f"{name}.jsonl", name=name) for name in PUBLIC)
     else:
-        for behavior in seventh.BLIND if group == "blind" else chain(*cases.ROUNDS):
+        for behavior in (*seventh.BLIND, *eighth.BLIND) if group == "blind" else chain(*cases.ROUNDS):
             (data := WORK / f"{behavior.name}.json").write_text(json.dumps(behavior.rows()))
             yield Request(behavior.model, data=data, name=behavior.name)
 
