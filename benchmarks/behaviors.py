@@ -1,7 +1,7 @@
 """Gives the built-in scientist behaviors with no help, and tries each program on a second wording where there is one.
 
     python run.py --extra test python benchmarks/behaviors.py unseen           the behaviors of unseen/, from bare rows
-    python run.py --extra test python benchmarks/behaviors.py blind            its last two rounds, which were blind tests
+    python run.py --extra test python benchmarks/behaviors.py blind            its last two rounds
     python run.py --extra test python benchmarks/behaviors.py tasks            the built-in tasks, on GPT-2
     python run.py --extra test python benchmarks/behaviors.py prompts          single prompts
     python run.py --extra test python benchmarks/behaviors.py ioi              ten seeds, each with the heads shuffled
