@@ -9,8 +9,8 @@ from itertools import islice
 from glassbox.core.sites import Site
 from glassbox.records.flow import CUE, AnswerClass, CueFeaturesRecord
 from glassbox.records.primitives import TableRecord
-from glassbox.scientist.constants import NEARLY_ALL, SHOWN_ENTRIES
-from glassbox.scientist.rules.outputs import COPIES
+from glassbox.scientist.constants import SHOWN_ENTRIES
+from glassbox.scientist.rules.outputs import COPIES, Readout
 from glassbox.scientist.rules.printing import function
 
 AT_CUE, AT_END = "cue_class", "answer_class"
@@ -55,8 +55,8 @@ class CueProgram(ABC):
 class EntryProgram(CueProgram):
     """Selects the cue, and answers with a copy of it or with what the model has memorised for it."""
 
-    table: TableRecord | None = None
-    """Without it, the program only locates the cue."""
+    output: Readout | TableRecord = COPIES[0]
+    """How the cue's copy is spelled, or the table in which it is looked up."""
 
     def source(self, sites: Sequence[Site] = (), step: str = "") -> str:
         position = f"{CUE}(tokens, prompt)" if self.selects else "-1"
@@ -75,14 +75,12 @@ class EntryProgram(CueProgram):
 
     def _answer(self, token: str) -> tuple[str, str]:
         """Return the output in words and as code."""
-        entries = self.table.entries if self.table else {}
-        for copy in COPIES:
-            if sum(entry == copy.function(key) for key, entry in entries.items()) >= NEARLY_ALL * len(entries):
-                return "copy it.", copy.operation.code.format(token)
-        assert self.table
+        if isinstance(self.output, Readout):
+            return "copy it.", self.output.operation.code.format(token)
+        entries, params = self.output.entries, self.output.params
         examples = "; ".join(f"{entry!r} for {key!r}" for key, entry in islice(entries.items(), SHOWN_ENTRIES))
-        code = f"lookup({_quoted(self.table.params['name'])}, {token})"
-        if "by" in self.table.params:
+        code = f"lookup({_quoted(params['name'])}, {token})"
+        if "by" in params:
             about = "answer with what the model has memorised for it and the last token, as read in one prompt for each"
             return f"{about}: {examples}.", f"{code}[tokens[-1]]"
         return f"answer with what the model has memorised for it, as read in one fixed prompt: {examples}.", code

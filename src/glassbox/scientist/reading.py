@@ -10,12 +10,13 @@ from glassbox.core.sites import Head, Site, Subspace
 from glassbox.core.thresholds import SHIFTED_AGREEMENT, Thresholds
 from glassbox.records.claims import Claim, Statement
 from glassbox.records.flow import CUE, CueFeaturesRecord, InformationFlowRecord
-from glassbox.records.primitives import TableRecord
+from glassbox.records.primitives import ProgramRecord, TableRecord
 from glassbox.scientist.circuits import circuits_to_try, is_faithful
 from glassbox.scientist.client import LabClient, Mode, names
 from glassbox.scientist.constants import (
     CUE_PAIRS,
     EDITED_POSITIONS,
+    MAJORITY,
     OBSERVED_ROWS,
     RESERVE_AFTER_SITES,
     ROWS,
@@ -23,6 +24,7 @@ from glassbox.scientist.constants import (
 from glassbox.scientist.cue_program import AT_CUE, AT_END, TOKEN_AT_END, ClassProgram, CueProgram, EntryProgram
 from glassbox.scientist.flow import statement_of
 from glassbox.scientist.lexicon import state_table
+from glassbox.scientist.rules.outputs import COPIES
 from glassbox.scientist.sites import (
     StepAlignment,
     confirmed,
@@ -65,27 +67,43 @@ def other_entry(study: Study) -> Iterator[Hypothesis]:
 
 
 def _entry_of_the_cue(study: Study) -> Iterator[Hypothesis]:
-    """Explain answers that one token decides: a copy of it, or a memorised association."""
+    """Explain answers that one word decides: a copy of it, or a memorised association."""
     client, flow = study.client, study.flow
-    features = _fitting_features(client, score_only=True) if flow and flow.summary.cue_tokens == 1 else None
-    if not flow or not features:
-        return
-    program = EntryProgram(features)
-    at = {"at": CUE, "locate": program.source()} if program.selects else {"at": -1}
+    may_fit = flow and (flow.summary.cue_tokens == 1 or study.answers_are_like_cues)
+    features = _fitting_features(client, score_only=True) if may_fit else None
+    program = features and (_copying(study, features) or _looking_up(client, features))
+    if flow and program:
+        client.say("Looking for the steps")
+        steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))
+        yield from _hypotheses(client, program, flow, steps)
+
+
+def _copying(study: Study, features: CueFeaturesRecord) -> EntryProgram | None:
+    """Return the program that copies the cue, spelled as the answers are, if that gives the model's output."""
+    if not study.flow or not study.answers_are_like_cues:
+        return None
+    cues, answers = study.flow.cue_counts, {answers[0][0] for answers in study.tokens.per_row.answer if answers}
+    copy = max(COPIES, key=lambda copy: sum(count for cue, count in cues.items() if copy.function(cue) in answers))
+    program, client = EntryProgram(features, copy), study.client
+    record = client.try_to_run(ProgramRecord, predict=program.source(), rows=client.rows(OBSERVED_ROWS))
+    return program if record and (record.summary.agreement or 0) >= Thresholds().agreement else None
+
+
+def _looking_up(client: LabClient, features: CueFeaturesRecord) -> EntryProgram | None:
+    """Return the program that looks the cue up in a table from the model, if that gives the model's output."""
+    locator = EntryProgram(features)
+    at = {"at": CUE, "locate": locator.source()} if locator.selects else {"at": -1}
     # The last token may say which of the cue's entries is asked for, as a fact's relation does.
-    for keys in [at, at | {"by": -1}] if program.selects else [at]:
+    for keys in [at, at | {"by": -1}] if locator.selects else [at]:
         table = client.try_to_run(
             TableRecord, reserve=RESERVE_AFTER_SITES, name="table", rows=client.rows(OBSERVED_ROWS), **keys
         )
         if not table:
-            return
+            break
         state_table(client, table)
         if table.summary.agreement >= Thresholds().agreement:
-            program = EntryProgram(features, table)
-            client.say("Looking for the steps")
-            steps = _first_confirmed(client, program, TOKEN_AT_END, _in_movers(client, program, flow, TOKEN_AT_END))
-            yield from _hypotheses(client, program, flow, steps)
-            return
+            return EntryProgram(features, table)
+    return None
 
 
 def _hypotheses(
@@ -125,8 +143,10 @@ def _fitting_features(client: LabClient, score_only: bool) -> CueFeaturesRecord 
     )
     if not features:
         return None
-    id = features.id
-    fits = features.effects.get("rows", 0) >= Thresholds().agreement and features.summary.accuracy >= SHIFTED_AGREEMENT
+    id, summary = features.id, features.summary
+    fits = features.effects.get("rows", 0) >= Thresholds().agreement and summary.accuracy >= SHIFTED_AGREEMENT
+    # A feature at another token than the cue is a stand-in: it only reads off what the model has already computed.
+    fits = fits and (summary.averages or summary.finds_cue > MAJORITY)
     text = f"Linear features select the measured cue on {{{id}.summary.finds_cue:%}} of the rows and their variations"
     text += "." if score_only else f", and give the model's class of answer on {{{id}.summary.accuracy:%}}."
     client.write("finding", text if fits else f"{text} That is too little for a program.")

@@ -198,7 +198,7 @@ AFTER_MATCH = Operation(
     "[i for i in range({0} + 1) if previous(tokens, prompt, i) == tokens[{0}].strip()][-1]",
     partial(_after_match, 1),
     "after_match",
-    "the position that follows an earlier copy of {0}",
+    "the token that follows an earlier copy of {0}",
     definitions=(PREVIOUS_STEP,),
     token_steps=("previous",),
 )
@@ -209,7 +209,7 @@ AFTER_TWO_MATCHES = Operation(
     "[tokens[{0} - 1].strip(), tokens[{0}].strip()]][-1]",
     partial(_after_match, 2),
     "after_match",
-    "the position that follows an earlier copy of the two tokens up to {0}",
+    "the token that follows an earlier copy of the two tokens up to {0}",
     cost=2,
     definitions=(PRECEDING_STEP,),
     token_steps=("preceding",),
