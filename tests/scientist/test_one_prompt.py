@@ -9,11 +9,13 @@ import torch
 import transformers
 from support.session import Session, pairs
 
+from glassbox.notebook.investigation import Investigation
 from glassbox.scientist.builtin import run
 from glassbox.scientist.client import LabClient
 from glassbox.scientist.one_prompt import covers
 from glassbox.scientist.request import Request
 from glassbox.scientist.study import Hypothesis
+from glassbox.tools.side_by_side import side_by_side
 
 NAMES = "When Mary and John went to the store, John gave a drink to"
 
@@ -101,3 +103,15 @@ def test_gpt2s_circuit_passes_and_has_the_published_core(lab, prompt, core):
     assert all(checks[name]["passed"] for name in ("behavior", "agreement", "alone", "ablated", "control"))
     assert core <= {site.partition("@")[0] for site in report.circuit}
     assert any("by construction" in caveat for caveat in report.caveats)
+
+
+@pytest.mark.slow
+def test_a_word_that_the_prompt_repeats_is_copied_in_other_code_too(lab):
+    model = "EleutherAI/pythia-70m"
+    own = "class Person:\n    def __init__(self, name, age):\n        self.name = name\n        self.age ="
+    outcome = run(lab, Request(model, prompt=own))
+    assert outcome.report.explains == "variables"
+    other = "class Car:\n    def __init__(self, brand, color):\n        self.brand = brand\n        self.color ="
+    folder = Path(outcome.report.report).parent
+    (row,) = side_by_side(Investigation(folder.parent, folder.name), [other], {}, lambda *progress: None).rows
+    assert (row.program, row.model) == (" color", " color")
