@@ -100,7 +100,7 @@ def test_where_the_model_gets_only_some_rows_right_it_investigates_those_and_say
     ]
     outcome, _ = investigate(model, rows)
     assert (outcome["verdict"], members(outcome)) == ("verified", sorted(model.circuit))
-    assert "Only the 200 of 400 rows that the model gets right were investigated." in outcome["caveats"]
+    assert any(caveat.startswith("200 of the 400 rows were not investigated") for caveat in outcome["caveats"])
 
 
 def test_an_answer_that_is_a_suffix_is_taken_as_it_was_written(investigate, tmp_path):

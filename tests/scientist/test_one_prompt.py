@@ -60,6 +60,14 @@ def test_a_program_covers_the_users_prompt_only_if_it_gives_the_models_token(gpt
         assert covers(hypothesis, {"prompt": NAMES, "answer": said}) == is_covered
 
 
+def test_the_users_prompt_is_checked_when_only_the_budget_for_verifying_is_left(lab, checkpoint):
+    session = Session(lab, checkpoint("gpt2"), budget=2)
+    said = session.run("baseline", [{"prompt": NAMES, "answer": " Mary"}])["per_row"]["top"][0]
+    client = LabClient(lab, session.name, session.dataset(pairs()), say=print)
+    hypothesis = Hypothesis(client, f"def predict(tokens, prompt):\n    return {said!r}", [], [], {})
+    assert covers(hypothesis, {"prompt": NAMES, "answer": said})
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

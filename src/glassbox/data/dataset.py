@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 from pydantic import BaseModel
 
@@ -21,6 +21,8 @@ from glassbox.data.spec import MAX_ROWS, DatasetSpec
 from glassbox.data.split import groups_of, sealed_groups, sealed_rows
 from glassbox.data.templates import Drawer
 
+ANSWERED_WRONGLY = "the model gets it wrong"
+
 
 @dataclass(frozen=True)
 class Model:
@@ -30,7 +32,7 @@ class Model:
     architecture: Architecture
     fingerprint: str
     score: Scorer
-    are_correct: Callable[[list[Example]], list[bool]]
+    are_correct: Callable[["Dataset", list[Example]], list[bool]]
 
 
 class Dataset(BaseModel):
@@ -188,14 +190,19 @@ def of_source(spec: DatasetSpec, source: Source, model: Model) -> Dataset:
 def _keep_correct(dataset: Dataset, model: Model) -> None:
     """This follows the split, so a row stays on the side that it has without the option."""
     examples = [*dataset.working, *dataset.sealed]
-    if dataset.spec.templates or not all(example.answers for example in examples):
+    answered = [example for example in examples if example.answers]
+    if dataset.spec.templates or not answered:
         raise GlassboxError("bad_dataset", "only_correct needs rows with answers, and no templates. Leave it out.")
-    wrong = {row.row for row, is_correct in zip(examples, model.are_correct(examples), strict=True) if not is_correct}
-    if len(wrong) == len(examples):
+    correct = {example.row for example in compress(answered, model.are_correct(dataset, answered))}
+    if not correct:
         raise GlassboxError("bad_dataset", "The model gets no row right. Leave out only_correct, and run baseline.")
-    dataset.working = [example for example in dataset.working if example.row not in wrong]
-    dataset.sealed = [example for example in dataset.sealed if example.row not in wrong]
-    dataset.set_aside += [SetAside(row=row, reason="the model gets it wrong") for row in sorted(wrong)]
+    dataset.working = [example for example in dataset.working if example.row in correct]
+    dataset.sealed = [example for example in dataset.sealed if example.row in correct]
+    dataset.set_aside += [
+        SetAside(row=example.row, reason=ANSWERED_WRONGLY if example.answers else "there is no answer")
+        for example in sorted(examples, key=lambda example: example.row)
+        if example.row not in correct
+    ]
 
 
 def _whole_groups(dataset: Dataset, examples: list[Example]) -> list[Example]:

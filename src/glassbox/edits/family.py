@@ -71,6 +71,8 @@ class Family:
     """Pairs of word indices that are swapped in half of the rows."""
     obstacle: str | None = None
     """Why there are no rows."""
+    with_openings: int = 0
+    """So many rows are another prompt behind an unrelated sentence."""
 
 
 def _of_other_stems(values: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
@@ -105,10 +107,12 @@ class FamilyBuilder:
         self._widen(slots, count)
         swaps = self._swaps(slots)
         replies = self._drawn(slots, swaps, count)
-        rows = list(self._rows(replies + self._with_openings(replies, count - len(replies)), slots))
+        opened = self._with_openings(replies, count - len(replies))
+        rows = list(self._rows(replies + opened, slots))
         if not rows or rows[0].prompt != self._wording.prompt:
             return Family(slots=slots, obstacle="the prompt itself has no counterfactual of its length")
-        return Family(rows, slots, swaps)
+        repeats = [reply.wording.prompt for reply in opened]
+        return Family(rows, slots, swaps, with_openings=sum(row.prompt in repeats for row in rows))
 
     def _is_like_the_answer(self, text: str) -> bool:
         """Return whether both have one shape, and both or neither are function words. Letters count as neither."""

@@ -10,13 +10,15 @@ import numpy as np
 
 from glassbox.backends.protocol import Backend
 from glassbox.core.errors import GlassboxError, NameTaken, NoChatTemplate, UnclearJoin, suggest
-from glassbox.core.plan import Plan, Scores, Top
+from glassbox.core.plan import Plan, Scores
 from glassbox.core.schema import Json, parse
 from glassbox.core.tokenizer import Tokens
 from glassbox.data.dataset import Dataset, Model, build, of_source, stored_spec, with_options
 from glassbox.data.rows import Example, Row, is_ids
 from glassbox.data.sources import source_of
 from glassbox.data.spec import DatasetSpec, single_prompt_name, spec_from_task, tasks
+from glassbox.execution.metrics import Metric
+from glassbox.execution.prompts import Prompts
 from glassbox.execution.rows import Rows
 from glassbox.notebook.investigation import Investigation, NotebookWriter
 from glassbox.records.entries import DatasetEntry, DatasetOverview, ExperimentEntry
@@ -103,20 +105,12 @@ def tokenizing(backend: Backend) -> Model:
     return Model(backend.tokenizer, backend.architecture, backend.stamp.fingerprint, *measures)
 
 
-def _are_correct(backend: Backend, examples: list[Example]) -> list[bool]:
-    """A row is correct if an answer is likelier than every wrong one or, without those, starts with the top token."""
-    pairs = [(row.prompt, tokens) for row in examples if row.wrongs for tokens in (*row.answers, *row.wrongs)]
-    logprobs = dict(zip(pairs, _logprobs(backend, pairs), strict=True))
-    read = Top(np.arange(len(examples)), np.array([len(row.prompt) - 1 for row in examples]))
-    (top,) = backend.run(Plan([row.prompt for row in examples], [read], is_temporary=True))
-
-    def is_correct(row: Example, token: int) -> bool:
-        if not row.wrongs:
-            return any(answer[0] == token for answer in row.answers)
-        answer, wrong = (max(logprobs[row.prompt, each] for each in side) for side in (row.answers, row.wrongs))
-        return answer > wrong
-
-    return list(map(is_correct, examples, top["token"][0, :, 0].tolist()))
+def _are_correct(backend: Backend, dataset: Dataset, examples: list[Example]) -> list[bool]:
+    """Judge rows as a baseline does: by `prefers` if all have wrong answers, and otherwise by `top1`."""
+    prompts = Prompts.clean(Rows.working(dataset, None).with_examples(examples))
+    metric = Metric("logit_diff" if all(row.wrongs for row in examples) else "accuracy", prompts)
+    (result,) = backend.run(Plan(prompts.sequences, [metric.read], is_temporary=True))
+    return list((metric.values(result)[0] > 0).tolist())
 
 
 def _logprobs(backend: Backend, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[float]:

@@ -99,17 +99,17 @@ def _investigate(client: LabClient, tokens: TokensRecord, own_row: Json | None =
     for note in tokens.notes:
         client.say(f"  {note}")
     baseline = client.run(BaselineRecord, rows=client.rows(OBSERVED_ROWS))
-    if not baseline:
-        client.say("  The budget allows no experiment. Raise --budget.")
-        return
-    if _does_a_part_of_the_task(tokens, baseline):
+    if baseline and _does_a_part_of_the_task(tokens, baseline):
         text = (
             f"The model is right on only {_rate(baseline)} of rows. That is more than a guess would be, so only those "
             "rows are investigated, and nothing here holds for the others."
         )
         client.write("finding", text)
         client = client.with_options("correct", only_correct=True)
-        _investigate(client, client.tokens(OBSERVED_ROWS))
+        tokens = client.tokens(OBSERVED_ROWS)
+        baseline = client.run(BaselineRecord, rows=client.rows(OBSERVED_ROWS))
+    if not baseline:
+        client.say("  The budget allows no experiment. Raise --budget.")
     elif _does_the_task(client, baseline):
         _explain(client, tokens, baseline, own_row)
 

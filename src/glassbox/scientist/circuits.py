@@ -143,8 +143,8 @@ def circuits_to_try(
 ) -> Iterator[Circuit]:
     """Yield a circuit and, after each attempt at one, the circuit that answers its failure.
 
-    That is a more faithful one or, if random sets did as well as a faithful one, one of edges. None has most of the
-    model's heads, since such a circuit could pass and would explain nothing.
+    That is a more faithful one or, if random sets did as well as a faithful one, one of edges. Pruning stops short
+    of most of the model's heads, since such a circuit could pass and would explain nothing.
     """
     heads = len(every_component(client.model.architecture, "head"))
     tried: list[list[Site]] = []
@@ -161,7 +161,7 @@ def circuits_to_try(
         if circuit.sites not in tried and not (is_too_small and number < ROUNDS and client.affords(ROUNDS)):
             tried.append(circuit.sites)
             yield circuit
-            checks = client.attempts()[-1].checks
+            checks = client.verified[-1].checks
             if checks.failed() == ["control"] and abs((checks.alone.value or 0) - 1) <= FAITHFULNESS_MARGIN:
                 yield from filter(None, [_of_edges(client)])
                 return

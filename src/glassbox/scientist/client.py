@@ -22,7 +22,7 @@ from glassbox.core.thresholds import MIN_VERDICT_ROWS
 from glassbox.records.claims import Statement
 from glassbox.records.entries import ExperimentEntry, NoteEntry, NoteKind, VerificationEntry
 from glassbox.records.experiment import ExperimentRecord
-from glassbox.records.primitives import TokensRecord
+from glassbox.records.primitives import ProgramRecord, TokensRecord
 from glassbox.records.verification import VerificationRecord
 from glassbox.scientist.constants import BRIEF_SHARE, MIN_EXPERIMENT_ROWS, MIN_SHARE, ROWS, SHORT_PROMPT, SHOWN_SITES
 from glassbox.tools.lab import Lab
@@ -59,6 +59,8 @@ class LabClient:
         """The lab has these datasets, and was asked whether they are these rows. It need not build them again."""
         self._used: set[str] = set()
         """This run has worked on these datasets. The investigation may have others."""
+        self.verified: list[VerificationRecord] = []
+        """What `verify` has returned in this run. The notebook may hold later attempts of an interrupted one."""
         self.longest = 1
         self.is_brief = False
         """A brief investigation takes fewer rows, places sites only at the last token, and tries no selector."""
@@ -143,7 +145,8 @@ class LabClient:
             params["name"] = f"{stem}_{number}"
         if recalled:
             return recalled
-        return self._run(kind, params) if self.affords(1 + reserve) else None
+        is_free = kind is ProgramRecord
+        return self._run(kind, params) if is_free or self.affords(1 + reserve) else None
 
     def try_to_run(self, kind: type[R], *, reserve: int = 0, **params: Any) -> R | None:
         """Do as `run` does, but also return None if these rows or this model do not allow the experiment."""
@@ -226,6 +229,7 @@ class LabClient:
             tested = {step: result.sites for step, result in attempt.variables.items()}
             is_same = (_code(attempt.predict), attempt.circuit, tested) == (_code(predict), names(circuit), variables)
             if is_same and attempt.dataset == self._dataset["name"]:
+                self.verified.append(attempt)
                 return attempt
         if not self.has_rows_for_an_attempt:
             self.say("  Too few held-out rows are left for another attempt, so the last one stands. Add rows.")
@@ -248,6 +252,7 @@ class LabClient:
         assert isinstance(reply, VerificationReply)
         self._budgets.append(reply.receipt.budget)
         self._entries.append(reply.entry)
+        self.verified.append(reply.record)
         return reply.record
 
     def write(self, kind: NoteKind, text: str, cites: Sequence[str] = (), statements: Sequence[Statement] = ()) -> None:

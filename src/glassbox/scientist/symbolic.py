@@ -60,6 +60,8 @@ def _hypotheses(study: Study) -> Iterator[Hypothesis]:
     if not theories:
         return
     theory = _choose(study, theories)
+    if theory.sequences and not _support(theory):
+        return  # Without a confirmed step, the sequences are only a table of the rows.
     if theory.table:
         state_table(client, theory.table)
     writers = find_writers(client, study.tokens)

@@ -7,7 +7,7 @@ from glassbox.core.architecture import Architecture
 from glassbox.core.errors import listed
 from glassbox.core.sites import COMPONENT_CLASSES, Edge, SaeFeature, Site, Subspace, component
 from glassbox.core.thresholds import MAX_EMPTY_CIRCUIT_RATE, MIN_VERDICT_ROWS, Thresholds
-from glassbox.data.dataset import Dataset
+from glassbox.data.dataset import ANSWERED_WRONGLY, Dataset
 from glassbox.data.sources import INLINE
 from glassbox.methods.circuits import PARTS_AND_WHOLES, circuit_kinds
 from glassbox.notebook.investigation import Investigation
@@ -166,15 +166,23 @@ def of_family(investigation: Investigation, dataset: Dataset) -> Iterator[str]:
                 f"The rows were grown by substituting words ({entry.id}), and kept if the model was confident. Their "
                 "answers are the model's own, so it does the task by construction."
             )
-            yield from dict(entry.summary).get("left_out", ())
+            summary = dict(entry.summary)
+            if repeated := summary.get("with_openings"):
+                yield (
+                    f"{repeated} of the {summary['grown']} rows repeat another prompt behind an unrelated sentence, so "
+                    "a held-out row may differ from a working row only in that sentence."
+                )
+            yield from summary.get("left_out", ())
 
 
 def of_data(dataset: Dataset, agreement: Agreement) -> Iterator[str]:
     if dataset.origin == INLINE:
         yield "The rows were given inline, so whoever wrote the program may have read the held-out ones."
-    if dataset.spec.only_correct:
-        kept = len(dataset.working) + len(dataset.sealed)
-        yield f"Only the {kept} of {len(dataset.rows)} rows that the model gets right were investigated."
+    if wrong := sum(row.reason == ANSWERED_WRONGLY for row in dataset.set_aside):
+        yield (
+            f"{wrong} of the {len(dataset.rows)} rows were not investigated, because the model with which the dataset "
+            "was built gets them wrong."
+        )
     if dataset.spec.split_by:
         groups = " and ".join(dataset.spec.split_by)
         yield f"The split is by {groups}: no working row of this dataset shares one with a held-out row."

@@ -97,6 +97,7 @@ def family(context: ExperimentContext, rows: Rows, params: FamilyParams) -> Resu
             "matter": [word for word in matter if word not in first.function_words] or matter,
             "subject": (subject[0].start, subject[-1].stop - 1),
             "grown": len(grown),
+            "with_openings": 0 if obstacle else sum(each.with_openings for each in families),
             "left_out": left_out,
             "slots": [] if obstacle else [slot for each in families for slot in _slots(each)],
             "examples": list(map(_shown, shown)),
@@ -155,7 +156,7 @@ def _whole_word(prober: WordProber, importance: WordImportance) -> str:
     if not answer[-1:].isalpha() or len(importance.seed.ids) >= prober.context.architecture.n_ctx:
         return answer
     (rest,) = generate(prober.context, [(*importance.seed.ids, importance.answer)], lambda length: (), _WORD_TOKENS)
-    return answer + "".join(takewhile(str.isalpha, prober.context.tokenizer.decode(rest)))
+    return answer + "".join(takewhile(str.isalpha, joined(map(prober.piece, rest))))
 
 
 def _slots(grown: Family) -> list[FamilySlot]:
