@@ -25,11 +25,11 @@ from glassbox.scientist import fourier, reading, symbolic
 from glassbox.scientist.account import as_docstring
 from glassbox.scientist.client import LabClient, listed
 from glassbox.scientist.constants import (
+    CUE_PAIRS,
     MAJORITY,
     OBSERVED_ROWS,
     PASSES,
     RESERVE_AFTER_RULE,
-    ROWS,
     SECONDS_BESIDE_THE_MODEL,
 )
 from glassbox.scientist.flow import measure_flow
@@ -207,7 +207,7 @@ def _needs_another_circuit(attempt: VerificationRecord) -> bool:
 def expected_duration(client: LabClient, record: TokensRecord) -> str:
     """Return a line for the user, from a timed run of tokens."""
     assert record.tokens_per_second
-    one_pass = client.rows(ROWS) * client.longest / record.tokens_per_second
+    one_pass = client.rows(CUE_PAIRS) * client.longest / record.tokens_per_second
     low, high = ((SECONDS_BESIDE_THE_MODEL + passes * one_pass) / 60 for passes in PASSES)
     unit = "minutes"
     if low > 90:

@@ -46,8 +46,8 @@ TABLE_ROWS = 2048
 
 EXPENSIVE_SWEEP_FLOPS = 1e10
 """From this much arithmetic for one token at every site on, sites are screened by layers first."""
-PASSES = (30, 120)
-"""An investigation mostly runs between so many passes over the rows of one experiment."""
+PASSES = (60, 240)
+"""An investigation mostly takes as long as this many passes over the rows on which features are fitted."""
 SECONDS_BESIDE_THE_MODEL = 30
 
 # The search for programs
